@@ -1,0 +1,47 @@
+"""JPEGs in, boxes out. The public names load on first use, so a client never pays for CUDA."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ssdserve.client.aio import AsyncClient
+    from ssdserve.client.sync import Client
+    from ssdserve.errors import DetectError, ErrorCode
+    from ssdserve.inputs import Image, RawPixels
+    from ssdserve.options import Options, Region, Tiles
+    from ssdserve.results import Box, Detection, Result
+    from ssdserve.server.detector import Detector
+
+__version__ = "0.1.0"
+__all__ = [
+    "AsyncClient",
+    "Box",
+    "Client",
+    "DetectError",
+    "Detection",
+    "Detector",
+    "ErrorCode",
+    "Image",
+    "Options",
+    "RawPixels",
+    "Region",
+    "Result",
+    "Tiles",
+]
+
+_HOMES = {
+    "client.aio": ("AsyncClient",),
+    "client.sync": ("Client",),
+    "errors": ("DetectError", "ErrorCode"),
+    "inputs": ("Image", "RawPixels"),
+    "options": ("Options", "Region", "Tiles"),
+    "results": ("Box", "Detection", "Result"),
+    "server.detector": ("Detector",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"ssdserve.{module}"), name)
+    raise AttributeError(f"module 'ssdserve' has no attribute {name!r}")

@@ -1,0 +1,68 @@
+"""The parts of a bundle's manifest that tell the stages what a model expects."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from ssdserve.options import NmsMode
+
+Filter = Literal["nearest", "linear", "triangular", "cubic", "lanczos3", "gaussian"]
+Side = Annotated[int, Meta(ge=1, le=4096)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Positive = Annotated[float, Meta(gt=0)]
+
+
+class Spec(Struct, frozen=True, forbid_unknown_fields=True):
+    """A misspelt setting is an error, never a silent default."""
+
+
+class ResizeSpec(Spec, frozen=True):
+    filter: Filter = "linear"
+    antialias: bool = False
+    centres: Literal["half_pixel", "legacy"] = "half_pixel"
+    fit: Literal["stretch", "letterbox"] = "stretch"  # a letterbox is centred and black
+
+
+class BlurSpec(Spec, frozen=True):
+    """A Gaussian, as (vertical, horizontal). A 0 in one of the two is derived from the other."""
+
+    sigma: tuple[float, float] = (0.0, 0.0)
+    window: tuple[int, int] = (0, 0)
+
+
+class InputSpec(Spec, frozen=True):
+    """The network takes RGB as (pixel level - mean) / std."""
+
+    width: Side
+    height: Side
+    mean: tuple[float, float, float]
+    std: tuple[Positive, Positive, Positive]
+    resize: ResizeSpec = ResizeSpec()
+    blur: BlurSpec | None = None
+
+
+class HeadSpec(Spec, frozen=True):
+    """How the raw heads become scored boxes. Anchors are (cx, cy, w, h) in 0 to 1."""
+
+    activation: Literal["none", "sigmoid", "softmax"]
+    # centre_size: centre = anchor centre + t·variance·anchor size, size = exp(t·variance)·anchor
+    # linear: the same centre, size = t·variance·anchor size. corners: already decoded.
+    coding: Literal["centre_size", "linear", "corners"] = "centre_size"
+    order: Literal["xy", "yx"] = "xy"  # of the network's four numbers: x, y, w, h or y, x, h, w
+    variances: tuple[Positive, Positive, Positive, Positive] = (0.1, 0.1, 0.2, 0.2)  # x, y, w, h
+    max_log_size: float | None = None  # cap on the argument of exp
+    clip_before_nms: bool = False  # boxes are always clipped to the image afterwards
+    keep_equal_score: bool = True  # score >= min_score passes, rather than >
+    suppress_equal_iou: bool = False  # IoU >= iou_threshold suppresses, rather than >
+    max_per_class: Annotated[int, Meta(ge=0)] = 0  # kept of one class in per_class mode; 0: all
+
+
+class Defaults(Spec, frozen=True):
+    """The options of a request that sets none."""
+
+    min_score: Share = 0.3
+    max_detections: Annotated[int, Meta(ge=1)] = 100
+    iou_threshold: Share = 0.5
+    nms: NmsMode = "per_class"
+    force_suppress: bool = False
+    nms_topk: Annotated[int, Meta(ge=0)] = 0  # a class in per_class mode, else in all; 0: no cap

@@ -1,0 +1,37 @@
+"""Descriptor structs, defined once: a NumPy dtype that can write its own C declaration."""
+
+import numpy as np
+
+_C_TYPES = {
+    "uint8": "unsigned char",
+    "int16": "short",
+    "uint16": "unsigned short",
+    "int32": "int",
+    "uint32": "unsigned int",
+    "int64": "long long",
+    "uint64": "unsigned long long",
+    "float32": "float",
+}
+
+
+class CStruct:
+    """`CStruct("Box", corners="4f4", score="f4")`; fields are aligned as a C compiler would."""
+
+    def __init__(self, name: str, /, **fields: str) -> None:
+        self.name = name
+        self.dtype = np.dtype(list(fields.items()), align=True)
+        self.size = self.dtype.itemsize
+
+    def pack(self, *values: object) -> bytes:
+        return np.array(values, self.dtype).tobytes()
+
+    def declaration(self) -> str:
+        members = []
+        for name in self.dtype.names or ():
+            field = self.dtype[name]
+            extents = "".join(f"[{extent}]" for extent in field.shape)
+            members.append(f"  {_C_TYPES[field.base.name]} {name}{extents};\n")
+        return (
+            f"struct {self.name} {{\n{''.join(members)}}};\n"
+            f'static_assert(sizeof({self.name}) == {self.size}, "layout differs from NumPy\'s");\n'
+        )

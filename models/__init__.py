@@ -1,0 +1,1 @@
+"""Bundles, importers, the catalogue, network runners and the multibox kernel."""
