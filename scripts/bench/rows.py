@@ -1,0 +1,29 @@
+"""What a benchmark suite is given, and what it reports."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: Path  # a bundle
+    standard: tuple[Path, ...]  # the standard workload's photos
+    camera: tuple[Path, ...]  # the same as 1920×1080, 4:2:0, quality 85
+    seconds: float  # how long to measure each end-to-end case
+
+
+@dataclass(frozen=True)
+class Row:
+    """One figure of ours, beside the peer's from the same run."""
+
+    case: str
+    unit: str  # "images/s", "µs", "ms", "MiB", ...
+    ours: float
+    peer_name: str = ""
+    peer: float | None = None
+    note: str = ""
+
+    @property
+    def ratio(self) -> float | None:
+        """Ours over the peer's, so under 1 is better for a time."""
+        return self.ours / self.peer if self.peer else None
