@@ -1,0 +1,1 @@
+"""Resize, flip and Gaussian blur: kernels, launchers and their NumPy twins."""

@@ -1,0 +1,117 @@
+"""Separable resampling in NumPy: the twin of weights.cu and resample.cu."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from ssdserve.preprocess.operators.filters import (
+    NO_BLUR,
+    STEPS,
+    TABLES,
+    Gaussian,
+    table_of,
+    window_length,
+)
+from ssdserve.specs import ResizeSpec
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Target pixel d is `weights[d]` times the source pixels from `first[d]` on."""
+
+    first: np.ndarray
+    weights: np.ndarray
+
+
+def resample(
+    pixels: np.ndarray,
+    height: int,
+    width: int,
+    method: ResizeSpec,
+    blur: tuple[Gaussian, Gaussian] = (NO_BLUR, NO_BLUR),
+) -> np.ndarray:
+    """Blur [H, W, C] pixels and stretch them to float32 [height, width, C], of any strides."""
+    rows = _windows(pixels.shape[0], height, method, blur[0])
+    columns = _windows(pixels.shape[1], width, method, blur[1])
+    if max(rows.weights.shape[1], columns.weights.shape[1]) <= 2:
+        return _gather(pixels, rows, columns)
+    across = np.ascontiguousarray(_filter_rows(pixels, rows).transpose(1, 2, 0))
+    return _filter_rows(across, columns).transpose(2, 0, 1)
+
+
+def _filter_rows(pixels: np.ndarray, windows: Windows) -> np.ndarray:
+    count, length = windows.weights.shape
+    out = np.empty((count, pixels[0].size), np.float32)
+    for row, first, weights in zip(out, windows.first.tolist(), windows.weights, strict=True):
+        source = np.ascontiguousarray(pixels[first : first + length], np.float32)
+        np.dot(weights, source.reshape(length, -1), out=row)
+    return out.reshape(count, *pixels.shape[1:])
+
+
+def _gather(pixels: np.ndarray, rows: Windows, columns: Windows) -> np.ndarray:
+    """Windows of one or two pixels: touch only the pixels needed, in strips that fit the cache."""
+    channels = pixels.shape[2]
+    (height, row_taps), (width, column_taps) = rows.weights.shape, columns.weights.shape
+    sources = rows.first + np.arange(row_taps)[:, None]
+    picks = columns.first + np.arange(column_taps)[:, None, None]
+    picks = picks * channels + np.arange(channels)[:, None]  # [tap, channel, x]
+    column_weights = np.repeat(columns.weights.T[:, None], channels, axis=1)
+    row_weights = rows.weights.T[:, :, None, None, None]
+    out = np.empty((height, channels, width), np.float32)
+    step = max(1, 16384 // (channels * width))
+    for top in range(0, height, step):
+        strip = slice(top, top + step)
+        lines = pixels[sources[:, strip]].reshape(row_taps, -1, pixels[0].size)
+        corners = lines.take(picks, axis=2, mode="wrap").astype(np.float32)  # wrap checks least
+        corners *= row_weights[:, strip]
+        blended = corners[0]
+        if row_taps == 2:
+            blended += corners[1]
+        blended *= column_weights
+        np.add.reduce(blended, axis=1, out=out[strip])
+    return out.transpose(0, 2, 1)
+
+
+@lru_cache(maxsize=64)
+def _windows(source: int, target: int, method: ResizeSpec, blur: Gaussian) -> Windows:
+    taps, tap_weights = _taps(source, target, method)
+    reach = table_of(method.filter, method.antialias).reach
+    length = int(window_length(source, target, reach, method.antialias, blur.radius))
+    first = np.clip(taps[:, 0] - blur.radius, 0, source - length)
+    origin = (np.arange(target) * length - first)[:, None]
+    weights = np.zeros(target * length)
+    for offset, share in enumerate(blur.weights(), -blur.radius):
+        np.add.at(weights, origin + _reflect(taps + offset, source), tap_weights * share)
+    return Windows(first, weights.reshape(target, length).astype(np.float32))
+
+
+def _taps(source: int, target: int, method: ResizeSpec) -> tuple[np.ndarray, np.ndarray]:
+    """Each target pixel's source pixels, and their weights.
+
+    Positions are whole numbers of 1/(2·target) pixel, so that both back ends pick the same taps.
+    """
+    table = table_of(method.filter, method.antialias)
+    half = method.centres == "half_pixel"
+    pixel = 2 * target
+    position = (2 * np.arange(target)[:, None] + half) * source
+    if table.reach == 0:
+        return position // pixel, np.ones((target, 1))
+    centre = position - half * target
+    unit = 2 * max(source, target) if method.antialias else pixel
+    reach = table.reach * unit
+    taps = (centre - reach) // pixel + 1 + np.arange(-(-2 * reach // pixel))
+    distance = np.abs(taps * pixel - centre)
+    shape = TABLES[table.start : table.start + table.reach * STEPS + 1]
+    weights = np.interp(distance * (STEPS / unit), np.arange(len(shape)), shape)
+    inside = taps.clip(0, source - 1)
+    weights[distance >= reach] = 0
+    if method.antialias:
+        weights[taps != inside] = 0
+    return inside, weights / weights.sum(axis=1, keepdims=True)
+
+
+def _reflect(index: np.ndarray, extent: int) -> np.ndarray:
+    period = max(2 * extent - 2, 1)
+    index = index % period
+    return np.minimum(index, period - index)
