@@ -1,0 +1,157 @@
+"""Turns what a caller has in hand into what is sent. Nothing is ever recompressed."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from ssdserve.errors import DetectError, ErrorCode
+from ssdserve.inputs import Image, RawPixels
+from ssdserve.results import Result
+
+if TYPE_CHECKING:
+    import numpy as np
+    import PIL.Image
+
+Source: TypeAlias = (
+    "str | os.PathLike[str] | bytes | bytearray | memoryview | RawPixels | Image"
+    " | np.ndarray | PIL.Image.Image"
+)
+Sources: TypeAlias = "Source | Iterable[Source]"
+
+_BYTES = (bytes, bytearray, memoryview)
+
+
+def each_source(images: Sources) -> Iterator[Source]:
+    """One image passed in place of a list counts as a list of one."""
+    value: Any = images
+    if _is_array(value):
+        single = value.ndim != 4 and value.dtype.kind not in "OUS"  # else a stack, or names
+    else:
+        single = isinstance(value, (str, *_BYTES)) or not isinstance(value, Iterable)
+    return iter([value] if single else value)
+
+
+def to_image(source: Source, index: int, max_bytes: int | None = None) -> Image | Result:
+    """The image to send, or the failed result of one that cannot be read or is over `max_bytes`.
+
+    Its id is the one given, else a path as spelt, else `index`.
+    """
+    name = os.fsdecode(source) if isinstance(source, str | os.PathLike) else str(index)
+    try:
+        if isinstance(source, Image):
+            name = str(source.id) or name
+            return replace(source, content=_content(source.content, max_bytes), id=name)
+        return Image(_content(source, max_bytes), name)
+    except DetectError as error:
+        return Result(name, error=error)
+
+
+def size_of(content: bytes | RawPixels) -> int:
+    return len(content.data if isinstance(content, RawPixels) else content)
+
+
+def _content(source: Any, max_bytes: int | None) -> bytes | RawPixels:
+    content: bytes | RawPixels
+    if isinstance(source, _BYTES):
+        content = bytes(source)
+    elif isinstance(source, str | os.PathLike):
+        content = _read(Path(os.fsdecode(source)), max_bytes)
+    elif isinstance(source, RawPixels):
+        content = _checked(source)
+    elif _is_array(source):
+        content = _from_array(source)
+    elif (pillow := sys.modules.get("PIL.Image")) and isinstance(source, pillow.Image):
+        content = _from_pillow(source)
+    else:
+        raise _invalid(
+            f"a {type(source).__name__} is not an image; pass a path, a file's bytes, "
+            "a Pillow image, a NumPy array or RawPixels"
+        )
+    _check_size(size_of(content), max_bytes)
+    return content
+
+
+def _is_array(value: Any) -> bool:
+    # Whoever holds an array has imported NumPy; everyone else is spared its start-up time.
+    return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray)
+
+
+def _read(path: Path, max_bytes: int | None) -> bytes:
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            _check_size(size, max_bytes)
+            # A pipe or a device has no size, and may have no end.
+            return file.read(-1 if size or max_bytes is None else max_bytes + 1)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise DetectError(
+            ErrorCode.UNREADABLE_FILE, f"cannot read {str(path)[:300]!r}: {cause}"
+        ) from error
+
+
+def _check_size(size: int, max_bytes: int | None) -> None:
+    if max_bytes is not None and size > max_bytes:
+        raise DetectError(
+            ErrorCode.TOO_LARGE, f"the image has {size:,} bytes; the limit is {max_bytes:,}"
+        )
+
+
+def _checked(raw: RawPixels) -> RawPixels:
+    """Only what a message could not carry is refused here; the server checks the rest."""
+    if raw.format not in ("rgb", "bgr", "grey", "nv12"):
+        raise _invalid(f"pixel format {raw.format!r} is not one of rgb, bgr, grey, nv12")
+    try:
+        data = raw.data if isinstance(raw.data, bytes) else memoryview(raw.data).tobytes()
+        sides = range(1, 1 << 32)
+        width, height = raw.width.__index__(), raw.height.__index__()
+    except (TypeError, AttributeError) as error:
+        raise _invalid("RawPixels takes bytes or an array, and a whole width and height") from error
+    if width not in sides or height not in sides:
+        raise _invalid(f"{width} × {height} is not the size of an image")
+    return RawPixels(data, width, height, raw.format)
+
+
+def _from_array(array: Any) -> bytes | RawPixels:
+    channels = array.shape[2] if array.ndim == 3 else 1
+    if array.dtype != "uint8" or array.ndim not in (1, 2, 3) or channels not in (1, 3, 4):
+        raise _invalid(
+            f"an array of {array.dtype} shaped {array.shape} is not an image; pass uint8 shaped "
+            "(height, width) or (height, width, 3) in RGB order"
+        )
+    if array.ndim == 1:  # a file's bytes, as from cv2.imencode or np.fromfile
+        return bytes(array.tobytes())
+    height, width = array.shape[:2]
+    if channels == 1:
+        return _checked(RawPixels(array.tobytes(), width, height, "grey"))
+    return _checked(RawPixels(array[..., :3].tobytes(), width, height, "rgb"))
+
+
+def _from_pillow(picture: "PIL.Image.Image") -> RawPixels:
+    """Upright by EXIF, with alpha dropped and 16 bits scaled to 8, as the server treats a file."""
+    import numpy as np
+    from PIL import ImageOps
+
+    try:
+        picture.load()
+        if picture.getexif().get(0x0112, 1) != 1:
+            picture = ImageOps.exif_transpose(picture)
+        if picture.mode.startswith("I;16"):
+            levels = (np.asarray(picture) >> 8).astype(np.uint8)
+            return _checked(RawPixels(levels.tobytes(), *picture.size, "grey"))
+        if picture.mode == "L":
+            return _checked(RawPixels(picture.tobytes(), *picture.size, "grey"))
+        if picture.mode != "RGB":
+            picture = picture.convert("RGBA" if picture.mode == "P" else "RGB").convert("RGB")
+        return _checked(RawPixels(picture.tobytes(), *picture.size, "rgb"))
+    except (OSError, ValueError, SyntaxError) as error:
+        raise DetectError(
+            ErrorCode.CORRUPT_IMAGE, f"Pillow cannot give this image's pixels: {error}"
+        ) from error
+
+
+def _invalid(message: str) -> DetectError:
+    return DetectError(ErrorCode.INVALID_ARGUMENT, message)
