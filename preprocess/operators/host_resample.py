@@ -15,6 +15,8 @@ from ssdserve.preprocess.operators.filters import (
 )
 from ssdserve.specs import ResizeSpec
 
+_STRIP_VALUES = 1 << 16
+
 
 @dataclass(frozen=True)
 class Windows:
@@ -50,26 +52,27 @@ def _filter_rows(pixels: np.ndarray, windows: Windows) -> np.ndarray:
 
 
 def _gather(pixels: np.ndarray, rows: Windows, columns: Windows) -> np.ndarray:
-    """Windows of one or two pixels: touch only the pixels needed, in strips that fit the cache."""
+    """Windows of one or two pixels: touch only the rows needed, in strips that fit the cache."""
     channels = pixels.shape[2]
     (height, row_taps), (width, column_taps) = rows.weights.shape, columns.weights.shape
     sources = rows.first + np.arange(row_taps)[:, None]
     picks = columns.first + np.arange(column_taps)[:, None, None]
     picks = picks * channels + np.arange(channels)[:, None]  # [tap, channel, x]
     column_weights = np.repeat(columns.weights.T[:, None], channels, axis=1)
-    row_weights = rows.weights.T[:, :, None, None, None]
+    row_weights = rows.weights.T[:, :, None]
     out = np.empty((height, channels, width), np.float32)
-    step = max(1, 16384 // (channels * width))
+    step = max(1, _STRIP_VALUES // pixels[0].size)
     for top in range(0, height, step):
         strip = slice(top, top + step)
-        lines = pixels[sources[:, strip]].reshape(row_taps, -1, pixels[0].size)
-        corners = lines.take(picks, axis=2, mode="wrap").astype(np.float32)  # wrap checks least
-        corners *= row_weights[:, strip]
-        blended = corners[0]
+        lines = np.ascontiguousarray(pixels[sources[:, strip]], np.float32)
+        lines = lines.reshape(row_taps, -1, pixels[0].size)
+        lines *= row_weights[:, strip]
+        blended = lines[0]
         if row_taps == 2:
-            blended += corners[1]
-        blended *= column_weights
-        np.add.reduce(blended, axis=1, out=out[strip])
+            blended += lines[1]
+        pairs = blended.take(picks, axis=1, mode="clip")  # clip has the cheapest bounds check
+        pairs *= column_weights
+        np.add.reduce(pairs, axis=1, out=out[strip])
     return out.transpose(0, 2, 1)
 
 
