@@ -1,0 +1,10 @@
+class CUDADriverError(RuntimeError):
+    pass
+
+
+class CUDARuntimeError(RuntimeError):
+    """CuPy has this in `runtime`, which here imports the modules that raise it."""
+
+    def __init__(self, status, detail=""):
+        super().__init__(f"CUDA error {status}: {detail}")
+        self.status = status
