@@ -1,0 +1,46 @@
+// The instructions of sm_80 and later that CUDA C++ has no plain spelling for.
+#ifdef __CUDA_ARCH__
+
+// Starts copying 16 bytes from global to shared memory, or 16 zeros unless `valid`.
+// REUSED keeps them in L1, for a source that the block reads again.
+template <bool REUSED>
+__device__ __forceinline__ void copy_async(uint4* target, const uint4* source, bool valid) {
+  const unsigned address = __cvta_generic_to_shared(target);
+  const int size = valid ? 16 : 0;
+  if (REUSED) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
+                 "r"(size));
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
+                 "r"(size));
+  }
+}
+
+// Closes a group of this thread's copies.
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;"); }
+
+// Waits for all but this thread's latest PENDING groups.
+template <int PENDING>
+__device__ __forceinline__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Loads four 8×8 matrices of halves. Lane 8m + r names row r of matrix m, and lane 4r + p
+// receives pair p of row r of each.
+__device__ __forceinline__ void load_matrices(unsigned (&matrices)[4], const uint4* row) {
+  const unsigned address = __cvta_generic_to_shared(row);
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+               : "r"(address)
+               : "memory");
+}
+
+// sums (16×8, float) += a (16×16) · b (16×8), across a warp.
+__device__ __forceinline__ void multiply_add(float (&sums)[4], const unsigned (&a)[4], unsigned b0,
+                                             unsigned b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+#endif

@@ -1,0 +1,58 @@
+// Twins of models/fused/ptx.cuh. A copy lands only when it is awaited, and spoils its target until
+// then, so that a missing wait or an early reuse of a stage shows.
+#pragma once
+#include <cuda_fp16.h>
+
+namespace emulator {
+
+struct Copies {
+  static constexpr unsigned CAPACITY = 256;
+  struct { uint4* target; uint4 value; unsigned group; } ring[CAPACITY];
+  unsigned started, landed, groups;
+};
+inline Copies copies_by_thread[1024];
+
+}  // namespace emulator
+
+template <bool REUSED> void copy_async(uint4* target, const uint4* source, bool valid) {
+  auto& copies = emulator::copies_by_thread[threadIdx.x];
+  assert(copies.started - copies.landed < copies.CAPACITY);
+  copies.ring[copies.started++ % copies.CAPACITY] = {target, valid ? *source : uint4{}, copies.groups};
+  *target = {~0u, ~0u, ~0u, ~0u};
+}
+
+inline void commit_copies() { ++emulator::copies_by_thread[threadIdx.x].groups; }
+
+template <int PENDING> void await_copies() {
+  auto& copies = emulator::copies_by_thread[threadIdx.x];
+  for (; copies.landed != copies.started; ++copies.landed) {
+    const auto& copy = copies.ring[copies.landed % copies.CAPACITY];
+    if (copies.groups - copy.group <= PENDING) break;
+    *copy.target = copy.value;
+  }
+}
+
+__attribute__((noinline)) inline void load_matrices(unsigned (&matrices)[4], const uint4* row) {
+  struct Row { unsigned pairs[4]; };
+  const auto rows = emulator::gather(~0u, emulator::bits<Row>(*row));
+  for (int m = 0; m < 4; ++m) matrices[m] = rows[8 * m + emulator::lane / 4].pairs[emulator::lane % 4];
+}
+
+// Lane 4g + t holds, of a: rows g and g + 8 at depths 2t, 2t + 1, 2t + 8 and 2t + 9; of b: column g
+// at those depths; of the sums: rows g and g + 8, columns 2t and 2t + 1.
+__attribute__((noinline)) inline void multiply_add(float (&sums)[4], const unsigned (&a)[4],
+                                                   unsigned b0, unsigned b1) {
+  struct Fragments { float rows[2][4], column[4]; };
+  const auto pair = [](unsigned bits) { return emulator::bits<half2>(bits); };
+  const auto lanes = emulator::gather(
+      ~0u, Fragments{{{pair(a[0]).x, pair(a[0]).y, pair(a[2]).x, pair(a[2]).y},
+                      {pair(a[1]).x, pair(a[1]).y, pair(a[3]).x, pair(a[3]).y}},
+                     {pair(b0).x, pair(b0).y, pair(b1).x, pair(b1).y}});
+  for (int i = 0; i < 4; ++i) {
+    for (int t = 0; t < 4; ++t) {
+      const float* row = lanes[emulator::lane / 4 * 4 + t].rows[i / 2];
+      const float* column = lanes[(emulator::lane % 4 * 2 + i % 2) * 4 + t].column;
+      sums[i] += row[0] * column[0] + row[1] * column[1] + row[2] * column[2] + row[3] * column[3];
+    }
+  }
+}
