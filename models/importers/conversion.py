@@ -1,0 +1,94 @@
+"""From a model file and the user's settings to a bundle."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from ssdserve.errors import SetupError
+from ssdserve.models.bundle import Bundle
+from ssdserve.models.bundle_check import check_bundle
+from ssdserve.models.importers import graph
+from ssdserve.models.importers.labels import LabelFile, fit_labels, label_rows, read_labels
+from ssdserve.models.importers.network import finish_network
+from ssdserve.models.importers.precision import FP16_LIMIT, harsh_inputs, largest_value
+from ssdserve.models.importers.recognise import read_source
+from ssdserve.models.importers.settings import ASK_LABELS, ImportSettings, ask_for
+from ssdserve.models.importers.source import Reference, Source
+from ssdserve.models.manifest import FORMAT_VERSION, Manifest, decode_manifest
+from ssdserve.specs import Defaults, Spec
+
+_Spec = TypeVar("_Spec", bound=Spec)
+
+
+@dataclass(frozen=True)
+class Conversion:
+    bundle: Bundle
+    kind: str
+    notes: tuple[str, ...]
+    reference: Reference
+
+
+def import_model(source: Path, settings: ImportSettings) -> Bundle:
+    """Raises SetupError, naming the cause or the setting that is missing."""
+    return convert(source, settings).bundle
+
+
+def convert(path: Path, settings: ImportSettings) -> Conversion:
+    if (settings.mean is None) != (settings.std is None):
+        raise SetupError("--mean and --std go together: give both")
+    labels = _given_labels(settings)
+    source = read_source(path, settings)
+    if not (labels := labels or source.labels):
+        raise ask_for(ASK_LABELS)
+    network = finish_network(source.network, settings.bgr)
+    columns = graph.shape_of(network.graph.output[1])[2]
+    resize = _with(source.input.resize, fit=settings.fit)
+    manifest = Manifest(
+        format_version=FORMAT_VERSION,
+        name=settings.name or path.stem,
+        input=_with(source.input, resize=resize),
+        head=source.head,
+        classes=fit_labels(labels, columns, source.background),
+        defaults=_defaults(source, settings),
+    )
+    manifest = decode_manifest(msgspec.json.encode(manifest))  # only decoding checks the ranges
+
+    notes, precision = source.notes, settings.precision
+    if (
+        not precision
+        and (peak := largest_value(network, harsh_inputs(manifest.input))) > FP16_LIMIT
+    ):
+        notes += (f"Its values reach {peak:.3g}, too much for fp16, so it will run in fp32.",)
+        precision = "fp32"
+    anchors = np.ascontiguousarray(source.anchors, np.float32)
+    bundle = Bundle(_with(manifest, precision=precision), anchors, network.SerializeToString())
+    check_bundle(bundle)
+    return Conversion(bundle, source.kind, notes, source.reference)
+
+
+def _given_labels(settings: ImportSettings) -> LabelFile | None:
+    if isinstance(settings.labels, Path):
+        return read_labels(settings.labels)
+    return label_rows(settings.labels) if settings.labels else None
+
+
+def _defaults(source: Source, settings: ImportSettings) -> Defaults:
+    # Exports keep nearly every box, for the sake of mAP, and leave the threshold to the caller.
+    useful = max(source.defaults.min_score, Defaults().min_score)
+    return _with(
+        _with(source.defaults, min_score=useful),
+        min_score=settings.min_score,
+        iou_threshold=settings.iou_threshold,
+        max_detections=settings.max_detections,
+        nms=settings.nms,
+        nms_topk=settings.nms_topk,
+    )
+
+
+def _with(spec: _Spec, **changes: Any) -> _Spec:
+    """A copy with those of the changes that are not None."""
+    given = {name: value for name, value in changes.items() if value is not None}
+    return msgspec.structs.replace(spec, **given)

@@ -1,0 +1,178 @@
+"""Building, reading, cutting and running ONNX graphs."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from ssdserve.errors import SetupError
+
+OPSET = 17
+IR_VERSION = 8
+
+Shape = tuple[int, ...]
+
+
+class Builder:
+    """Appends nodes to a model. An array given as an input becomes a constant."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self.graph = model.graph
+        self._taken = {name for node in self.graph.node for name in node.output}
+        self._taken |= {tensor.name for tensor in self.graph.initializer}
+
+    def constant(self, value: np.ndarray) -> str:
+        name = self._fresh("constant")
+        self.graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
+        return name
+
+    def add(self, kind: str, *inputs: Any, output: str = "", **attributes: Any) -> str:
+        names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
+        output = output or self._fresh(kind.lower())
+        self.graph.node.append(helper.make_node(kind, names, [output], **attributes))
+        return output
+
+    def _fresh(self, stem: str) -> str:
+        number = len(self._taken)
+        while (name := f"{stem}_{number}") in self._taken:
+            number += 1
+        self._taken.add(name)
+        return name
+
+
+def empty_model() -> onnx.ModelProto:
+    graph = helper.make_graph([], "ssd", [], [])
+    opsets = [helper.make_opsetid("", OPSET)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION)
+
+
+def floats(name: str, shape: Sequence[int | str] | None = None) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
+
+
+def shape_of(value: onnx.ValueInfoProto) -> Shape:
+    """0 stands for a free axis."""
+    return tuple(max(axis.dim_value, 0) for axis in value.type.tensor_type.shape.dim)
+
+
+def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    found = (helper.get_attribute_value(each) for each in node.attribute if each.name == name)
+    return next(found, default)
+
+
+def producers(graph: onnx.GraphProto) -> dict[str, NodeProto]:
+    return {name: node for node in graph.node for name in node.output if name}
+
+
+def constants(graph: onnx.GraphProto) -> dict[str, np.ndarray]:
+    return {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+
+
+def subgraphs(node: NodeProto) -> list[onnx.GraphProto]:
+    return [each.g for each in node.attribute if each.HasField("g")]
+
+
+def all_nodes(graph: onnx.GraphProto) -> Iterator[NodeProto]:
+    for node in graph.node:
+        yield node
+        for body in subgraphs(node):
+            yield from all_nodes(body)
+
+
+def reads(node: NodeProto) -> list[str]:
+    """A node's inputs, and the names that its loop bodies or branches use."""
+    inner = (name for body in subgraphs(node) for each in body.node for name in reads(each))
+    return [name for name in (*node.input, *inner) if name]
+
+
+def cut(
+    model: onnx.ModelProto, inputs: Iterable[onnx.ValueInfoProto], outputs: Iterable[str]
+) -> onnx.ModelProto:
+    """The part of a model that computes `outputs` from `inputs`, in running order."""
+    inputs, outputs = list(inputs), list(outputs)
+    makers = producers(model.graph)
+    seen = {value.name for value in inputs}
+    done: set[str] = set()
+    nodes = []
+    stack = [(name, False) for name in reversed(outputs)]
+    while stack:
+        name, ready = stack.pop()
+        if ready:
+            if name not in done:
+                nodes.append(makers[name])
+                done.update(makers[name].output)
+        elif name not in seen:
+            seen.add(name)
+            if name in makers:
+                stack.append((name, True))
+                stack.extend((each, False) for each in reversed(reads(makers[name])))
+    weights = [tensor for tensor in model.graph.initializer if tensor.name in seen]
+    results = [onnx.ValueInfoProto(name=name) for name in outputs]
+    return helper.make_model(
+        helper.make_graph(nodes, "ssd", inputs, results, weights),
+        opset_imports=model.opset_import,
+        ir_version=max(model.ir_version, IR_VERSION),
+    )
+
+
+def rename(model: onnx.ModelProto, names: Mapping[str, str]) -> None:
+    """Renames tensors of a graph without subgraphs, moving aside any that hold the new names."""
+    names = {new: f"{new}/source" for new in names.values()} | dict(names)
+    graph = model.graph
+    for node in graph.node:
+        node.input[:] = [names.get(name, name) for name in node.input]
+        node.output[:] = [names.get(name, name) for name in node.output]
+    for values in (graph.input, graph.output, graph.initializer, graph.value_info):
+        for value in values:
+            value.name = names.get(value.name, value.name)
+
+
+class Session:
+    """A model on the CPU, in ONNX Runtime."""
+
+    def __init__(self, model: onnx.ModelProto, folded_file: Path | None = None) -> None:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = str(folded_file or "")
+        with _runtime_errors():
+            self._session = onnxruntime.InferenceSession(
+                model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+            )
+
+    def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
+        names = [value.name for value in self._session.get_inputs()]
+        with _runtime_errors():
+            return self._session.run(None, dict(zip(names, inputs, strict=True)))
+
+
+def fold(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Folds constants, and batch norms and scales into convolutions, using standard operators."""
+    with TemporaryDirectory() as folder:
+        Session(model, Path(folder) / "folded.onnx")
+        folded = onnx.load(Path(folder) / "folded.onnx")
+    del folded.opset_import[:]
+    folded.opset_import.extend(model.opset_import)
+    return cut(folded, model.graph.input, (value.name for value in model.graph.output))
+
+
+def trace(model: onnx.ModelProto, *inputs: np.ndarray) -> dict[str, np.ndarray]:
+    """Every tensor's value in one run."""
+    names = list(producers(model.graph))
+    values = Session(cut(model, model.graph.input, names))(*inputs)
+    given = zip((value.name for value in model.graph.input), inputs, strict=True)
+    return dict(zip(names, values, strict=True)) | dict(given)
+
+
+@contextmanager
+def _runtime_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's exceptions share no narrower base
+        raise SetupError(f"ONNX Runtime cannot run the model: {error}") from error

@@ -1,0 +1,125 @@
+"""Brings any reader's network into the one plain form that bundles hold."""
+
+import numpy as np
+import onnx
+from onnx import helper, version_converter
+
+from ssdserve.errors import SetupError
+from ssdserve.models.bundle import BOXES, INPUT, SCORES
+from ssdserve.models.importers import graph
+from ssdserve.models.importers.graph import Builder, Session, attribute, floats
+from ssdserve.models.importers.heads import straighten_head
+
+
+def finish_network(source: onnx.ModelProto, bgr: bool) -> onnx.ModelProto:
+    """Folded, with explicit convolutions, straight heads and a free batch axis."""
+    _, *picture = graph.shape_of(source.graph.input[0])
+    pair = np.random.default_rng(0).uniform(-1, 1, (2, 1, *picture)).astype(np.float32)
+    run_source = Session(source)
+    expected = [np.concatenate(each) for each in zip(*map(run_source, pair), strict=True)]
+
+    model = graph.fold(_upgraded(source))
+    shapes = {name: value.shape for name, value in graph.trace(model, pair[0]).items()}
+    _spell_out_convolutions(model, shapes)
+    _free_batch_axis(model, shapes)
+    for head in (BOXES, SCORES):
+        straighten_head(model, head, shapes)
+    if bgr:
+        _swap_red_and_blue(model)
+        pair = pair[:, :, ::-1]
+    model = graph.cut(model, [floats(INPUT, ["N", *picture])], [BOXES, SCORES])
+    for output, value in zip(model.graph.output, expected, strict=True):
+        output.CopyFrom(floats(output.name, ["N", *value.shape[1:]]))
+    _check_batch(model, np.concatenate(pair), expected)
+    return model
+
+
+def same_padding(size: int, kernel: int, stride: int, dilation: int = 1) -> tuple[int, int]:
+    """TensorFlow's SAME: before and after, the odd pixel going after."""
+    total = max((-(-size // stride) - 1) * stride + (kernel - 1) * dilation + 1 - size, 0)
+    return total // 2, total - total // 2
+
+
+def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
+    model = graph.fold(model)  # first, so that the converter meets only the operators that stay
+    version = max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+    del model.opset_import[:]
+    model.opset_import.append(helper.make_opsetid("", version))
+    if version >= graph.OPSET:
+        return model
+    for output in model.graph.output:
+        output.CopyFrom(floats(output.name))
+    try:
+        return version_converter.convert_version(model, graph.OPSET)
+    except (RuntimeError, version_converter.ConvertError) as error:
+        raise SetupError(f"cannot convert the model from opset {version}: {error}") from error
+
+
+def _spell_out_convolutions(model: onnx.ModelProto, shapes: dict[str, graph.Shape]) -> None:
+    builder, weights = Builder(model), graph.constants(model.graph)
+    for node in model.graph.node:
+        if node.op_type != "Conv" or node.input[1] not in weights:
+            continue
+        channels, _, *kernel = weights[node.input[1]].shape
+        if len(kernel) != 2:
+            continue
+        strides, dilations = (attribute(node, name, [1, 1]) for name in ("strides", "dilations"))
+        pads = attribute(node, "pads", [0] * 4)
+        if (mode := attribute(node, "auto_pad", b"")).startswith(b"SAME"):
+            sizes = shapes[node.input[0]][2:]
+            before, after = zip(*map(same_padding, sizes, kernel, strides, dilations), strict=True)
+            pads = [*before, *after] if mode == b"SAME_UPPER" else [*after, *before]
+        inputs = [name for name in node.input if name]
+        if len(inputs) == 2:
+            inputs.append(builder.constant(np.zeros(channels, np.float32)))
+        node.CopyFrom(
+            helper.make_node(
+                "Conv",
+                inputs,
+                list(node.output),
+                kernel_shape=kernel,
+                strides=strides,
+                dilations=dilations,
+                pads=pads,
+                group=attribute(node, "group", 1),
+            )
+        )
+
+
+def _free_batch_axis(model: onnx.ModelProto, shapes: dict[str, graph.Shape]) -> None:
+    """Rewrites the constants in which an export spells out its batch of 1."""
+    builder = Builder(model)
+    for node in model.graph.node:
+        if node.op_type == "Reshape":
+            node.input[1] = builder.constant(np.array([-1, *shapes[node.output[0]][1:]], np.int64))
+        elif node.op_type == "Resize" and len(node.input) == 4 and node.input[3]:
+            before, after = np.array(shapes[node.input[0]]), np.array(shapes[node.output[0]])
+            scales = (after / before).astype(np.float32)
+            # The output's size is floor(size · scale), so a scale must not have been rounded down.
+            scales = np.where(scales * before < after, np.nextafter(scales, np.inf), scales)
+            node.input[1:] = ["", builder.constant(scales)]
+
+
+def _swap_red_and_blue(model: onnx.ModelProto) -> None:
+    builder, weights = Builder(model), graph.constants(model.graph)
+    for node in list(model.graph.node):
+        if INPUT not in node.input:
+            continue
+        if node.op_type == "Conv" and attribute(node, "group") == 1:
+            node.input[1] = builder.constant(weights[node.input[1]][:, ::-1])
+        else:
+            swapped = builder.add("Gather", INPUT, np.array([2, 1, 0], np.int64), axis=1)
+            node.input[:] = [swapped if name == INPUT else name for name in node.input]
+
+
+def _check_batch(model: onnx.ModelProto, pair: np.ndarray, expected: list[np.ndarray]) -> None:
+    problem = "the network cannot be made to take a batch; export it with a free batch axis"
+    if not all(np.isfinite(value).all() for value in expected):
+        raise SetupError("the network's outputs are not finite numbers; its weights may be damaged")
+    try:
+        outputs = Session(model)(pair)
+    except SetupError as error:
+        raise SetupError(f"{problem} ({error})") from error
+    for got, wanted in zip(outputs, expected, strict=True):
+        if got.shape != wanted.shape or np.abs(got - wanted).max() > 1e-3 * np.abs(wanted).max():
+            raise SetupError(problem)
