@@ -62,11 +62,12 @@ def decode_jpeg(data: bytes, limits: Limits, allow_partial: bool) -> HostImage:
         return HostImage(rgb_pixels(image), outline.orientation, partial=False)
 
     # The end marker is missing, and perhaps more. If the last scan is whole, libjpeg never uses
-    # what follows it: noise put there changes no pixel.
-    if not (outline.all_scans or allow_partial):
+    # what follows it: noise put there changes no pixel. A final FF is half a marker: a real cut.
+    may_be_whole = outline.all_scans and not data.endswith(b"\xff")
+    if not (may_be_whole or allow_partial):
         raise truncated("JPEG", usable=True)
     data = data[: outline.usable_bytes]
-    noisy = _digest_with_noise(data, outline) if outline.all_scans else None
+    noisy = _digest_with_noise(data, outline) if may_be_whole else None
     image = _decode(data + _END, outline.frame)
     if image is None:
         raise truncated("JPEG", usable=False)
@@ -94,8 +95,7 @@ def _digest_with_noise(data: bytes, outline: _Outline) -> bytes | None:
     # A file cut between two restart intervals reads on only after the marker that is due.
     restarts = sum(data.count(bytes((0xFF, 0xD0 + n)), outline.last_scan) for n in range(8))
     restart = bytes((0xFF, 0xD0 + restarts % 8))
-    # A zero first, which makes a final FF a stuffed byte and not the start of a marker.
-    image = _decode(b"".join((data, b"\0", _NOISE, restart, _NOISE, _END)), outline.frame)
+    image = _decode(b"".join((data, _NOISE, restart, _NOISE, _END)), outline.frame)
     return None if image is None else xxh3_128_digest(rgb_pixels(image).data)
 
 
