@@ -61,6 +61,8 @@ class Security:
 
     def _open(self, api: Any, address: str) -> Any:
         options = list(_CHANNEL_OPTIONS.items())
+        if address.startswith(("localhost:", "127.", "[::1]")):
+            options.append(("grpc.enable_http_proxy", 0))  # a proxy's loopback is not ours
         if self.tls or self.ca is not None or self.cert is not None:
             return api.secure_channel(address, self._credentials(), options)
         return api.insecure_channel(address, options)

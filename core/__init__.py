@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ssdserve.client.aio import AsyncClient
+    from ssdserve.client.connection import Security
     from ssdserve.client.sync import Client
-    from ssdserve.errors import DetectError, ErrorCode
+    from ssdserve.errors import DetectError, ErrorCode, SetupError
     from ssdserve.inputs import Image, RawPixels
     from ssdserve.options import Options, Region, Tiles
     from ssdserve.results import Box, Detection, Result
@@ -26,13 +27,16 @@ __all__ = [
     "RawPixels",
     "Region",
     "Result",
+    "Security",
+    "SetupError",
     "Tiles",
 ]
 
 _HOMES = {
     "client.aio": ("AsyncClient",),
+    "client.connection": ("Security",),
     "client.sync": ("Client",),
-    "errors": ("DetectError", "ErrorCode"),
+    "errors": ("DetectError", "ErrorCode", "SetupError"),
     "inputs": ("Image", "RawPixels"),
     "options": ("Options", "Region", "Tiles"),
     "results": ("Box", "Detection", "Result"),

@@ -1,0 +1,183 @@
+"""Between the client's types and the API's messages."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any, get_args
+
+import grpc
+
+from ssdserve.errors import CODE_TRAILER, DetectError, ErrorCode
+from ssdserve.info import LoadFailure, ModelInfo, ServerInfo
+from ssdserve.inputs import Image, RawPixels
+from ssdserve.limits import Limits
+from ssdserve.options import NmsMode, OptionArguments, Options
+from ssdserve.proto import detector_pb2 as pb
+from ssdserve.results import Box, Detection, Result
+
+IMAGE_OVERHEAD = 32  # bytes of framing around an image's content, at most
+
+_SCALARS = (
+    "min_score",
+    "max_detections",
+    "iou_threshold",
+    "force_suppress",
+    "nms_topk",
+    "flip_horizontal",
+    "flip_vertical",
+    "allow_partial",
+)
+_NMS_MODES = {mode: pb.NmsMode.Value(f"NMS_MODE_{mode.upper()}") for mode in get_args(NmsMode)}
+
+# For failures that name no code: gRPC's own, a proxy's, or a newer server's.
+_STATUS_CODES = {
+    grpc.StatusCode.INVALID_ARGUMENT: ErrorCode.INVALID_ARGUMENT,
+    grpc.StatusCode.NOT_FOUND: ErrorCode.UNKNOWN_MODEL,
+    grpc.StatusCode.UNAUTHENTICATED: ErrorCode.UNAUTHENTICATED,
+    grpc.StatusCode.PERMISSION_DENIED: ErrorCode.UNAUTHENTICATED,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: ErrorCode.OVERLOADED,
+    grpc.StatusCode.UNAVAILABLE: ErrorCode.UNAVAILABLE,
+    grpc.StatusCode.CANCELLED: ErrorCode.UNAVAILABLE,
+    grpc.StatusCode.DEADLINE_EXCEEDED: ErrorCode.DEADLINE_EXCEEDED,
+}
+_KNOWN_CODES = frozenset(ErrorCode)
+
+
+def request_template(model: str | None, arguments: OptionArguments) -> pb.DetectRequest:
+    """A request with all but its images."""
+    if unknown := arguments.keys() - OptionArguments.__annotations__.keys():
+        valid = ", ".join(OptionArguments.__annotations__)
+        raise _invalid(f"there is no option {min(unknown)!r}; the options are {valid}")
+    try:
+        return pb.DetectRequest(model=model, options=_options_message(Options.of(arguments)))
+    except (TypeError, ValueError) as error:
+        raise _invalid(f"cannot send model={model!r} with {arguments}: {error}") from error
+
+
+def request_for(template: pb.DetectRequest, images: Sequence[Image]) -> pb.DetectRequest:
+    """Ids stay here: results come in order, and a path is none of the server's business."""
+    request = pb.DetectRequest()
+    request.CopyFrom(template)
+    for image in images:
+        message, content = request.images.add(), image.content
+        if isinstance(content, RawPixels):
+            message.raw.data = content.data
+            message.raw.width, message.raw.height = content.width, content.height
+            message.raw.format = getattr(pb, f"PIXEL_FORMAT_{content.format.upper()}")
+        else:
+            message.encoded = content
+        if image.options is not None:
+            try:
+                message.options.CopyFrom(_options_message(image.options))
+            except (TypeError, ValueError, AttributeError) as error:
+                raise _invalid(f"cannot send the options of image {image.id}: {error}") from error
+    return request
+
+
+def _options_message(options: Options) -> pb.Options:
+    message = pb.Options(**{name: getattr(options, name) for name in _SCALARS})
+    if options.nms is not None:
+        if options.nms not in _NMS_MODES:
+            raise _invalid(f"nms is {options.nms!r}; choose from {', '.join(_NMS_MODES)}")
+        message.nms = _NMS_MODES[options.nms]  # type: ignore[assignment]
+    if options.labels is not None:
+        message.labels.CopyFrom(pb.LabelList(labels=options.labels))
+    if options.label_min_scores is not None:
+        message.label_min_scores.CopyFrom(pb.LabelScores(scores=dict(options.label_min_scores)))
+    if options.regions is not None:
+        message.regions.SetInParent()
+        for name, x1, y1, x2, y2 in options.regions:
+            message.regions.regions.add(name=name, box=pb.Box(x1=x1, y1=y1, x2=x2, y2=y2))
+    if options.tiles is not None:
+        message.tiles.CopyFrom(pb.Tiles(**options.tiles._asdict()))
+    return message
+
+
+def results_of(response: pb.DetectResponse, ids: Sequence[str]) -> list[Result]:
+    if len(response.results) != len(ids):
+        raise DetectError(
+            ErrorCode.INTERNAL, f"the server gave {len(response.results)} results for {len(ids)}"
+        )
+    model, version = response.model, response.model_version
+    results = []
+    for name, result in zip(ids, response.results, strict=True):
+        found = tuple([_detection_of(detection) for detection in result.detections.detections])
+        error = None if result.HasField("detections") else _error_of(result.error)
+        results.append(
+            Result(name, result.width, result.height, found, error, result.partial, model, version)
+        )
+    return results
+
+
+def _detection_of(message: pb.Detection) -> Detection:
+    edges = message.box
+    box = Box(edges.x1, edges.y1, edges.x2, edges.y2)
+    return Detection(message.label, message.class_id, message.score, box, message.region or None)
+
+
+def _error_of(message: pb.Error) -> DetectError:
+    fallback = ErrorCode.UNAVAILABLE if message.retryable else ErrorCode.INTERNAL
+    return _coded(message.code, message.message or "the server gave no answer", fallback)
+
+
+def _coded(code: str, text: str, fallback: ErrorCode) -> DetectError:
+    if code in _KNOWN_CODES:
+        return DetectError(ErrorCode(code), text)
+    return DetectError(fallback, f"{code}: {text}" if code else text)
+
+
+def _named_code(failure: Any) -> str:
+    return next((v for key, v in failure.trailing_metadata() or () if key == CODE_TRAILER), "")
+
+
+def is_lost_connection(failure: Any) -> bool:
+    """As opposed to a refusal by a server that is there."""
+    return _STATUS_CODES.get(failure.code()) == ErrorCode.UNAVAILABLE and not _named_code(failure)
+
+
+def error_of_call(failure: Any, address: str) -> DetectError:
+    status, text = failure.code(), failure.details() or failure.code().name
+    code = _STATUS_CODES.get(status, ErrorCode.INTERNAL)
+    if is_lost_connection(failure):
+        cause = re.sub(r"^.*last error: (UNKNOWN|UNAVAILABLE): ", "", text)
+        text = (
+            f"cannot reach a server at {address}: {cause}. "
+            "Check that one runs there, and that both sides agree on TLS"
+        )
+    elif status == grpc.StatusCode.UNIMPLEMENTED:
+        text = f"the gRPC server at {address} is not ssdserve: {text}"
+    elif code == ErrorCode.OVERLOADED and "larger than max" in text:
+        code = ErrorCode.TOO_LARGE
+    return _coded(_named_code(failure), text, code)
+
+
+def info_of(response: pb.ListModelsResponse) -> ServerInfo:
+    limits = {field.name: getattr(response.limits, field.name, 0) for field in fields(Limits)}
+    return ServerInfo(
+        models=tuple(_model_of(model) for model in response.models),
+        default_model=response.default_model or None,
+        device=response.device,
+        limits=Limits(**{name: value for name, value in limits.items() if value}),
+        server_version=response.server_version,
+        load_failures=tuple(LoadFailure(f.model, f.message) for f in response.load_failures),
+    )
+
+
+def _model_of(model: pb.Model) -> ModelInfo:
+    given: Any = model.defaults
+    defaults = {name: getattr(given, name) for name in _SCALARS if given.HasField(name)}
+    nms = next((mode for mode, number in _NMS_MODES.items() if number == given.nms), None)
+    return ModelInfo(
+        name=model.name,
+        version=model.version,
+        labels=tuple(model.labels),
+        class_ids=tuple(model.class_ids),
+        input_width=model.input_width,
+        input_height=model.input_height,
+        defaults=Options(**defaults, nms=nms),
+        engine=model.engine,
+    )
+
+
+def _invalid(message: str) -> DetectError:
+    return DetectError(ErrorCode.INVALID_ARGUMENT, message)
