@@ -1,0 +1,123 @@
+"""Compiles CUDA source with NVRTC, which needs no GPU, and says what would not launch where."""
+
+import ctypes
+import getpass
+import hashlib
+import math
+import re
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from ssdserve.kernels import NVRTC_OPTIONS
+
+# The most shared memory, static and dynamic together, that a block can opt in to.
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+ARCHITECTURES = tuple(SHARED_KIB)
+_ADDED_BY_CUPY = ("-ftz=true", "--device-as-default-execution-space")
+_CACHE = Path(tempfile.gettempdir()) / f"ssdserve-launch-check-{getpass.getuser()}"
+
+
+class CompileError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Usage:
+    kernel: str
+    threads: int | None  # from __launch_bounds__
+    registers: int
+    shared_bytes: int
+
+    def problems(self, architecture, dynamic_shared_bytes=0):
+        if self.threads is None:
+            yield "has no __launch_bounds__"
+        elif self.threads > 1024:
+            yield f"allows {self.threads} threads a block"
+        # Registers go to warps in eights a thread, from four partitions of 16,384 each.
+        elif math.ceil(self.threads / 128) * 32 * math.ceil(self.registers / 8) * 8 > 16384:
+            yield f"needs {self.registers} registers for each of {self.threads} threads"
+        shared_bytes = self.shared_bytes + dynamic_shared_bytes
+        if shared_bytes > SHARED_KIB[architecture] * 1024:
+            yield f"needs {shared_bytes} bytes of shared memory"
+
+
+def check_launchable(source, architectures=ARCHITECTURES, dynamic_shared_bytes=0):
+    """Fails unless every kernel in `source` (a `Program.source`) launches on each architecture."""
+    _toolkit()
+    with ThreadPoolExecutor() as pool:
+        usages = pool.map(lambda architecture: usage(source, architecture), architectures)
+    problems = [
+        f"sm_{architecture}: {each.kernel} {problem}"
+        for architecture, kernels in zip(architectures, usages, strict=True)
+        for each in kernels
+        for problem in each.problems(architecture, dynamic_shared_bytes)
+    ]
+    assert not problems, "\n".join(problems)
+
+
+def usage(source, architecture):
+    """What each kernel in `source` takes."""
+    report = _report(source, architecture)
+    found = []
+    for name, directives in re.findall(r"\.entry (\w+)\([^)]*\)([^{]*)\{", report):
+        bounds = re.search(r"\.maxntid ([\d, ]+)", directives)
+        used = re.search(rf"entry function '{name}'.*?Used (\d+) registers([^\n]*)", report, re.S)
+        shared = re.search(r"(\d+) bytes smem", used[2])
+        threads = math.prod(map(int, bounds[1].split(","))) if bounds else None
+        found.append(Usage(name, threads, int(used[1]), int(shared[1]) if shared else 0))
+    assert found, "the source has no kernel"
+    return found
+
+
+@cache
+def _toolkit():
+    pathfinder = pytest.importorskip("cuda.pathfinder")
+    try:
+        library = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path
+    except pathfinder.DynamicLibNotFoundError:
+        pytest.skip("needs NVRTC (nvidia-cuda-nvrtc)")
+    headers = pathfinder.find_nvidia_header_directory("cudart")
+    if headers is None:
+        pytest.skip("needs CUDA's headers (nvidia-cuda-runtime)")
+    return ctypes.CDLL(library), headers
+
+
+def _report(source, architecture):
+    """The log of ptxas, then the head of each kernel's PTX."""
+    nvrtc, headers = _toolkit()
+    options = [*NVRTC_OPTIONS, *_ADDED_BY_CUPY, f"-arch=sm_{architecture}", f"-I{headers}"]
+    options += ["--ptxas-options=-v", "--no-cache"]  # a hit in NVRTC's own cache has no log
+    key = f"{Path(nvrtc._name).stat().st_size}{options}{source}"
+    path = _CACHE / hashlib.sha256(key.encode()).hexdigest()
+    if not path.exists():
+        log, ptx = _compile(nvrtc, source, options)
+        _CACHE.mkdir(mode=0o700, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=_CACHE, delete=False) as file:
+            file.write("\n".join([log, *re.findall(r"\.entry [^{]*\{", ptx)]))
+        Path(file.name).replace(path)
+    return path.read_text()
+
+
+def _compile(nvrtc, source, options):
+    program = ctypes.c_void_p()
+
+    def text_of(part):
+        size = ctypes.c_size_t()
+        getattr(nvrtc, f"nvrtcGet{part}Size")(program, ctypes.byref(size))
+        text = ctypes.create_string_buffer(size.value)
+        getattr(nvrtc, f"nvrtcGet{part}")(program, text)
+        return text.value.decode()
+
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"program.cu", 0, None, None)
+    try:
+        flags = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
+        if nvrtc.nvrtcCompileProgram(program, len(options), flags):
+            raise CompileError(f"{' '.join(options)}\n{text_of('ProgramLog')}")
+        return text_of("ProgramLog"), text_of("PTX")
+    finally:
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
