@@ -49,6 +49,7 @@ KERNEL halves(half2* values, Line line) {
   pair = __hfma2(pair, __float2half2_rn(line.slope), __half2half2(__int2half_rn(line.offset)));
 }
 KERNEL add(int* value, int amount) { *value += amount; }
+KERNEL twice(float* values, half* halves) { *values *= 2, *halves += *halves; }
 KERNEL racy(int* out) {
   __shared__ int value;
   if (threadIdx.x == 0) value = 5;
@@ -126,6 +127,13 @@ def test_half_arithmetic_and_a_struct_by_value(kernel):
     np.testing.assert_array_equal(device.get(), (values.astype(float) * 1.375 + 3).astype("f2"))
 
 
+def test_subnormal_floats_are_flushed_but_subnormal_halves_are_not(kernel):
+    single, half = cupy.asarray(np.float32([1e-40])), cupy.asarray(np.float16([2**-24]))
+    kernel("twice")((1,), (1,), (single, half))
+    assert (single.item(), half.item()) == (0, 2**-23)
+    assert np.float32(1e-40) * 2 > 0
+
+
 def test_a_graph_replays_the_work_of_forked_streams(kernel):
     value = cupy.zeros(1, np.int32)
     cupy.cuda.Device().synchronize()
@@ -187,6 +195,16 @@ def test_a_device_array_is_not_a_numpy_array():
     assert device.transpose(2, 0, 1)[1].data.ptr == device.data.ptr + 8
     with pytest.raises(TypeError, match="Implicit conversion"):
         np.asarray(device)
+
+
+def test_a_child_process_can_run_kernels(kernel_environment):
+    code = f"""
+import cupy, numpy
+value = cupy.zeros(1, "int32")
+module = cupy.RawModule(code={SOURCE!r}, options=("--std=c++17",))
+module.get_function("add")((1,), (1,), (value, numpy.int32(4)))
+print(value.item())"""
+    assert subprocess.check_output([sys.executable, "-c", code], env=kernel_environment) == b"4\n"
 
 
 @emulated

@@ -72,8 +72,12 @@ def test_shared_memory_fails_only_where_it_does_not_fit():
     check_launchable(kernel(), [80, 90], dynamic_shared_bytes=99 * 1024)
     with pytest.raises(AssertionError, match="sm_86: rotate needs 101776 bytes"):
         check_launchable(kernel(), [80, 86], dynamic_shared_bytes=99 * 1024)
-    with pytest.raises(CompileError, match="52000 bytes smem"):
-        check_launchable(kernel(floats=13000), [75])
+
+
+@pytest.mark.parametrize("architecture", [75, 90, 120])
+def test_static_shared_memory_stops_at_48_kib(architecture):
+    with pytest.raises((CompileError, AssertionError), match=r"5\d{4} bytes|too much shared"):
+        check_launchable(kernel(floats=13000), [architecture])
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,8 @@ between streams goes unnoticed, and nothing is learnt about speed. These raise a
 - a write past dynamic shared memory, or any access past an allocation (rounded up to 256 bytes).
 
 Fresh device and shared memory hold bytes of 0x7F. SSDSERVE_EMULATOR_REVERSE=1 runs threads last to
-first, which exposes most missing barriers.
+first, which exposes most missing barriers. Subnormal floats count as zero, as they do under CuPy,
+but a multiply and an add are never fused unless the source says so.
 
 `__CUDA_ARCH__` is not defined. Put a function with inline PTX under `#ifdef __CUDA_ARCH__` and a
 C++ twin of it in `twins/WORD.h`, which is included ahead of any source that contains WORD. Twins of

@@ -29,6 +29,7 @@ switch_stack:
 namespace emulator {
 
 constexpr int JUNK = 0x7F, CANARY_BYTES = 1024;
+constexpr unsigned FLUSH_SUBNORMALS = 0x8040;  // CuPy always compiles with -ftz=true
 constexpr int STACK_BYTES = 128 * 1024 + 320;  // not a power of two, to spread over cache sets
 
 int lane;
@@ -257,7 +258,10 @@ extern "C" const char* launch(const Kernel* launched, void** values, const dim3*
   launching_thread = gettid();
   sigaction(SIGSEGV, &action, &previous_action);
   message[0] = 0;
+  const unsigned float_mode = __builtin_ia32_stmxcsr();
+  __builtin_ia32_ldmxcsr(float_mode | FLUSH_SUBNORMALS);
   if (!sigsetjmp(failure, 1)) run_grid(shared_bytes);
+  __builtin_ia32_ldmxcsr(float_mode);
   sigaction(SIGSEGV, &previous_action, nullptr);
   return message[0] ? message : nullptr;
 }

@@ -4,6 +4,7 @@ import ctypes
 import getpass
 import hashlib
 import math
+import os
 import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -41,6 +42,8 @@ class Usage:
         # Registers go to warps in eights a thread, from four partitions of 16,384 each.
         elif math.ceil(self.threads / 128) * 32 * math.ceil(self.registers / 8) * 8 > 16384:
             yield f"needs {self.registers} registers for each of {self.threads} threads"
+        if self.shared_bytes > 48 * 1024:
+            yield f"declares {self.shared_bytes} bytes of static shared memory"
         shared_bytes = self.shared_bytes + dynamic_shared_bytes
         if shared_bytes > SHARED_KIB[architecture] * 1024:
             yield f"needs {shared_bytes} bytes of shared memory"
@@ -49,7 +52,7 @@ class Usage:
 def check_launchable(source, architectures=ARCHITECTURES, dynamic_shared_bytes=0):
     """Fails unless every kernel in `source` (a `Program.source`) launches on each architecture."""
     _toolkit()
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
         usages = pool.map(lambda architecture: usage(source, architecture), architectures)
     problems = [
         f"sm_{architecture}: {each.kernel} {problem}"
