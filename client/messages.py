@@ -79,7 +79,7 @@ def _options_message(options: Options) -> pb.Options:
     if options.nms is not None:
         if options.nms not in _NMS_MODES:
             raise _invalid(f"nms is {options.nms!r}; choose from {', '.join(_NMS_MODES)}")
-        message.nms = _NMS_MODES[options.nms]  # type: ignore[assignment]
+        message.nms = _NMS_MODES[options.nms]
     if options.labels is not None:
         message.labels.CopyFrom(pb.LabelList(labels=options.labels))
     if options.label_min_scores is not None:

@@ -99,15 +99,21 @@ def _cuda() -> Any:
     return cupy.cuda
 
 
-def _count(cuda: Any) -> int:
-    version = cuda.runtime.driverGetVersion()
+def driver_cuda_version() -> str:
+    """The newest CUDA that the driver supports. Raises SetupError if that is too old."""
+    version = _cuda().runtime.driverGetVersion()
+    spelt = f"{version // 1000}.{version % 1000 // 10}"
     if version == 0:
         raise SetupError("no NVIDIA driver is loaded")
     if version < MIN_DRIVER_CUDA:
         raise SetupError(
-            f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, and "
-            "CUDA 13 needs driver 580 or later"
+            f"the NVIDIA driver supports CUDA {spelt}, and CUDA 13 needs driver 580 or later"
         )
+    return spelt
+
+
+def _count(cuda: Any) -> int:
+    driver_cuda_version()
     try:
         return int(cuda.runtime.getDeviceCount())
     except RuntimeError as error:
