@@ -1,0 +1,1 @@
+"""Sequential Huffman JPEG on the GPU, equal to libjpeg-turbo in every pixel."""

@@ -1,0 +1,47 @@
+"""The struct that describes one JPEG to the kernels, and the sizes of their scratch memory."""
+
+from ssdserve.preprocess.descriptors import PICTURE
+from ssdserve.structs import CStruct
+
+# Arrays of 3 are by scan or by component, as marked; unused entries are 0.
+JPEG = CStruct(
+    "Jpeg",
+    # What differs from one file to the next. Offsets count from the file's first byte.
+    scan_start="3u4",  # scan: its entropy-coded data
+    scan_end="3u4",  # scan: past the marker that ends it, or for the last one the file's end
+    quantiser_at="3u4",  # component: the byte that names its table in a DQT segment
+    huffman_at="(3,2)u4",  # component, DC or AC: the table's 16 counts, or 0 or 1 for a default
+    # What files of one size and sampling share, from work[1] on.
+    work="(3,3)i4",  # a scan's tiles, a scan's restart intervals, a component's groups
+    picture=f"{PICTURE.size // 8}u8",  # a Picture whose planes are offsets from the first
+    scans="i4",
+    mcus="3i4",  # scan
+    mcu_blocks="3i4",  # scan: blocks in one MCU
+    interval_mcus="3i4",  # scan: MCUs from one restart to the next; all of them if there is none
+    order="3u4",  # scan: the component of each block of an MCU, two bits each from the lowest
+    scan_of="3i4",  # component
+    across="3i4",  # component: its blocks in one MCU of its scan
+    down="3i4",
+)
+TILES, INTERVALS, GROUPS = range(3)  # the rows of Jpeg.work
+
+# A tile is one thread block's share of a scan: so many bytes of the file while destuffing, and so
+# many subsequences while decoding. The subsequences hold at least those bytes.
+TILE_BYTES = 12288
+TILE_SUBSEQUENCES = 224
+SUBSEQUENCE_BYTES = 24  # its Subsequence, and a place in each of two work lists
+SUMMARY_BYTES = 16
+# A group is one thread block's share of a component: so many 8×8 blocks.
+GROUP_BLOCKS = 128
+GROUP_PIXELS = 64 * GROUP_BLOCKS
+CODING_BYTES = 21 * 1024  # room for the Codings of an image's scans and its Huffman tables
+
+_TILE_SCRATCH = TILE_BYTES + TILE_SUBSEQUENCES * SUBSEQUENCE_BYTES + SUMMARY_BYTES
+_GROUP_SCRATCH = GROUP_PIXELS + GROUP_BLOCKS * (4 + 2)  # a position and a DC term a block
+_DESCRIPTORS_AND_ALIGNMENT = 4096
+
+
+def scratch_bytes(tiles: int, intervals: int, groups: int) -> int:
+    """An upper bound on what `decode` takes from its workspace for one image."""
+    variable = tiles * _TILE_SCRATCH + intervals * 4 + groups * _GROUP_SCRATCH
+    return variable + CODING_BYTES + _DESCRIPTORS_AND_ALIGNMENT
