@@ -44,6 +44,8 @@ class UnownedMemory:
 
 
 class MemoryPointer:
+    device_id = 0
+
     def __init__(self, mem, offset):
         self.mem = mem
         self.ptr = mem.ptr + int(offset)
