@@ -13,7 +13,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   Chunk filter[FILTER_CHUNKS];
 #pragma unroll
   for (int tap = 0; tap < FILTER_CHUNKS; ++tap) filter[tap].bits = filters[tap * CHUNKS + chunk];
-  filter_strip<WIDTH * CHUNKS, CHUNKS>(input, blockIdx.y * (HEIGHT * WIDTH * CHUNKS) + chunk, filter,
-                                       top, x,
-                                       output + blockIdx.y * (DW_HEIGHT * DW_WIDTH * CHUNKS) + chunk);
+  filter_strip<WIDTH * CHUNKS, CHUNKS>(
+      input, blockIdx.y * (HEIGHT * WIDTH * CHUNKS) + chunk, filter, top, x,
+      output + blockIdx.y * (DW_HEIGHT * DW_WIDTH * CHUNKS) + chunk);
 }

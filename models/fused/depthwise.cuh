@@ -1,4 +1,4 @@
-// A 3×3 depthwise convolution from HEIGHT × WIDTH to DW_HEIGHT × DW_WIDTH pixels of CHUNKS chunks.
+// A 3×3 depthwise convolution from HEIGHT × WIDTH pixels to DW_HEIGHT × DW_WIDTH.
 #include "chunk.cuh"
 
 constexpr int FILTER_CHUNKS = 10;  // nine taps, then the bias
@@ -37,8 +37,11 @@ __device__ __forceinline__ void filter_strip(const uint4* pixels, int origin,
 #pragma unroll
         for (int p = 0; p < 4; ++p) {
           const __half2 so_far = tap == 0 ? filter[9].pairs[p] : sums[out].pairs[p];
-          const __half2 sum = __hfma2(value.pairs[p], filter[tap].pairs[p], so_far);
-          sums[out].pairs[p] = tap == 8 ? clamp_pair(sum, DW_LOW, DW_HIGH) : sum;
+          const __half2 pixel = value.pairs[p], weight = filter[tap].pairs[p];
+          sums[out].pairs[p] =
+              tap < 8       ? __hfma2(pixel, weight, so_far)
+              : DW_LOW == 0 ? clamp_pair(__hfma2_relu(pixel, weight, so_far), -HALF_MAX, DW_HIGH)
+                            : clamp_pair(__hfma2(pixel, weight, so_far), DW_LOW, DW_HIGH);
         }
         if (tap == 8 && (LAST_TOP + out < DW_HEIGHT || top + out < DW_HEIGHT)) {
           target[out * DW_WIDTH * CHUNKS] = sums[out].bits;

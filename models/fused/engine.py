@@ -142,7 +142,10 @@ def current_card() -> Card:
 def _buckets(max_batch: int) -> list[int]:
     """Every size up to 32, and then steps of at most a sixteenth."""
     sizes = range(1, max_batch)
-    return [*(size for size in sizes if size % (1 << max(size.bit_length() - 5, 0)) == 0), max_batch]
+    return [
+        *(size for size in sizes if size % (1 << max(size.bit_length() - 5, 0)) == 0),
+        max_batch,
+    ]
 
 
 def _chunks_in(tensor: Tensor) -> int:

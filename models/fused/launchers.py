@@ -45,7 +45,9 @@ def launch(step: Step, tile: Tile | None, at: Operands, images: int, stream: Str
         (target,) = step.writes
         threads = ceil_div(target.height, _DEPTHWISE_STRIP) * target.width * target.chunks
         grid = ceil_div(threads, _DEPTHWISE_THREADS), images
-        program.launch("depthwise", grid, _DEPTHWISE_THREADS, at.input, at.filters, at.filtered, stream=stream)
+        program.launch(
+            "depthwise", grid, _DEPTHWISE_THREADS, at.input, at.filters, at.filtered, stream=stream
+        )
 
 
 def program_for(step: Step, tile: Tile | None) -> Program:

@@ -151,7 +151,9 @@ class _Reader:
             channels,
         )
         bias = self._constant(inputs, 2, np.zeros(channels, np.float32))
-        self.layers[target] = Layer(source, target, weights, bias, (stride_y, stride_x), (top, left), depthwise)
+        self.layers[target] = Layer(
+            source, target, weights, bias, (stride_y, stride_x), (top, left), depthwise
+        )
         return target
 
     def _open_layer(self, name: str) -> Layer | None:
@@ -172,7 +174,11 @@ class _Reader:
         order = [self.tensors[INPUT], *self.layers]
         earlier, later = sorted(inputs, key=lambda name: order.index(self._tensor(name)))
         layer, residual = self._open_layer(later), self.tensors[earlier]
-        if layer is None or layer.depthwise or replace(residual, name=layer.target.name) != layer.target:
+        if (
+            layer is None
+            or layer.depthwise
+            or replace(residual, name=layer.target.name) != layer.target
+        ):
             raise NotCovered("an Add is not a residual connection onto a convolution")
         self.layers[layer.target] = replace(layer, residual=residual)
         return layer.target

@@ -91,7 +91,7 @@ def _fuse(layers: list[Layer], readers: Counter) -> list[Step]:
 
 
 def _can_join(conv: Layer, depthwise: Layer) -> bool:
-    """The fused kernel computes only the pixels that the depthwise layer reads: so it must read all."""
+    """The fused kernel computes only the pixels that `depthwise` reads, so it must read all."""
     stride, (top, left), target = depthwise.strides[0], depthwise.pads, depthwise.target
     return (
         conv.residual is None
@@ -102,7 +102,7 @@ def _can_join(conv: Layer, depthwise: Layer) -> bool:
 
 
 def _pack_input(network: Network) -> tuple[int, Tensor, list[Layer]]:
-    """A stem of even stride can read two pixels of 4 channels as one of 8, which halves its work."""
+    """A stem of even stride reads two pixels of 4 channels as one of 8, which halves its input."""
     images, (stem, *rest) = network.input, network.layers
     shared = any(images in (layer.source, layer.residual) for layer in rest)
     if shared or stem.depthwise or stem.residual or stem.strides[1] % 2:
@@ -129,9 +129,14 @@ def _head_pairs(
         layer = makers.get(tensor)
         if layer is None or layer.depthwise or layer.residual or readers[tensor] > 1:
             raise NotCovered("a head is not a plain convolution of its own")
-    pairs = [(makers[boxes], makers[scores]) for boxes, scores in zip(network.boxes, network.scores, strict=False)]
+    pairs = [
+        (makers[boxes], makers[scores])
+        for boxes, scores in zip(network.boxes, network.scores, strict=False)
+    ]
     expected = tuple(
-        replace(boxes.target, name=scores.target.name, channels=boxes.target.channels // 4 * columns)
+        replace(
+            boxes.target, name=scores.target.name, channels=boxes.target.channels // 4 * columns
+        )
         for boxes, scores in pairs
     )
     if expected != network.scores or sum(_anchors_of(boxes) for boxes, _ in pairs) != anchors:
@@ -159,7 +164,9 @@ def _head_layer(parts: list[tuple[Layer, int]], cell_anchors: int) -> tuple[Laye
         weights[:, span] = layer.weights.reshape(cell_anchors, -1, *window)
         bias[:, span] = layer.bias.reshape(cell_anchors, -1)
     target = replace(first.target, channels=bias.size)
-    return replace(first, target=target, weights=weights.reshape(-1, *window), bias=bias.ravel()), width // 8
+    return replace(
+        first, target=target, weights=weights.reshape(-1, *window), bias=bias.ravel()
+    ), width // 8
 
 
 def _anchors_of(boxes: Layer) -> int:

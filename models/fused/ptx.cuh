@@ -1,4 +1,5 @@
 // The instructions of sm_80 and later that CUDA C++ has no plain spelling for.
+#include <cuda_fp16.h>
 #ifdef __CUDA_ARCH__
 
 // Starts copying 16 bytes from global to shared memory, or 16 zeros unless `valid`.
@@ -42,5 +43,12 @@ __device__ __forceinline__ void multiply_add(float (&sums)[4], const unsigned (&
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Rounds two floats to halves, and raises negative ones to zero, in one instruction.
+__device__ __forceinline__ __half2 round_relu(float low, float high) {
+  unsigned bits;
+  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return reinterpret_cast<const __half2&>(bits);
 }
 #endif

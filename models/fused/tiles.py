@@ -56,7 +56,9 @@ class Shape:
                 Axis(middle.width, after.target.width, after.strides[1], after.pads[1]),
             )
         taps = step.conv.weights[0, 0].size
-        return cls(middle.height * middle.width, middle.chunks, taps * step.conv.source.chunks, taps, axes)
+        return cls(
+            middle.height * middle.width, middle.chunks, taps * step.conv.source.chunks, taps, axes
+        )
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,11 @@ class Tile:
         return self.warps_across * self.warp_chunks
 
     def blocks(self, shape: Shape, images: int) -> int:
-        down = images * self.patch.per_image if self.patch else ceil_div(images * shape.pixels, self.rows)
+        down = (
+            images * self.patch.per_image
+            if self.patch
+            else ceil_div(images * shape.pixels, self.rows)
+        )
         return down * ceil_div(shape.chunks, self.chunks)
 
 
@@ -126,10 +132,21 @@ def possible_tiles(shape: Shape, card: Card) -> Iterator[Tile]:
             registers = ceil_div(max(registers, 80 if patch else 64), 8) * 8
             resident = min(
                 _REGISTERS // (threads * registers),
-                (card.shared_bytes + _RESERVED_SHARED_BYTES) // (shared_bytes + _RESERVED_SHARED_BYTES),
+                (card.shared_bytes + _RESERVED_SHARED_BYTES)
+                // (shared_bytes + _RESERVED_SHARED_BYTES),
             )
             if resident and registers < 256:
-                yield Tile(down, across, warp_rows, warp_chunks, slice_, stages, patch, shared_bytes, resident)
+                yield Tile(
+                    down,
+                    across,
+                    warp_rows,
+                    warp_chunks,
+                    slice_,
+                    stages,
+                    patch,
+                    shared_bytes,
+                    resident,
+                )
 
 
 def _pipelines(depth: int) -> list[tuple[int, int]]:
@@ -143,7 +160,7 @@ def _pipelines(depth: int) -> list[tuple[int, int]]:
 
 @cache
 def _best_patch(axes: tuple[Axis, Axis], rows: int, strips_a_pass: int) -> Patch | None:
-    """Of the tiles whose patch fits in `rows`: the fewest to an image, then the quickest to filter."""
+    """Of the patches that fit in `rows`: the fewest to an image, then the quickest to filter."""
 
     def cost(patch: Patch) -> tuple[int, int, int]:
         passes = ceil_div(patch.tile_height // patch.strip * patch.tile_width, strips_a_pass)

@@ -45,26 +45,33 @@ def open_runner(bundle: Bundle, engine: Engine, stream: Stream, max_batch: int) 
                 ) from reason
             log.info("%s runs in ONNX Runtime, not the fused engine: %s", name, reason)
 
+    buckets = sorted({min(2**power, max_batch) for power in range(max_batch.bit_length() + 1)})
     if bundle.manifest.precision == "fp16":
-        runner = OnnxRuntimeRunner(bundle, np.float16, stream, max_batch)
+        runner = OnnxRuntimeRunner(bundle, np.float16, stream, buckets)
         fault = _disagreement(runner, sample, [max_batch], stream)
         if fault is None:
             return runner
         log.warning("%s runs in fp32, because in fp16 %s", name, fault)
         del runner  # frees its memory for the next
-    runner = OnnxRuntimeRunner(bundle, np.float32, stream, max_batch)
+    runner = OnnxRuntimeRunner(bundle, np.float32, stream, buckets)
     if fault := _disagreement(runner, sample, [max_batch], stream):
         raise SetupError(f"{name} cannot run on this GPU: even in fp32 {fault}")
     return runner
 
 
-def run_from_host(runner: GpuRunner, images: np.ndarray, stream: Stream) -> tuple[np.ndarray, np.ndarray]:
+def run_from_host(
+    runner: GpuRunner, images: np.ndarray, stream: Stream
+) -> tuple[np.ndarray, np.ndarray]:
     """As `CpuRunner.run`, with copies and a wait: for checks and benchmarks, not for serving."""
     count = len(images)
     memory, mirror = _host_mirror(runner.input, count)
     mirror[...] = images.transpose(0, 2, 3, 1)
     runtime.memcpyAsync(
-        runner.input.data.ptr, memory.ctypes.data, memory.nbytes, runtime.memcpyHostToDevice, stream.ptr
+        runner.input.data.ptr,
+        memory.ctypes.data,
+        memory.nbytes,
+        runtime.memcpyHostToDevice,
+        stream.ptr,
     )
     runner.run(count)
     return _download(runner.boxes, count, stream), _download(runner.scores, count, stream)
@@ -77,7 +84,9 @@ def _open_fused(bundle: Bundle, stream: Stream, max_batch: int, sample: Sample) 
     return runner
 
 
-def _disagreement(runner: GpuRunner, sample: Sample, batches: list[int], stream: Stream) -> str | None:
+def _disagreement(
+    runner: GpuRunner, sample: Sample, batches: list[int], stream: Stream
+) -> str | None:
     """The sample goes last in each batch, where a fault in a stride or a bound would show."""
     for batch in batches:
         checked = sample.images[:batch]

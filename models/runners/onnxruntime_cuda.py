@@ -20,10 +20,11 @@ class OnnxRuntimeRunner:
 
     engine = "onnxruntime"
 
-    def __init__(self, bundle: Bundle, dtype: type, stream: Stream, max_batch: int) -> None:
+    def __init__(self, bundle: Bundle, dtype: type, stream: Stream, buckets: list[int]) -> None:
+        """`buckets` are batch sizes, rising."""
         spec, anchors = bundle.manifest.input, len(bundle.anchors)
-        self.max_batch = max_batch
-        self.buckets = sorted({min(2**power, max_batch) for power in range(max_batch.bit_length() + 1)})
+        self.max_batch = max_batch = buckets[-1]
+        self._buckets = buckets
         with stream:
             planes = cupy.zeros((max_batch, 3, spec.height, spec.width), dtype)
             self.boxes = cupy.zeros((max_batch, anchors, 4), dtype)
@@ -33,7 +34,7 @@ class OnnxRuntimeRunner:
         device = cupy.cuda.runtime.getDevice()
         self._session = _open(bundle, dtype, device, stream)
         self._calls = []
-        for bucket in self.buckets:
+        for bucket in buckets:
             binding = self._session.io_binding()
             for bind, name, array in (
                 (binding.bind_input, INPUT, planes),
@@ -47,7 +48,7 @@ class OnnxRuntimeRunner:
             self._calls.append((binding, options))
 
         # A bucket's first run captures its graph. The others fit in the memory the largest took.
-        for bucket in reversed(self.buckets):
+        for bucket in reversed(buckets):
             try:
                 self.run(bucket)
             except Exception as error:  # ONNX Runtime's exceptions share no narrower base
@@ -58,7 +59,7 @@ class OnnxRuntimeRunner:
         stream.synchronize()
 
     def run(self, count: int) -> None:
-        self._session.run_with_iobinding(*self._calls[bisect_left(self.buckets, count)])
+        self._session.run_with_iobinding(*self._calls[bisect_left(self._buckets, count)])
 
 
 def _open(bundle: Bundle, dtype: type, device: int, stream: Stream) -> onnxruntime.InferenceSession:

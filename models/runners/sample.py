@@ -19,12 +19,14 @@ class Sample:
 
     def disagreement(self, boxes: np.ndarray, scores: np.ndarray) -> str | None:
         """What is wrong with an engine's outputs for the first len(boxes) images, if anything."""
-        for name, found, expected in zip(("boxes", "scores"), (boxes, scores), self._expected, strict=True):
+        for name, found, expected in zip(
+            ("boxes", "scores"), (boxes, scores), self._expected, strict=True
+        ):
             if not np.isfinite(found).all():
                 return f"its {name} overflow on a sample"
             error, scale = np.abs(found - expected[: len(found)]).max(), np.abs(expected).max()
             if not error <= TOLERANCE * scale:
-                return f"its {name} on a sample are up to {error:.3g} off, in values of up to {scale:.3g}"
+                return f"its {name} on a sample are up to {error:.3g} off, in values to {scale:.3g}"
         return None
 
 

@@ -34,7 +34,9 @@ class Builder:
             pads = [total // 2 for total in totals] + [total - total // 2 for total in totals]
         elif pads is None:
             pads = [size // 2] * 4
-        sides = [(side + pads[i] + pads[i + 2] - size) // stride + 1 for i, side in enumerate(sides)]
+        sides = [
+            (side + pads[i] + pads[i + 2] - size) // stride + 1 for i, side in enumerate(sides)
+        ]
         weights = self.random.normal(size=(channels, inputs // group, size, size))
         weights *= gain / np.sqrt(weights[0].size)
         bias = self.random.normal(0.2, 0.3, channels)
@@ -68,7 +70,9 @@ class Builder:
                 y = self.node("Transpose", head(x, cell_anchors * width), perm=[0, 2, 3, 1])
                 parts.append(self.node("Reshape", y, self.constant(np.int64([0, -1, width]))))
             self.node("Concat", *parts, axis=1, output=name)
-            outputs.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", anchors, width]))
+            outputs.append(
+                helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", anchors, width])
+            )
         _, height, width = self.shapes[INPUT]
         images = helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, ["N", 3, height, width])
         graph = helper.make_graph(self.nodes, "generated", [images], outputs, self.constants)
@@ -104,7 +108,15 @@ def ssdlite_mobilenet_v2():
     """The published architecture at 320×320, with 91 classes."""
     net = Builder(320, 320)
     x, features = net.conv6(INPUT, 32, 3, 2), []
-    stages = (1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1)
+    stages = (
+        (1, 16, 1, 1),
+        (6, 24, 2, 2),
+        (6, 32, 3, 2),
+        (6, 64, 4, 2),
+        (6, 96, 3, 1),
+        (6, 160, 3, 2),
+        (6, 320, 1, 1),
+    )
     for expansion, channels, repeats, stride in stages:
         for repeat in range(repeats):
             x, wide = net.inverted_residual(x, channels, 1 if repeat else stride, expansion)
@@ -112,5 +124,21 @@ def ssdlite_mobilenet_v2():
                 features.append(wide)
     features.append(net.conv6(x, 1280))
     for channels in (512, 256, 256, 128):
-        features.append(net.conv6(net.depthwise6(net.conv6(features[-1], channels // 2), 2), channels))
+        features.append(
+            net.conv6(net.depthwise6(net.conv6(features[-1], channels // 2), 2), channels)
+        )
     return net.bundle(features, 91, 6, lambda x, channels: net.conv(net.depthwise6(x), channels))
+
+
+def ssd_mobilenet_v1():
+    """The default model's architecture."""
+    net = Builder(300, 300)
+    x, features = net.conv6(INPUT, 24, 3, 2), []
+    blocks = [(48, 1), (96, 2), (96, 1), (192, 2), (192, 1), (384, 2), *[(384, 1)] * 5]
+    for stage in (blocks, [(768, 2), (768, 1)]):
+        for channels, stride in stage:
+            x = net.conv6(net.depthwise6(x, stride), channels)
+        features.append(x)
+    for channels in (384, 192, 192, 96):
+        features.append(net.conv6(net.conv6(features[-1], channels // 2), channels, 3, 2))
+    return net.bundle(features, 91, 6)

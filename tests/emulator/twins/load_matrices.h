@@ -7,23 +7,30 @@ namespace emulator {
 
 struct Copies {
   static constexpr unsigned CAPACITY = 256;
-  struct { uint4* target; uint4 value; unsigned group; } ring[CAPACITY];
+  struct {
+    uint4* target;
+    uint4 value;
+    unsigned group;
+  } ring[CAPACITY];
   unsigned started, landed, groups;
 };
 inline Copies copies_by_thread[1024];
 
 }  // namespace emulator
 
-template <bool REUSED> void copy_async(uint4* target, const uint4* source, bool valid) {
+template <bool REUSED>
+void copy_async(uint4* target, const uint4* source, bool valid) {
   auto& copies = emulator::copies_by_thread[threadIdx.x];
   assert(copies.started - copies.landed < copies.CAPACITY);
-  copies.ring[copies.started++ % copies.CAPACITY] = {target, valid ? *source : uint4{}, copies.groups};
+  copies.ring[copies.started++ % copies.CAPACITY] = {target, valid ? *source : uint4{},
+                                                     copies.groups};
   *target = {~0u, ~0u, ~0u, ~0u};
 }
 
 inline void commit_copies() { ++emulator::copies_by_thread[threadIdx.x].groups; }
 
-template <int PENDING> void await_copies() {
+template <int PENDING>
+void await_copies() {
   auto& copies = emulator::copies_by_thread[threadIdx.x];
   for (; copies.landed != copies.started; ++copies.landed) {
     const auto& copy = copies.ring[copies.landed % copies.CAPACITY];
@@ -33,21 +40,26 @@ template <int PENDING> void await_copies() {
 }
 
 __attribute__((noinline)) inline void load_matrices(unsigned (&matrices)[4], const uint4* row) {
-  struct Row { unsigned pairs[4]; };
+  struct Row {
+    unsigned pairs[4];
+  };
   const auto rows = emulator::gather(~0u, emulator::bits<Row>(*row));
-  for (int m = 0; m < 4; ++m) matrices[m] = rows[8 * m + emulator::lane / 4].pairs[emulator::lane % 4];
+  for (int m = 0; m < 4; ++m)
+    matrices[m] = rows[8 * m + emulator::lane / 4].pairs[emulator::lane % 4];
 }
 
 // Lane 4g + t holds, of a: rows g and g + 8 at depths 2t, 2t + 1, 2t + 8 and 2t + 9; of b: column g
 // at those depths; of the sums: rows g and g + 8, columns 2t and 2t + 1.
 __attribute__((noinline)) inline void multiply_add(float (&sums)[4], const unsigned (&a)[4],
                                                    unsigned b0, unsigned b1) {
-  struct Fragments { float rows[2][4], column[4]; };
+  struct Fragments {
+    float rows[2][4], column[4];
+  };
   const auto pair = [](unsigned bits) { return emulator::bits<half2>(bits); };
-  const auto lanes = emulator::gather(
-      ~0u, Fragments{{{pair(a[0]).x, pair(a[0]).y, pair(a[2]).x, pair(a[2]).y},
-                      {pair(a[1]).x, pair(a[1]).y, pair(a[3]).x, pair(a[3]).y}},
-                     {pair(b0).x, pair(b0).y, pair(b1).x, pair(b1).y}});
+  const auto lanes =
+      emulator::gather(~0u, Fragments{{{pair(a[0]).x, pair(a[0]).y, pair(a[2]).x, pair(a[2]).y},
+                                       {pair(a[1]).x, pair(a[1]).y, pair(a[3]).x, pair(a[3]).y}},
+                                      {pair(b0).x, pair(b0).y, pair(b1).x, pair(b1).y}});
   for (int i = 0; i < 4; ++i) {
     for (int t = 0; t < 4; ++t) {
       const float* row = lanes[emulator::lane / 4 * 4 + t].rows[i / 2];
@@ -56,3 +68,5 @@ __attribute__((noinline)) inline void multiply_add(float (&sums)[4], const unsig
     }
   }
 }
+
+inline half2 round_relu(float low, float high) { return {low < 0 ? 0 : low, high < 0 ? 0 : high}; }

@@ -1,0 +1,68 @@
+// What a block of conv.cu owns: its pixels, and the layout of its shared memory.
+#include "chunk.cuh"
+
+constexpr int THREADS = 32 * WARPS_DOWN * WARPS_ACROSS;
+constexpr int BLOCK_ROWS = WARPS_DOWN * WARP_ROWS;
+constexpr int BLOCK_CHUNKS = WARPS_ACROSS * WARP_CHUNKS;
+constexpr int BLOCK_COLUMNS = 8 * BLOCK_CHUNKS;
+constexpr int COLUMN_BLOCKS = ceil_div(CHUNKS, BLOCK_CHUNKS);
+constexpr int DEPTH = KERNEL_HEIGHT * KERNEL_WIDTH * IN_CHUNKS;
+constexpr int SLICES = ceil_div(DEPTH, SLICE);
+constexpr bool POINTWISE = DEPTH == IN_CHUNKS && PAD_TOP == 0 && PAD_LEFT == 0 &&
+                           (HEIGHT - 1) * STRIDE_Y < IN_HEIGHT && (WIDTH - 1) * STRIDE_X < IN_WIDTH;
+
+// Shared memory holds the depthwise filters, then the stages of the pipeline, which the block's
+// results later replace. Eight consecutive rows lie in different banks: by a swizzle where a row is
+// a power of two, and otherwise by an odd pitch.
+constexpr bool SWIZZLED = (SLICE & (SLICE - 1)) == 0;
+constexpr int INPUT_PITCH = SWIZZLED ? SLICE : SLICE | 1;
+constexpr int RESULT_PITCH = BLOCK_CHUNKS | 1;
+constexpr int STAGE_SIZE = BLOCK_ROWS * INPUT_PITCH + SLICE * BLOCK_COLUMNS;
+constexpr int FILTERS_SIZE = DEPTHWISE ? ceil_div(10 * BLOCK_CHUNKS, 8) * 8 : 0;
+static_assert(16 * (FILTERS_SIZE + (SLICES < STAGES ? SLICES : STAGES) * STAGE_SIZE) <=
+                      SHARED_BYTES &&
+                  16 * (FILTERS_SIZE + BLOCK_ROWS * RESULT_PITCH) <= SHARED_BYTES,
+              "the launcher gives too little shared memory");
+
+__device__ __forceinline__ int input_slot(int row, int chunk) {
+  if (SWIZZLED) chunk ^= SLICE >= 8 ? row & 7 : (row * SLICE >> 3) & (SLICE - 1);
+  return row * INPUT_PITCH + chunk;
+}
+
+struct Pixel {
+  int image, y, x;
+  bool exists;
+};
+
+#if DEPTHWISE
+// A block's rows are the patch of one image that a tile of the depthwise output needs. The patch is
+// moved to lie inside the image, so no row is spent on padding.
+struct Rows {
+  int image, tile_top, tile_left, top, left;
+
+  __device__ Rows(unsigned block, int) {
+    constexpr int DOWN = ceil_div(DW_HEIGHT, TILE_HEIGHT), ACROSS = ceil_div(DW_WIDTH, TILE_WIDTH);
+    image = block / (DOWN * ACROSS);
+    tile_top = block / ACROSS % DOWN * TILE_HEIGHT;
+    tile_left = block % ACROSS * TILE_WIDTH;
+    top = min(max(tile_top * DW_STRIDE - DW_PAD_TOP, 0), HEIGHT - PATCH_HEIGHT);
+    left = min(max(tile_left * DW_STRIDE - DW_PAD_LEFT, 0), WIDTH - PATCH_WIDTH);
+  }
+  __device__ Pixel operator[](unsigned row) const {
+    return {image, top + int(row / PATCH_WIDTH), left + int(row % PATCH_WIDTH),
+            row < PATCH_HEIGHT * PATCH_WIDTH};
+  }
+};
+#else
+// A block's rows are consecutive pixels of the batch.
+struct Rows {
+  unsigned first, end;
+
+  __device__ Rows(unsigned block, int images)
+      : first(block * BLOCK_ROWS), end(images * (HEIGHT * WIDTH)) {}
+  __device__ Pixel operator[](unsigned row) const {
+    const unsigned index = first + row, within = index % (HEIGHT * WIDTH);
+    return {int(index / (HEIGHT * WIDTH)), int(within / WIDTH), int(within % WIDTH), index < end};
+  }
+};
+#endif
