@@ -1,0 +1,94 @@
+// Decoded pictures to the network's input by bilinear or nearest-neighbour sampling, straight from
+// the decoder's planes. All arithmetic is in the upright frame and only the addresses are turned,
+// so every orientation gives the same bits.
+#include "picture.cuh"
+#include "operators/output.cuh"
+
+// The two stored coordinates that a target row or column blends. `low` is -1 outside the target.
+struct Taps {
+  int low, high;
+  float share;  // of `high`
+};
+
+// Along an upright axis on which the view covers `extent` stored pixels from `origin`.
+__device__ __forceinline__ Taps taps_of(int target, int count, int origin, int extent, bool flip,
+                                        Sampling sampling) {
+  if (target < 0 || target >= count) return {-1, -1, 0.f};
+  // Whole numbers of 1/(2·count) pixel: a float has too few digits for a very wide picture.
+  long long position = (2LL * target + sampling.half_pixel) * extent;
+  if (!sampling.nearest) position = max(position - sampling.half_pixel * count, 0LL);
+  const int pixel = 2 * count, low = (unsigned long long)position / (unsigned)pixel;
+  const int high = min(low + 1, extent - 1);
+  const float share = sampling.nearest ? 0.f : (float)(int)(position - (long long)low * pixel) / pixel;
+  return {origin + (flip ? extent - 1 - low : low), origin + (flip ? extent - 1 - high : high), share};
+}
+
+__device__ __forceinline__ float blend(float low, float high, float share) {
+  return fmaf(share, high - low, low);
+}
+
+// A copy whose layout the compiler knows: pixel_at then has no branches, and the loads of all four
+// neighbours are in flight together.
+template <int STEP_X, int STEP_Y>
+__device__ __forceinline__ Picture as_jpeg(Picture picture) {
+  picture.layout = LAYOUT_YCBCR_PLANES;
+  picture.step_x[0] = picture.step_y[0] = 1;
+  picture.step_x[1] = picture.step_x[2] = STEP_X;
+  picture.step_y[1] = picture.step_y[2] = STEP_Y;
+  return picture;
+}
+
+__device__ __forceinline__ void sample(const Picture& picture, bool transpose, Taps row, Taps column,
+                                       float (&levels)[3]) {
+  const Taps xs = transpose ? row : column, ys = transpose ? column : row;
+  const uchar3 near = pixel_at(picture, xs.low, ys.low), far = pixel_at(picture, xs.high, ys.high);
+  const uchar3 beside = pixel_at(picture, xs.high, ys.low);
+  const uchar3 below = pixel_at(picture, xs.low, ys.high);
+  const uchar3 right = transpose ? below : beside, under = transpose ? beside : below;
+  const float u = column.share, v = row.share;
+  levels[0] = blend(blend(near.x, right.x, u), blend(under.x, far.x, u), v);
+  levels[1] = blend(blend(near.y, right.y, u), blend(under.y, far.y, u), v);
+  levels[2] = blend(blend(near.z, right.z, u), blend(under.z, far.z, u), v);
+}
+
+// A block owns a tile of 32 × TILE_ROWS pixels of one view's input. A thread owns one column of it,
+// in every WARPS-th row.
+extern "C" __global__ void __launch_bounds__(32 * WARPS)
+    sample_inputs(const Picture* __restrict__ pictures, const View* __restrict__ views, char* inputs,
+                  Sampling sampling, Output output) {
+  __shared__ Taps taps[32 + TILE_ROWS];
+  const View view = views[blockIdx.z];
+  const int left = blockIdx.x * 32, top = blockIdx.y * TILE_ROWS;
+  const int thread = threadIdx.y * 32 + threadIdx.x;
+  if (thread < 32 + TILE_ROWS) {
+    const bool across = thread < 32, stored_x = across != (view.transpose != 0);
+    taps[thread] = taps_of(across ? left + thread - view.target_x : top + thread - 32 - view.target_y,
+                           across ? view.target_width : view.target_height,
+                           stored_x ? view.x : view.y, stored_x ? view.width : view.height,
+                           across ? view.flip_x : view.flip_y, sampling);
+  }
+  const Picture picture = pictures[view.picture];
+  __syncthreads();
+
+  const int x = left + threadIdx.x;
+  if (x >= sampling.width) return;
+  const Taps column = taps[threadIdx.x];
+  char* input = inputs + blockIdx.z * sampling.input_stride;
+  const auto write_column = [&](const Picture& known) {
+#pragma unroll 1
+    for (int y = top + threadIdx.y; y < min(top + TILE_ROWS, sampling.height); y += WARPS) {
+      const Taps row = taps[32 + y - top];
+      float levels[3] = {};
+      if ((row.low | column.low) >= 0) sample(known, view.transpose, row, column, levels);
+      store_pixel(output, input + y * sampling.row_stride, x, levels);
+    }
+  };
+  const int step_x = picture.step_x[1], step_y = picture.step_y[1];
+  const bool usual = picture.layout == LAYOUT_YCBCR_PLANES && picture.width > 4 &&
+                     picture.step_x[0] == 1 && picture.step_y[0] == 1 &&
+                     picture.step_x[2] == step_x && picture.step_y[2] == step_y;
+  if (usual && step_x == 2 && step_y == 2) write_column(as_jpeg<2, 2>(picture));
+  else if (usual && step_x == 2 && step_y == 1) write_column(as_jpeg<2, 1>(picture));
+  else if (usual && step_x == 1 && step_y == 1) write_column(as_jpeg<1, 1>(picture));
+  else write_column(picture);
+}

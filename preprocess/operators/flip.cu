@@ -1,0 +1,97 @@
+// Flips dense images of any pixel size.
+
+// The 16 bytes that start `phase` bytes into a run of whole pixels, which is the run at `source`
+// as it is or reversed. Only words that hold a byte of the run are read.
+template <int PIXEL_BYTES, bool REVERSE>
+__device__ __forceinline__ uint4 gather_run(const unsigned char* source, int phase) {
+  constexpr int RUN = PIXEL_BYTES == 4 ? 20 : 18;
+  const int skew = (unsigned long long)source & 3;
+  const unsigned* aligned = (const unsigned*)(source - skew);
+  unsigned loaded[6], run[5], turned[5];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) loaded[i] = __ldg(aligned + i);
+  loaded[5] = skew + RUN > 20 ? __ldg(aligned + 5) : 0;
+#pragma unroll
+  for (int i = 0; i < 5; ++i) run[i] = __funnelshift_r(loaded[i], loaded[i + 1], 8 * skew);
+#pragma unroll
+  for (int i = 0; i < 5; ++i) {
+    int from[4];
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      const int to = min(4 * i + k, RUN - 1), within = to % PIXEL_BYTES;
+      from[k] = RUN - PIXEL_BYTES - (to - within) + within;
+    }
+    const auto pair = [&](int a, int b) {
+      return __byte_perm(run[a / 4], run[b / 4], a % 4 | (4 + b % 4) << 4);
+    };
+    turned[i] = REVERSE ? __byte_perm(pair(from[0], from[1]), pair(from[2], from[3]), 0x5410) : run[i];
+  }
+  const auto word = [&](int i) { return __funnelshift_r(turned[i], turned[i + 1], 8 * phase); };
+  return make_uint4(word(0), word(1), word(2), word(3));
+}
+
+// Target bytes `begin` to `end`, one Unit at a time.
+template <class Unit>
+__device__ __forceinline__ void copy_units(const Flip& job, const unsigned char* source,
+                                           unsigned char* target, unsigned begin, unsigned end) {
+  unsigned y = begin / job.row_bytes, at = begin % job.row_bytes, within = at % job.pixel_bytes;
+  for (unsigned byte = begin; byte < end; byte += sizeof(Unit)) {
+    const unsigned row = (job.vertical ? job.rows - 1 - y : y) * job.row_bytes;
+    const unsigned from = job.horizontal ? job.row_bytes - job.pixel_bytes - at + 2 * within : at;
+    *(Unit*)(target + byte) = __ldg((const Unit*)(source + row + from));
+    at += sizeof(Unit), within += sizeof(Unit);
+    if (within == job.pixel_bytes) within = 0;
+    if (at == job.row_bytes) at = 0, ++y;
+  }
+}
+
+// Writes the aligned 16 bytes from `begin` if they lie well inside one row.
+template <int PIXEL_BYTES, bool REVERSE>
+__device__ __forceinline__ bool copy_run(const Flip& job, const unsigned char* source,
+                                         unsigned char* target, unsigned begin) {
+  constexpr int RUN = PIXEL_BYTES == 4 ? 20 : 18;
+  const unsigned y = job.rows == 1 ? 0 : begin / job.row_bytes, at = begin - y * job.row_bytes;
+  const unsigned phase = at % PIXEL_BYTES, start = at - phase;
+  if (start + RUN > job.row_bytes) return false;
+  const unsigned row = (job.vertical ? job.rows - 1 - y : y) * job.row_bytes;
+  const unsigned from = REVERSE ? job.row_bytes - RUN - start : start;
+  *(uint4*)(target + begin) = gather_run<PIXEL_BYTES, REVERSE>(source + row + from, phase);
+  return true;
+}
+
+__device__ __forceinline__ void flip_image(const Flip& job, const unsigned char* source,
+                                           unsigned char* target) {
+  const long long size = job.rows * job.row_bytes;
+  const long long first = 16LL * (blockIdx.x * PIECES * THREADS + threadIdx.x);
+#pragma unroll 1
+  for (int piece = 0; piece < PIECES; ++piece) {
+    const long long begin = first + 16 * THREADS * piece - ((long long)target & 15);
+    if (begin >= size) return;
+    if (begin >= 0) {
+      const bool done = !job.horizontal        ? copy_run<1, false>(job, source, target, begin)
+                        : job.pixel_bytes == 3 ? copy_run<3, true>(job, source, target, begin)
+                        : job.pixel_bytes == 1 ? copy_run<1, true>(job, source, target, begin)
+                        : job.pixel_bytes == 2 ? copy_run<2, true>(job, source, target, begin)
+                        : job.pixel_bytes == 4 && copy_run<4, true>(job, source, target, begin);
+      if (done) continue;
+    }
+    const unsigned low = max(begin, 0LL), high = min(begin + 16, size);
+    // Pixels of over four bytes are float32, and so aligned.
+    if (job.pixel_bytes > 4) copy_units<unsigned>(job, source, target, low, high);
+    else copy_units<unsigned char>(job, source, target, low, high);
+  }
+}
+
+// A block owns PIECES × THREADS aligned 16-byte pieces of one image's target, and a thread every
+// THREADS-th of them. The images are alike and follow one another.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    flip_alike(const unsigned char* source, unsigned char* target, Flip job) {
+  const long long offset = (long long)blockIdx.y * (job.rows * job.row_bytes);
+  flip_image(job, source + offset, target + offset);
+}
+
+// As flip_alike, with a job for each image.
+extern "C" __global__ void __launch_bounds__(THREADS) flip_each(const Flip* jobs) {
+  const Flip job = jobs[blockIdx.y];
+  flip_image(job, (const unsigned char*)job.source, (unsigned char*)job.target);
+}
