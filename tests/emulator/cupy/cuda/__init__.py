@@ -1,4 +1,4 @@
-from cupy.cuda import driver, memory, runtime
+from cupy.cuda import driver, memory, nvrtc, runtime
 from cupy.cuda.device import Device
 from cupy.cuda.memory import (
     Memory,
@@ -33,5 +33,6 @@ __all__ = [
     "get_current_stream",
     "get_elapsed_time",
     "memory",
+    "nvrtc",
     "runtime",
 ]

@@ -8,3 +8,11 @@ class CUDARuntimeError(RuntimeError):
     def __init__(self, status, detail=""):
         super().__init__(f"CUDA error {status}: {detail}")
         self.status = status
+
+
+def ctxCreate(dev):
+    return 1
+
+
+def ctxDestroy(ctx):
+    pass
