@@ -1,0 +1,39 @@
+"""Finds the photos in what a user names on the command line."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ssdserve.errors import SetupError
+
+_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif"),
+    *(".tif", ".tiff", ".avif", ".heic", ".heif"),
+)
+
+
+def find_photos(names: Iterable[str], skip: Path | None = None) -> list[str]:
+    """Files as given, missing ones too, and the photos below folders other than `skip`.
+
+    Plain strings, which take a fraction of the memory of as many Paths.
+    """
+    names, photos = list(names), []
+    skipped = skip and skip.resolve()
+    for name in names:
+        photos += _below(name, skipped) if Path(name).is_dir() else [name]
+    if not photos:
+        raise SetupError(f"there is no photo in {', '.join(names)}")
+    return photos
+
+
+def _below(folder: str, skipped: Path | None) -> Iterator[str]:
+    # A folder that cannot be listed is passed on as a photo, and so is reported as unreadable.
+    unreadable: list[OSError] = []
+    for parent, folders, files in os.walk(folder, onerror=unreadable.append):
+        folders[:] = sorted(
+            name for name in folders if name[0] != "." and Path(parent, name).resolve() != skipped
+        )
+        for name in sorted(files):
+            if name[0] != "." and name.lower().endswith(_SUFFIXES):
+                yield os.path.join(parent, name)  # noqa: PTH118
+    yield from (error.filename for error in unreadable)

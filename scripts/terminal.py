@@ -1,0 +1,54 @@
+"""Progress, notices and tables. File names and labels are only ever shown as text."""
+
+import logging
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import click
+
+from ssdserve.results import Result
+
+Item = TypeVar("Item")
+
+TABLE_HEADER = f"  {'label':<16} {'score':>5} {'x1':>7} {'y1':>7} {'x2':>7} {'y2':>7}"
+
+
+def show_notices() -> None:
+    """Sends the library's log, such as what is being downloaded, to stderr."""
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("ssdserve").setLevel(logging.INFO)
+
+
+def note(message: str) -> None:
+    click.echo("\n".join(plain(line) for line in message.split("\n")), err=True)
+
+
+def plain(text: str) -> str:
+    """With escapes for control characters, and for a file name's bytes that are not UTF-8."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def with_progress(items: Iterable[Item], total: int, shown: bool = True) -> Iterator[Item]:
+    """A bar on a terminal, a line every ten seconds in a log, and nothing for a short job."""
+    from tqdm import tqdm  # slow to load
+
+    interval = 0.2 if sys.stderr.isatty() else 10.0
+    yield from tqdm(
+        items, total=total, unit=" photos", delay=1.0, mininterval=interval, disable=not shown
+    )
+
+
+def table_rows(result: Result) -> str:
+    """An image's part of the table under TABLE_HEADER."""
+    if result.error is not None:
+        return plain(f"{result.id}  FAILED, {result.error.code}: {result.error.message}")
+    cut = ", cut short" if result.partial else ""
+    rows = [f"{result.id}  ({result.width}×{result.height}{cut})"]
+    for found in result.detections:
+        edges = " ".join(f"{edge:7.1f}" for edge in found.box)
+        region = f"  in {found.region}" if found.region else ""
+        rows.append(f"  {found.label:<16} {found.score:5.2f} {edges}{region}")
+    if len(rows) == 1:
+        rows.append("  nothing found")
+    return "\n".join(plain(row) for row in rows)
