@@ -1,9 +1,9 @@
 """What the operators accept, checked in one place for the kernels and their CPU twins."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeAlias, TypeVar, get_args
 
 import numpy as np
 
@@ -12,8 +12,8 @@ from ssdserve.specs import Filter, ResizeSpec
 
 T = TypeVar("T")
 Images = Any  # one [N, H, W, C] array, or a list of [H, W, C] arrays
-PerImage = T | Sequence[T]
-PerAxis = T | tuple[T, T]  # (vertical, horizontal)
+PerImage: TypeAlias = T | list[T] | np.ndarray
+PerAxis: TypeAlias = T | tuple[T, T]  # (vertical, horizontal)
 
 MAX_IMAGES = 65535  # a grid's second dimension
 MAX_IMAGE_BYTES = 2**31 - 1  # the kernels' offsets within an image have 32 bits
