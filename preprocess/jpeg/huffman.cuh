@@ -1,0 +1,86 @@
+// Reading Huffman symbols from a destuffed scan.
+#include "batch.cuh"
+
+// A scan is cut into subsequences of at most this many bits, and more than 64 fewer.
+constexpr int SUBSEQUENCE_BITS = 512;
+constexpr int LONGEST_FLAT_MCU = 64;
+static_assert(TILE_SUBSEQUENCES * (SUBSEQUENCE_BITS - LONGEST_FLAT_MCU) >= 8 * TILE_BYTES, "");
+
+constexpr int END_OF_BLOCK = 64;
+
+// A symbol in 16 bits, as the lookup tables hold it.
+struct Symbol {
+  unsigned packed;
+
+  __device__ static Symbol of(int length, int size, int advance) {
+    return {(unsigned)(length | size << 5 | advance << 9)};
+  }
+  // No code is 17 bits long. It never ends a block in place of a DC code, and overruns in place of
+  // an AC code.
+  __device__ static Symbol invalid(bool ac) { return of(17, 0, ac ? END_OF_BLOCK + 1 : 1); }
+
+  __device__ int length() const { return packed & 31; }     // the code and its value bits
+  __device__ int size() const { return packed >> 5 & 15; }  // the value bits
+  __device__ int advance() const { return packed >> 9; }    // coefficients passed
+
+  // The signed value, from the 32 bits that start with the code.
+  __device__ int value(unsigned bits) const {
+    const int range = 1 << size(), raw = bits >> (32 - length()) & (range - 1);
+    return 2 * raw < range ? raw - range + 1 : raw;
+  }
+};
+
+// The symbol whose code starts the 16-bit `window`.
+__device__ __noinline__ Symbol search(const Huffman::Codes& codes, int window, bool ac) {
+  if (window >= codes.limit[16]) return Symbol::invalid(ac);
+  int length = 1;
+#pragma unroll
+  for (int step = 8; step; step /= 2) {
+    if (window >= codes.limit[length + step - 1]) length += step;
+  }
+  const int symbol = codes.symbols[((window >> (16 - length)) + codes.offset[length]) & 255];
+  const int size = symbol & 15, zeros = symbol >> 4;
+  const int advance = !ac ? 1 : size || zeros == 15 ? zeros + 1 : END_OF_BLOCK;
+  return Symbol::of(length + size, size, advance);
+}
+
+__device__ __forceinline__ int lookup_index(unsigned bits) {
+  return max((int)(bits >> (32 - SHORT_BITS)), (int)(bits >> 16) + LONG_BASE + LONG_WINDOWS - 65536);
+}
+
+// Copies `count` lookup tables into shared memory; the caller then waits at a barrier.
+__device__ __forceinline__ void load_lookups(unsigned short* target, const Huffman* tables,
+                                             int count) {
+  constexpr int VECTORS = LOOKUP_ENTRIES / 8;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < count * VECTORS; i += blockDim.x) {
+    ((uint4*)target)[i] = ((const uint4*)tables[i / VECTORS].lookup)[i % VECTORS];
+  }
+}
+
+// Keeps three words in registers, so that no load stands between one symbol and the next. It reads
+// up to three words past the position.
+struct BitReader {
+  const unsigned* source;
+  unsigned first, second, third;
+  int position;
+
+  __device__ BitReader(const unsigned* words, int position)
+      : source(words + (position >> 5)),
+        first(source[0]),
+        second(source[1]),
+        third(source[2]),
+        position(position) {}
+
+  __device__ unsigned peek() const { return __funnelshift_l(second, first, position); }
+
+  __device__ void skip(int bits) {  // at most 31
+    const int before = position;
+    position += bits;
+    if ((before ^ position) & 32) {
+      first = second;
+      second = third;
+      third = (++source)[2];
+    }
+  }
+};

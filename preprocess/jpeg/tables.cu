@@ -1,0 +1,105 @@
+// Stage 1: checks the Huffman tables and builds their lookups.
+#include "default_tables.cuh"
+#include "huffman.cuh"
+
+constexpr int NO_CODE = 1000;
+
+// The canonical codes from the 16 counts. False if they overflow or use a code of all ones.
+__device__ bool assign_codes(const unsigned char* counts, Huffman::Codes& codes, int& symbols) {
+  bool sound = true;
+  int code = 0;
+  symbols = codes.limit[0] = codes.offset[0] = 0;
+#pragma unroll
+  for (int length = 1; length <= 16; ++length) {
+    codes.offset[length] = symbols - code;
+    symbols += counts[length - 1];
+    code += counts[length - 1];
+    sound &= code < 1 << length;
+    codes.limit[length] = code << (16 - length);
+    code *= 2;
+  }
+  return sound;
+}
+
+// The inverse of lookup_index. 0 where the index holds too few bits to decide.
+__device__ unsigned entry(const Huffman::Codes& codes, bool ac, int index) {
+  const bool is_short = index < LONG_BASE;
+  const int window = is_short ? index << (16 - SHORT_BITS)
+                              : min(index - LONG_BASE - LONG_WINDOWS + 65536, 65535);
+  const bool decided = !is_short || window < codes.limit[SHORT_BITS] || window >= codes.limit[16];
+  return decided ? search(codes, window, ac).packed : 0;
+}
+
+// A block owns an image; a thread owns a symbol, then lookup entries, of each of its tables.
+extern "C" __global__ void __launch_bounds__(TABLE_THREADS)
+    build_tables(const Batch* __restrict__ batch) {
+  __shared__ Huffman::Codes codes[6];
+  __shared__ int symbols[6];
+  __shared__ int zero_bits[6];  // the code length of "no change" in DC, of "end of block" in AC
+  __shared__ unsigned unlike;   // bit c: component c's tables differ from the next one's
+
+  const Part image{*batch, (int)blockIdx.x, 0};
+  const Jpeg& jpeg = image.jpeg();
+  const int components = jpeg.across[1] ? 3 : 1, tables = 2 * components;
+  const auto source = [&](int table) {
+    const unsigned at = jpeg.huffman_at[table / 2][table % 2];
+    return at < 2 ? DEFAULT_TABLES[table % 2 * 2 + at] : image.file() + at;
+  };
+
+  bool sound = true;
+  if (threadIdx.x < tables) {
+    sound = assign_codes(source(threadIdx.x), codes[threadIdx.x], symbols[threadIdx.x]);
+    zero_bits[threadIdx.x] = NO_CODE;
+    if (threadIdx.x == 0) unlike = 0;
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < tables * 256; i += TABLE_THREADS) {
+    const int table = i / 256, index = i % 256;
+    const int symbol = index < symbols[table] ? source(table)[16 + index] : 0;
+    codes[table].symbols[index] = symbol;
+    sound &= table % 2 || symbol < 16;
+    if (index < symbols[table] && symbol == 0) {
+      int length = 1;
+      while (index >= (codes[table].limit[length] >> (16 - length)) + codes[table].offset[length]) {
+        ++length;
+      }
+      atomicMin(&zero_bits[table], length);
+    }
+  }
+  if (__syncthreads_or(!sound)) {
+    image.flag() = 1;
+    return;
+  }
+
+  Coding& coding = image.coding();
+  constexpr int WORDS = sizeof(Huffman::Codes) / 4;
+  for (int i = threadIdx.x; i < tables * WORDS; i += TABLE_THREADS) {
+    const int table = i / WORDS, word = ((const int*)&codes[table])[i % WORDS];
+    ((int*)&coding.huffman[table / 2][table % 2].codes)[i % WORDS] = word;
+    if (word != ((const int*)&codes[(table + 2) % tables])[i % WORDS]) {
+      atomicOr(&unlike, 1u << table / 2);
+    }
+  }
+  for (int i = threadIdx.x; i < tables * LOOKUP_ENTRIES; i += TABLE_THREADS) {
+    const int table = i / LOOKUP_ENTRIES, index = i % LOOKUP_ENTRIES;
+    coding.huffman[table / 2][table % 2].lookup[index] = entry(codes[table], table % 2, index);
+  }
+  __syncthreads();
+
+  const int scan = threadIdx.x;
+  if (scan >= jpeg.scans) return;
+  int flat_bits = 0;
+  bool mixed = false;
+  for (int block = 0, previous = jpeg.order[scan] & 3; block < jpeg.mcu_blocks[scan]; ++block) {
+    const int component = jpeg.order[scan] >> 2 * block & 3;
+    flat_bits += zero_bits[2 * component] + zero_bits[2 * component + 1];
+    mixed |= component != previous && unlike >> (component == previous + 1 ? previous : 2) & 1;
+    previous = component;
+  }
+  // Where all blocks use the same tables, the bits cannot tell a block's place in the MCU, so
+  // that must be no part of the state that subsequences agree on.
+  coding.period[scan] = mixed ? jpeg.mcu_blocks[scan] : 1;
+  // A whole number of flat MCUs, so that the subsequences of a flat area are all alike.
+  coding.subsequence_bits[scan] =
+      SUBSEQUENCE_BITS - (flat_bits <= LONGEST_FLAT_MCU ? SUBSEQUENCE_BITS % flat_bits : 0);
+}
