@@ -81,19 +81,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 #endif
 #pragma unroll
   for (int slice = 0; slice < STAGES - 1; ++slice) {
-    if (slice < SLICES) loader.start(slice, stages + slice * STAGE_SIZE);
+    if (slice < SLICES) loader.start(slice, stages + slice * STAGE_SIZE, 0, 1);
     commit_copies();
   }
   Sums sums(biases, first_chunk);
-#pragma unroll 1
-  for (unsigned slice = 0; slice < SLICES; ++slice) {
-    await_copies<STAGES - 2>();
-    __syncthreads();  // this slice has landed, and every warp has left the one before
-    const unsigned ahead = slice + STAGES - 1;
-    if (ahead < SLICES) loader.start(ahead, stages + ahead % STAGES * STAGE_SIZE);
-    commit_copies();
-    sums.add(stages + slice % STAGES * STAGE_SIZE);
-  }
+  constexpr int REFILLS = SLICES < STAGES ? 0 : SLICES - (STAGES - 1);
+  constexpr int UNROLL = MODE & 2 ? 32 : 1;
+#pragma unroll UNROLL
+  for (int slice = 0; slice < REFILLS; ++slice) multiply_slice<true>(slice, loader, stages, sums);
+#pragma unroll UNROLL
+  for (int slice = REFILLS; slice < SLICES; ++slice)
+    multiply_slice<false>(slice, loader, stages, sums);
   __syncthreads();
   sums.activate_into(stages);
   __syncthreads();

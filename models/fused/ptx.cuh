@@ -27,9 +27,10 @@ __device__ __forceinline__ void await_copies() {
 }
 
 // Loads four 8×8 matrices of halves. Lane 8m + r names row r of matrix m, and lane 4r + p
-// receives pair p of row r of each.
-__device__ __forceinline__ void load_matrices(unsigned (&matrices)[4], const uint4* row) {
-  const unsigned address = __cvta_generic_to_shared(row);
+// receives pair p of row r of each. Given apart, a constant offset goes into the instruction.
+__device__ __forceinline__ void load_matrices(unsigned (&matrices)[4], const uint4* row,
+                                              int offset) {
+  const unsigned address = unsigned(__cvta_generic_to_shared(row)) + 16 * offset;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
                : "r"(address)

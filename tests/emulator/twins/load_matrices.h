@@ -39,11 +39,12 @@ void await_copies() {
   }
 }
 
-__attribute__((noinline)) inline void load_matrices(unsigned (&matrices)[4], const uint4* row) {
+__attribute__((noinline)) inline void load_matrices(unsigned (&matrices)[4], const uint4* row,
+                                                    int offset) {
   struct Row {
     unsigned pairs[4];
   };
-  const auto rows = emulator::gather(~0u, emulator::bits<Row>(*row));
+  const auto rows = emulator::gather(~0u, emulator::bits<Row>(row[offset]));
   for (int m = 0; m < 4; ++m)
     matrices[m] = rows[8 * m + emulator::lane / 4].pairs[emulator::lane % 4];
 }
