@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ssdserve.scripts.loadtest.measurement import Measurement
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -27,3 +29,12 @@ class Row:
     def ratio(self) -> float | None:
         """Ours over the peer's, so under 1 is better for a time."""
         return self.ours / self.peer if self.peer else None
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A sweep of load for the plot, and the peer's throughput to mark on it."""
+
+    name: str
+    steps: tuple[Measurement, ...]
+    peer: float | None

@@ -1,0 +1,62 @@
+"""The CPU back end through gRPC, beside a pool of Pillow and ONNX Runtime processes."""
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+from io import BytesIO
+
+import numpy as np
+import onnxruntime
+from PIL import Image
+
+from ssdserve.models.bundle import INPUT
+from ssdserve.models.bundle_store import load_bundle
+from ssdserve.scripts.bench.peer_pool import PeerPool, Steps
+from ssdserve.scripts.bench.rows import Row, Setup
+from ssdserve.scripts.bench.through_grpc import describe, harness_for, measure
+from ssdserve.scripts.loadtest.plan import Load
+from ssdserve.server.cpu_limit import cpu_limit
+from ssdserve.server.launch import local_server
+
+_WARMUP = 0.7
+
+
+def run(setup: Setup) -> Iterator[Row]:
+    cores = cpu_limit()
+    with (
+        PeerPool([partial(_build_steps, setup)] * cores) as pool,
+        local_server("--model", str(setup.model), "--use-gpu", "no") as server,
+        harness_for(server.address, setup.standard) as harness,
+    ):
+        pool.wait_until_ready()
+        load = Load(3 * cores, batch=2, seconds=setup.seconds, warmup=_WARMUP)
+        ours = measure(harness, load)
+        peer = pool.steps_a_second("photo", cores, _WARMUP, setup.seconds)
+    yield Row(
+        f"CPU back end through gRPC, {cores} cores",
+        "images/s",
+        ours.images_per_second,
+        f"{cores} processes of Pillow and ONNX Runtime, spared box decoding and NMS",
+        peer,
+        describe(ours),
+    )
+
+
+def _build_steps(setup: Setup) -> Steps:
+    bundle = load_bundle(setup.model)
+    spec = bundle.manifest.input
+    mean, std = (np.array(each, np.float32).reshape(3, 1, 1) for each in (spec.mean, spec.std))
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(bundle.network, options, ["CPUExecutionProvider"])
+    files = itertools.cycle([path.read_bytes() for path in setup.standard])
+
+    def step() -> object:
+        photo: Image.Image = Image.open(BytesIO(next(files)))
+        photo = photo if photo.mode == "RGB" else photo.convert("RGB")
+        resized = np.asarray(photo.resize((spec.width, spec.height), Image.Resampling.BILINEAR))
+        planes = resized.transpose(2, 0, 1).astype(np.float32, order="C")
+        return session.run(None, {INPUT: ((planes - mean) / std)[None]})
+
+    step()
+    return {"photo": step}

@@ -1,0 +1,54 @@
+"""The photos and the options that every end-to-end figure is measured with."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from PIL import Image, ImageOps
+
+from ssdserve.errors import SetupError
+from ssdserve.options import OptionArguments
+from ssdserve.scripts.bench.rows import Setup
+
+PHOTOS = 96
+MIN_SCORE, IOU_THRESHOLD = 0.3, 0.6
+OPTIONS = OptionArguments(min_score=MIN_SCORE, iou_threshold=IOU_THRESHOLD, nms="agnostic")
+
+
+def workloads_of(setup: Setup) -> dict[str, tuple[Path, ...]]:
+    return {"standard": setup.standard, "camera": setup.camera}
+
+
+def first_jpegs(folder: Path) -> tuple[Path, ...]:
+    names = (p for p in folder.iterdir() if p.suffix.lower() in (".jpg", ".jpeg"))
+    photos = sorted(path for path in names if not path.name.startswith("."))[:PHOTOS]
+    if not photos:
+        raise SetupError(f"{folder} holds no JPEG files")
+    return tuple(photos)
+
+
+def as_camera_frames(photos: Sequence[Path], folder: Path) -> tuple[Path, ...]:
+    def convert(index: int) -> Path:
+        path = folder / f"camera-{index:02}.jpg"
+        try:
+            with Image.open(photos[index]) as photo:
+                frame = photo.convert("RGB").resize((1920, 1080))
+        except OSError as error:
+            raise SetupError(f"cannot read {photos[index]}: {error}") from error
+        frame.save(path, quality=85, subsampling="4:2:0")
+        return path
+
+    with ThreadPoolExecutor() as threads:
+        return tuple(threads.map(convert, range(len(photos))))
+
+
+def stand_in_photos(folder: Path) -> tuple[Path, ...]:
+    """For a run without photos: cuts of Matplotlib's sample portrait, saved as COCO's are."""
+    from matplotlib.cbook import get_sample_data
+
+    paths = tuple(folder / f"stand-in-{index:02}.jpg" for index in range(PHOTOS))
+    with Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False)) as portrait:
+        for index, path in enumerate(paths):
+            cut = ImageOps.fit(portrait, (640, 480), centering=(0.5, index / PHOTOS))
+            cut.save(path, quality=97, subsampling="4:4:4")
+    return paths

@@ -1,0 +1,30 @@
+"""What to send, where, and how hard."""
+
+from dataclasses import dataclass, field
+
+from ssdserve.client.connection import Security
+from ssdserve.options import OptionArguments
+
+
+@dataclass(frozen=True)
+class Target:
+    address: str  # or several, with commas
+    security: Security = field(default_factory=Security)
+    model: str | None = None
+    options: OptionArguments = field(default_factory=OptionArguments)
+    timeout: float = 10.0  # seconds a request
+
+
+@dataclass(frozen=True)
+class Load:
+    """One step of a test. A `rate` makes it an open loop, and then `concurrency` is unused."""
+
+    concurrency: int = 1  # requests in flight
+    rate: float | None = None  # images a second
+    batch: int = 1  # images a request
+    stream: bool = False
+    seconds: float = 10.0
+    warmup: float = 2.0
+
+    def __str__(self) -> str:
+        return f"{self.concurrency} in flight" if self.rate is None else f"{self.rate:,.0f}/s"
