@@ -14,7 +14,6 @@ Stream = Any
 
 NVRTC_OPTIONS = ("--std=c++17",)
 _LOCAL_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
-_DEFAULT_SHARED_BYTES = 48 * 1024
 
 
 class Program:
@@ -30,6 +29,7 @@ class Program:
         self.structs = structs
         self.constants = dict(constants or {})
         self._kernels: dict[str, Any] = {}
+        self._shared_bytes: dict[str, int] = {}  # the most that each kernel has opted in to
 
     @cached_property
     def source(self) -> str:
@@ -61,8 +61,10 @@ class Program:
         """A Python int is passed as 64 bits (an address or a `long long`); use NumPy scalars for
         `int` and `float` parameters."""
         kernel = self.kernel(name)
-        if shared_bytes > _DEFAULT_SHARED_BYTES:
-            kernel.max_dynamic_shared_size_bytes = shared_bytes
+        if shared_bytes > self._shared_bytes.get(name, 0):
+            # Never lowered: programs with the same source share one kernel.
+            most = max(shared_bytes, kernel.max_dynamic_shared_size_bytes)
+            kernel.max_dynamic_shared_size_bytes = self._shared_bytes[name] = most
         with stream:
             kernel(_dimensions(grid), _dimensions(block), arguments, shared_mem=shared_bytes)
 

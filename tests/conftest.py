@@ -5,7 +5,10 @@ import os
 
 import pytest
 
+from ssdserve.models.bundle_store import save_bundle
+from ssdserve.server.launch import local_server
 from tests import emulator
+from tests.support.tiny_model import tiny_bundle
 
 
 def _has_gpu():
@@ -44,3 +47,18 @@ def pytest_collection_modifyitems(items):
 def kernel_environment():
     """The environment for a child process that runs kernels, on the GPU or in the emulator."""
     return dict(os.environ) if HAS_GPU else emulator.environment()
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a generated bundle named "tiny"."""
+    path = tmp_path_factory.mktemp("models") / "tiny"
+    save_bundle(tiny_bundle(), path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny_model):
+    """The address of a CPU server of `tiny_model`, which tests share and must leave running."""
+    with local_server("--model", tiny_model, "--use-gpu", "no", "--workers", "1") as server:
+        yield server.address

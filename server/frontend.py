@@ -1,0 +1,76 @@
+"""A front end: one event loop that speaks the protocols and feeds the workers."""
+
+import asyncio
+import gc
+import os
+import signal
+
+import uvloop
+
+from ssdserve.server.control import Beat, Control, Listening, NewRoster, Retire, Serving, Suspects
+from ssdserve.server.grpc_server import GrpcServer
+from ssdserve.server.quarantine import Quarantine
+from ssdserve.server.service import Service
+from ssdserve.server.settings import ServerSettings
+from ssdserve.server.tally import Tally
+from ssdserve.server.worker import BEAT_SECONDS
+
+
+def run_frontend(settings: ServerSettings, control: Control) -> None:
+    async def main() -> None:
+        await _Frontend(settings, control).run()
+
+    uvloop.run(main())
+
+
+class _Frontend:
+    def __init__(self, settings: ServerSettings, control: Control) -> None:
+        self._control = control
+        self._tally = Tally()
+        self._changed = asyncio.Event()
+        self._stop = asyncio.Event()
+        self._quarantine = Quarantine(lambda changes: control.send(Suspects(changes)))
+        self._service = Service(settings.pipeline, self._tally, self._quarantine, self._changed.set)
+        self._grpc = GrpcServer(settings, self._service)
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        await self._grpc.start()
+        loop.add_signal_handler(signal.SIGTERM, self._stop.set)
+        loop.add_reader(self._control.fileno(), self._obey)
+        os.set_blocking(self._control.fileno(), True)  # messages are read and written whole
+        gc.freeze()
+        self._control.send(Listening())
+        async with asyncio.TaskGroup() as group:
+            chores = [group.create_task(self._beat()), group.create_task(self._follow_health())]
+            await self._stop.wait()
+            await self._grpc.drain()
+            for chore in chores:
+                chore.cancel()
+        self._control.send(Beat(self._tally.drain()))
+
+    def _obey(self) -> None:
+        try:
+            message, sockets = self._control.receive()
+        except (EOFError, OSError):
+            os._exit(1)  # the supervisor is gone
+        match message:
+            case NewRoster(roster, workers):
+                self._service.fleets.update(roster, dict(zip(workers, sockets, strict=True)))
+            case Suspects(changes):
+                self._quarantine.learn(changes)
+            case Retire():
+                self._stop.set()
+
+    async def _beat(self) -> None:
+        while True:
+            self._tally.set(self._service.queued_images, "queued_images")
+            self._control.send(Beat(self._tally.drain()))
+            await asyncio.sleep(BEAT_SECONDS)
+
+    async def _follow_health(self) -> None:
+        while await self._changed.wait():
+            self._changed.clear()
+            await self._grpc.set_ready(self._service.ready)
+            if self._service.ready:
+                self._control.send(Serving())

@@ -1,0 +1,104 @@
+"""The `ssdserve.v1.Detector` service."""
+
+import asyncio
+
+import grpc
+
+from ssdserve.errors import DetectError, ErrorCode
+from ssdserve.proto import detector_pb2 as pb
+from ssdserve.server.calls import Call
+from ssdserve.server.grpc_gate import Context, Gate, abort, parse
+from ssdserve.server.grpc_messages import call_of, error_of, models_of, response_of
+from ssdserve.server.service import Service
+
+SERVICE_NAME = "ssdserve.v1.Detector"
+# Messages of one stream that are read and not yet written back. Beyond them, HTTP/2's flow
+# control holds the sender.
+_STREAM_WINDOW = 16
+
+
+class DetectorApi:
+    def __init__(self, service: Service, gate: Gate, draining: asyncio.Event) -> None:
+        self._service = service
+        self._gate = gate
+        self._draining = draining
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        serialise = pb.DetectResponse.SerializeToString
+        return grpc.method_handlers_generic_handler(
+            SERVICE_NAME,
+            {
+                "Detect": grpc.stream_unary_rpc_method_handler(self._detect, None, serialise),
+                "DetectStream": grpc.stream_stream_rpc_method_handler(
+                    self._stream, None, serialise
+                ),
+                "ListModels": grpc.unary_unary_rpc_method_handler(
+                    self._list_models, None, pb.ListModelsResponse.SerializeToString
+                ),
+            },
+        )
+
+    async def _detect(self, _: object, context: Context) -> pb.DetectResponse:
+        request = await self._gate.receive(context, pb.DetectRequest)
+        try:
+            call = self._call_of(request, context)
+            del request  # the call has its own copy of the images
+            return response_of(call.id, await self._service.detect(call))
+        except DetectError as error:
+            await abort(context, error)
+
+    async def _list_models(self, _: bytes, context: Context) -> pb.ListModelsResponse:
+        await self._gate.authenticate(context)
+        try:
+            return models_of(self._service.info)
+        except DetectError as error:
+            await abort(context, error)
+
+    async def _stream(self, _: object, context: Context) -> None:
+        await self._gate.authenticate(context)
+        answers: asyncio.Queue[asyncio.Task[pb.DetectResponse] | None] = asyncio.Queue()
+        window = asyncio.Semaphore(_STREAM_WINDOW)
+
+        async def read() -> None:
+            while await window.acquire() and (data := await context.read()) is not grpc.aio.EOF:
+                answers.put_nowait(asyncio.create_task(self._answer(data, context)))
+                del data
+
+        reader = asyncio.create_task(read())
+        reader.add_done_callback(lambda _: answers.put_nowait(None))
+        # A stream never ends by itself, so a draining server stops reading and answers the rest.
+        stopper = asyncio.create_task(self._draining.wait())
+        stopper.add_done_callback(lambda _: reader.cancel())
+        try:
+            while answer := await answers.get():
+                await context.write(await answer)
+                window.release()
+            if reader.cancelled():
+                await abort(context, DetectError(ErrorCode.UNAVAILABLE, "the server is stopping"))
+            reader.result()
+        finally:
+            stopper.cancel()
+            reader.cancel()
+            while not answers.empty():
+                if unsent := answers.get_nowait():
+                    unsent.cancel()
+
+    async def _answer(self, data: bytes, context: Context) -> pb.DetectResponse:
+        try:
+            request = parse(data, pb.DetectRequest)
+        except DetectError as error:
+            return pb.DetectResponse(error=error_of(self._service.refused(error)))
+        request_id = request.id
+        try:
+            call = self._call_of(request, context)
+            del data, request
+            return response_of(request_id, await self._service.detect(call))
+        except DetectError as error:
+            return pb.DetectResponse(id=request_id, error=error_of(error))
+
+    def _call_of(self, request: pb.DetectRequest, context: Context) -> Call:
+        try:
+            self._service.check_size(len(request.images), 0)  # before an object is made for each
+        except DetectError as error:
+            raise self._service.refused(error, request.id) from None
+        return call_of(request, context.time_remaining())

@@ -1,0 +1,62 @@
+"""What every gRPC method does around its work: the token, early refusal, parsing, statuses."""
+
+from typing import NoReturn, TypeAlias, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from ssdserve.errors import CODE_TRAILER, DetectError, ErrorCode, grpc_status
+from ssdserve.server.access import Tokens, bearer_token
+from ssdserve.server.service import Service
+
+M = TypeVar("M", bound=Message)
+Context: TypeAlias = grpc.aio.ServicerContext
+
+_DETAILS_BYTES = 2000  # percent-encoded, they must still fit in 8 kB of trailers
+
+
+class Gate:
+    def __init__(self, service: Service, tokens: Tokens) -> None:
+        self._service = service
+        self._tokens = tokens
+
+    async def authenticate(self, context: Context) -> None:
+        if self._tokens:
+            header = dict(context.invocation_metadata() or ()).get("authorization", "")
+            try:
+                self._tokens.check(bearer_token(header))
+            except DetectError as error:
+                await abort(context, self._service.refused(error))
+
+    async def receive(self, context: Context, kind: type[M]) -> M:
+        """The one message of a call that brings images.
+
+        Such a method is registered as client-streaming, which is the same on the wire as unary
+        but starts on the headers: a call that will be refused is refused before it is read.
+        """
+        await self.authenticate(context)
+        try:
+            self._service.check_room()
+            data = await context.read()
+            if data is grpc.aio.EOF:
+                raise DetectError(ErrorCode.INVALID_ARGUMENT, "the call has no request")
+            return parse(data, kind)
+        except DetectError as error:
+            await abort(context, self._service.refused(error))
+
+
+def parse(data: bytes, kind: type[M]) -> M:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        message = f"the bytes sent are not a {kind.DESCRIPTOR.name}"
+        raise DetectError(ErrorCode.INVALID_ARGUMENT, message) from None
+
+
+async def abort(context: Context, error: DetectError) -> NoReturn:
+    details = error.message.encode()
+    if len(details) > _DETAILS_BYTES:
+        details = details[:_DETAILS_BYTES] + b" ..."
+    status = grpc.StatusCode[grpc_status(error.code)]
+    await context.abort(status, details.decode(errors="ignore"), ((CODE_TRAILER, str(error.code)),))
+    raise AssertionError("abort returned")

@@ -1,0 +1,76 @@
+"""One front end's gRPC server, with the standard health and reflection services."""
+
+import asyncio
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from ssdserve.server.access import Tokens
+from ssdserve.server.grpc_api import SERVICE_NAME, DetectorApi
+from ssdserve.server.grpc_gate import Gate
+from ssdserve.server.ports import address_of
+from ssdserve.server.service import Service
+from ssdserve.server.settings import Access, ServerSettings
+
+_ENVELOPE_BYTES = 1 << 20  # ids and options; the request limit itself counts only images
+_LIVENESS = "liveness"  # a health name that is SERVING whenever the front end answers at all
+
+
+class GrpcServer:
+    def __init__(self, settings: ServerSettings, service: Service) -> None:
+        self._settings = settings
+        self._draining = asyncio.Event()
+        self._health = health.aio.HealthServicer()
+        gate = Gate(service, Tokens(settings.access.tokens))
+        handlers = [DetectorApi(service, gate, self._draining).handler()]
+        self._server = grpc.aio.server(handlers=handlers, options=_options(settings))
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self._server)
+
+    async def start(self) -> None:
+        await self.set_ready(False)
+        await self._health.set(_LIVENESS, health_pb2.HealthCheckResponse.SERVING)
+        address, access = (
+            address_of(self._settings.host, self._settings.port),
+            self._settings.access,
+        )
+        if access.certificate is None:
+            self._server.add_insecure_port(address)
+        else:
+            self._server.add_secure_port(address, _credentials(access))
+        await self._server.start()
+
+    async def set_ready(self, ready: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for name in ("", SERVICE_NAME):
+            await self._health.set(name, statuses.SERVING if ready else statuses.NOT_SERVING)
+
+    async def drain(self) -> None:
+        await self._health.enter_graceful_shutdown()
+        self._draining.set()
+        await self._server.stop(self._settings.drain_timeout)
+
+
+def _credentials(access: Access) -> grpc.ServerCredentials:
+    key, certificate, client_ca = (
+        path and path.read_bytes() for path in (access.key, access.certificate, access.client_ca)
+    )
+    return grpc.ssl_server_credentials([(key, certificate)], client_ca, client_ca is not None)
+
+
+def _options(settings: ServerSettings) -> list[tuple[str, int]]:
+    most_bytes = settings.pipeline.limits.max_request_bytes + _ENVELOPE_BYTES
+    options = [
+        ("grpc.so_reuseport", 1),  # the supervisor has made sure that the port is ours alone
+        ("grpc.max_receive_message_length", min(most_bytes, 2**31 - 1)),
+        ("grpc.http2.max_frame_size", 2**24 - 1),
+        # A camera that loses power never says goodbye; clients may ping as well.
+        ("grpc.keepalive_time_ms", 60_000),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    ]
+    if settings.max_connection_age is not None:
+        options.append(("grpc.max_connection_age_ms", int(settings.max_connection_age * 1e3)))
+    return options

@@ -1,0 +1,115 @@
+"""Makes an image ready for a worker: by its header if the kernels take it, else through Pillow."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from ssdserve.errors import DetectError, ErrorCode
+from ssdserve.inputs import RawPixels
+from ssdserve.preprocess.descriptors import Layout
+from ssdserve.preprocess.host_decode import decode_on_host, probe
+from ssdserve.preprocess.jpeg.header import parse_header
+from ssdserve.server.jobs import ENCODED, HUGE_PIXELS, Item
+from ssdserve.server.planner import Plan, Planner
+from ssdserve.server.settings import PipelineSettings
+from ssdserve.sources import size_of
+
+T = TypeVar("T")
+
+PILLOW_THREADS = 4
+_HALF_BYTES_A_PIXEL = {"rgb": 6, "bgr": 6, "grey": 2, "nv12": 3}
+
+
+class Intake:
+    def __init__(self, settings: PipelineSettings) -> None:
+        self._limits = settings.limits
+        self._hashing = settings.cache.size_bytes > 0
+        # A few bytes of PNG can hold gigabytes of pixels, so it is the pixels waiting for a
+        # worker that are bounded. Huge images queue apart and hold up nobody else.
+        self._ordinary = _Lane(threads=PILLOW_THREADS, images=2 * PILLOW_THREADS)
+        self._huge = _Lane(threads=1, images=1)
+
+    def close(self) -> None:
+        for lane in (self._ordinary, self._huge):
+            lane.threads.shutdown(wait=False, cancel_futures=True)
+
+    def direct(
+        self, index: int, content: bytes | RawPixels, planner: Planner, plan: Plan
+    ) -> Item | None:
+        """None if the file has to go through Pillow."""
+        if (size := size_of(content)) > self._limits.max_image_bytes:
+            raise DetectError(
+                ErrorCode.TOO_LARGE,
+                f"the image has {size:,} bytes; the limit is {self._limits.max_image_bytes:,}",
+            )
+        if isinstance(content, RawPixels):
+            self._check_raw(content)
+            width, height = content.width, content.height
+            payload, layout = np.frombuffer(content.data, np.uint8), Layout[content.format.upper()]
+            framing = planner.frame(plan, width, height, 1)
+            return Item(index, payload, layout, width, height, plan, framing)
+        header = parse_header(content, self._limits)
+        if header is None:
+            return None
+        return Item(
+            index,
+            np.frombuffer(content, np.uint8),
+            ENCODED,
+            header.width,
+            header.height,
+            plan,
+            planner.frame(plan, header.width, header.height, header.orientation),
+            header.record,
+            header.scratch_bytes,
+            xxh3_64_intdigest(content) if self._hashing else 0,
+        )
+
+    @asynccontextmanager
+    async def through_pillow(
+        self, index: int, data: bytes, planner: Planner, plan: Plan
+    ) -> AsyncIterator[Item]:
+        """The item counts against its lane until the block is left."""
+        width, height = await self._ordinary.run(lambda: probe(data, self._limits))
+        lane = self._huge if width * height > HUGE_PIXELS else self._ordinary
+        async with lane.room:
+            partial = bool(plan.options.allow_partial)
+            image = await lane.run(lambda: decode_on_host(data, self._limits, partial))
+            height, width, _ = image.pixels.shape
+            framing = planner.frame(plan, width, height, image.orientation)
+            pixels = image.pixels.reshape(-1)
+            yield Item(
+                index, pixels, Layout.RGB, width, height, plan, framing, partial=image.partial
+            )
+
+    def _check_raw(self, raw: RawPixels) -> None:
+        shape = f"{raw.width} x {raw.height} {raw.format}"
+        if raw.format not in _HALF_BYTES_A_PIXEL:
+            cause = f"raw pixels need a format: {', '.join(_HALF_BYTES_A_PIXEL)}"
+        elif (pixels := raw.width * raw.height) > self._limits.max_pixels:
+            raise DetectError(
+                ErrorCode.TOO_LARGE,
+                f"the image has {pixels:,} pixels; the limit is {self._limits.max_pixels:,}",
+            )
+        elif pixels == 0:
+            cause = f"{shape} has no pixels"
+        elif raw.format == "nv12" and (raw.width % 2 or raw.height % 2):
+            cause = f"{shape} needs an even width and height"
+        elif len(raw.data) != (expected := pixels * _HALF_BYTES_A_PIXEL[raw.format] // 2):
+            cause = f"{shape} takes {expected:,} bytes with no row padding, not {len(raw.data):,}"
+        else:
+            return
+        raise DetectError(ErrorCode.INVALID_ARGUMENT, cause)
+
+
+class _Lane:
+    def __init__(self, threads: int, images: int) -> None:
+        self.threads = ThreadPoolExecutor(threads, thread_name_prefix="pillow")
+        self.room = asyncio.Semaphore(images)
+
+    def run(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        return asyncio.get_running_loop().run_in_executor(self.threads, work)

@@ -1,0 +1,163 @@
+"""A front end's connection to one worker."""
+
+import asyncio
+import itertools
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ssdserve.errors import DetectError, ErrorCode
+from ssdserve.server.jobs import CANCELLED, REPLY, STARTED, WAKE, JobWriter, Verdict
+from ssdserve.server.ring import Ring, Slot
+
+# Few enough that their messages fit the socket's buffer, so neither side ever blocks in a send.
+_MAX_JOBS = 128
+_COPY_IN_THREAD_BYTES = 16 << 20
+
+_generations = itertools.count(1)
+
+
+@dataclass(frozen=True)
+class Finished:
+    found: list[np.ndarray | None]
+    queue_seconds: float
+    decode_seconds: float
+    network_seconds: float
+
+
+class WorkerLost(DetectError):
+    def __init__(self, started: bool) -> None:
+        super().__init__(ErrorCode.UNAVAILABLE, "the worker stopped and is being replaced")
+        self.started = started  # it died with this job in its hands
+
+
+@dataclass(slots=True, eq=False)
+class _Sent:
+    job: JobWriter
+    slot: Slot
+    answer: asyncio.Future[Finished]
+    abandoned: bool = False
+
+
+class Link:
+    def __init__(self, channel: socket.socket, ring: Ring, on_lost: Callable[[], None]) -> None:
+        self.alive = True
+        self.load = 0  # the cost of the jobs that it has or is about to get
+        self.abandoned_bytes = 0  # in slots whose callers left, until the worker lets go of them
+        self._channel = channel
+        self._ring = ring
+        self._on_lost = on_lost
+        self._loop = asyncio.get_running_loop()
+        self._room = asyncio.Semaphore(_MAX_JOBS)
+        self._sent: dict[int, _Sent] = {}
+        self._unread = b""
+        self._closing = False
+        self._loop.add_reader(channel, self._read)
+        self._send(b"\0", ring.descriptor)
+
+    async def run(self, job: JobWriter) -> Finished:
+        self.load += job.cost
+        try:
+            sent = await self._hand_over(job)
+            try:
+                return await sent.answer
+            except asyncio.CancelledError:
+                if sent.answer.cancelled() and sent in self._sent.values():
+                    sent.slot.memory[CANCELLED] = sent.abandoned = True
+                    self.abandoned_bytes += job.size
+                raise
+        finally:
+            self.load -= job.cost
+
+    def close(self) -> None:
+        """Hang up, once the worker has given every slot back."""
+        self._closing = True
+        if self.alive and not self._sent:
+            self._hang_up()
+
+    async def _hand_over(self, job: JobWriter) -> _Sent:
+        await self._room.acquire()
+        generation = next(_generations)
+        slot = None
+        try:
+            if job.size > _COPY_IN_THREAD_BYTES:
+                # A file of its own, because a cancelled thread goes on writing.
+                slot = self._ring.spill(job.size)
+                await asyncio.to_thread(job.write, slot.memory, generation, time.monotonic())
+            else:
+                slot = self._ring.take(job.size)
+                job.write(slot.memory, generation, time.monotonic())
+            if not self.alive:
+                raise WorkerLost(started=False)
+        except BaseException:
+            self._room.release()
+            if slot is not None:
+                self._ring.give_back(slot)
+            raise
+        sent = self._sent[generation] = _Sent(job, slot, self._loop.create_future())
+        self._send(WAKE.pack(generation, slot.offset, job.size, slot.spill is not None), slot.spill)
+        return sent
+
+    def _send(self, message: bytes, descriptor: int | None) -> None:
+        try:
+            if descriptor is None:
+                self._channel.sendall(message)
+            else:
+                socket.send_fds(self._channel, [message], [descriptor])
+        except ConnectionError:
+            return  # the worker died; the next read sees that
+
+    def _read(self) -> None:
+        try:
+            data = self._channel.recv(REPLY.size * _MAX_JOBS)
+        except ConnectionError:
+            data = b""
+        if not data:
+            self._lose()
+            return
+        data = self._unread + data
+        whole = len(data) - len(data) % REPLY.size
+        self._unread = data[whole:]
+        for generation, verdict, *seconds in REPLY.iter_unpack(data[:whole]):
+            self._settle(self._sent.pop(generation), verdict, seconds)
+        if self._closing:
+            self.close()
+
+    def _settle(self, sent: _Sent, verdict: int, seconds: list[float]) -> None:
+        if sent.answer.cancelled():
+            pass
+        elif verdict == Verdict.DONE:
+            sent.answer.set_result(Finished(sent.job.read(sent.slot.memory), *seconds))
+        elif verdict == Verdict.DROPPED:
+            sent.answer.set_exception(expired())
+        else:
+            message = "the worker ran out of memory"
+            sent.answer.set_exception(DetectError(ErrorCode.OUT_OF_MEMORY, message))
+        self._free(sent)
+
+    def _lose(self) -> None:
+        self._hang_up()
+        while self._sent:
+            _, sent = self._sent.popitem()
+            if not sent.answer.cancelled():
+                sent.answer.set_exception(WorkerLost(bool(sent.slot.memory[STARTED])))
+            self._free(sent)
+        self._on_lost()
+
+    def _free(self, sent: _Sent) -> None:
+        if sent.abandoned:
+            self.abandoned_bytes -= sent.job.size
+        self._ring.give_back(sent.slot)
+        self._room.release()
+
+    def _hang_up(self) -> None:
+        self.alive = False
+        self._loop.remove_reader(self._channel)
+        self._channel.close()
+
+
+def expired() -> DetectError:
+    return DetectError(ErrorCode.DEADLINE_EXCEEDED, "the deadline passed before the work was done")

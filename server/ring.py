@@ -1,0 +1,62 @@
+"""Memory that a front end shares with the workers. It has no name, so it dies with them."""
+
+import mmap
+import os
+import sys
+import tempfile
+from dataclasses import dataclass
+
+import numpy as np
+
+from ssdserve.extents import Extents
+
+
+def map_shared(descriptor: int) -> np.ndarray:
+    """The whole file as bytes. It stays mapped for as long as any view of it lives."""
+    return np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+
+
+def _create(size: int) -> int:
+    if sys.platform == "linux":
+        descriptor = os.memfd_create("ssdserve")
+    else:
+        descriptor, path = tempfile.mkstemp()
+        os.unlink(path)  # noqa: PTH108
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    memory: np.ndarray
+    offset: int  # in the ring
+    spill: int | None  # or else the descriptor of a file of its own
+
+
+class Ring:
+    """Workers register the ring with CUDA once. What does not fit spills into a file of its own,
+    so the ring need not be sized for the largest image."""
+
+    def __init__(self, size: int) -> None:
+        self.descriptor = _create(size)
+        self._memory = map_shared(self.descriptor)
+        self._extents = Extents(size)
+
+    def take(self, size: int) -> Slot:
+        offset = self._extents.take(size)
+        if offset is None:
+            return self.spill(size)
+        return Slot(self._memory[offset : offset + size], offset, None)
+
+    def spill(self, size: int) -> Slot:
+        descriptor = _create(size)
+        return Slot(map_shared(descriptor), 0, descriptor)
+
+    def give_back(self, slot: Slot) -> None:
+        if slot.spill is None:
+            self._extents.give_back(slot.offset, len(slot.memory))
+        else:
+            os.close(slot.spill)
+
+    def close(self) -> None:
+        os.close(self.descriptor)

@@ -1,0 +1,134 @@
+"""The internal call's front door: limits, overload, deadlines, metrics and the log."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from ssdserve.errors import DetectError, ErrorCode
+from ssdserve.info import ServerInfo
+from ssdserve.server.calls import Call, Reply
+from ssdserve.server.dispatch import Dispatch
+from ssdserve.server.fleet import Fleets
+from ssdserve.server.intake import Intake
+from ssdserve.server.link import expired
+from ssdserve.server.quarantine import Quarantine
+from ssdserve.server.ring import Ring
+from ssdserve.server.settings import PipelineSettings
+from ssdserve.server.tally import Tally
+from ssdserve.sources import size_of
+
+log = logging.getLogger(__name__)
+
+_STAGES = ("intake", "queue", "decode", "network", "total")
+_LOGGED_ID = 128
+
+
+class Service:
+    """Lives on one event loop. Every failure of a whole call is a DetectError."""
+
+    def __init__(
+        self,
+        settings: PipelineSettings,
+        tally: Tally,
+        quarantine: Quarantine,
+        on_change: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`on_change` is called when `ready` or `info` may have changed."""
+        self.limits = settings.limits
+        self.tally = tally
+        self._ring = Ring(settings.ring_bytes)
+        self.fleets = Fleets(self._ring, settings.limits, on_change)
+        self._intake = Intake(settings)
+        self._quarantine = quarantine
+        self.queued_images = 0
+        self._queued_bytes = 0
+
+    @property
+    def ready(self) -> bool:
+        return self.fleets.ready
+
+    @property
+    def info(self) -> ServerInfo:
+        if not self.fleets.current.info.models:
+            raise DetectError(ErrorCode.UNAVAILABLE, "the server is still starting")
+        return self.fleets.current.info
+
+    def close(self) -> None:
+        self._intake.close()
+        self._ring.close()
+
+    async def detect(self, call: Call) -> Reply:
+        try:
+            reply = await self._admit_and_run(call)
+        except DetectError as error:
+            raise self.refused(error, call.id) from None
+        except asyncio.CancelledError:
+            self.tally.count("requests", "cancelled")
+            raise
+        except Exception as error:
+            log.exception("request failed", extra={"request_id": call.id[:_LOGGED_ID]})
+            self.tally.count("requests", ErrorCode.INTERNAL)
+            message = "the server failed on this request; its log has the cause"
+            raise DetectError(ErrorCode.INTERNAL, message) from error
+        self._record(call, reply)
+        return reply
+
+    def refused(self, error: DetectError, request_id: str = "") -> DetectError:
+        """Counts and logs a failed call. Protocols use it for those that never reach `detect`."""
+        self.tally.count("requests", error.code)
+        # Under overload the refusals are many, and a line each would cost what is short.
+        level = logging.DEBUG if error.code == ErrorCode.OVERLOADED else logging.INFO
+        extra = {"request_id": request_id[:_LOGGED_ID], "code": error.code}
+        log.log(level, "request refused: %.300s", error.message, extra=extra)
+        return error
+
+    def check_room(self, images: int = 1, size: int = 0) -> None:
+        """Raises OVERLOADED if that much more cannot be queued. An idle server takes anything."""
+        limits = self.limits
+        held = self._queued_bytes + self.fleets.abandoned_bytes
+        if (self.queued_images or held) and (
+            self.queued_images + images > limits.max_queued_images
+            or held + size > limits.max_queued_bytes
+        ):
+            raise DetectError(ErrorCode.OVERLOADED, "the server's queue is full; try again shortly")
+
+    def check_size(self, images: int, size: int) -> None:
+        limits = self.limits
+        if images > limits.max_request_images:
+            cause = f"{images:,} images; the limit is {limits.max_request_images:,}"
+        elif size > limits.max_request_bytes:
+            cause = f"{size:,} bytes; the limit is {limits.max_request_bytes:,}"
+        else:
+            return
+        raise DetectError(ErrorCode.TOO_LARGE, f"the request has {cause}")
+
+    async def _admit_and_run(self, call: Call) -> Reply:
+        images, size = len(call.images), sum(size_of(image.content) for image in call.images)
+        self.check_size(images, size)
+        self.check_room(images, size)
+        fleet = self.fleets.current
+        dispatch = Dispatch(call, fleet, self._intake, self._quarantine, self.tally)
+        self.queued_images += images
+        self._queued_bytes += size
+        fleet.calls += 1
+        try:
+            async with asyncio.timeout(call.timeout):
+                return await dispatch.run()
+        except TimeoutError:
+            raise expired() from None
+        finally:
+            self.queued_images -= images
+            self._queued_bytes -= size
+            fleet.calls -= 1
+            self.fleets.tidy()
+
+    def _record(self, call: Call, reply: Reply) -> None:
+        model = reply.model.manifest.name
+        self.tally.count("requests", "ok")
+        self.tally.count("images", model, by=len(call.images))
+        for stage in _STAGES:
+            self.tally.observe(getattr(reply.timing, stage), "stage_seconds", stage)
+        if log.isEnabledFor(logging.DEBUG):
+            extra = {"request_id": call.id[:_LOGGED_ID], "model": model}
+            milliseconds = reply.timing.total * 1e3
+            log.debug("%d images in %.1f ms", len(call.images), milliseconds, extra=extra)

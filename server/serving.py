@@ -1,0 +1,49 @@
+"""Runs a server until it is told to stop."""
+
+import ipaddress
+import logging
+from contextlib import ExitStack
+from dataclasses import replace
+
+from ssdserve.server.logs import configure_logging
+from ssdserve.server.metrics import Metrics
+from ssdserve.server.ports import address_of, claim_port
+from ssdserve.server.settings import ServerSettings
+from ssdserve.server.shelf import first_shelf
+from ssdserve.server.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+
+def serve(settings: ServerSettings) -> None:
+    configure_logging("supervisor", settings.log_level, settings.log_format)
+    shelf = first_shelf(settings.models, settings.default_model)
+    metrics = Metrics()
+    with ExitStack() as claims:
+        host, port = claims.enter_context(claim_port(settings.host, settings.port)).getsockname()[
+            :2
+        ]
+        settings = replace(settings, host=host, port=port)
+        if settings.http_port is not None:
+            http_port = claims.enter_context(claim_port(host, settings.http_port)).getsockname()[1]
+            settings = replace(settings, http_port=http_port)
+            _announce(f"http on {address_of(host, http_port)}")
+        if settings.metrics_port is not None:
+            _announce(f"metrics on {address_of(host, metrics.serve(host, settings.metrics_port))}")
+        _warn_if_open(settings)
+        supervisor = Supervisor(settings, shelf, metrics)
+        supervisor.run(lambda device: _announce(f"ready on {address_of(host, port)} ({device})"))
+
+
+def _announce(line: str) -> None:
+    """On standard output, where a script that gave port 0 can read it."""
+    print(line, flush=True)
+
+
+def _warn_if_open(settings: ServerSettings) -> None:
+    access = settings.access
+    if not (ipaddress.ip_address(settings.host).is_loopback or access.certificate or access.tokens):
+        log.warning(
+            "listening on %s with no TLS and no token: anyone who can reach it can use it",
+            settings.host,
+        )

@@ -1,0 +1,91 @@
+"""The bundles that a server should hold, read from disk at start and again at each reload."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ssdserve.errors import SetupError
+from ssdserve.info import LoadFailure
+from ssdserve.models.bundle import Bundle
+from ssdserve.models.bundle_store import ANCHORS, MANIFEST, NETWORK, load_bundle
+
+
+@dataclass(frozen=True)
+class Shelf:
+    entries: tuple[tuple[Path, Bundle], ...] = ()
+    failures: tuple[LoadFailure, ...] = ()
+
+    @property
+    def bundles(self) -> tuple[Bundle, ...]:
+        return tuple(bundle for _, bundle in self.entries)
+
+    @property
+    def names(self) -> list[str]:
+        return [bundle.manifest.name for bundle in self.bundles]
+
+    @property
+    def versions(self) -> list[str]:
+        return [bundle.version for bundle in self.bundles]
+
+    def default(self, wanted: str | None) -> str | None:
+        if wanted is not None:
+            return wanted
+        return self.names[0] if len(self.entries) == 1 else None
+
+    def reverted(self, model: str, cause: str, previous: "Shelf") -> "Shelf":
+        """With a model that would not run put back as it was, or left out if it is new."""
+        before = dict(previous.entries)
+        entries = [
+            (path, before[path] if bundle.manifest.name == model else bundle)
+            for path, bundle in self.entries
+            if bundle.manifest.name != model or path in before
+        ]
+        return Shelf(tuple(entries), (*self.failures, LoadFailure(model, cause)))
+
+
+def first_shelf(sources: Sequence[Path], default_model: str | None) -> Shelf:
+    """At start nothing older can stand in, so any fault is an error."""
+    shelf = read_shelf(sources, Shelf())
+    if shelf.failures:
+        raise SetupError("\n".join(failure.message for failure in shelf.failures))
+    if default_model is not None and default_model not in shelf.names:
+        raise SetupError(f"--default-model {default_model} is not among {', '.join(shelf.names)}")
+    return shelf
+
+
+def read_shelf(sources: Sequence[Path], previous: Shelf) -> Shelf:
+    """A bundle that no longer loads keeps its previous content, and is listed as a failure."""
+    before = dict(previous.entries)
+    entries: dict[str, tuple[Path, Bundle]] = {}
+    failures = []
+    # What serves already comes first, so that a newcomer cannot take its name.
+    for path in sorted(
+        dict.fromkeys(_bundle_paths(sources, before)), key=lambda p: p not in before
+    ):
+        bundle = before.get(path)
+        try:
+            bundle = load_bundle(path)
+        except SetupError as error:
+            failures.append(LoadFailure(bundle.manifest.name if bundle else path.name, str(error)))
+        if bundle is None:
+            continue
+        name = bundle.manifest.name
+        if entries.setdefault(name, (path, bundle))[0] != path:
+            clash = f"{path} and {entries[name][0]} both hold a model named {name!r}"
+            failures.append(LoadFailure(name, clash))
+    if not entries:
+        cause = f"there is no model bundle in {', '.join(map(str, sources))}"
+        return replace(previous, failures=tuple(failures) or (LoadFailure("", cause),))
+    return Shelf(tuple(entries.values()), tuple(failures))
+
+
+def _bundle_paths(sources: Sequence[Path], before: dict[Path, Bundle]) -> Iterator[Path]:
+    for source in sources:
+        if _is_bundle(source) or (source.exists() and (source in before or not source.is_dir())):
+            yield source
+        else:  # a folder of bundles; hidden entries are imports under way, or a volume's links
+            yield from (path for path in sorted(source.glob("[!.]*")) if _is_bundle(path))
+
+
+def _is_bundle(path: Path) -> bool:
+    return any((path / name).exists() for name in (MANIFEST, ANCHORS, NETWORK))

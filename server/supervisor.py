@@ -1,0 +1,233 @@
+"""The parent process: starts the front ends and workers, joins them up, and replaces the dead."""
+
+import logging
+import selectors
+import signal
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from ssdserve.device import Device
+from ssdserve.errors import SetupError
+from ssdserve.info import LoadFailure
+from ssdserve.server import control
+from ssdserve.server.children import Child
+from ssdserve.server.cpu_limit import cpu_limit
+from ssdserve.server.crew import Crew, Post, WorkerPost, first_crew
+from ssdserve.server.metrics import Metrics
+from ssdserve.server.quarantine import Quarantine
+from ssdserve.server.settings import ServerSettings
+from ssdserve.server.shelf import Shelf, read_shelf
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.1
+_FRONTENDS_A_GPU = 10  # more than these find the card already busy
+
+
+class Supervisor:
+    def __init__(self, settings: ServerSettings, shelf: Shelf, metrics: Metrics) -> None:
+        self._settings = settings
+        self._metrics = metrics
+        self._cores = cpu_limit()
+        self._selector = selectors.DefaultSelector()
+        self._children: set[Child] = set()
+        self._frontends = [Post() for _ in range(settings.frontends or 1)]
+        self._serving: set[Child] = set()  # front ends that have a worker
+        self._linked: dict[Child, set[int]] = {}  # the workers that each front end has met
+        self._crew: Crew | None = None  # the one in service
+        self._next: Crew | None = first_crew(shelf, settings, self._cores)  # the one warming
+        self._quarantine = Quarantine()
+        self._started = self._stopping = self._reload_asked = False
+
+    def run(self, on_ready: Callable[[str], None]) -> None:
+        """Until SIGTERM or SIGINT. `on_ready` gets the device's name, once."""
+        signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_reload_asked", True))
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: setattr(self, "_stopping", True))
+        try:
+            while not self._stopping:
+                self._fill_posts()
+                self._listen()
+                if not self._started and all(p.child in self._serving for p in self._frontends):
+                    assert self._crew is not None
+                    self._started = True
+                    on_ready(self._crew.roster().device)
+                if self._reload_asked and self._crew and not self._next:
+                    self._reload_asked = False
+                    self._reload(self._crew, read_shelf(self._settings.models, self._crew.shelf))
+            self._drain()
+        finally:
+            for child in self._children:
+                child.kill()
+            for child in self._children:
+                child.reap()
+
+    def _fill_posts(self) -> None:
+        for crew in self._crews():
+            crew.fill(self._start)
+        for post in self._frontends:
+            if post.due:
+                post.child = self._start(control.FrontendOrder(self._settings))
+
+    def _start(self, order: control.FrontendOrder | control.WorkerOrder) -> Child:
+        child = Child(order)
+        self._children.add(child)
+        self._selector.register(child.control, selectors.EVENT_READ, child)
+        log.info("started", extra={"child": child.role, "child_pid": child.pid})
+        return child
+
+    def _listen(self) -> None:
+        for key, _ in self._selector.select(_TICK_SECONDS):
+            try:
+                message, _ = key.data.control.receive()
+            except (EOFError, OSError):
+                self._bury(key.data)
+            else:
+                self._hear(key.data, message)
+        for child in self._children:
+            if child.silent_for() > self._settings.hang_timeout:
+                child.last_word = control.Failed(f"hung for {self._settings.hang_timeout:g} s")
+                child.kill()
+
+    def _hear(self, child: Child, message: object) -> None:
+        match message:
+            case control.Beat(readings):
+                child.heard = time.monotonic()
+                self._metrics.add(child, readings)
+            case control.Acquired(device):
+                self._acquired(child, device)
+            case control.Warm():
+                self._warm(child, message)
+            case control.Listening():
+                next(post for post in self._frontends if post.child is child).up = True
+                self._linked[child] = set()
+                child.tell(control.Suspects(self._quarantine.strikes))
+                self._introduce(child)
+            case control.Serving():
+                self._serving.add(child)
+            case control.Suspects(changes):
+                self._quarantine.learn(changes)
+                for frontend in self._linked.keys() - {child}:
+                    frontend.tell(message)
+            case control.Failed():
+                child.last_word = message
+
+    def _acquired(self, child: Child, device: Device) -> None:
+        for crew in self._crews():
+            if post := crew.post_of(child):
+                post.settle(device)
+                if self._crew is None:
+                    self._size_for(device, crew)
+
+    def _size_for(self, device: Device, crew: Crew) -> None:
+        if device.kind == "cpu":
+            workers, frontends = self._settings.workers or self._cores, self._cores // 8
+            crew.posts += [WorkerPost() for _ in range(workers - len(crew.posts))]
+        else:
+            frontends = min(self._cores // 2, _FRONTENDS_A_GPU * len(crew.posts))
+        frontends = self._settings.frontends or frontends
+        self._frontends += [Post() for _ in range(frontends - len(self._frontends))]
+
+    def _warm(self, child: Child, warm: control.Warm) -> None:
+        for crew in self._crews():
+            if post := crew.post_of(child):
+                post.up, crew.warm = True, warm
+                if crew is self._crew:
+                    self._publish()
+                elif crew.complete:
+                    self._hand_over(crew)
+
+    def _hand_over(self, crew: Crew) -> None:
+        old, self._crew, self._next = self._crew, crew, None
+        self._publish()
+        if old is not None:
+            _dismiss(old)
+            self._report_reload(crew.shelf)
+
+    def _publish(self) -> None:
+        assert self._crew is not None
+        self._metrics.set_levels(self, {("workers",): len(self._crew.serving)})
+        for frontend in self._linked:
+            self._introduce(frontend)
+
+    def _introduce(self, frontend: Child) -> None:
+        if self._crew is None:
+            return
+        new = {}
+        for worker in self._crew.serving:
+            if worker.id not in self._linked[frontend]:
+                new[worker.id], theirs = socket.socketpair()
+                worker.tell(control.Connect(), [theirs])
+        roster = self._crew.roster()
+        self._linked[frontend] = set(roster.workers)
+        frontend.tell(control.NewRoster(roster, tuple(new)), list(new.values()))
+
+    def _reload(self, crew: Crew, shelf: Shelf) -> None:
+        """Warm a new crew beside the old one, unless there is nothing new to load."""
+        if shelf.versions != crew.shelf.versions and shelf.entries:
+            self._next = crew.successor(shelf)
+            return
+        crew.shelf = shelf if shelf.entries else replace(crew.shelf, failures=shelf.failures)
+        self._publish()
+        self._report_reload(crew.shelf)
+
+    def _report_reload(self, shelf: Shelf) -> None:
+        for failure in shelf.failures:
+            log.error("not reloaded: %s", failure.message, extra={"model": failure.model})
+        log.info("reloaded; serving %s", ", ".join(shelf.names))
+        self._metrics.count("reloads", "failed" if shelf.failures else "ok")
+
+    def _bury(self, child: Child) -> None:
+        self._selector.unregister(child.control)
+        self._children.remove(child)
+        self._serving.discard(child)
+        self._linked.pop(child, None)
+        self._metrics.set_levels(child, {})
+        cause = child.reap()
+        posts = [*self._frontends, *(post for crew in self._crews() for post in crew.posts)]
+        post = next((post for post in posts if post.child is child), None)
+        if post is None or self._stopping:
+            return  # it was dismissed
+        if not self._started:
+            raise SetupError(cause if child.last_word else f"a {child.role} ended: {cause}")
+        log.error("died: %s", cause, extra={"child": child.role, "child_pid": child.pid})
+        if self._next and self._next.post_of(child):
+            self._abandon_reload(self._next, cause, child.last_word)
+            return
+        self._metrics.count("restarts", child.role)
+        post.vacate()
+        if child.role == "worker":
+            self._publish()
+
+    def _abandon_reload(self, failed: Crew, cause: str, last_word: control.Failed | None) -> None:
+        """Try again without the model at fault, if one is known; else keep what serves."""
+        assert self._crew is not None
+        self._next = None
+        _dismiss(failed)
+        old, model = self._crew.shelf, last_word.model if last_word else None
+        shelf = failed.shelf.reverted(model or "", cause, old)
+        if shelf.versions == failed.shelf.versions:
+            shelf = replace(old, failures=(*failed.shelf.failures, LoadFailure(model or "", cause)))
+        self._reload(self._crew, shelf)
+
+    def _drain(self) -> None:
+        log.info("stopping: finishing the requests already accepted")
+        for post in self._frontends:
+            if post.child:
+                post.child.tell(control.Retire())
+        give_up = time.monotonic() + self._settings.drain_timeout + 2
+        while self._linked and time.monotonic() < give_up:
+            self._listen()
+
+    def _crews(self) -> list[Crew]:
+        return [crew for crew in (self._crew, self._next) if crew]
+
+
+def _dismiss(crew: Crew) -> None:
+    for post in crew.posts:
+        if post.child and post.up:
+            post.child.tell(control.Retire())
+        elif post.child:
+            post.child.kill()
