@@ -139,7 +139,7 @@ def error_of_call(failure: Any, address: str) -> DetectError:
     status, text = failure.code(), failure.details() or failure.code().name
     code = _STATUS_CODES.get(status, ErrorCode.INTERNAL)
     if is_lost_connection(failure):
-        cause = re.sub(r"^.*last error: (UNKNOWN|UNAVAILABLE): ", "", text)
+        cause = re.sub(r"^.*last error: [A-Z_]+: (ipv\S+: )?", "", text)
         text = (
             f"cannot reach a server at {address}: {cause}. "
             "Check that one runs there, and that both sides agree on TLS"

@@ -20,7 +20,7 @@ def check_bundle(bundle: Bundle) -> None:
         model = onnx.load_model_from_string(bundle.network)
     except DecodeError as error:
         raise SetupError("the network is not an ONNX file, or is cut short") from error
-    _check_self_contained(model)
+    check_self_contained(model)
     expected = {
         INPUT: ["N", 3, spec.height, spec.width],
         BOXES: ["N", len(anchors), 4],
@@ -34,7 +34,7 @@ def check_bundle(bundle: Bundle) -> None:
         )
 
 
-def _check_self_contained(model: onnx.ModelProto) -> None:
+def check_self_contained(model: onnx.ModelProto) -> None:
     """External tensors name other files, and vendors' operators can load native code."""
     for part in _parts(model):
         if isinstance(part, onnx.TensorProto) and (part.external_data or part.data_location):

@@ -1,26 +1,27 @@
 // Decoded pictures to the network's input by bilinear or nearest-neighbour sampling, straight from
-// the decoder's planes. All arithmetic is in the upright frame and only the addresses are turned,
-// so every orientation gives the same bits.
+// the decoder's planes. Pixels are blended in the upright frame and only their addresses are
+// turned, so every orientation gives the same bits.
 #include "picture.cuh"
 #include "operators/output.cuh"
 
-// The two stored coordinates that a target row or column blends. `low` is -1 outside the target.
-struct Taps {
-  int low, high;
+// The two stored coordinates that a target row or column blends.
+struct __align__(16) Taps {
+  unsigned low, high;
   float share;  // of `high`
+  int inside;   // the target rectangle
 };
 
 // Along an upright axis on which the view covers `extent` stored pixels from `origin`.
 __device__ __forceinline__ Taps taps_of(int target, int count, int origin, int extent, bool flip,
                                         Sampling sampling) {
-  if (target < 0 || target >= count) return {-1, -1, 0.f};
+  if (target < 0 || target >= count) return {0, 0, 0.f, false};
   // Whole numbers of 1/(2·count) pixel: a float has too few digits for a very wide picture.
   long long position = (2LL * target + sampling.half_pixel) * extent;
   if (!sampling.nearest) position = max(position - sampling.half_pixel * count, 0LL);
   const int pixel = 2 * count, low = (unsigned long long)position / (unsigned)pixel;
-  const int high = min(low + 1, extent - 1);
-  const float share = sampling.nearest ? 0.f : (float)(int)(position - (long long)low * pixel) / pixel;
-  return {origin + (flip ? extent - 1 - low : low), origin + (flip ? extent - 1 - high : high), share};
+  const int high = min(low + 1, extent - 1), beyond = position - (long long)low * pixel;
+  const auto stored = [&](int at) -> unsigned { return origin + (flip ? extent - 1 - at : at); };
+  return {stored(low), stored(high), sampling.nearest ? 0.f : (float)beyond / pixel, true};
 }
 
 __device__ __forceinline__ float blend(float low, float high, float share) {
@@ -38,48 +39,56 @@ __device__ __forceinline__ Picture as_jpeg(Picture picture) {
   return picture;
 }
 
-__device__ __forceinline__ void sample(const Picture& picture, bool transpose, Taps row, Taps column,
+__device__ __forceinline__ void sample(const Picture& picture, bool transpose, Taps xs, Taps ys,
                                        float (&levels)[3]) {
-  const Taps xs = transpose ? row : column, ys = transpose ? column : row;
   const uchar3 near = pixel_at(picture, xs.low, ys.low), far = pixel_at(picture, xs.high, ys.high);
   const uchar3 beside = pixel_at(picture, xs.high, ys.low);
   const uchar3 below = pixel_at(picture, xs.low, ys.high);
   const uchar3 right = transpose ? below : beside, under = transpose ? beside : below;
-  const float u = column.share, v = row.share;
+  const float u = transpose ? ys.share : xs.share, v = transpose ? xs.share : ys.share;
   levels[0] = blend(blend(near.x, right.x, u), blend(under.x, far.x, u), v);
   levels[1] = blend(blend(near.y, right.y, u), blend(under.y, far.y, u), v);
   levels[2] = blend(blend(near.z, right.z, u), blend(under.z, far.z, u), v);
 }
 
-// A block owns a tile of 32 × TILE_ROWS pixels of one view's input. A thread owns one column of it,
-// in every WARPS-th row.
+// A block owns a tile of 32 × TILE_ROWS pixels of one view's input, and a thread every WARPS-th
+// pixel of a column. Columns and rows are those of the stored picture, so that a warp always reads
+// along its rows and a thread's horizontal arithmetic is done once.
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    sample_inputs(const Picture* __restrict__ pictures, const View* __restrict__ views, char* inputs,
-                  Sampling sampling, Output output) {
+    sample_inputs(const Picture* __restrict__ pictures, const View* __restrict__ views,
+                  char* inputs, Sampling sampling, Output output) {
   __shared__ Taps taps[32 + TILE_ROWS];
   const View view = views[blockIdx.z];
+  const bool transpose = view.transpose;
+  const int columns = transpose ? sampling.height : sampling.width;
+  const int rows = transpose ? sampling.width : sampling.height;
   const int left = blockIdx.x * 32, top = blockIdx.y * TILE_ROWS;
+  if (left >= columns || top >= rows) return;
+
   const int thread = threadIdx.y * 32 + threadIdx.x;
   if (thread < 32 + TILE_ROWS) {
-    const bool across = thread < 32, stored_x = across != (view.transpose != 0);
-    taps[thread] = taps_of(across ? left + thread - view.target_x : top + thread - 32 - view.target_y,
-                           across ? view.target_width : view.target_height,
+    const bool stored_x = thread < 32, upright_x = stored_x != transpose;
+    const int at = stored_x ? left + thread : top + thread - 32;
+    taps[thread] = taps_of(at - (upright_x ? view.target_x : view.target_y),
+                           upright_x ? view.target_width : view.target_height,
                            stored_x ? view.x : view.y, stored_x ? view.width : view.height,
-                           across ? view.flip_x : view.flip_y, sampling);
+                           upright_x ? view.flip_x : view.flip_y, sampling);
   }
   const Picture picture = pictures[view.picture];
   __syncthreads();
 
-  const int x = left + threadIdx.x;
-  if (x >= sampling.width) return;
-  const Taps column = taps[threadIdx.x];
+  const int column = left + threadIdx.x;
+  if (column >= columns) return;
+  const Taps xs = taps[threadIdx.x];
   char* input = inputs + blockIdx.z * sampling.input_stride;
   const auto write_column = [&](const Picture& known) {
 #pragma unroll 1
-    for (int y = top + threadIdx.y; y < min(top + TILE_ROWS, sampling.height); y += WARPS) {
-      const Taps row = taps[32 + y - top];
-      float levels[3] = {};
-      if ((row.low | column.low) >= 0) sample(known, view.transpose, row, column, levels);
+    for (int row = top + threadIdx.y; row < min(top + TILE_ROWS, rows); row += WARPS) {
+      const Taps ys = taps[32 + row - top];
+      float levels[3];
+      sample(known, transpose, xs, ys, levels);
+      if (!xs.inside || !ys.inside) levels[0] = levels[1] = levels[2] = 0;
+      const int x = transpose ? row : column, y = transpose ? column : row;
       store_pixel(output, input + y * sampling.row_stride, x, levels);
     }
   };

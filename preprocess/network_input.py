@@ -51,7 +51,8 @@ def write_inputs(
         return
     sampling, output = _describe(spec, out.strides, out.itemsize, out.data.ptr % 8)
     if reads_planes(spec):
-        grid = (-(-spec.width // 32), -(-spec.height // _TILE_ROWS), len(views))
+        side = max(spec.width, spec.height)  # since a view may be transposed
+        grid = (-(-side // 32), -(-side // _TILE_ROWS), len(views))
         descriptors = workspace.upload(pictures, stream), workspace.upload(views, stream)
         arguments = (*descriptors, out.data.ptr, sampling, output)
         _PROGRAM.launch("sample_inputs", grid, (32, _WARPS), *arguments, stream=stream)

@@ -1,7 +1,7 @@
 """Finds the photos in what a user names on the command line."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ssdserve.errors import SetupError
@@ -12,12 +12,12 @@ _SUFFIXES = (
 )
 
 
-def find_photos(names: Iterable[str], skip: Path | None = None) -> list[str]:
+def find_photos(names: Sequence[str], skip: Path | None = None) -> list[str]:
     """Files as given, missing ones too, and the photos below folders other than `skip`.
 
     Plain strings, which take a fraction of the memory of as many Paths.
     """
-    names, photos = list(names), []
+    photos: list[str] = []
     skipped = skip and skip.resolve()
     for name in names:
         photos += _below(name, skipped) if Path(name).is_dir() else [name]

@@ -11,7 +11,8 @@ from ssdserve.errors import SetupError
 from ssdserve.models.bundle import Bundle
 from ssdserve.models.bundle_check import check_bundle
 from ssdserve.models.importers import graph
-from ssdserve.models.importers.labels import LabelFile, fit_labels, label_rows, read_labels
+from ssdserve.models.importers.label_file import LabelFile, label_rows, read_labels
+from ssdserve.models.importers.labels import fit_labels
 from ssdserve.models.importers.network import finish_network
 from ssdserve.models.importers.precision import FP16_LIMIT, harsh_inputs, largest_value
 from ssdserve.models.importers.recognise import read_source
@@ -45,22 +46,23 @@ def convert(path: Path, settings: ImportSettings) -> Conversion:
         raise ask_for(ASK_LABELS)
     network = finish_network(source.network, settings.bgr)
     columns = graph.shape_of(network.graph.output[1])[2]
+    classes = fit_labels(labels, columns, source.background)
+    if source.head.activation == "softmax" and all(classes):
+        classes = fit_labels(labels, columns, background=True)  # a softmax always has one
     resize = _with(source.input.resize, fit=settings.fit)
     manifest = Manifest(
         format_version=FORMAT_VERSION,
         name=settings.name or path.stem,
         input=_with(source.input, resize=resize),
         head=source.head,
-        classes=fit_labels(labels, columns, source.background),
+        classes=classes,
         defaults=_defaults(source, settings),
     )
     manifest = decode_manifest(msgspec.json.encode(manifest))  # only decoding checks the ranges
 
     notes, precision = source.notes, settings.precision
-    if (
-        not precision
-        and (peak := largest_value(network, harsh_inputs(manifest.input))) > FP16_LIMIT
-    ):
+    peak = 0 if precision else largest_value(network, harsh_inputs(manifest.input))
+    if peak > FP16_LIMIT:
         notes += (f"Its values reach {peak:.3g}, too much for fp16, so it will run in fp32.",)
         precision = "fp32"
     anchors = np.ascontiguousarray(source.anchors, np.float32)

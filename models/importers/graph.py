@@ -12,6 +12,7 @@ import onnxruntime
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ssdserve.errors import SetupError
+from ssdserve.models.bundle import INPUT
 
 OPSET = 17
 IR_VERSION = 8
@@ -121,16 +122,24 @@ def cut(
     )
 
 
-def rename(model: onnx.ModelProto, names: Mapping[str, str]) -> None:
-    """Renames tensors of a graph without subgraphs, moving aside any that hold the new names."""
-    names = {new: f"{new}/source" for new in names.values()} | dict(names)
-    graph = model.graph
-    for node in graph.node:
+def with_ends(
+    model: onnx.ModelProto, entry: str, shape: Shape, outputs: Mapping[str, str]
+) -> onnx.ModelProto:
+    """The part after `entry`, an image in either layout, under a bundle's tensor names."""
+    if shape[1] != 3:
+        planar = f"{entry}/planar"
+        Builder(model).add("Transpose", planar, output=entry, perm=[0, 2, 3, 1])
+        entry, shape = planar, (shape[0], shape[3], shape[1], shape[2])
+    model = cut(model, [floats(entry, shape)], outputs)
+    names = {entry: INPUT, **outputs}
+    names = {new: f"{new}/source" for new in names.values()} | names
+    for node in all_nodes(model.graph):
         node.input[:] = [names.get(name, name) for name in node.input]
         node.output[:] = [names.get(name, name) for name in node.output]
-    for values in (graph.input, graph.output, graph.initializer, graph.value_info):
+    for values in (model.graph.input, model.graph.output, model.graph.initializer):
         for value in values:
             value.name = names.get(value.name, value.name)
+    return model
 
 
 class Session:

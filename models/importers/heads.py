@@ -1,8 +1,4 @@
-"""Finds a network's heads by their structure, and gives them one layout.
-
-An SSD's head is a set of last convolutions whose values are only moved about (transposed,
-reshaped, joined) until they form one table with a row an anchor.
-"""
+"""Gives a network's heads one layout, whatever the exporter made of them."""
 
 from math import prod
 
@@ -11,27 +7,7 @@ import onnx
 
 from ssdserve.models.importers import graph
 from ssdserve.models.importers.graph import Builder, Session, attribute, floats
-
-_MOVES = {"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Concat", "Slice"}
-
-
-def moved_from(node: onnx.NodeProto) -> list[str]:
-    """The tensors whose values a node only rearranges; none if it computes."""
-    if node.op_type not in _MOVES:
-        return []
-    return list(node.input if node.op_type == "Concat" else node.input[:1])
-
-
-def feature_maps(model: onnx.ModelProto, tensor: str) -> list[str]:
-    """The computed tensors that `tensor` is a rearrangement of."""
-    makers = graph.producers(model.graph)
-
-    def origins(name: str) -> list[str]:
-        sources = moved_from(makers[name]) if name in makers else []
-        return [origin for source in sources for origin in origins(source)] or [name]
-
-    return list(dict.fromkeys(origins(tensor)))
-
+from ssdserve.models.importers.structure import origins
 
 def straighten_head(model: onnx.ModelProto, head: str, shapes: dict[str, graph.Shape]) -> None:
     """Rewrites a head as Transpose, Reshape and Concat, if its rows run layer, row, column, shape.
@@ -39,7 +15,7 @@ def straighten_head(model: onnx.ModelProto, head: str, shapes: dict[str, graph.S
     Where each value goes is learnt by sending numbered values through. A head in any other
     order is left as it is, which is as right and only slower.
     """
-    maps = feature_maps(model, head)
+    maps = origins(graph.producers(model.graph), head)
     if any(len(shapes.get(name, ())) != 4 for name in maps):
         return
     starts = np.cumsum([0, *(prod(shapes[name]) for name in maps)])

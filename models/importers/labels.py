@@ -1,43 +1,64 @@
-"""Label files as people have them, and how their rows meet a model's score columns."""
+"""How the rows of a label file meet a model's score columns."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator
 
 from ssdserve.errors import SetupError
+from ssdserve.models.importers.label_file import LabelFile
 from ssdserve.models.manifest import ClassLabel
 
-_BACKGROUNDS = {"background", "bg", "none of the above", "unlabeled", "unlabelled"}
-_PLACEHOLDERS = {"", "n/a", "-"}
-_NUMBERED = re.compile(r"(\d+)(?:\.0)?(?:\s*[:,;=]\s*|[.)]?\s+)(\S.*)")
-
-
-@dataclass(frozen=True)
-class LabelFile:
-    origin: str  # for messages
-    names: dict[int, str]  # by id, or by row from 0
-    numbered: bool
-
-
-def label_rows(names: Iterable[str], origin: str = "the labels") -> LabelFile:
-    return LabelFile(origin, dict(enumerate(names)), numbered=False)
-
-
-def read_labels(path: Path) -> LabelFile:
-    try:
-        return parse_labels(path.read_bytes(), str(path))
-    except OSError as error:
-        raise SetupError(f"cannot read the labels {path}: {error.strerror}") from error
-
-
-def parse_labels(data: bytes, origin: str) -> LabelFile:
-    return label_rows(
-        [line.strip() for line in data.decode("utf-8-sig").strip().splitlines()], origin
-    )
+_NO_CLASS = re.compile(r"_*(background|bg|none_of_the_above|unlabell?ed|unused)_*|n/a|\?*|-+")
 
 
 def fit_labels(
     labels: LabelFile, columns: int, background: bool | None
 ) -> tuple[ClassLabel | None, ...]:
-    return tuple(None if n == "???" else ClassLabel(i, n) for i, n in labels.names.items())
+    """One entry a column. `background` is whether column 0 is one, or None if that is unknown."""
+    for rows in _readings(labels, columns):
+        if placed := _placed(rows, columns, background):
+            return tuple(
+                ClassLabel(column, name) if _is_class(name) else None
+                for column, name in enumerate(placed)
+            )
+    raise SetupError(_misfit(labels, columns, background))
+
+
+def _is_class(name: str) -> bool:
+    return not _NO_CLASS.fullmatch(name.lower())
+
+
+def _readings(labels: LabelFile, columns: int) -> Iterator[list[str]]:
+    """Gaps in the ids, and empty lines, may or may not stand for columns; the count decides."""
+    yield [name for name in labels.names.values() if name]
+    if (last := max(labels.names, default=0)) <= columns:
+        yield [labels.names.get(number, "") for number in range(last + 1)]
+
+
+def _placed(rows: list[str], columns: int, background: bool | None) -> list[str] | None:
+    if not any(map(_is_class, rows)):
+        return None
+    has_background_row = not _is_class(rows[0])
+    if len(rows) == columns and background in (None, has_background_row):
+        return rows
+    if len(rows) == columns - 1 and not has_background_row and background is not False:
+        return ["", *rows]
+    if len(rows) == columns + 1 and has_background_row and background is not True:
+        return rows[1:]
+    return None
+
+
+def _misfit(labels: LabelFile, columns: int, background: bool | None) -> str:
+    rows = [name for name in labels.names.values() if name]
+    count = len(rows) - bool(rows and not _is_class(rows[0]))
+    model = {
+        True: f"{columns - 1} classes and a background",
+        False: f"{columns} classes",
+        None: f"{columns} score columns, one of which may be a background",
+    }[background]
+    message = f"the label count does not fit: {labels.origin} has {count} classes"
+    if labels.numbered:
+        message += f" with ids up to {max(labels.names)}"
+    message += f", but the model has {model}."
+    if background and count == columns:
+        message += f" If {rows[0]!r} is the background, call it `background` or leave it out."
+    return f"{message} Write ??? for a column that is not used."

@@ -9,6 +9,7 @@ from ssdserve.models.bundle import BOXES, INPUT, SCORES
 from ssdserve.models.importers import graph
 from ssdserve.models.importers.graph import Builder, Session, attribute, floats
 from ssdserve.models.importers.heads import straighten_head
+from ssdserve.models.importers.structure import origins
 
 
 def finish_network(source: onnx.ModelProto, bgr: bool) -> onnx.ModelProto:
@@ -18,8 +19,10 @@ def finish_network(source: onnx.ModelProto, bgr: bool) -> onnx.ModelProto:
     run_source = Session(source)
     expected = [np.concatenate(each) for each in zip(*map(run_source, pair), strict=True)]
 
-    model = graph.fold(_upgraded(source))
-    shapes = {name: value.shape for name, value in graph.trace(model, pair[0]).items()}
+    model = _upgraded(graph.fold(source))
+    _drop_idle_reshapes(model, _shapes(model, pair[0]))
+    model = graph.fold(model)
+    shapes = _shapes(model, pair[0])
     _spell_out_convolutions(model, shapes)
     _free_batch_axis(model, shapes)
     for head in (BOXES, SCORES):
@@ -41,7 +44,6 @@ def same_padding(size: int, kernel: int, stride: int, dilation: int = 1) -> tupl
 
 
 def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
-    model = graph.fold(model)  # first, so that the converter meets only the operators that stay
     version = max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
     del model.opset_import[:]
     model.opset_import.append(helper.make_opsetid("", version))
@@ -53,6 +55,20 @@ def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
         return version_converter.convert_version(model, graph.OPSET)
     except (RuntimeError, version_converter.ConvertError) as error:
         raise SetupError(f"cannot convert the model from opset {version}: {error}") from error
+
+
+def _shapes(model: onnx.ModelProto, image: np.ndarray) -> dict[str, graph.Shape]:
+    return {name: value.shape for name, value in graph.trace(model, image).items()}
+
+
+def _drop_idle_reshapes(model: onnx.ModelProto, shapes: dict[str, graph.Shape]) -> None:
+    """Converters leave them around 1×1 feature maps, where they keep batch norms from folding."""
+    makers = graph.producers(model.graph)
+    for node in model.graph.node:
+        if node.op_type == "Reshape":
+            (origin,) = origins(makers, node.input[0], {"Reshape", "Identity"})
+            if shapes.get(origin) == shapes[node.output[0]]:
+                node.CopyFrom(helper.make_node("Identity", [origin], node.output))
 
 
 def _spell_out_convolutions(model: onnx.ModelProto, shapes: dict[str, graph.Shape]) -> None:

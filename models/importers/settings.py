@@ -34,6 +34,13 @@ class ImportSettings:
     nms_topk: int | None = None
     precision: Literal["fp16", "fp32"] | None = None
 
+    def refuse(self, reason: str, *fields: str) -> None:
+        """A setting that would have no effect is an error."""
+        for field in fields:
+            if getattr(self, field) is not None:
+                flag = "--" + field.replace("_", "-")
+                raise SetupError(f"{flag} does not apply to this model: {reason}")
+
 
 def ask_for(*questions: str) -> SetupError:
     """Each question names a flag. They are asked together, so that one more try is enough."""
@@ -44,4 +51,4 @@ ASK_NORMALISATION = (
     "--mean and --std: the input's normalisation, (pixel - mean) / std, in pixel levels. "
     "For example --mean 127 --std 128, or --mean 123.675,116.28,103.53 --std 58.395,57.12,57.375"
 )
-ASK_LABELS = "--labels FILE: the names of its classes"
+ASK_LABELS = "--labels FILE: the names of its classes (or --labels coco)"

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from ssdserve.errors import SetupError
-from ssdserve.models.importers.labels import LabelFile
+from ssdserve.models.importers.label_file import LabelFile
 from ssdserve.specs import Defaults, HeadSpec, InputSpec
 
 

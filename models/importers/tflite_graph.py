@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import tflite
@@ -178,7 +179,7 @@ class Translation:
         self._keep(operator, name, planar=True)
 
 
-def _window(operator: Operator, kernel: list[int], dilations: list[int]) -> dict[str, list[int]]:
+def _window(operator: Operator, kernel: list[int], dilations: list[int]) -> dict[str, Any]:
     strides, pads = [operator.options.StrideH(), operator.options.StrideW()], [0] * 4
     if operator.options.Padding() == tflite.Padding.SAME:
         sizes = operator.inputs[0].shape[1:3]

@@ -8,7 +8,9 @@ import numpy as np
 from ssdserve.errors import SetupError
 from ssdserve.models.bundle import BOXES, SCORES
 from ssdserve.models.importers import graph
-from ssdserve.models.importers.labels import label_rows, parse_labels
+from ssdserve.models.importers.anchors import SWAP_AXES
+from ssdserve.models.importers.structure import ACTIVATIONS
+from ssdserve.models.importers.label_file import label_rows, parse_labels
 from ssdserve.models.importers.settings import ASK_NORMALISATION, ImportSettings, ask_for
 from ssdserve.models.importers.source import (
     Found,
@@ -82,7 +84,7 @@ def _with_post_process(
     return Source(
         kind="TFLite SSD" + (", quantised" if quantised else ""),
         network=translation.model,
-        anchors=translation.constant(anchors)[:, [1, 0, 3, 2]],
+        anchors=translation.constant(anchors)[:, SWAP_AXES],
         input=spec,
         head=head,
         defaults=built_in,
@@ -136,7 +138,7 @@ def _end_at_heads(translation: Translation, boxes: Tensor, scores: Tensor) -> An
     makers, name = graph.producers(model.graph), str(translation.plain(scores))
     while makers[name].op_type == "Identity":
         name = makers[name].input[0]
-    activation = {"Sigmoid": "sigmoid", "Softmax": "softmax"}.get(makers[name].op_type, "none")
+    activation = ACTIVATIONS.get(makers[name].op_type, "none")
     add("Identity", name if activation == "none" else makers[name].input[0], output=SCORES)
     model.graph.output.extend([graph.floats(BOXES), graph.floats(SCORES)])
     return activation
@@ -175,7 +177,7 @@ def _start_with_post_process(data: bytes, file: TfliteFile, offset: int, each: i
         boxes, classes, scores, count = invoke(image, list(map(origins.index, last.outputs)))
         best = slice(0, round(count.item()) * each, each)
         columns = classes[0, best].round().astype(int) + offset
-        return Found(boxes[0, best][:, [1, 0, 3, 2]], scores[0, best], columns)
+        return Found(boxes[0, best][:, SWAP_AXES], scores[0, best], columns)
 
     return run
 
@@ -185,7 +187,7 @@ def _interpreter(data: bytes, image: Tensor) -> Any:
 
     interpreter = Interpreter(model_content=data)
     interpreter.allocate_tensors()
-    outputs = interpreter.get_output_details()
+    entry, outputs = interpreter.get_input_details()[0]["index"], interpreter.get_output_details()
 
     def read(index: int) -> np.ndarray:
         value = interpreter.get_tensor(outputs[index]["index"])
@@ -198,7 +200,7 @@ def _interpreter(data: bytes, image: Tensor) -> Any:
             levels = np.iinfo(image.dtype)
             value = np.clip(np.rint(value / image.scale + image.zero), levels.min, levels.max)
         interpreter.set_tensor(
-            interpreter.get_input_details()[0]["index"], value.astype(image.dtype)
+            entry, value.astype(image.dtype)
         )
         interpreter.invoke()
         return list(map(read, order or range(len(outputs))))

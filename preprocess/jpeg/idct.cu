@@ -24,7 +24,7 @@ __device__ __forceinline__ void transform(int* values, unsigned bias) {
   const unsigned sum = 8192 * (x[0] + x[4]) + bias, difference = 8192 * (x[0] - x[4]) + bias;
   const unsigned even[4] = {sum + outer, difference + inner, difference - inner, sum - outer};
   const unsigned all = 9633 * (x[1] + x[3] + x[5] + x[7]);
-  const unsigned a = -7373 * (x[1] + x[7]), b = -20995 * (x[3] + x[5]);
+  const unsigned a = -7373u * (x[1] + x[7]), b = -20995u * (x[3] + x[5]);
   const unsigned c = all - 16069 * (x[3] + x[7]), d = all - 3196 * (x[1] + x[5]);
   const unsigned odd[4] = {12299 * x[1] + a + d, 25172 * x[3] + b + c, 16819 * x[5] + b + d,
                            2446 * x[7] + a + c};

@@ -30,7 +30,8 @@ struct Locator {
     sound &= symbol.packed != Symbol::invalid(false).packed;
   }
   __device__ void block_ends(int position) {
-    if (++block == last_block) sound &= (unsigned)(interval_end - position) < 8;
+    // Some cameras pad with a whole byte where none is needed.
+    if (++block == last_block) sound &= (unsigned)(interval_end - position) <= 8;
     if (++place == mcu_blocks) place = 0, ++mcu;
   }
   __device__ void interval_ends() {

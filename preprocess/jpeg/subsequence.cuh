@@ -83,7 +83,7 @@ struct ScanReader {
     const int start = index * subsequence_bits - origin, end = start + subsequence_bits;
     int position = start + (entry & 255), zigzag = entry >> 8 & 255, place = entry >> 16;
     int blocks = 0;
-    for (int interval = interval_at(start + origin);;) {
+    for (int interval = interval_at(start + origin), previous_end = -1;;) {
       const int interval_end = (intervals > 1 ? interval_ends[interval] : bits) - origin;
       const int stop = min(end, interval_end);
       observer.interval_starts(interval, interval_end);
@@ -112,9 +112,9 @@ struct ScanReader {
       }
       observer.interval_ends();
       // An interval with no data is an error, and a file may hold millions.
-      const bool is_empty = interval_end == position && position > start + 31;
+      const bool is_empty = interval_end == previous_end;
       if (++interval == intervals || interval_end == end || is_empty) return {entry, 0, blocks};
-      position = interval_end, zigzag = place = 0;
+      position = previous_end = interval_end, zigzag = place = 0;
     }
   }
 };

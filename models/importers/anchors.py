@@ -1,0 +1,114 @@
+"""Anchors from a user's file: a table of them, or a prior-box specification."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+
+from ssdserve.errors import SetupError
+from ssdserve.specs import Positive, Side, Spec
+
+SWAP_AXES = [1, 0, 3, 2]
+
+
+class Layer(Spec, frozen=True):
+    """One feature map. Lengths are in input pixels; either of grid and step implies the other."""
+
+    min_sizes: Annotated[tuple[Positive, ...], Meta(min_length=1)]
+    max_sizes: tuple[Positive, ...] = ()
+    aspect_ratios: tuple[Positive, ...] = ()
+    grid: Side | tuple[Side, Side] | None = None  # columns, rows
+    step: Annotated[float, Meta(ge=1)] | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.grid or self.step):
+            raise ValueError("a layer needs `grid` or `step`")
+        if self.max_sizes and len(self.max_sizes) != len(self.min_sizes):
+            raise ValueError("`max_sizes` needs one entry for each of `min_sizes`")
+
+
+class PriorBoxes(Spec, frozen=True):
+    layers: Annotated[tuple[Layer, ...], Meta(min_length=1)]
+    offset: float = 0.5
+    clip: bool = False  # centres and sizes, to 0 to 1
+
+
+def read_anchors(path: Path, width: int, height: int) -> tuple[np.ndarray, str]:
+    """[anchors, 4] as cx, cy, w, h in 0 to 1, and in words how the file was read."""
+    try:
+        data = path.read_bytes()
+        if data.startswith(np.lib.format.MAGIC_PREFIX):
+            return _from_table(np.lib.format.open_memmap(path, mode="r"), width, height)
+        text = data.decode(json.detect_encoding(data)).strip()
+        if text.startswith("{"):
+            priors = msgspec.json.decode(text, type=PriorBoxes)
+            return _generate(priors, width, height), "a prior-box specification"
+        rows = json.loads(text) if text.startswith("[") else _rows(text)
+        return _from_table(rows, width, height)
+    except (OSError, ValueError, TypeError, msgspec.DecodeError) as error:
+        raise SetupError(f"cannot read the anchors {path}: {error}") from error
+
+
+def centre_form(corners: np.ndarray) -> np.ndarray:
+    low, high = corners[:, :2], corners[:, 2:]
+    return np.concatenate([(low + high) / 2, high - low], axis=1)
+
+
+def has_y_first(anchors: np.ndarray) -> bool:
+    """Anchors run along a row before they go down, so x is the coordinate that changes most."""
+    moves = np.abs(np.diff(anchors[:, :2], axis=0)) > 1e-4
+    return bool(moves[:, 1].sum() > moves[:, 0].sum())
+
+
+def in_pixels(anchors: np.ndarray) -> bool:
+    return bool(anchors[:, :2].max() > 2)
+
+
+def _rows(text: str) -> list[list[str]]:
+    rows = [re.findall(r"[^\s,;\"]+", line) for line in text.splitlines()]
+    rows = [row for row in rows if row]
+    return rows[1:] if rows and re.match(r"[^\d.+-]", rows[0][0]) else rows
+
+
+def _from_table(rows: np.ndarray | list, width: int, height: int) -> tuple[np.ndarray, str]:
+    table = np.array(rows, np.float64)
+    if table.ndim < 2 or table.shape[-1] != 4 or not table.size or not np.isfinite(table).all():
+        raise ValueError("expected four numbers a row, with a point for decimals")
+    table, names = table.reshape(-1, 4), np.array(["cx", "cy", "w", "h"])
+    # As sizes, the last two would exceed the centre for every anchor only if all were one size.
+    if (table[:, 2:] > table[:, :2]).all() and np.ptp(table[:, 2:]) > 0:
+        table, names = centre_form(table), np.array(["x1", "y1", "x2", "y2"])
+    if has_y_first(table):
+        table, names = table[:, SWAP_AXES], names[SWAP_AXES]
+    if in_pixels(table):
+        return table / [width, height, width, height], f"rows of {', '.join(names)} in pixels"
+    return table, f"rows of {', '.join(names)} in 0 to 1"
+
+
+def _generate(priors: PriorBoxes, width: int, height: int) -> np.ndarray:
+    size, layers = np.array([width, height]), []
+    for layer in priors.layers:
+        grid = np.broadcast_to(layer.grid or np.ceil(size / (layer.step or 1)), 2).astype(int)
+        cells = np.stack(np.meshgrid(*map(np.arange, grid)), axis=-1).reshape(-1, 1, 2)
+        centres = (cells + priors.offset) * (layer.step or size / grid)
+        parts = np.broadcast_arrays(centres, np.array(list(_shapes(layer))))
+        layers.append(np.concatenate(parts, axis=-1).reshape(-1, 4))
+    anchors = np.concatenate(layers) / np.tile(size, 2)
+    return anchors.clip(0, 1) if priors.clip else anchors
+
+
+def _shapes(layer: Layer) -> Iterator[tuple[float, float]]:
+    for index, side in enumerate(layer.min_sizes):
+        yield side, side
+        if layer.max_sizes:
+            larger = math.sqrt(side * layer.max_sizes[index])
+            yield larger, larger
+        for stretch in map(math.sqrt, layer.aspect_ratios):
+            yield side * stretch, side / stretch
+            yield side / stretch, side * stretch

@@ -1,0 +1,92 @@
+"""What is made of callers' images, and what they can make of results."""
+
+import io
+import json
+
+import numpy as np
+import PIL.Image
+import pytest
+
+from ssdserve import Box, DetectError, Detection, ErrorCode, RawPixels, Result
+from ssdserve.sources import each_source, to_image
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
+
+
+def sent(source):
+    return to_image(source, 0).content
+
+
+def test_arrays_travel_as_their_pixels():
+    assert sent(PIXELS) == RawPixels(PIXELS.tobytes(), 6, 4, "rgb")
+    assert sent(PIXELS[::2, :, ::-1]) == RawPixels(PIXELS[::2, :, ::-1].copy().tobytes(), 6, 2)
+    assert sent(np.dstack([PIXELS, PIXELS[..., 0]])) == sent(PIXELS)
+    assert sent(PIXELS[..., 0]) == sent(PIXELS[..., :1])
+    assert sent(PIXELS[..., 0]).format == "grey"
+    assert sent(RawPixels(PIXELS[:, ::2], np.int64(3), 4, "bgr")).data == PIXELS[:, ::2].tobytes()
+    assert sent(np.frombuffer(b"a file", np.uint8)) == b"a file"
+
+
+def test_an_array_is_one_image_unless_it_is_a_stack():
+    assert len(list(each_source(PIXELS))) == 1
+    assert [sent(image) for image in each_source(np.stack([PIXELS] * 2))] == [sent(PIXELS)] * 2
+    assert list(each_source(np.array(["a.jpg", "b.jpg"]))) == ["a.jpg", "b.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (PIXELS / 255, "float64"),
+        (PIXELS.transpose(2, 0, 1), "(3, 4, 6)"),
+        (PIXELS[:0], "6 × 0"),
+        (RawPixels(b"", 1, 1, "yuyv"), "nv12"),
+        (RawPixels(b"", 1.5, 1), "whole width"),
+        ("nul\0.jpg", "null byte"),
+        (7, "int is not an image"),
+    ],
+)
+def test_what_is_no_image_says_why(source, cause):
+    assert cause in to_image(source, 0).error.message
+
+
+def test_pillow_images_are_sent_upright_and_left_alone():
+    file, exif = io.BytesIO(), PIL.Image.Exif()
+    exif[0x0112] = 6
+    PIL.Image.fromarray(PIXELS).save(file, "PNG", exif=exif)
+    picture = PIL.Image.open(file)
+    assert sent(picture) == sent(np.rot90(PIXELS, -1))
+    assert picture.size == (6, 4)
+
+
+def test_pillow_modes():
+    picture, grey = PIL.Image.fromarray(PIXELS), PIXELS[..., 0]
+    assert sent(picture.convert("RGBA")) == sent(PIXELS)
+    assert sent(picture.quantize()) == sent(np.asarray(picture.quantize().convert("RGB")))
+    assert sent(PIL.Image.fromarray(grey.astype(np.uint16) * 257)) == sent(grey)
+
+
+def test_a_pillow_image_of_a_cut_file_fails_alone():
+    file = io.BytesIO()
+    PIL.Image.fromarray(PIXELS).save(file, "BMP")
+    assert (
+        "truncated" in to_image(PIL.Image.open(io.BytesIO(file.getvalue()[:-9])), 0).error.message
+    )
+
+
+def test_results_as_arrays_and_coco():
+    found = (Detection("cat", 16, 0.75, Box(1, 2, 4, 8)), Detection("ufo", 3, 0.5, Box(0, 0, 1, 1)))
+    result = Result("a", 9, 9, found)
+    assert result.boxes.tolist() == [[1, 2, 4, 8], [0, 0, 1, 1]]
+    assert (result.scores.tolist(), result.class_ids.tolist()) == ([0.75, 0.5], [16, 3])
+    assert result.labels == ["cat", "ufo"]
+    assert json.loads(json.dumps(result.to_coco(5, {"cat": 17}))) == [
+        {"image_id": 5, "category_id": 17, "bbox": [1, 2, 3, 6], "score": 0.75}
+    ]
+    assert [row["category_id"] for row in result.to_coco(5)] == [16, 3]
+    assert Result("empty").boxes.shape == (0, 4)
+
+
+@pytest.mark.parametrize("view", ["boxes", "scores", "class_ids", "labels"])
+def test_no_view_of_a_failure_looks_like_an_empty_scene(view):
+    with pytest.raises(DetectError):
+        getattr(Result("a", error=DetectError(ErrorCode.EMPTY_IMAGE, "empty")), view)
