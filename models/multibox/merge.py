@@ -1,0 +1,38 @@
+"""Each image's answer from those of its regions or tiles, on the GPU: the twin of host_merge.py."""
+
+from pathlib import Path
+
+import numpy as np
+
+from ssdserve.kernels import Program, Stream
+from ssdserve.models.descriptors import DETECTION, GROUP, RULE
+from ssdserve.models.multibox.gpu import MAX_DETECTIONS, NMS_CONSTANTS
+from ssdserve.workspace import Workspace
+
+_THREADS = 1024
+_PROGRAM = Program(
+    Path(__file__).with_suffix(".cu"),
+    [GROUP, RULE, DETECTION],
+    {**NMS_CONSTANTS, "MERGE_THREADS": _THREADS, "MAX_KEPT": MAX_DETECTIONS},
+)
+
+
+def merge(
+    groups: np.ndarray,
+    rules: int,
+    rows: int,
+    counts: int,
+    stride: int,
+    workspace: Workspace,
+    stream: Stream,
+) -> tuple[int, int]:
+    """Enqueue merging what `Multibox.run` leaves at these addresses, a GROUP an image.
+
+    Returns the addresses of DETECTION[len(groups), stride] and int32[len(groups)].
+    """
+    stride, inputs = int(stride), int((groups["first"] + groups["count"]).max())
+    orders = workspace.take(4 * inputs * stride)
+    merged = workspace.take(len(groups) * stride * DETECTION.size), workspace.take(4 * len(groups))
+    arguments = workspace.upload(groups, stream), rules, rows, counts, stride, orders, *merged
+    _PROGRAM.launch("merge", len(groups), _THREADS, *arguments, stream=stream)
+    return merged
