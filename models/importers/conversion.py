@@ -1,6 +1,8 @@
 """From a model file and the user's settings to a bundle."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +21,7 @@ from ssdserve.models.importers.recognise import read_source
 from ssdserve.models.importers.settings import ASK_LABELS, ImportSettings, ask_for
 from ssdserve.models.importers.source import Reference, Source
 from ssdserve.models.manifest import FORMAT_VERSION, Manifest, decode_manifest
-from ssdserve.specs import Defaults, Spec
+from ssdserve.specs import Defaults, InputSpec, Spec
 
 _Spec = TypeVar("_Spec", bound=Spec)
 
@@ -30,6 +32,7 @@ class Conversion:
     kind: str
     notes: tuple[str, ...]
     reference: Reference
+    bgr: bool  # the source takes blue first; a bundle never does
 
 
 def import_model(source: Path, settings: ImportSettings) -> Bundle:
@@ -37,7 +40,12 @@ def import_model(source: Path, settings: ImportSettings) -> Bundle:
     return convert(source, settings).bundle
 
 
-def convert(path: Path, settings: ImportSettings) -> Conversion:
+def convert(
+    path: Path,
+    settings: ImportSettings,
+    photos: Callable[[InputSpec], Iterable[np.ndarray]] = lambda _spec: (),
+) -> Conversion:
+    """`photos` gives the user's as network inputs, to be tried for overflow with the samples."""
     if (settings.mean is None) != (settings.std is None):
         raise SetupError("--mean and --std go together: give both")
     labels = _given_labels(settings)
@@ -61,14 +69,15 @@ def convert(path: Path, settings: ImportSettings) -> Conversion:
     manifest = decode_manifest(msgspec.json.encode(manifest))  # only decoding checks the ranges
 
     notes, precision = source.notes, settings.precision
-    peak = 0 if precision else largest_value(network, harsh_inputs(manifest.input))
+    inputs = chain(harsh_inputs(manifest.input), photos(manifest.input))
+    peak = 0 if precision else largest_value(network, inputs)
     if peak > FP16_LIMIT:
         notes += (f"Its values reach {peak:.3g}, too much for fp16, so it will run in fp32.",)
         precision = "fp32"
     anchors = np.ascontiguousarray(source.anchors, np.float32)
     bundle = Bundle(_with(manifest, precision=precision), anchors, network.SerializeToString())
     check_bundle(bundle)
-    return Conversion(bundle, source.kind, notes, source.reference)
+    return Conversion(bundle, source.kind, notes, source.reference, settings.bgr)
 
 
 def _given_labels(settings: ImportSettings) -> LabelFile | None:

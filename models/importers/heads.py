@@ -9,6 +9,7 @@ from ssdserve.models.importers import graph
 from ssdserve.models.importers.graph import Builder, Session, attribute, floats
 from ssdserve.models.importers.structure import origins
 
+
 def straighten_head(model: onnx.ModelProto, head: str, shapes: dict[str, graph.Shape]) -> None:
     """Rewrites a head as Transpose, Reshape and Concat, if its rows run layer, row, column, shape.
 

@@ -188,7 +188,7 @@ class _Parts:
         return np.ascontiguousarray(image[None], np.float32)
 
     def _tell_outputs_apart(self, names: list[str]) -> tuple[str, str, int]:
-        shapes = {name: np.shape(self._values.get(name)) for name in names}
+        shapes = {name: np.shape(self._values.get(name, ())) for name in names}
         readings = []
         for boxes, scores in (names, names[::-1]) if len(names) == 2 else ():
             sides, other = ([n for n in shapes[name] if n > 1] for name in (boxes, scores))

@@ -90,7 +90,10 @@ def _probe_preprocessing(
     """Black and white give the normalisation; stripes then show how it resizes."""
     session = Session(graph.cut(model, model.graph.input, [entry]))
     random = np.random.default_rng(0)
-    across, down = (random.integers(0, 256, side) for side in (photo.shape[2], photo.shape[1]))
+    across, down = (
+        random.integers(0, 256, photo.shape[2:3]),
+        random.integers(0, 256, photo.shape[1:2]),
+    )
     stripes = photo.copy()
     stripes[0, :, :, 0], stripes[0, :, :, 1] = across, down[:, None]
     outputs = np.concatenate([session(each)[0] for each in (photo, photo + 255, stripes)])
@@ -104,7 +107,9 @@ def _probe_preprocessing(
         rows, columns = _resized(down, height, centres)[:, None], _resized(across, width, centres)
         if np.abs(levels[..., 0] - columns).max() < 1 and np.abs(levels[..., 1] - rows).max() < 1:
             tidy: Any = (tuple(np.round(each, 3).tolist()) for each in (mean, std))
-            return InputSpec(width, height, next(tidy), next(tidy), ResizeSpec(centres=centres)), shape
+            return InputSpec(
+                width, height, next(tidy), next(tidy), ResizeSpec(centres=centres)
+            ), shape
     raise SetupError(
         "unsupported preprocessing: the model does not stretch RGB photos to one size by bilinear "
         "interpolation (fixed_shape_resizer)"

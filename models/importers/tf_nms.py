@@ -39,7 +39,9 @@ def read_nms(model: onnx.ModelProto) -> NmsOptions:
     # Older exports filter by score with a comparison of their own, ahead of NMS.
     filters = [node for node in structure.upstream(makers, scores) if node.op_type == "Greater"]
     thresholds = [value(name) or 0 for name in (threshold, *(node.input[1] for node in filters))]
-    box_makers = [makers[name] for name in structure.origins(makers, boxes, _PICKS) if name in makers]
+    box_makers = [
+        makers[name] for name in structure.origins(makers, boxes, _PICKS) if name in makers
+    ]
     return NmsOptions(
         count=len(suppressions),
         min_score=max([0.0, *(each for each in thresholds if each < 1)]),

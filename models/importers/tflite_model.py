@@ -9,7 +9,6 @@ from ssdserve.errors import SetupError
 from ssdserve.models.bundle import BOXES, SCORES
 from ssdserve.models.importers import graph
 from ssdserve.models.importers.anchors import SWAP_AXES
-from ssdserve.models.importers.structure import ACTIVATIONS
 from ssdserve.models.importers.label_file import label_rows, parse_labels
 from ssdserve.models.importers.settings import ASK_NORMALISATION, ImportSettings, ask_for
 from ssdserve.models.importers.source import (
@@ -20,6 +19,7 @@ from ssdserve.models.importers.source import (
     Source,
     not_an_ssd,
 )
+from ssdserve.models.importers.structure import ACTIVATIONS
 from ssdserve.models.importers.tflite_file import (
     Operator,
     Tensor,
@@ -199,9 +199,7 @@ def _interpreter(data: bytes, image: Tensor) -> Any:
         if image.scale:
             levels = np.iinfo(image.dtype)
             value = np.clip(np.rint(value / image.scale + image.zero), levels.min, levels.max)
-        interpreter.set_tensor(
-            entry, value.astype(image.dtype)
-        )
+        interpreter.set_tensor(entry, value.astype(image.dtype))
         interpreter.invoke()
         return list(map(read, order or range(len(outputs))))
 
