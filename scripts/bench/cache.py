@@ -1,0 +1,80 @@
+"""The decoder cache on the camera workload: a hit beside decoding, and the gain through gRPC."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import cupy
+import numpy as np
+
+from ssdserve.errors import SetupError
+from ssdserve.kernels import Stream
+from ssdserve.limits import MIB, Limits
+from ssdserve.preprocess.cache import CacheSettings
+from ssdserve.preprocess.device_cache import DeviceCache
+from ssdserve.preprocess.jpeg.decoder import decode
+from ssdserve.preprocess.jpeg.header import JPEG, parse_header
+from ssdserve.scripts.bench.rows import Row, Setup
+from ssdserve.scripts.bench.through_grpc import BATCH, describe, harness_for, measure
+from ssdserve.scripts.loadtest.measurement import Measurement
+from ssdserve.scripts.loadtest.plan import Load
+from ssdserve.server.launch import local_server
+from ssdserve.workspace import Workspace
+
+_FRAMES = 64
+_CACHE_MIB = 512  # holds every frame of the workload
+_ROUNDS = 15
+
+
+def run(setup: Setup) -> Iterator[Row]:
+    yield from _gpu_rows([setup.camera[i % len(setup.camera)].read_bytes() for i in range(_FRAMES)])
+    on, off = _through_grpc(setup, _CACHE_MIB), _through_grpc(setup, 0)
+    case = "Through gRPC, camera workload, every frame cached"
+    yield Row(
+        case, "images/s", on.images_per_second, "cache off", off.images_per_second, describe(on)
+    )
+
+
+def _gpu_rows(files: list[bytes]) -> Iterator[Row]:
+    stream = cupy.cuda.Stream(non_blocking=True)
+    workspace = Workspace(cupy.empty(2048 * MIB, np.uint8), staging_bytes=128 * MIB)
+    headers = [parse_header(file, Limits()) for file in files]
+    records = np.frombuffer(b"".join(header.record for header in headers if header), JPEG.dtype)
+    if len(records) < len(files):
+        raise SetupError("the kernels do not take the camera workload")
+    arrays = [np.frombuffer(file, np.uint8) for file in files]
+    addresses = np.array([workspace.upload(array, stream) for array in arrays], np.uint64)
+    decoded = decode(records, addresses, workspace, stream)
+    decoding = _gpu_microseconds(lambda: decode(records, addresses, workspace, stream), stream)
+
+    for name, batch_copy in (("one kernel", True), ("one copy each", False)):
+        cache = DeviceCache(CacheSettings(_CACHE_MIB * MIB, batch_copy=batch_copy))
+        kept = cache.keep(
+            list(enumerate(arrays)), decoded.pictures, decoded.sizes, workspace, stream
+        )
+        hits = [entry for entry in kept if entry]
+        fetching = _gpu_microseconds(partial(cache.fetch, hits, workspace, stream), stream)
+        case = f"Cache hits, {len(hits)} camera frames, {name}: GPU time"
+        yield Row(case, "µs", fetching, "decoding them, their upload left out", decoding)
+
+
+def _gpu_microseconds(enqueue: Callable[[], object], stream: Stream) -> float:
+    """Replays the work as a graph, so that the host's time to enqueue it is left out."""
+    stream.begin_capture()
+    enqueue()
+    graph = stream.end_capture()
+    times = []
+    for _ in range(_ROUNDS):
+        graph.launch(stream)  # keeps the card busy while the timed one is enqueued
+        start = stream.record()
+        graph.launch(stream)
+        end = stream.record()
+        end.synchronize()
+        times.append(1000 * cupy.cuda.get_elapsed_time(start, end))
+    return statistics.median(times)
+
+
+def _through_grpc(setup: Setup, cache_mib: int) -> Measurement:
+    flags = "--model", str(setup.model), "--use-gpu", "yes", "--cache-mib", str(cache_mib)
+    with local_server(*flags) as server, harness_for(server.address, setup.camera) as harness:
+        return measure(harness, Load(24, batch=BATCH, seconds=setup.seconds / 2, warmup=0.3))
