@@ -51,14 +51,20 @@ __device__ __forceinline__ void sample(const Picture& picture, bool transpose, T
   levels[2] = blend(blend(near.z, right.z, u), blend(under.z, far.z, u), v);
 }
 
+template <class Record>
+struct OneAView {
+  Record of[LAUNCH_VIEWS];
+};
+
 // A block owns a tile of 32 × TILE_ROWS pixels of one view's input, and a thread every WARPS-th
 // pixel of a column. Columns and rows are those of the stored picture, so that a warp always reads
 // along its rows and a thread's horizontal arithmetic is done once.
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    sample_inputs(const Picture* __restrict__ pictures, const View* __restrict__ views,
-                  char* inputs, Sampling sampling, Output output) {
+    sample_inputs(const __grid_constant__ OneAView<Picture> pictures,
+                  const __grid_constant__ OneAView<View> views, char* inputs, Sampling sampling,
+                  Output output) {
   __shared__ Taps taps[32 + TILE_ROWS];
-  const View view = views[blockIdx.z];
+  const View view = views.of[blockIdx.z];
   const bool transpose = view.transpose;
   const int columns = transpose ? sampling.height : sampling.width;
   const int rows = transpose ? sampling.width : sampling.height;
@@ -74,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
                            stored_x ? view.x : view.y, stored_x ? view.width : view.height,
                            upright_x ? view.flip_x : view.flip_y, sampling);
   }
-  const Picture picture = pictures[view.picture];
+  const Picture picture = pictures.of[blockIdx.z];
   __syncthreads();
 
   const int column = left + threadIdx.x;

@@ -25,10 +25,14 @@ _SAMPLING = CStruct(
 )
 _WARPS = 4
 _TILE_ROWS = 16
+# Descriptors travel as kernel arguments, which is quicker than a copy. This many fit in their 4 KiB.
+_LAUNCH_VIEWS = 32
+_PICTURES = np.dtype((np.void, _LAUNCH_VIEWS * PICTURE.size))
+_VIEWS = np.dtype((np.void, _LAUNCH_VIEWS * VIEW.size))
 _PROGRAM = Program(
     Path(__file__).with_suffix(".cu"),
     [PICTURE, VIEW, OUTPUT, _SAMPLING],
-    {**LAYOUT_CONSTANTS, "WARPS": _WARPS, "TILE_ROWS": _TILE_ROWS},
+    {**LAYOUT_CONSTANTS, "WARPS": _WARPS, "TILE_ROWS": _TILE_ROWS, "LAUNCH_VIEWS": _LAUNCH_VIEWS},
 )
 
 
@@ -52,10 +56,17 @@ def write_inputs(
     sampling, output = _describe(spec, out.strides, out.itemsize, out.data.ptr % 8)
     if reads_planes(spec):
         side = max(spec.width, spec.height)  # since a view may be transposed
-        grid = (-(-side // 32), -(-side // _TILE_ROWS), len(views))
-        descriptors = workspace.upload(pictures, stream), workspace.upload(views, stream)
-        arguments = (*descriptors, out.data.ptr, sampling, output)
-        _PROGRAM.launch("sample_inputs", grid, (32, _WARPS), *arguments, stream=stream)
+        for first in range(0, len(views), _LAUNCH_VIEWS):
+            some = views[first : first + _LAUNCH_VIEWS]
+            arguments = (
+                _by_value(pictures.take(some["picture"]), _PICTURES),
+                _by_value(some, _VIEWS),
+                out.data.ptr + first * out.strides[0],
+                sampling,
+                output,
+            )
+            grid = (-(-side // 32), -(-side // _TILE_ROWS), len(some))
+            _PROGRAM.launch("sample_inputs", grid, (32, _WARPS), *arguments, stream=stream)
         return
     # Wider filters read each pixel several times, so converting it once pays.
     used, index = np.unique(views["picture"], return_inverse=True)
@@ -63,6 +74,10 @@ def write_inputs(
     scratch = workspace.take(plan_windows(jobs, [spec.resize], [blur_of(spec)]))
     jobs["windows"] += scratch
     resample(jobs, workspace.upload(jobs, stream), np.uint8, output, stream)
+
+
+def _by_value(records: np.ndarray, argument: np.dtype) -> np.ndarray:
+    return np.frombuffer(records.tobytes().ljust(argument.itemsize, b"\0"), argument)
 
 
 @lru_cache(maxsize=64)

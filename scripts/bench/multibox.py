@@ -3,7 +3,7 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -29,11 +29,11 @@ COPIES = 4  # of the heads, taken in turn, so that they come from memory and not
 PEER_TOP_K = 1000  # an image, where more pass on average; ours takes them all
 
 
-def run(setup: Setup) -> list[Row]:
+def run(setup: Setup) -> Iterator[Row]:
     bundle = load_bundle(setup.model)
     heads = real_heads(bundle, setup.standard)
-    cases = itertools.product((Nms.AGNOSTIC, Nms.PER_CLASS), (0.3, 0.01))
-    return [_compare(bundle, heads, mode, threshold) for mode, threshold in cases]
+    for mode, threshold in itertools.product((Nms.AGNOSTIC, Nms.PER_CLASS), (0.3, 0.01)):
+        yield _compare(bundle, heads, mode, threshold)
 
 
 def real_heads(bundle: Bundle, photos: Sequence[Path]) -> list[np.ndarray]:

@@ -29,13 +29,12 @@ _TURN_SECONDS = 0.006
 Call = Callable[[], Any]
 
 
-def run(setup: Setup) -> list[Row]:
+def run(setup: Setup) -> Iterator[Row]:
     stream = cupy.cuda.Stream(non_blocking=True)
     with stream, torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
-        rows = [*_flips(stream), *_blurs(stream), _resize(stream)]
-    cupy.get_default_memory_pool().free_all_blocks()
-    torch.cuda.empty_cache()
-    return rows
+        yield from _flips(stream)
+        yield from _blurs(stream)
+        yield _resize(stream)
 
 
 def _flips(stream: Stream) -> Iterator[Row]:
