@@ -30,8 +30,8 @@ struct Locator {
     sound &= symbol.packed != Symbol::invalid(false).packed;
   }
   __device__ void block_ends(int position) {
-    // Some cameras pad with a whole byte where none is needed.
-    if (++block == last_block) sound &= (unsigned)(interval_end - position) <= 8;
+    // Some cameras send more bytes than the blocks take, which libjpeg skips.
+    if (++block == last_block) sound &= position <= interval_end;
     if (++place == mcu_blocks) place = 0, ++mcu;
   }
   __device__ void interval_ends() {
@@ -65,7 +65,7 @@ extern "C" __global__ void __launch_bounds__(TILE_SUBSEQUENCES)
   __syncthreads();
   if (index >= reader.subsequences) return;
 
-  const Subsequence own = subsequences_of(scan)[index];
+  const int block = work_lists_of(scan)[index];
   Locator locator{(int*)batch->positions,
                   (unsigned short*)batch->dc_terms,
                   destinations,
@@ -73,10 +73,10 @@ extern "C" __global__ void __launch_bounds__(TILE_SUBSEQUENCES)
                   mcu_blocks,
                   jpeg.interval_mcus[scan.index] * mcu_blocks,
                   jpeg.mcus[scan.index] * mcu_blocks,
-                  own.blocks,
-                  own.blocks / mcu_blocks,
-                  own.blocks % mcu_blocks};
-  reader.decode(index, own.entry, locator);
+                  block,
+                  block / mcu_blocks,
+                  block % mcu_blocks};
+  reader.decode(index, subsequences_of(scan)[index].entry, locator);
   if (!locator.sound) scan.flag() = 1;
 }
 

@@ -6,7 +6,7 @@
 // 0 is the state at the start of a scan.
 struct alignas(16) Subsequence {
   unsigned entry, exit;
-  int blocks;  // that end in it; once the scan is settled, that end before it
+  int blocks;  // that end in it
   int link;    // REPEAT; or while the scan is settled, the next one that is not, or 0 for none
 };
 static_assert(sizeof(Subsequence) + 2 * sizeof(int) == SUBSEQUENCE_BYTES, "see record.py");
@@ -14,6 +14,11 @@ constexpr int REPEAT = -1;
 
 __device__ __forceinline__ Subsequence* subsequences_of(const Part& scan) {
   return (Subsequence*)scan.batch.subsequences + scan.first(TILES) * TILE_SUBSEQUENCES;
+}
+
+// Two ints a subsequence. Once the scan is settled, they start with the blocks that end before each.
+__device__ __forceinline__ int* work_lists_of(const Part& scan) {
+  return (int*)scan.batch.work_lists + 2 * scan.first(TILES) * TILE_SUBSEQUENCES;
 }
 
 // Words of shared memory for `count` subsequences, with what alignment and BitReader add.

@@ -14,6 +14,7 @@ constexpr int RUN_UP = SYNCHRONISE_THREADS - TILE_SUBSEQUENCES;
 // A stream built never to fall into step is settled one subsequence a round. Past this many it is
 // flagged, so that it cannot hold the GPU for long.
 constexpr int MAX_SETTLING_STEPS = 8192;
+constexpr unsigned NO_STATE = ~0u;
 
 // Whether a subsequence has the bits of the two before it, and no restart falls in the three. The
 // first of such a run may still be entered in the last MCU that is not flat; the second is not.
@@ -39,7 +40,6 @@ extern "C" __global__ void __launch_bounds__(SYNCHRONISE_THREADS)
   __shared__ unsigned short blocks[SYNCHRONISE_THREADS];
   __shared__ unsigned char work[SYNCHRONISE_THREADS];
   __shared__ int listed;
-  constexpr unsigned NO_EXIT = ~0u;
 
   const Part scan = part_of_block(*batch, TILES);
   if (scan.flag()) return;
@@ -50,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(SYNCHRONISE_THREADS)
   const bool exists = index >= 0 && index < reader.subsequences;
   const bool decoded = exists && !is_repeat(reader, index);
   reader.stage(words, max(first, 0), owned + TILE_SUBSEQUENCES);
-  entries[slot] = 0, exits[slot] = NO_EXIT, blocks[slot] = 0;
+  entries[slot] = 0, exits[slot] = NO_STATE, blocks[slot] = 0;
   if (slot == 0) listed = 0;
   __syncthreads();
 
@@ -66,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(SYNCHRONISE_THREADS)
       exits[taken] = found.exit, blocks[taken] = found.blocks;
     }
     __syncthreads();
-    stale = decoded && slot && exits[slot - 1] != NO_EXIT && exits[slot - 1] != entries[slot];
+    stale = decoded && slot && exits[slot - 1] != NO_STATE && exits[slot - 1] != entries[slot];
     if (stale) entries[slot] = exits[slot - 1];
   }
   if (exists && slot >= RUN_UP) {
@@ -83,23 +83,17 @@ __device__ __forceinline__ int source_of(int index, bool is_source, int& latest)
   return source;
 }
 
-// A block owns a scan, a thread one subsequence at a time. It mends what the tiles could not see:
-// their borders and the ends of flat runs. Then it numbers the blocks.
-extern "C" __global__ void __launch_bounds__(SETTLE_THREADS)
-    settle_scans(const Batch* __restrict__ batch) {
-  __shared__ __align__(16) unsigned short lookups[6 * LOOKUP_ENTRIES];
+// Decodes again until every subsequence but the repeats is entered as the one before it exits.
+// False if that takes more than the steps that are left. All threads call it.
+__device__ __forceinline__ bool mend(const ScanReader& reader, Subsequence* all, int* work,
+                                     int& steps_left) {
   __shared__ int listed;
-  const Part scan{*batch, (int)blockIdx.x, (int)blockIdx.y};
-  if (scan.index >= scan.jpeg().scans || is_flagged(scan)) return;
-  const ScanReader reader(scan, lookups);
   const int total = reader.subsequences;
-  Subsequence* all = subsequences_of(scan);
-  int* work = (int*)batch->work_lists + 2 * scan.first(TILES) * TILE_SUBSEQUENCES;
   int* next_work = work + total;
   if (threadIdx.x == 0) listed = 0;
 
   // A list holds the subsequences whose exit is not their successor's entry.
-  for (int base = 0, latest = 0; base < total; base += SETTLE_THREADS) {
+  for (int base = 0, latest = 0; base < total; base += SETTLE_THREADS, --steps_left) {
     const int index = base + threadIdx.x;
     const bool is_source = index < total && all[index].link != REPEAT;
     const int source = source_of(index, is_source, latest);
@@ -108,16 +102,13 @@ extern "C" __global__ void __launch_bounds__(SETTLE_THREADS)
       if (all[source].exit != all[index].entry) work[atomicAdd(&listed, 1)] = source;
     }
   }
-  for (int done = 0, steps = 0;;) {
+  for (int done = 0;;) {
     __syncthreads();
     const int count = listed - done;
-    if (!count) break;
+    if (!count) return true;
     done += count;
     for (int base = 0; base < count; base += SETTLE_THREADS) {
-      if (++steps > MAX_SETTLING_STEPS) {
-        scan.flag() = 1;
-        return;
-      }
+      if (--steps_left < 0) return false;
       const bool busy = base + threadIdx.x < count;
       const Subsequence source = all[busy ? work[base + threadIdx.x] : 0];
       __syncthreads();
@@ -131,22 +122,42 @@ extern "C" __global__ void __launch_bounds__(SETTLE_THREADS)
     int* const emptied = work;
     work = next_work, next_work = emptied;
   }
+}
 
-  int ended = 0;
-  __shared__ int source_blocks;  // of `latest`, whose own field has been overwritten
-  for (int base = 0, latest = 0; base < total; base += SETTLE_THREADS) {
-    const int index = base + threadIdx.x;
-    Subsequence own = index < total ? all[index] : Subsequence{};
-    const int source = source_of(index, index < total && own.link != REPEAT, latest);
-    if (own.link == REPEAT) {
-      own.entry = all[source].entry;
-      own.blocks = source < base ? source_blocks : all[source].blocks;
-      if (all[source].exit != own.entry) scan.flag() = 1;
+// A block owns a scan, a thread one subsequence at a time. It mends what the tiles could not see:
+// their borders and the ends of flat runs. Then it numbers the blocks.
+extern "C" __global__ void __launch_bounds__(SETTLE_THREADS)
+    settle_scans(const Batch* __restrict__ batch) {
+  __shared__ __align__(16) unsigned short lookups[6 * LOOKUP_ENTRIES];
+  const Part scan{*batch, (int)blockIdx.x, (int)blockIdx.y};
+  if (scan.index >= scan.jpeg().scans || is_flagged(scan)) return;
+  const ScanReader reader(scan, lookups);
+  const int total = reader.subsequences;
+  Subsequence* all = subsequences_of(scan);
+  int* work = work_lists_of(scan);
+
+  for (int steps_left = MAX_SETTLING_STEPS + 2 * total / SETTLE_THREADS;
+       mend(reader, all, work, steps_left);) {
+    int ended = 0;
+    bool settled = true;
+    for (int base = 0, latest = 0; base < total; base += SETTLE_THREADS) {
+      const int index = base + threadIdx.x;
+      Subsequence own = index < total ? all[index] : Subsequence{};
+      const int source = source_of(index, index < total && own.link != REPEAT, latest);
+      if (own.link == REPEAT) {
+        own = all[source];
+        // Bits can repeat sooner than states do. Then the run has to be decoded after all.
+        settled &= own.exit == own.entry;
+        all[index] = own.exit == own.entry ? Subsequence{own.entry, 0, 0, REPEAT}
+                                           : Subsequence{NO_STATE, 0, 0, 0};
+      }
+      const Scanned sum = sum_block(own.blocks);
+      if (index < total) work[index] = ended + sum.before;
+      ended += sum.total;
     }
-    const Scanned sum = sum_block(own.blocks);
-    if (index == latest) source_blocks = own.blocks;
-    if (index < total) all[index].entry = own.entry, all[index].blocks = ended + sum.before;
-    ended += sum.total;
+    if (!__syncthreads_and(settled)) continue;
+    if (ended >= scan.jpeg().mcus[scan.index] * scan.jpeg().mcu_blocks[scan.index]) return;
+    break;
   }
-  if (ended < scan.jpeg().mcus[scan.index] * scan.jpeg().mcu_blocks[scan.index]) scan.flag() = 1;
+  scan.flag() = 1;
 }

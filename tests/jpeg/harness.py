@@ -1,20 +1,14 @@
 """Runs files through the parser and the kernels, and compares them with Pillow."""
 
-import io
-
 import cupy
 import numpy as np
-from PIL import Image
 
 from ssdserve.limits import Limits
 from ssdserve.preprocess.jpeg.decoder import decode
 from ssdserve.preprocess.jpeg.header import JPEG, parse_header
 from ssdserve.preprocess.rgb import to_rgb
 from ssdserve.workspace import Workspace
-
-
-def pillow_pixels(data):
-    return np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
+from tests.support.image_files import pillow_pixels
 
 
 def upload_files(files, padding=b"\xff\xd9"):
@@ -38,7 +32,7 @@ def read_back(pictures, memory):
     ]
 
 
-def kernel_pixels(files, dirt=0xA5):
+def kernel_pixels(files, dirt=b"\xa5"):
     """One batch. For each file its RGB pixels, or None if the parser or the kernels decline it.
 
     The workspace is filled with `dirt`, and the decoder must keep within what the headers promise.
@@ -51,7 +45,7 @@ def kernel_pixels(files, dirt=0xA5):
     headers = [headers[index] for index in taken]
     promised = sum(header.scratch_bytes for header in headers)
     rgb_bytes = sum(3 * header.width * header.height + 512 for header in headers) + 1024
-    memory = cupy.full(promised + rgb_bytes, dirt, np.uint8)
+    memory = cupy.asarray(np.frombuffer(dirt * ((promised + rgb_bytes) // len(dirt) + 1), np.uint8))
     _device, addresses = upload_files([files[index] for index in taken])
     cupy.cuda.Device().synchronize()
 
@@ -70,7 +64,14 @@ def kernel_pixels(files, dirt=0xA5):
 def assert_exact(files):
     """Every file of {name: bytes} takes the kernels, in one batch, and gives Pillow's pixels."""
     results = dict(zip(files, kernel_pixels(list(files.values())), strict=True))
-    assert [name for name, pixels in results.items() if pixels is None] == []
-    assert [
-        name for name, data in files.items() if not np.array_equal(results[name], pillow_pixels(data))
-    ] == []
+    declined = [name for name, pixels in results.items() if pixels is None]
+    assert not declined, f"did not take the kernels: {declined}"
+    wrong = [key for key in files if not np.array_equal(results[key], pillow_pixels(files[key]))]
+    assert not wrong, f"differ from Pillow: {wrong}"
+
+
+def without_huffman_tables(data):
+    """A Motion-JPEG frame, from a file that Pillow saved with the standard's tables."""
+    while (start := data.find(b"\xff\xc4")) >= 0:
+        data = data[:start] + data[start + 2 + int.from_bytes(data[start + 2 : start + 4]) :]
+    return data

@@ -1,0 +1,92 @@
+"""All that the server does to decode a batch, front end's part and worker's, in one thread."""
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from ssdserve.errors import SetupError
+from ssdserve.extents import aligned
+from ssdserve.limits import Limits
+from ssdserve.preprocess.jpeg.decoder import decode
+from ssdserve.preprocess.jpeg.header import JPEG, JpegHeader, parse_header
+from ssdserve.preprocess.rgb import to_rgb
+from ssdserve.workspace import Workspace
+
+_LIMITS = Limits()
+_INT32 = np.dtype(np.int32)
+_FILES_A_COPY = 8  # the first files cross the bus while the later ones are parsed
+_GPU_TIME_RUNS = 4
+
+
+class Lane:
+    """Memory and a stream for one batch at a time, of up to `count` of `files`."""
+
+    def __init__(self, files: list[bytes], count: int) -> None:
+        room = count * aligned(max(map(len, files)) + 16)
+        self._pinned = cupy.cuda.alloc_pinned_memory(room)
+        self._host = np.frombuffer(self._pinned, np.uint8, room).data
+        self._device = cupy.empty(room, np.uint8)
+        most = max(h.scratch_bytes + 3 * h.width * h.height for h in map(_header_of, files))
+        self._memory = cupy.empty(count * (most + 1024) + 4096, np.uint8)
+        self.workspace = Workspace(self._memory, 1 << 20)
+        self._stream = cupy.cuda.Stream(non_blocking=True)
+        self._flags = self._pictures = np.zeros(0, np.int32)
+
+    def start(self, files: list[bytes]) -> None:
+        self.finish()
+        self.workspace.reset()
+        decoded = decode(*self._upload(files), self.workspace, self._stream)
+        self._pictures = to_rgb(decoded.pictures, self.workspace, self._stream)
+        self._flags = self.workspace.download(decoded.flags, len(files), _INT32, self._stream)
+
+    def finish(self) -> None:
+        self._stream.synchronize()
+        if self._flags.any():
+            raise SetupError("a photo is damaged, so the decoder's kernels left it to Pillow")
+
+    def run(self, files: list[bytes]) -> None:
+        self.start(files)
+        self.finish()
+
+    def pixels(self, index: int) -> np.ndarray:
+        picture = self._pictures[index]
+        start = int(picture["plane"][0]) - self._memory.data.ptr
+        shape = int(picture["height"]), int(picture["width"]), 3
+        return np.asarray(self._memory[start : start + int(np.prod(shape))].get()).reshape(shape)
+
+    def gpu_microseconds(self, files: list[bytes]) -> float:
+        """Replayed from a graph, so that no time passes while Python prepares a launch."""
+        self.run(files)
+        described, stream = self._upload(files), self._stream
+        self.workspace.reset()
+        self._flags = self._flags[:0]
+        stream.begin_capture()
+        decode(*described, self.workspace, stream)
+        graph = stream.end_capture()
+        graph.launch(stream)
+        start = stream.record()
+        for _ in range(_GPU_TIME_RUNS):
+            graph.launch(stream)
+        end = stream.record()
+        end.synchronize()
+        return float(1000 * cupy.cuda.get_elapsed_time(start, end) / _GPU_TIME_RUNS)
+
+    def _upload(self, files: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
+        records, starts, end, device = [], [], 0, self._device.data.ptr
+        for first in range(0, len(files), _FILES_A_COPY):
+            sent = end
+            for data in files[first : first + _FILES_A_COPY]:
+                records.append(_header_of(data).record)
+                starts.append(device + end)
+                self._host[end : end + len(data)] = data
+                end += aligned(len(data) + 16)
+            source, kind = self._pinned.ptr + sent, runtime.memcpyHostToDevice
+            runtime.memcpyAsync(device + sent, source, end - sent, kind, self._stream.ptr)
+        return np.frombuffer(b"".join(records), JPEG.dtype), np.array(starts, np.uint64)
+
+
+def _header_of(data: bytes) -> JpegHeader:
+    header = parse_header(data, _LIMITS)
+    if header is None:
+        raise SetupError("the decoder suite needs baseline JPEGs, grey or in colour")
+    return header

@@ -1,0 +1,94 @@
+"""Writes valid JPEGs that Pillow's encoder will not: any sampling, scans, tables and fill bytes.
+
+The coefficients are random, and Pillow's decoder says what picture they make.
+"""
+
+import random
+from struct import pack
+
+from tests.support.image_files import segment
+
+DC_SYMBOLS = list(range(12))
+AC_SYMBOLS = [0x00, 0xF0] + [run << 4 | size for size in range(1, 11) for run in range(16)]
+
+
+def random_table(rng, symbols):
+    """{symbol: code as a string of bits}. Lengths reach 16, and may leave most codes unused."""
+    shortest, longest = rng.choice([(1, 16), (2, 16), (8, 16), (11, 13), (16, 16)])
+    symbols = sorted(symbols, key=lambda symbol: symbols.index(symbol) * rng.random())
+    lengths, room = [], 2**16 - 1
+    for left in reversed(range(len(symbols))):
+        length = min(shortest + int(rng.expovariate(0.5)), longest)
+        while room - 2 ** (16 - length) < left * 2 ** (16 - longest):
+            length += 1
+        room -= 2 ** (16 - length)
+        lengths.append(length)
+    table, window = {}, 0
+    for symbol, length in zip(symbols, sorted(lengths), strict=True):
+        table[symbol] = f"{window:016b}"[:length]
+        window += 2 ** (16 - length)
+    return table
+
+
+def table_segment(slot, table):
+    lengths = [len(code) for code in table.values()]
+    return segment(0xC4, bytes([slot, *map(lengths.count, range(1, 17)), *table]))
+
+
+def _coded(table, run, value):
+    size = abs(value).bit_length()
+    raw = value if value > 0 else value + 2**size - 1
+    return table[run << 4 | size] + (f"{raw:0{size}b}" if size else "")
+
+
+def _block(rng, dc_table, ac_table, difference, density):
+    bits, run = [_coded(dc_table, 0, difference)], 0
+    for _ in range(63):
+        if rng.random() >= density:
+            run += 1
+            continue
+        value = rng.choice([-1, 1]) * (1 + int(rng.expovariate(0.25)))
+        bits.append(ac_table[0xF0] * (run // 16) + _coded(ac_table, run % 16, value))
+        run = 0
+    return "".join(bits) + (ac_table[0x00] if run else "")
+
+
+def _stuffed(bits):
+    bits += "1" * (-len(bits) % 8)
+    return int(bits, 2).to_bytes(len(bits) // 8).replace(b"\xff", b"\xff\x00")
+
+
+def written(seed, size, factors, scans=None, restart=0, density=0.1, fill=0):
+    """`factors` holds each component's (h, v), and `scans` each scan's components. Every scan
+    redefines the Huffman tables. `fill` bytes go before each marker that follows data."""
+    rng = random.Random(seed)
+    width, height = size
+    most_h, most_v = (max(axis) for axis in zip(*factors, strict=True))
+    parts = [b"\xff\xd8"]
+    for slot in range(len(factors)):
+        wide = rng.random() < 0.3
+        steps = [rng.randint(1, 6) for _ in range(64)]
+        parts.append(segment(0xDB, pack(f">B64{'BH'[wide]}", wide << 4 | slot, *steps)))
+    described = [byte for c, (h, v) in enumerate(factors) for byte in (c + 1, h << 4 | v, c)]
+    parts.append(segment(0xC1, pack(">BHHB", 8, height, width, len(factors)) + bytes(described)))
+    parts.append(segment(0xDD, pack(">H", restart)))
+
+    for members in scans or [range(len(factors))]:
+        tables = {c: [random_table(rng, s) for s in (DC_SYMBOLS, AC_SYMBOLS)] for c in members}
+        for c, (dc, ac) in tables.items():
+            parts += table_segment(c + 1, dc), table_segment(0x10 | c + 1, ac)
+        named = [byte for c in members for byte in (c + 1, 0x11 * (c + 1))]
+        parts.append(segment(0xDA, bytes([len(members), *named, 0, 63, 0])))
+        h, v = (1, 1) if len(members) > 1 else factors[members[0]]
+        mcus = -(-width * h // (8 * most_h)) * -(-height * v // (8 * most_v))
+        order = [c for c in members for _ in range(factors[c][0] * factors[c][1] // (h * v))]
+        for number, first in enumerate(range(0, mcus, restart or mcus)):
+            bits, levels = [], dict.fromkeys(members, 0)
+            for c in order * min(restart or mcus, mcus - first):
+                level = rng.randint(-150, 150) if density else 0
+                bits.append(_block(rng, *tables[c], level - levels[c], density))
+                levels[c] = level
+            if number:
+                parts.append(bytes([0xFF, 0xD0 + (number - 1) % 8]))
+            parts += _stuffed("".join(bits)), b"\xff" * fill
+    return b"".join([*parts, b"\xff\xd9"])
