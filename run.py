@@ -39,7 +39,7 @@ def main(arguments: list[str]) -> int:
     if task == "test":
         os.chdir(ROOT)
     program = ["pytest"] if task == "test" else ["ssdserve", "demo"]
-    command = [str(PYTHON), "-m", *program, *rest]
+    command = [str(PYTHON), "-P", "-m", *program, *rest]
     if os.name == "posix":
         os.execv(PYTHON, command)  # so that signals go straight to it
     return subprocess.call(command)

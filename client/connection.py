@@ -25,6 +25,12 @@ _CHANNEL_OPTIONS: dict[str, Any] = {
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,
     "grpc.min_reconnect_backoff_ms": 5000,  # despite its name, the time allowed for connecting
+    # A machine that loses power closes no connection, and its calls would wait for ever. Pings go
+    # out only during a call, and only after this long a silence.
+    "grpc.keepalive_time_ms": 10_000,
+    "grpc.keepalive_timeout_ms": 20_000,
+    "grpc.http2.ping_timeout_ms": 20_000,
+    "grpc.http2.max_pings_without_data": 0,
 }
 
 

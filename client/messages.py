@@ -27,7 +27,9 @@ _SCALARS = (
     "flip_vertical",
     "allow_partial",
 )
-_NMS_MODES = {mode: pb.NmsMode.Value(f"NMS_MODE_{mode.upper()}") for mode in get_args(NmsMode)}
+_NMS_MODES: dict[NmsMode, Any] = {
+    mode: pb.NmsMode.Value(f"NMS_MODE_{mode.upper()}") for mode in get_args(NmsMode)
+}
 
 # For failures that name no code: gRPC's own, a proxy's, or a newer server's.
 _STATUS_CODES = {
@@ -45,9 +47,6 @@ _KNOWN_CODES = frozenset(ErrorCode)
 
 def request_template(model: str | None, arguments: OptionArguments) -> pb.DetectRequest:
     """A request with all but its images."""
-    if unknown := arguments.keys() - OptionArguments.__annotations__.keys():
-        valid = ", ".join(OptionArguments.__annotations__)
-        raise _invalid(f"there is no option {min(unknown)!r}; the options are {valid}")
     try:
         return pb.DetectRequest(model=model, options=_options_message(Options.of(arguments)))
     except (TypeError, ValueError) as error:

@@ -1,5 +1,6 @@
 """JPEGs in, boxes out. The public names load on first use, so a client never pays for CUDA."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -8,10 +9,14 @@ if TYPE_CHECKING:
     from ssdserve.client.connection import Security
     from ssdserve.client.sync import Client
     from ssdserve.errors import DetectError, ErrorCode, SetupError
+    from ssdserve.info import ModelInfo, ServerInfo
     from ssdserve.inputs import Image, RawPixels
     from ssdserve.options import Options, Region, Tiles
     from ssdserve.results import Box, Detection, Result
     from ssdserve.server.detector import Detector
+
+# ONNX Runtime reports its use to Microsoft unless this is set before it loads.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,11 +28,13 @@ __all__ = [
     "Detector",
     "ErrorCode",
     "Image",
+    "ModelInfo",
     "Options",
     "RawPixels",
     "Region",
     "Result",
     "Security",
+    "ServerInfo",
     "SetupError",
     "Tiles",
 ]
@@ -37,11 +44,16 @@ _HOMES = {
     "client.connection": ("Security",),
     "client.sync": ("Client",),
     "errors": ("DetectError", "ErrorCode", "SetupError"),
+    "info": ("ModelInfo", "ServerInfo"),
     "inputs": ("Image", "RawPixels"),
     "options": ("Options", "Region", "Tiles"),
     "results": ("Box", "Detection", "Result"),
     "server.detector": ("Detector",),
 }
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
 
 
 def __getattr__(name: str) -> Any:

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, NamedTuple, TypedDict
 
+from ssdserve.errors import DetectError, ErrorCode
+
 NmsMode = Literal["per_class", "best_class", "agnostic", "weighted"]
 
 
@@ -64,17 +66,28 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, freeze in _FREEZERS.items():
-            if (value := getattr(self, name)) is not None:
+            if (value := getattr(self, name)) is None:
+                continue
+            try:
                 object.__setattr__(self, name, freeze(value))
+            except (TypeError, ValueError) as error:
+                raise _invalid(f"{name} is {value!r:.200}; write it as {_FORMS[name]}") from error
 
     @staticmethod
     def of(arguments: OptionArguments) -> "Options":
+        if unknown := arguments.keys() - OptionArguments.__annotations__.keys():
+            valid = ", ".join(OptionArguments.__annotations__)
+            raise _invalid(f"there is no option {min(unknown)!r}; the options are {valid}")
         return Options(**arguments)  # type: ignore[arg-type]
 
     def over(self, base: "Options") -> "Options":
         """These options, with whatever is unset taken from `base`."""
         given = {field.name: getattr(self, field.name) for field in fields(self)}
         return replace(base, **{name: v for name, v in given.items() if v is not None})
+
+
+def _invalid(message: str) -> DetectError:
+    return DetectError(ErrorCode.INVALID_ARGUMENT, message)
 
 
 def _regions(value: Any) -> tuple[Region, ...]:
@@ -88,4 +101,10 @@ _FREEZERS: dict[str, Any] = {
     "label_min_scores": lambda value: tuple(sorted(dict(value).items())),
     "regions": _regions,
     "tiles": lambda value: Tiles(*value),
+}
+_FORMS = {
+    "labels": '["person", "car"]',
+    "label_min_scores": '{"person": 0.6}',
+    "regions": '{"door": (x1, y1, x2, y2)}',
+    "tiles": "(rows, columns) or (rows, columns, overlap)",
 }

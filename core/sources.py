@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.inputs import Image, RawPixels
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     import PIL.Image
 
 Source: TypeAlias = (
-    "str | os.PathLike[str] | bytes | bytearray | memoryview | RawPixels | Image"
-    " | np.ndarray | PIL.Image.Image"
+    "str | os.PathLike[str] | bytes | bytearray | memoryview | RawPixels | Image[Any]"
+    " | IO[bytes] | np.ndarray | PIL.Image.Image"
 )
 Sources: TypeAlias = "Source | Iterable[Source]"
 
@@ -30,7 +30,8 @@ def each_source(images: Sources) -> Iterator[Source]:
     if _is_array(value):
         single = value.ndim != 4 and value.dtype.kind not in "OUS"  # else a stack, or names
     else:
-        single = isinstance(value, (str, *_BYTES)) or not isinstance(value, Iterable)
+        single = isinstance(value, (str, *_BYTES)) or _is_file(value)
+        single = single or not isinstance(value, Iterable)
     return iter([value] if single else value)
 
 
@@ -59,6 +60,8 @@ def _content(source: Any, max_bytes: int | None) -> bytes | RawPixels:
         content = bytes(source)
     elif isinstance(source, str | os.PathLike):
         content = _read(Path(os.fsdecode(source)), max_bytes)
+    elif _is_file(source):
+        content = _read_open(source, max_bytes)
     elif isinstance(source, RawPixels):
         content = _checked(source)
     elif _is_array(source):
@@ -68,7 +71,7 @@ def _content(source: Any, max_bytes: int | None) -> bytes | RawPixels:
     else:
         raise _invalid(
             f"a {type(source).__name__} is not an image; pass a path, a file's bytes, "
-            "a Pillow image, a NumPy array or RawPixels"
+            "a binary file, a Pillow image, a NumPy array or RawPixels"
         )
     _check_size(size_of(content), max_bytes)
     return content
@@ -77,6 +80,22 @@ def _content(source: Any, max_bytes: int | None) -> bytes | RawPixels:
 def _is_array(value: Any) -> bool:
     # Whoever holds an array has imported NumPy; everyone else is spared its start-up time.
     return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray)
+
+
+def _is_file(value: Any) -> bool:
+    return hasattr(value, "readinto")  # binary files of every kind, and no video capture
+
+
+def _read_open(file: IO[bytes], max_bytes: int | None) -> bytes:
+    """From where it stands. It stays open."""
+    data = bytearray()
+    try:
+        # An unbuffered pipe gives what it has, which may be less than all.
+        while (max_bytes is None or len(data) <= max_bytes) and (part := file.read(1 << 20)):
+            data += part
+    except (OSError, ValueError) as error:
+        raise DetectError(ErrorCode.UNREADABLE_FILE, f"cannot read the file: {error}") from error
+    return bytes(data)
 
 
 def _read(path: Path, max_bytes: int | None) -> bytes:
@@ -96,7 +115,7 @@ def _read(path: Path, max_bytes: int | None) -> bytes:
 def _check_size(size: int, max_bytes: int | None) -> None:
     if max_bytes is not None and size > max_bytes:
         raise DetectError(
-            ErrorCode.TOO_LARGE, f"the image has {size:,} bytes; the limit is {max_bytes:,}"
+            ErrorCode.TOO_LARGE, f"the image is larger than the limit of {max_bytes:,} bytes"
         )
 
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -93,7 +93,10 @@ def fetch(file: File) -> Path:
     return path
 
 
-def download(file: Download, path: Path, progress: bool = False) -> None:
+def download(
+    file: Download, path: Path, progress: bool = False, check: Callable[[Path], None] | None = None
+) -> None:
+    """`check` raises ValueError for a transfer that is no good, which is then tried again."""
     import pooch
 
     transfer = pooch.HTTPDownloader(progress, chunk_size=1 << 16, timeout=_TIMEOUTS)
@@ -101,6 +104,8 @@ def download(file: Download, path: Path, progress: bool = False) -> None:
     def checked_transfer(url: str, target: str, owner: Any) -> None:
         transfer(url, target, owner)
         _verify(Path(target), file.sha256)  # pooch cannot check the start of a hash
+        if check is not None:
+            check(Path(target))
 
     pooch.get_logger().setLevel(logging.WARNING)
     try:
@@ -199,6 +204,6 @@ def _verify(path: Path, sha256: str) -> None:
 
 
 def _root_cause(error: BaseException) -> BaseException:
-    while inner := error.__cause__ or error.__context__:
+    while inner := error.__cause__ or (None if error.__suppress_context__ else error.__context__):
         error = inner
     return error

@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ssdserve.errors import SetupError
+from PIL import Image
+
 from ssdserve.models.fetching import (
     Download,
     Member,
@@ -100,8 +101,13 @@ def _place(images: Path, photo: dict[str, Any]) -> Path:
 
 def _fetch_photo(images: Path, photo: dict[str, Any]) -> None:
     path = _place(images, photo)
-    download(Download(photo["coco_url"], ""), path)
-    # COCO publishes no checksum for single photos, and a proxy's login page comes with status 200.
-    if not path.read_bytes().startswith(b"\xff\xd8"):
-        path.unlink()
-        raise SetupError(f"{photo['coco_url']} did not give a JPEG. Put that photo at {path}")
+    download(Download(photo["coco_url"], ""), path, check=_check_jpeg)
+
+
+def _check_jpeg(path: Path) -> None:
+    """COCO publishes no checksum for single photos, and a proxy's login page has status 200."""
+    try:
+        with Image.open(path, formats=["JPEG"]) as picture:
+            picture.load()
+    except OSError:
+        raise ValueError("what came is not a whole JPEG") from None

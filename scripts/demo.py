@@ -30,8 +30,11 @@ _PATIENCE_SECONDS = 5.0
     default="ssdserve-demo",
     help="Where the pictures go.",
 )
+@click.option("--min-score", type=click.FloatRange(0, 1), default=0.5, help="Of the boxes shown.")
 @use_gpu_flag
-def command(names: tuple[str, ...], model: str | None, out: Path, use_gpu: UseGpu) -> None:
+def command(
+    names: tuple[str, ...], model: str | None, out: Path, min_score: float, use_gpu: UseGpu
+) -> None:
     """Fetch a model, serve it, and draw what it finds.
 
     It looks at your photos if you name any, and otherwise at samples.
@@ -42,11 +45,12 @@ def command(names: tuple[str, ...], model: str | None, out: Path, use_gpu: UseGp
     if not photos:
         samples = [*datasets.PORTRAITS, *(() if model in _FACE_MODELS else datasets.OBJECTS)]
         photos = [str(fetch(sample)) for sample in samples]
+    bundle = catalogue.resolve_model(model)
     note("starting a server")
-    with Target(None, model, use_gpu, Security()).connect() as client:
+    with Target(None, str(bundle), use_gpu, Security()).connect() as client:
         info = client.list_models()
         click.echo(plain(f"Model: {info.default_model}") + f"\nDevice: {info.device}\n")
-        failures = report(client, photos, None, {}, out)
+        failures = report(client, photos, None, {"min_score": min_score}, out)
     if failures < len(photos):
         click.echo(f"\nPictures with boxes are in {plain(str(out.resolve()))}")
     if failures:

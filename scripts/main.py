@@ -1,5 +1,7 @@
 """The `ssdserve` command. Each subcommand is a module with a click `command`, loaded on use."""
 
+import signal
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -7,6 +9,7 @@ import click
 
 from ssdserve import __version__
 from ssdserve.errors import DetectError, SetupError
+from ssdserve.scripts.terminal import plain
 
 _MODULES = {
     "demo": "demo",
@@ -32,10 +35,15 @@ class _Commands(click.Group):
         return import_module(f"ssdserve.scripts.{_MODULES[cmd_name]}").command
 
     def invoke(self, ctx: click.Context) -> Any:
+        # Unwinding stops a server that the command started, and removes a partial download.
+        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         try:
             return super().invoke(ctx)
         except (DetectError, SetupError) as error:
-            raise click.ClickException(str(error)) from error
+            lines = [plain(line) for line in str(error).split("\n")]
+            raise click.ClickException("\n".join(lines)) from error
+        finally:
+            signal.signal(signal.SIGTERM, previous)
 
 
 @click.group(cls=_Commands, context_settings={"show_default": True, "max_content_width": 100})

@@ -1,5 +1,6 @@
 """The server that a command calls: the user's, or one started for as long as the command runs."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,19 @@ use_gpu_flag = click.option(
     envvar="SSDSERVE_USE_GPU",
     show_envvar=True,
     help="For the server that this command starts.",
+)
+
+# These describe the user's standing server. Ours is private, and must not ask for that one's
+# token, take its ports, or look for its models.
+_NOT_INHERITED = (
+    "SSDSERVE_DEFAULT_MODEL",
+    "SSDSERVE_HTTP_PORT",
+    "SSDSERVE_METRICS_PORT",
+    "SSDSERVE_TLS_CERT",
+    "SSDSERVE_TLS_CLIENT_CA",
+    "SSDSERVE_TLS_KEY",
+    "SSDSERVE_TOKEN",
+    "SSDSERVE_TOKEN_FILE",
 )
 
 
@@ -46,7 +60,9 @@ class Target:
         from ssdserve.server.launch import local_server
 
         flags = ("--model", str(resolve_model(self.model)), "--use-gpu", self.use_gpu)
-        with local_server(*flags) as server, Client(server.address) as client:
+        dropped = {*_NOT_INHERITED, *(["SSDSERVE_GPUS"] if self.use_gpu == "no" else [])}
+        env = {name: value for name, value in os.environ.items() if name not in dropped}
+        with local_server(*flags, env=env) as server, Client(server.address) as client:
             yield client
 
 
