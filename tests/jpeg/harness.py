@@ -2,62 +2,70 @@
 
 import cupy
 import numpy as np
+from cupy.cuda import runtime
 
+from ssdserve.extents import aligned
 from ssdserve.limits import Limits
 from ssdserve.preprocess.jpeg.decoder import decode
 from ssdserve.preprocess.jpeg.header import JPEG, parse_header
 from ssdserve.preprocess.rgb import to_rgb
-from ssdserve.workspace import Workspace
+from ssdserve.workspace import ALIGNMENT, Workspace
 from tests.support.image_files import pillow_pixels
 
 
-def upload_files(files, padding=b"\xff\xd9"):
-    """The device array that holds the files, and their addresses. End markers follow each, so a
-    kernel that reads on would find a cut file whole."""
-    pieces = [data + (padding * 32)[: 16 + -len(data) % 16] for data in files]
-    device = cupy.asarray(np.frombuffer(b"".join(pieces), np.uint8))
+class ScatteredWorkspace(Workspace):
+    """Each piece is an allocation of its own, full of `dirt`, so that compute-sanitizer and the
+    emulator see a kernel leave it."""
+
+    def __init__(self, dirt):
+        super().__init__(cupy.empty(1, np.uint8), staging_bytes=1 << 20)
+        self.dirt, self.pieces = dirt, []
+
+    def take(self, size):
+        size = max(int(size), 1)
+        self.used += aligned(size, ALIGNMENT)
+        return self.holding((self.dirt * (size // len(self.dirt) + 1))[:size])
+
+    def holding(self, data):
+        self.pieces.append(cupy.cuda.Memory(len(data)))
+        address, source = self.pieces[-1].ptr, np.frombuffer(data, np.uint8)
+        runtime.memcpy(address, source.ctypes.data, len(data), runtime.memcpyHostToDevice)
+        runtime.deviceSynchronize()
+        return address
+
+
+def upload_files(files, workspace):
+    """Their addresses. End markers follow each, so a kernel that read on would find a cut file
+    whole."""
+    pieces = [data + (b"\xff\xd9" * 16)[: 16 + -len(data) % 16] for data in files]
     offsets = np.cumsum([0, *map(len, pieces[:-1])], dtype=np.uint64)
-    return device, offsets + device.data.ptr
+    return offsets + workspace.holding(b"".join(pieces))
 
 
-def read_back(pictures, memory):
-    """The pixels of RGB pictures that lie in `memory`."""
-    starts = (pictures["plane"][:, 0] - memory.data.ptr).tolist()
-    shapes = [(int(picture["height"]), int(picture["width"]), 3) for picture in pictures]
-    ends = [start + int(np.prod(shape)) for start, shape in zip(starts, shapes, strict=True)]
-    host = memory[starts[0] : ends[-1]].get()
-    return [
-        host[start - starts[0] : end - starts[0]].reshape(shape)
-        for start, end, shape in zip(starts, ends, shapes, strict=True)
-    ]
+def read_back(picture):
+    pixels = np.empty((picture["height"], picture["width"], 3), np.uint8)
+    address = int(picture["plane"][0])
+    runtime.memcpy(pixels.ctypes.data, address, pixels.nbytes, runtime.memcpyDeviceToHost)
+    return pixels
 
 
 def kernel_pixels(files, dirt=b"\xa5"):
-    """One batch. For each file its RGB pixels, or None if the parser or the kernels decline it.
-
-    The workspace is filled with `dirt`, and the decoder must keep within what the headers promise.
-    """
-    headers = [parse_header(data, Limits()) for data in files]
-    taken = [index for index, header in enumerate(headers) if header]
+    """One batch. For each file its RGB pixels, or None if the parser or the kernels decline it."""
+    headers = {index: parse_header(data, Limits()) for index, data in enumerate(files)}
+    headers = {index: header for index, header in headers.items() if header}
     results = [None] * len(files)
-    if not taken:
+    workspace, stream = ScatteredWorkspace(dirt), cupy.cuda.Stream(non_blocking=True)
+    if not headers:
         return results
-    headers = [headers[index] for index in taken]
-    promised = sum(header.scratch_bytes for header in headers)
-    rgb_bytes = sum(3 * header.width * header.height + 512 for header in headers) + 1024
-    memory = cupy.asarray(np.frombuffer(dirt * ((promised + rgb_bytes) // len(dirt) + 1), np.uint8))
-    _device, addresses = upload_files([files[index] for index in taken])
-    cupy.cuda.Device().synchronize()
-
-    workspace, stream = Workspace(memory), cupy.cuda.Stream(non_blocking=True)
-    records = np.frombuffer(b"".join(header.record for header in headers), JPEG.dtype)
+    addresses = upload_files([files[index] for index in headers], workspace)
+    records = np.frombuffer(b"".join(header.record for header in headers.values()), JPEG.dtype)
     decoded = decode(records, addresses, workspace, stream)
-    assert workspace.used <= promised
+    assert workspace.used <= sum(header.scratch_bytes for header in headers.values())
     pictures = to_rgb(decoded.pictures, workspace, stream)
-    flags = workspace.download(decoded.flags, len(taken), np.dtype(np.int32), stream)
+    flags = workspace.download(decoded.flags, len(headers), np.dtype(np.int32), stream)
     stream.synchronize()
-    for index, flag, pixels in zip(taken, flags, read_back(pictures, memory), strict=True):
-        results[index] = None if flag else pixels
+    for index, flag, picture in zip(headers, flags, pictures, strict=True):
+        results[index] = None if flag else read_back(picture)
     return results
 
 
