@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
@@ -79,6 +80,9 @@ def command(
     truth = read_json(annotations, Annotations, "annotations")
     if not truth.images or not truth.categories:
         raise SetupError(f"{annotations} lists no photos, or no categories")
+    [(commonest, times)] = Counter(photo.id for photo in truth.images).most_common(1)
+    if times > 1:
+        raise SetupError(f"{annotations} lists image id {commonest!r} twice")
     paths = _locate(truth.images, images, skip_missing) if images else {}
     photos = list(paths) or truth.images
 

@@ -1,6 +1,7 @@
 """Finds the photos in what a user names on the command line."""
 
 import os
+import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -34,6 +35,15 @@ def _below(folder: str, skipped: Path | None) -> Iterator[str]:
             name for name in folders if name[0] != "." and Path(parent, name).resolve() != skipped
         )
         for name in sorted(files):
-            if name[0] != "." and name.lower().endswith(_SUFFIXES):
-                yield os.path.join(parent, name)  # noqa: PTH118
+            path = os.path.join(parent, name)  # noqa: PTH118
+            if name[0] != "." and name.lower().endswith(_SUFFIXES) and not _is_pipe(path):
+                yield path
     yield from (error.filename for error in unreadable)
+
+
+def _is_pipe(path: str) -> bool:
+    """Opening one that nobody writes to would hang the whole run."""
+    try:
+        return stat.S_ISFIFO(os.stat(path).st_mode)  # noqa: PTH116
+    except OSError:
+        return False

@@ -11,6 +11,7 @@ from ssdserve.results import Result
 
 Item = TypeVar("Item")
 
+_QUIET_SECONDS = 1.0  # a job that ends sooner shows no progress
 TABLE_HEADER = f"  {'label':<16} {'score':>5} {'x1':>7} {'y1':>7} {'x2':>7} {'y2':>7}"
 
 
@@ -35,7 +36,12 @@ def with_progress(items: Iterable[Item], total: int, shown: bool = True) -> Iter
 
     interval = 0.2 if sys.stderr.isatty() else 10.0
     yield from tqdm(
-        items, total=total, unit=" photos", delay=1.0, mininterval=interval, disable=not shown
+        items,
+        total=total,
+        unit=" photos",
+        delay=_QUIET_SECONDS,
+        mininterval=interval,
+        disable=not shown,
     )
 
 

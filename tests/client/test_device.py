@@ -145,7 +145,7 @@ def test_wait_outlasts_busy_cards_and_clears_the_stale_error(machine):
 
 HOLD = """
 import sys, cupy
-cupy.cuda.runtime.malloc(cupy.cuda.runtime.memGetInfo()[0] - (2 << 30))
+cupy.cuda.runtime.malloc(cupy.cuda.runtime.memGetInfo()[0] - (int(sys.argv[1]) << 20))
 print("holding", flush=True)
 sys.stdin.read()
 """
@@ -159,10 +159,11 @@ print(acquire("wait", 0).kind, cupy.sort(cupy.array([3, 1, 2])).get())
 
 @pytest.mark.gpu
 @pytest.mark.whole_card
-def test_wait_on_a_real_card():
+@pytest.mark.parametrize("mib_left", [2048, 64])  # the second leaves no room even for a context
+def test_wait_on_a_real_card(mib_left):
     def python(code):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        return subprocess.Popen([sys.executable, "-uc", code], text=True, **pipes)
+        return subprocess.Popen([sys.executable, "-uc", code, str(mib_left)], text=True, **pipes)
 
     with python(HOLD) as holder:
         assert holder.stdout.readline() == "holding\n"

@@ -90,3 +90,26 @@ def test_results_as_arrays_and_coco():
 def test_no_view_of_a_failure_looks_like_an_empty_scene(view):
     with pytest.raises(DetectError):
         getattr(Result("a", error=DetectError(ErrorCode.EMPTY_IMAGE, "empty")), view)
+
+
+def test_an_open_file_is_one_image_and_not_its_lines(tmp_path):
+    [source] = each_source(io.BytesIO(b"two\nlines"))
+    assert sent(source) == b"two\nlines"
+    source.close()
+    assert to_image(source, 0).error.code == ErrorCode.UNREADABLE_FILE
+    assert to_image(io.BytesIO(bytes(11)), 0, max_bytes=10).error.code == ErrorCode.TOO_LARGE
+
+
+@pytest.mark.parametrize(
+    ("array", "format", "cause"),
+    [
+        (PIXELS, "grey", r"\(4, 6, 3\) is not grey"),
+        (PIXELS[..., 0], "bgr", "height, width, 3"),
+        (PIXELS[..., 0], "nv12", r"height \* 3 / 2"),
+        (PIXELS / 255, "rgb", "float64"),
+        (PIXELS, "yuyv", "rgb, bgr, grey, nv12"),
+    ],
+)
+def test_an_array_must_have_its_formats_shape(array, format, cause):
+    with pytest.raises(DetectError, match=cause):
+        RawPixels.from_array(array, format)

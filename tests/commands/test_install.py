@@ -1,0 +1,132 @@
+"""`run.py`, the wheel, and what they declare."""
+
+import ast
+import ctypes
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+import zipfile
+from importlib import metadata
+from types import SimpleNamespace
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+import run as bootstrap
+from tests.support.material import ROOT
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+SOURCES = [
+    path
+    for folder in bootstrap.PACKAGE_FOLDERS
+    for path in (ROOT / folder).rglob("*")
+    if path.is_file() and "__pycache__" not in path.parts
+]
+
+
+def test_a_wheel_built_from_dockers_context_is_whole_and_works(tmp_path, tiny_model, photo):
+    pytest.importorskip("setuptools", "77")
+    context, site = tmp_path / "context", tmp_path / "site"
+    context.mkdir()
+    for name in re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.M):
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, context / name)
+    build = "import setuptools.build_meta as b; b.build_wheel('.')"
+    subprocess.run([sys.executable, "-Pc", build], cwd=context, check=True, capture_output=True)
+    with zipfile.ZipFile(next(context.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+        packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    relative = (path.relative_to(ROOT).as_posix() for path in SOURCES)
+    assert packed == {f"ssdserve/{name.removeprefix('core/')}" for name in relative}
+
+    def python(*arguments):
+        env = os.environ | {"PYTHONPATH": str(site)}
+        return subprocess.check_output([sys.executable, *arguments], cwd=tmp_path, env=env)
+
+    assert str(site) in python("-c", "import ssdserve.client as c; print(c.__file__)").decode()
+    flags = ("--json", "--model", tiny_model, "--use-gpu", "no")
+    assert json.loads(python("-m", "ssdserve", "detect", photo("a.jpg"), *flags))["detections"]
+
+
+def test_every_import_is_declared():
+    lists = (PROJECT["dependencies"], *PROJECT["optional-dependencies"].values())
+    declared = {canonicalize_name(Requirement(line).name) for lines in lists for line in lines}
+    homes, imported = metadata.packages_distributions(), set()
+    for path in (path for path in SOURCES if path.suffix == ".py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [node.module] if hasattr(node, "module") else [a.name for a in node.names]
+                imported |= {name.partition(".")[0] for name in names}
+    # An extra that is not installed cannot say which modules are its own.
+    undeclared = [
+        name
+        for name in imported - {"ssdserve", *sys.stdlib_module_names}
+        if name in homes and not declared & set(map(canonicalize_name, homes[name]))
+    ]
+    assert "numpy" in imported
+    assert undeclared == []
+
+
+def test_the_pins_satisfy_the_requirements():
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    pins = dict(line.split("==") for line in lines if not line.startswith("#"))
+    wanted = map(Requirement, PROJECT["dependencies"] + PROJECT["optional-dependencies"]["test"])
+    linux = {"sys_platform": "linux", "platform_machine": "x86_64", "python_version": "3.11"}
+    for requirement in wanted:
+        if requirement.marker is None or requirement.marker.evaluate(linux):
+            assert pins[canonicalize_name(requirement.name)] in requirement.specifier
+
+
+def test_onnx_runtime_is_told_to_report_nothing():
+    env = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    code = "import os, ssdserve; print(os.environ['ORT_DISABLE_TELEMETRY'], end='')"
+    assert subprocess.check_output([sys.executable, "-c", code], env=env) == b"1"
+
+
+def test_every_command_has_help(run):
+    names = re.findall(r"^  (\w+)  ", run("--help").stdout.partition("Commands:")[2], re.M)
+    assert {"demo", "serve", "detect", "import", "evaluate", "bench"} <= set(names)
+    for name in names:
+        assert f" {name} [OPTIONS]" in run(name, "--help").stdout
+
+
+@pytest.mark.parametrize(
+    ("version", "status", "suits"), [(13000, 0, True), (12080, 0, False), (13000, 100, False)]
+)
+def test_the_cuda_extra_needs_a_new_driver_and_a_card(monkeypatch, version, status, suits):
+    def get_version(reference):
+        reference._obj.value = version
+
+    driver = SimpleNamespace(cuDriverGetVersion=get_version, cuInit=lambda _: status)
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: driver)
+    monkeypatch.setattr(bootstrap, "sys", SimpleNamespace(platform="linux"))
+    monkeypatch.setattr(bootstrap.platform, "machine", lambda: "x86_64")
+    assert bootstrap.has_suitable_gpu() is suits
+
+
+@pytest.mark.skipif(os.name != "posix", reason="its stand-in for Python is a shell script")
+def test_run_py_installs_only_when_something_changed(tmp_path):
+    for name in ("run.py", "pyproject.toml", "constraints.txt"):
+        shutil.copy(ROOT / name, tmp_path)
+    python = tmp_path / ".venv/bin/python"
+    python.parent.mkdir(parents=True)
+    python.with_name("pip").touch()
+    python.write_text('#!/bin/sh\necho "python $*"; [ ! -e broken ]')
+    python.chmod(0o755)
+
+    def calls(*arguments):
+        command = [sys.executable, "run.py", *arguments]
+        said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+        return re.findall(r"^python (?:-P )?-m (pip|.*)", said, re.M)
+
+    assert calls("demo", "a.jpg") == ["pip", "ssdserve demo a.jpg"]
+    assert calls("test", "-q") == ["pip", "pytest -q"]
+    assert calls("demo") + calls("test") == ["ssdserve demo", "pytest"]
+    (tmp_path / "core").mkdir()
+    (tmp_path / "core/new.py").touch()
+    (tmp_path / "broken").touch()
+    assert calls("test") == calls("test") == ["pip"]
