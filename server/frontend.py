@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import signal
+from typing import TYPE_CHECKING
 
 import uvloop
 
@@ -14,6 +15,9 @@ from ssdserve.server.service import Service
 from ssdserve.server.settings import ServerSettings
 from ssdserve.server.tally import Tally
 from ssdserve.server.worker import BEAT_SECONDS
+
+if TYPE_CHECKING:
+    from ssdserve.server.http_server import HttpServer
 
 
 def run_frontend(settings: ServerSettings, control: Control) -> None:
@@ -32,10 +36,16 @@ class _Frontend:
         self._quarantine = Quarantine(lambda changes: control.send(Suspects(changes)))
         self._service = Service(settings.pipeline, self._tally, self._quarantine, self._changed.set)
         self._grpc = GrpcServer(settings, self._service)
+        self._servers: list[GrpcServer | HttpServer] = [self._grpc]
+        if settings.http_port is not None:
+            from ssdserve.server import http_server  # aiohttp is slow to load
+
+            self._servers.append(http_server.HttpServer(settings, self._service))
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
-        await self._grpc.start()
+        for server in self._servers:
+            await server.start()
         loop.add_signal_handler(signal.SIGTERM, self._stop.set)
         loop.add_reader(self._control.fileno(), self._obey)
         os.set_blocking(self._control.fileno(), True)  # messages are read and written whole
@@ -44,7 +54,7 @@ class _Frontend:
         async with asyncio.TaskGroup() as group:
             chores = [group.create_task(self._beat()), group.create_task(self._follow_health())]
             await self._stop.wait()
-            await self._grpc.drain()
+            await asyncio.gather(*(server.drain() for server in self._servers))
             for chore in chores:
                 chore.cancel()
         self._control.send(Beat(self._tally.drain()))

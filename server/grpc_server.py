@@ -9,6 +9,7 @@ from grpc_reflection.v1alpha import reflection
 from ssdserve.server.access import Tokens
 from ssdserve.server.grpc_api import SERVICE_NAME, DetectorApi
 from ssdserve.server.grpc_gate import Gate
+from ssdserve.server.inference_api import InferenceApi
 from ssdserve.server.ports import address_of
 from ssdserve.server.service import Service
 from ssdserve.server.settings import Access, ServerSettings
@@ -23,7 +24,9 @@ class GrpcServer:
         self._draining = asyncio.Event()
         self._health = health.aio.HealthServicer()
         gate = Gate(service, Tokens(settings.access.tokens))
-        handlers = [DetectorApi(service, gate, self._draining).handler()]
+        handlers = [
+            api(service, gate, self._draining).handler() for api in (DetectorApi, InferenceApi)
+        ]
         self._server = grpc.aio.server(handlers=handlers, options=_options(settings))
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]

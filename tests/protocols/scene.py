@@ -1,0 +1,86 @@
+"""The pictures, models and probes that the protocol tests share."""
+
+import io
+import shutil
+import time
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+import pytest
+import requests
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+
+from ssdserve.models.manifest import ClassLabel
+from tests.support.tiny_model import tiny_bundle
+
+TOKEN = "s3cret-token"
+MARKUP = "<img src=x onerror=alert(1)>"
+ODD_MODEL = "odd-labels"
+MOST_IMAGES = 8
+MOST_BYTES = 1_000_000
+QUEUE_BYTES = 2_000_000
+
+# Each option, as a Python keyword and as the text of a parameter.
+OPTIONS = [
+    ({"min_score": 0.5}, {"min_score": ".5"}),
+    ({"max_detections": 3}, {"max_detections": "3"}),
+    ({"iou_threshold": 0, "min_score": 0.1}, {"iou_threshold": "0", "min_score": "0.1"}),
+    ({"labels": ["cat", "bird"]}, {"labels": "cat, bird"}),
+    ({"labels": ["dog"]}, {"labels": '["dog"]'}),
+    ({"nms": "weighted", "min_score": 0.1}, {"nms": "weighted", "min_score": "0.1"}),
+    ({"nms_topk": 2}, {"nms_topk": "2"}),
+    (
+        {"nms": "best_class", "force_suppress": True, "iou_threshold": 0.1},
+        {"nms": "best_class", "force_suppress": "true", "iou_threshold": "0.1"},
+    ),
+    ({"label_min_scores": {"dog": 0.05}}, {"label_min_scores": '{"dog": 0.05}'}),
+    ({"flip_horizontal": True}, {"flip_horizontal": "true"}),
+    ({"flip_vertical": True}, {"flip_vertical": "1"}),
+    (
+        {"regions": {"door": (0, 0, 0.5, 1), "tür": (0.4, 0.1, 1, 0.9)}},
+        {"regions": '{"door": [0, 0, 0.5, 1], "tür": [0.4, 0.1, 1, 0.9]}'},
+    ),
+    ({"tiles": (2, 3)}, {"tiles": "2x3"}),
+    ({"tiles": (2, 2, 0.5)}, {"tiles": "2x2:0.5"}),
+]
+
+
+def picture(seed=0, size=(320, 240), kind="JPEG", orientation=1):
+    cells = np.random.default_rng(seed).integers(0, 256, (12, 16, 3), np.uint8)
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    file = io.BytesIO()
+    Image.fromarray(cells).resize(size, Image.Resampling.NEAREST).save(file, kind, exif=exif)
+    return file.getvalue()
+
+
+def odd_bundle():
+    """Two labels in VOC's spelling and one of markup, with ids that are not their columns."""
+    bundle = tiny_bundle(ODD_MODEL, seed=1)
+    labels = (None, "sofa", "motorbike", None, MARKUP)
+    classes = tuple(label and ClassLabel(10 * id, label) for id, label in enumerate(labels))
+    return replace(bundle, manifest=msgspec.structs.replace(bundle.manifest, classes=classes))
+
+
+def program(name):
+    return shutil.which(name) or pytest.skip(f"needs {name} on PATH")
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return value
+
+
+def metric(server, name, **labels):
+    text = requests.get(f"http://{server.metrics_address}/metrics").text
+    return sum(
+        sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+        if sample.name == name and labels.items() <= sample.labels.items()
+    )
