@@ -25,7 +25,7 @@ _SAMPLING = CStruct(
 )
 _WARPS = 4
 _TILE_ROWS = 16
-# Descriptors travel as kernel arguments, which is quicker than a copy. This many fit in their 4 KiB.
+# Descriptors travel as kernel arguments, which is quicker than a copy. This many fit in 4 KiB.
 _LAUNCH_VIEWS = 32
 _PICTURES = np.dtype((np.void, _LAUNCH_VIEWS * PICTURE.size))
 _VIEWS = np.dtype((np.void, _LAUNCH_VIEWS * VIEW.size))

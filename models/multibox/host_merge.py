@@ -1,9 +1,18 @@
-"""One image's answer from those of its regions or tiles, on the host."""
+"""One image's answer from those of its regions or tiles, on the host.
+
+A tile shows only a part of an object that crosses its edge. So two boxes are compared on what both
+of their tiles show, and a box that was cut grows to take in the rest of its object.
+"""
 
 import numpy as np
 
 from ssdserve.models.descriptors import Nms
-from ssdserve.models.multibox.boxes import ious
+from ssdserve.models.multibox.boxes import areas
+
+CUT_MARGIN = 0.02  # of a tile's side: a network's box stops about this short of a cut
+GROWTH_SCORE = 0.5  # of a box's own score: a weaker part is absorbed, but does not move its sides
+
+_OUTWARD = np.array([-1, -1, 1, 1], np.float32)  # times this, a side is larger the further out
 
 
 def merge(found: list[np.ndarray], rules: np.ndarray, tiled: bool) -> np.ndarray:
@@ -13,15 +22,53 @@ def merge(found: list[np.ndarray], rules: np.ndarray, tiled: bool) -> np.ndarray
     merged = np.concatenate(found)
     merged["crop"] = np.repeat(np.arange(len(found)), [len(part) for part in found])
     merged = merged[np.argsort(-merged["score"], kind="stable")]
-    rule = rules[0]
-    if tiled:
-        alive = np.ones(len(merged), bool)
-        for i in range(len(merged)):
-            if alive[i]:
-                rest = merged[i + 1 :]
-                same = ious(merged["box"][i : i + 1], rest["box"])[0] > rule["iou_threshold"]
-                if rule["nms"] in (Nms.PER_CLASS, Nms.BEST_CLASS):
-                    same &= rest["column"] == merged["column"][i]
-                alive[i + 1 :] &= ~same
-        merged = merged[alive]
-    return merged[: rule["max_detections"]]
+    if not tiled:
+        return merged[: rules[0]["max_detections"]]
+    # What fits in a tile is left to that tile, which sees it larger.
+    fits = (merged["box"][:, None] * _OUTWARD <= rules["window"][1:] * _OUTWARD).all(axis=2)
+    merged = merged[(merged["crop"] > 0) | ~fits.any(axis=1)]
+    return _join(merged, _horizons(merged, rules["window"]), rules[0])
+
+
+def _horizons(found: np.ndarray, windows: np.ndarray) -> np.ndarray:
+    """Outward, for each side of each box: its tile's edge if that cuts it, else infinity."""
+    own = windows[found["crop"]]
+    margins = np.tile(own[:, 2:] - own[:, :2], 2) * CUT_MARGIN
+    cut = (abs(found["box"] - own) <= margins) & (own != windows[0])
+    return np.where(cut, own * _OUTWARD, np.inf)
+
+
+def _join(ranked: np.ndarray, horizons: np.ndarray, rule: np.void) -> np.ndarray:
+    """Each box joins the first kept box that matches it, or is kept if there is room."""
+    sides, scores, columns = ranked["box"] * _OUTWARD, ranked["score"], ranked["column"]
+    any_class = rule["nms"] in (Nms.AGNOSTIC, Nms.WEIGHTED)
+    free = np.ones(len(ranked), bool)
+    kept: list[int] = []
+    while len(kept) < rule["max_detections"] and free.any():
+        kept.append(i := int(free.argmax()))
+        free[i] = False
+        rest = np.flatnonzero(free & (any_class | (columns == columns[i])))
+        while len(rest):
+            shown = np.minimum(sides[i], horizons[rest]), np.minimum(sides[rest], horizons[i])
+            same = _paired_ious(*shown) > rule["iou_threshold"]
+            beyond = sides[rest] > horizons[i]
+            grows = same & beyond.any(axis=1) & (scores[rest] >= scores[i] * GROWTH_SCORE)
+            if not grows.any():
+                free[rest[same]] = False
+                break
+            # Those after the first that makes it grow are compared with the grown box.
+            last = int(grows.argmax())
+            free[rest[: last + 1][same[: last + 1]]] = False
+            for values in (sides, horizons):
+                values[i, beyond[last]] = values[rest[last], beyond[last]]
+            rest = rest[last + 1 :]
+    ranked["box"] = sides * _OUTWARD
+    return ranked[kept]
+
+
+def _paired_ious(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Of outward sides, row by row."""
+    both = np.minimum(first, second)
+    common = np.maximum(both[:, :2] + both[:, 2:], 0).prod(axis=1)
+    union = areas(first * _OUTWARD) + areas(second * _OUTWARD) - common
+    return np.divide(common, union, out=np.zeros_like(common), where=common > 0)

@@ -1,9 +1,10 @@
-// One image's answer from those of its regions or tiles. host_merge.py is its reference.
+// One image's answer from those of its regions or tiles. host_merge.py is its reference, and
+// gives the rules.
 
 #include "boxes.cuh"
-#include "keys.cuh"
 
-static_assert(MERGE_THREADS == WARP * WARP, "a warp for each candidate of a step");
+constexpr int STAGED = 256;  // candidates in shared memory at a time
+constexpr int NOBODY = MAX_KEPT;
 
 // The answers of one group's inputs, each best first.
 struct Parts {
@@ -32,7 +33,7 @@ struct Parts {
 
 // Fills `order` with the indices of all the boxes, best first, and returns how many there are.
 __device__ inline int sort_parts(const Parts& parts, int* order) {
-  for (int index = threadIdx.x; index < parts.count * parts.stride; index += MERGE_THREADS) {
+  for (int index = threadIdx.x; index < parts.count * parts.stride; index += blockDim.x) {
     const int own = index / parts.stride;
     int rank = index % parts.stride;
     if (rank >= parts.counts[own]) continue;
@@ -47,62 +48,91 @@ __device__ inline int sort_parts(const Parts& parts, int* order) {
   return total;
 }
 
-__device__ inline bool same_object(const Rule& rule, const Detection& a, const Detection& b) {
-  if (within_class(rule) && a.column != b.column) return false;
-  return iou(box_from(a.box), box_from(b.box)) > rule.iou_threshold;
+struct Piece {
+  Detection found;
+  float horizon[4];  // on each side, its tile's edge if that cuts it; else beyond every pixel
+  bool competes;
+};
+
+__device__ inline float outward(float coordinate, int side) { return side < 2 ? -coordinate : coordinate; }
+
+__device__ inline bool fits_in(const Detection& found, const Rule& tile) {
+  bool fits = true;
+  for (int side = 0; side < 4; ++side) fits &= outward(found.box[side], side) <= outward(tile.window[side], side);
+  return fits;
 }
 
-// A block owns one group, and a warp one candidate of each step of 32.
-extern "C" __global__ void __launch_bounds__(MERGE_THREADS)
+// `rules` are those of the whole frame and then of its tiles.
+__device__ inline Piece piece_of(const Detection& found, const Rule* rules, int count) {
+  Piece piece{found, {}, true};
+  for (int tile = 1; found.crop == 0 && tile < count; ++tile) piece.competes &= !fits_in(found, rules[tile]);
+  const float* window = rules[found.crop].window;
+  for (int side = 0; side < 4; ++side) {
+    const float margin = __fmul_rn(window[side % 2 + 2] - window[side % 2], CUT_MARGIN);
+    const bool cut = fabsf(found.box[side] - window[side]) <= margin && window[side] != rules[0].window[side];
+    piece.horizon[side] = cut ? window[side] : outward(1e30f, side);
+  }
+  return piece;
+}
+
+__device__ inline float shown_iou(const Piece& a, const Piece& b) {
+  return iou(intersection(box_from(a.found.box), box_from(b.horizon)),
+             intersection(box_from(b.found.box), box_from(a.horizon)));
+}
+
+__device__ inline void grow(Piece& kept, const Piece& part) {
+  if (part.found.score < kept.found.score * GROWTH_SCORE) return;
+#pragma unroll
+  for (int side = 0; side < 4; ++side) {
+    if (outward(part.found.box[side], side) <= outward(kept.horizon[side], side)) continue;
+    kept.found.box[side] = part.found.box[side];
+    kept.horizon[side] = part.horizon[side];
+  }
+}
+
+// Candidates go one at a time, since each may change the box that the next is compared with.
+// Returns how many are kept; thread k is left with the k-th in `kept`.
+__device__ inline int join_tiles(const Parts& parts, const int* order, int total, const Rule* rules,
+                                 Piece& kept) {
+  __shared__ Piece staged[STAGED];
+  __shared__ int owners[STAGED];
+  const Rule rule = rules[0];
+  int kept_count = 0;
+  for (int first = 0; first < total; first += STAGED) {
+    const int size = min(total - first, STAGED);
+    for (int i = threadIdx.x; i < size; i += blockDim.x) {
+      staged[i] = piece_of(parts.at(order[first + i]), rules, parts.count);
+      owners[i] = NOBODY;
+    }
+    __syncthreads();
+    for (int i = 0; i < size; ++i) {
+      const Piece& next = staged[i];
+      if (!next.competes) continue;
+      if (threadIdx.x < kept_count && (!within_class(rule) || kept.found.column == next.found.column) &&
+          shown_iou(kept, next) > rule.iou_threshold) {
+        atomicMin(&owners[i], (int)threadIdx.x);
+      }
+      __syncthreads();
+      if (owners[i] == threadIdx.x) grow(kept, next);
+      if (owners[i] == NOBODY && kept_count < rule.max_detections && threadIdx.x == kept_count++) kept = next;
+    }
+    __syncthreads();
+  }
+  return kept_count;
+}
+
+// A block owns one group, and a thread one box of its answer; there are at least `stride` threads.
+extern "C" __global__ void __launch_bounds__(MAX_KEPT)
     merge(const Group* groups, const Rule* rules, const Detection* rows, const int* counts,
           long long stride, int* orders, Detection* merged, int* merged_counts) {
-  __shared__ Detection kept[MAX_KEPT], step[WARP];
-  __shared__ unsigned clashes[WARP];  // a bit for each better candidate of the step
-  __shared__ bool suppressed[WARP];
-  __shared__ int kept_after;
   const Group group = groups[blockIdx.x];
-  const Rule& rule = rules[group.first];
   const Parts parts{rows + group.first * stride, counts + group.first, group.count, (int)stride};
   int* order = orders + group.first * stride;
-  const int total = sort_parts(parts, order), limit = rule.max_detections;
-  merged += blockIdx.x * stride;
-
-  if (!group.tiled || group.count == 1) {
-    if (threadIdx.x < min(total, limit)) merged[threadIdx.x] = parts.at(order[threadIdx.x]);
-    if (threadIdx.x == 0) merged_counts[blockIdx.x] = min(total, limit);
-    return;
-  }
-
-  const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-  int kept_count = 0;
-  for (int first = 0; first < total && kept_count < limit; first += WARP) {
-    const int size = min(total - first, WARP);
-    if (threadIdx.x < size) step[threadIdx.x] = parts.at(order[first + threadIdx.x]);
-    __syncthreads();
-    if (warp < size) {
-      bool hit = false;
-      for (int k = lane; k < kept_count && !hit; k += WARP) hit = same_object(rule, kept[k], step[warp]);
-      hit = __any_sync(ALL_LANES, hit);
-      const bool clash = lane < warp && same_object(rule, step[lane], step[warp]);
-      const unsigned clashing = __ballot_sync(ALL_LANES, clash);
-      if (lane == 0) clashes[warp] = clashing, suppressed[warp] = hit;
-    }
-    __syncthreads();
-    if (warp == 0) {
-      // As in greedy.cuh, the only fixed point is the sequential answer.
-      const bool eligible = lane < size && !suppressed[lane];
-      unsigned chosen = __ballot_sync(ALL_LANES, eligible), before;
-      do {
-        before = chosen;
-        chosen = __ballot_sync(ALL_LANES, eligible && !(clashes[lane] & before));
-      } while (chosen != before);
-      const int place = kept_count + __popc(chosen & ((1u << lane) - 1));
-      if ((chosen >> lane & 1) && place < limit) kept[place] = step[lane];
-      if (lane == 0) kept_after = min(kept_count + __popc(chosen), limit);
-    }
-    __syncthreads();
-    kept_count = kept_after;
-  }
-  if (threadIdx.x < kept_count) merged[threadIdx.x] = kept[threadIdx.x];
-  if (threadIdx.x == 0) merged_counts[blockIdx.x] = kept_count;
+  const int total = sort_parts(parts, order);
+  int count = min(total, rules[group.first].max_detections);
+  Piece kept;
+  if (group.tiled && group.count > 1) count = join_tiles(parts, order, total, rules + group.first, kept);
+  else if (threadIdx.x < count) kept.found = parts.at(order[threadIdx.x]);
+  if (threadIdx.x < count) merged[blockIdx.x * stride + threadIdx.x] = kept.found;
+  if (threadIdx.x == 0) merged_counts[blockIdx.x] = count;
 }

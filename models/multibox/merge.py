@@ -7,13 +7,18 @@ import numpy as np
 from ssdserve.kernels import Program, Stream
 from ssdserve.models.descriptors import DETECTION, GROUP, RULE
 from ssdserve.models.multibox.gpu import MAX_DETECTIONS, NMS_CONSTANTS
+from ssdserve.models.multibox.host_merge import CUT_MARGIN, GROWTH_SCORE
 from ssdserve.workspace import Workspace
 
-_THREADS = 1024
 _PROGRAM = Program(
     Path(__file__).with_suffix(".cu"),
     [GROUP, RULE, DETECTION],
-    {**NMS_CONSTANTS, "MERGE_THREADS": _THREADS, "MAX_KEPT": MAX_DETECTIONS},
+    {
+        **NMS_CONSTANTS,
+        "MAX_KEPT": MAX_DETECTIONS,
+        "CUT_MARGIN": f"{CUT_MARGIN}f",
+        "GROWTH_SCORE": f"{GROWTH_SCORE}f",
+    },
 )
 
 
@@ -34,5 +39,5 @@ def merge(
     orders = workspace.take(4 * inputs * stride)
     merged = workspace.take(len(groups) * stride * DETECTION.size), workspace.take(4 * len(groups))
     arguments = workspace.upload(groups, stream), rules, rows, counts, stride, orders, *merged
-    _PROGRAM.launch("merge", len(groups), _THREADS, *arguments, stream=stream)
+    _PROGRAM.launch("merge", len(groups), -(-stride // 128) * 128, *arguments, stream=stream)
     return merged

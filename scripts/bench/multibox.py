@@ -58,7 +58,7 @@ def _compare(bundle: Bundle, heads: list[np.ndarray], mode: Nms, threshold: floa
     candidates = len(peer.passing(copies[0][1], 0)[0])
     top_k = PEER_TOP_K if candidates > PEER_TOP_K * BATCH else 0
     theirs, calls = min(
-        (_microseconds([partial(peer.detect, *copy, top_k, calls) for copy in copies], 1), calls)
+        (_microseconds([partial(peer.detect, b, s, top_k, calls) for b, s in copies], 1), calls)
         for calls in (1, 4, 16)
     )
     boxes, scores = copies[0]

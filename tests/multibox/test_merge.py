@@ -52,6 +52,67 @@ def random_image(rng, crops, limit, tiled):
     return found, rules, tiled
 
 
+# The whole frame and three tiles side by side, which overlap by 20 pixels.
+WINDOWS = [(0, 0, 260, 100), (0, 0, 100, 100), (80, 0, 180, 100), (160, 0, 260, 100)]
+
+
+@pytest.fixture(params=["host", pytest.param("gpu", marks=pytest.mark.kernels)])
+def merged(request):
+    """From and to tuples of (crop, x1, x2, score, column); all boxes are as tall as each other."""
+
+    def run(*boxes, tiled=True, **rule):
+        rows = [((x1, 20, x2, 80), score, column, 0) for _, x1, x2, score, column in boxes]
+        rows, crops = np.array(rows, DETECTION.dtype), np.array([box[0] for box in boxes])
+        rules = np.array([make_rule(window=window, **rule) for window in WINDOWS], RULE.dtype)
+        image = [rows[crops == crop] for crop in range(len(WINDOWS))], rules, tiled
+        found = on_gpu([image])[0] if request.param == "gpu" else host_merge.merge(*image)
+        return [(crop, box[0], box[2], score, col) for box, score, col, crop in found.tolist()]
+
+    return run
+
+
+def test_regions_are_ranked_together_and_never_suppress_each_other(merged):
+    boxes = [(2, 85, 95, 0.75, 0), (0, 85, 95, 0.5, 0), (1, 85, 95, 0.5, 0)]
+    assert merged(*boxes[::-1], tiled=False) == boxes
+    assert merged(*boxes, tiled=False, max_detections=2) == boxes[:2]
+    assert merged() == []
+
+
+def test_an_object_that_two_tiles_see_is_reported_once(merged):
+    best = (2, 84, 95, 0.75, 0)
+    assert merged(best, (1, 85, 95, 0.5, 0)) == [best]
+    assert merged(best, other := (1, 85, 95, 0.5, 1)) == [best, other]
+    assert merged(best, other, nms=Nms.AGNOSTIC) == [best]
+
+
+def test_the_halves_of_an_object_on_a_seam_become_one_box(merged):
+    halves = (1, 50, 99, 0.75, 0), (2, 81, 140, 0.5, 0)
+    assert merged(*halves) == merged(*halves, max_detections=1) == [(1, 50, 140, 0.75, 0)]
+
+
+def test_an_object_across_three_tiles_becomes_one_box(merged):
+    parts = (1, 50, 100, 0.75, 0), (2, 80, 180, 0.625, 0), (3, 160, 230, 0.5, 0)
+    assert merged(*parts) == [(1, 50, 230, 0.75, 0)]
+
+
+def test_a_part_and_the_whole_frames_box_give_the_whole_whichever_scores_higher(merged):
+    assert merged((1, 50, 100, 0.75, 0), (0, 48, 230, 0.5, 0)) == [(1, 50, 230, 0.75, 0)]
+    assert merged((1, 50, 100, 0.5, 0), (0, 48, 230, 0.75, 0)) == [(0, 48, 230, 0.75, 0)]
+
+
+def test_a_much_weaker_part_does_not_stretch_a_box(merged):
+    assert merged((1, 50, 100, 0.75, 0), (2, 80, 140, 0.25, 0)) == [(1, 50, 100, 0.75, 0)]
+
+
+def test_a_small_object_inside_a_large_ones_box_stays(merged):
+    boxes = [(0, 10, 250, 0.75, 0), (2, 110, 130, 0.5, 0)]
+    assert merged(*boxes) == boxes
+
+
+def test_what_fits_in_a_tile_is_left_to_the_tile(merged):
+    assert merged((0, 10, 70, 0.75, 0), (1, 20, 60, 0.5, 0)) == [(1, 20, 60, 0.5, 0)]
+
+
 def check(images):
     for ours, image in zip(on_gpu(images), images, strict=True):
         assert_same(ours, host_merge.merge(*image))
