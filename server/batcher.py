@@ -30,15 +30,16 @@ class Batch:
         self.alone = alone
         self.model = jobs[0].model
         self.stride = max(job.stride for job in jobs)
-        items, jpegs, views, rules, thresholds = (
-            bytearray().join(parts) for parts in zip(*(job.sections for job in jobs), strict=True)
-        )
+        parts = zip(*[job.sections for job in jobs], strict=True)
+        items, jpegs, views, rules, thresholds = map(bytearray().join, parts)
         self.items = np.frombuffer(items, ITEM)
         self.jpegs = np.frombuffer(jpegs, JPEG.dtype)  # one for each ENCODED item
         self.views = np.frombuffer(views, VIEW.dtype)
         self.rules = np.frombuffer(rules, RULE.dtype)
         self.thresholds = np.frombuffer(thresholds, np.float32).reshape(len(self.views), -1)
-        self.views["picture"] = np.arange(len(self.items)).repeat(self.items["views"])
+        self.rules_and_thresholds = np.frombuffer(rules + thresholds, np.uint8)
+        if len(self.items) > 1:
+            self.views["picture"] = np.arange(len(self.items)).repeat(self.items["views"])
 
     def payloads(self) -> Iterator[np.ndarray]:
         spans = zip(self.items["offset"].tolist(), self.items["size"].tolist(), strict=True)

@@ -59,12 +59,10 @@ class _Model:
             write_inputs(self._spec, pictures, chunk, runner.input, workspace, stream)
             runner.run(len(chunk))
             if first == 0:  # prepared while the network already runs
-                rules = workspace.upload(batch.rules, stream)
-                thresholds = workspace.upload(batch.thresholds, stream)
-                rows, counts = (
-                    workspace.take(views * stride * DETECTION.size),
-                    workspace.take(4 * views),
-                )
+                rules = workspace.upload(batch.rules_and_thresholds, stream)
+                thresholds = rules + batch.rules.nbytes
+                rows = workspace.take(views * (stride * DETECTION.size + 4))
+                counts = rows + views * stride * DETECTION.size
             self._multibox.run(
                 runner.boxes,
                 runner.scores,
@@ -76,11 +74,12 @@ class _Model:
                 stride,
                 stream,
             )
-        if views > items:
-            rows, counts = merge(
-                _groups(batch.items), rules, rows, counts, stride, workspace, stream
-            )
-        host_rows = workspace.download(rows, items * stride * DETECTION.size, _BYTE, stream)
+        size = items * stride * DETECTION.size
+        if views == items:  # the counts follow the rows, so one copy brings both
+            both = workspace.download(rows, size + 4 * items, _BYTE, stream)
+            return both[size:].view(_INT32), both[:size].reshape(items, -1)
+        rows, counts = merge(_groups(batch.items), rules, rows, counts, stride, workspace, stream)
+        host_rows = workspace.download(rows, size, _BYTE, stream)
         return workspace.download(counts, items, _INT32, stream), host_rows.reshape(items, -1)
 
 
@@ -105,6 +104,9 @@ class _Flight:
 
 
 class GpuBackend:
+    # Waking up, with cold caches, takes longer than the GPU needs for an image.
+    linger_seconds = 0.003
+
     def __init__(self, bundles: Sequence[Bundle], settings: PipelineSettings, tally: Tally) -> None:
         self._tally = tally
         self._stream = cupy.cuda.Stream(non_blocking=True)

@@ -41,9 +41,9 @@ class DecodeStage:
 
     def start(self, batch: Batch, work: Decoding, workspace: Workspace, stream: Stream) -> None:
         """Fills in `work`, which must then be given to `finish`, even if this raises."""
-        encoded = np.flatnonzero(batch.items["layout"] == ENCODED)
-        raw = len(encoded) < len(batch.items)
         jpegs = batch.jpegs
+        raw = len(jpegs) < len(batch.items)
+        encoded = np.flatnonzero(batch.items["layout"] == ENCODED) if raw else np.arange(len(jpegs))
         if self._cache:
             missed, files = self._look_up(self._cache, batch, encoded, work)
             if work.hits:
@@ -102,10 +102,10 @@ def _upload(batch: Batch, workspace: Workspace, stream: Stream) -> np.ndarray:
     starts = []
     for job in batch.jobs:
         size, source = len(job.payloads), job.payloads.ctypes.data
-        starts.append(workspace.take(size))
-        runtime.memcpyAsync(starts[-1], source, size, runtime.memcpyHostToDevice, stream.ptr)
-    counts = [job.item_count for job in batch.jobs]
-    return np.array(starts, np.uint64).repeat(counts) + batch.items["offset"]
+        start = workspace.take(size)
+        runtime.memcpyAsync(start, source, size, runtime.memcpyHostToDevice, stream.ptr)
+        starts += [start] * job.item_count
+    return np.array(starts, np.uint64) + batch.items["offset"]
 
 
 def _describe_raw(items: np.ndarray, addresses: np.ndarray, pictures: np.ndarray) -> None:

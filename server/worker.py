@@ -38,6 +38,7 @@ class Worker:
         self._tally = tally
         self._beat = beat
         self._next_beat = 0.0
+        self._awake_until = 0.0
         self._batcher = Batcher(backend.capacity)
         self._flights: deque[tuple[Batch, Flight, float]] = deque()
         self._selector = selectors.DefaultSelector()
@@ -66,7 +67,7 @@ class Worker:
     def _receive(self) -> None:
         # Polling, not sleeping, while one batch is in flight: it may land at any moment, and a
         # job that arrives meanwhile should start at once.
-        busy = self._flights or self._batcher
+        busy = self._flights or self._batcher or time.monotonic() < self._awake_until
         for key, _ in self._selector.select(0 if busy else BEAT_SECONDS):
             key.data()
         if not self._flights:
@@ -113,6 +114,7 @@ class Worker:
             waited = launched - job.sent
             _reply(job, Verdict.DONE, waited, answers.decode_seconds, answers.network_seconds)
             first = last
+        self._awake_until = time.monotonic() + self._backend.linger_seconds
         self._pulse()
 
     def _pulse(self) -> None:

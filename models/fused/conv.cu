@@ -86,7 +86,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   }
   Sums sums(biases, first_chunk);
   constexpr int REFILLS = SLICES < STAGES ? 0 : SLICES - (STAGES - 1);
-  constexpr int UNROLL = MODE & 2 ? 32 : 1;
+  constexpr int UNROLL = WARP_ROWS <= 64 ? 32 : 1;  // taller warps have no registers to spare
 #pragma unroll UNROLL
   for (int slice = 0; slice < REFILLS; ++slice) multiply_slice<true>(slice, loader, stages, sums);
 #pragma unroll UNROLL

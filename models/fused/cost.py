@@ -7,41 +7,33 @@ import numpy as np
 from ssdserve.models.fused.plan import Step
 from ssdserve.models.fused.tiles import Card, Shape, Tile, ceil_div, possible_tiles
 
-# Clocks for a unit of each term of `work`.
-_CLOCKS = np.array([1.2, 0.05, 0.4, 0.1, 0.5, 1500, 150, 8, 20, 60])
 
-
-def work(shape: Shape, tile: Tile, images: int, card: Card) -> list[float]:
-    """What the busiest multiprocessor does: first what its blocks queue for, then what each wave
-    of them waits for."""
+def nanoseconds(shape: Shape, tile: Tile, images: int, card: Card) -> float:
+    """The time of the busiest multiprocessor. The weights are a least-squares fit to the measured
+    times of 475 tiles of the default model's layers, at batch 1, 12 and 64, on an H100."""
     blocks = ceil_div(tile.blocks(shape, images), card.multiprocessors)
-    waves = max(1, blocks / tile.resident)
     slices = ceil_div(shape.depth, tile.slice)
     steps = slices * tile.slice // 2
-    products = steps * tile.warp_rows // 16 * tile.warp_chunks
+    warps = tile.threads // 32
+    products = steps * tile.warp_rows // 16 * tile.warp_chunks  # of a warp
     fragments = steps * (tile.warp_rows // 16 + ceil_div(tile.warp_chunks, 2))
-    copies = shape.depth * (tile.rows + 8 * tile.chunks)
+    copies = shape.depth * (tile.rows + 8 * tile.chunks)  # of a block
+    results = tile.rows * tile.chunks
     filtered = 0
     if patch := tile.patch:
         strips = patch.tile_height // patch.strip * patch.tile_width
         filtered = ceil_div(strips, tile.threads // tile.chunks) * (patch.strip + 1)
-    warps = blocks * tile.threads // 32
-    return [
-        warps * products,
-        warps * fragments * 32,
-        blocks * copies,
-        blocks * tile.rows * tile.chunks,
-        warps * filtered * 30,
-        waves,
-        waves * slices / (tile.stages - 1),
-        waves * products,
-        waves * copies / tile.threads,
-        waves * filtered,
-    ]
 
-
-def clocks(shape: Shape, tile: Tile, images: int, card: Card) -> float:
-    return float(_CLOCKS @ work(shape, tile, images, card))
+    # What a block takes of units that all blocks share, and what it waits for while others work.
+    queueing = warps * (1.42 + 1.72 * fragments + 13.6 * filtered) + 0.09 * copies + 0.3 * results
+    waiting = (
+        443
+        + 125 * slices / (tile.stages - 1)
+        + (0.095 + 0.273 * warps) * products
+        + (0.0074 + 6.03 / tile.threads) * copies
+        + 0.141 * results
+    )
+    return blocks * queueing + max(1, blocks / tile.resident) * waiting
 
 
 def tuned_batches(max_batch: int) -> list[int]:
@@ -61,4 +53,4 @@ def choose_tiles(step: Step, buckets: list[int], card: Card) -> list[Tile | None
 @cache
 def _best_tiles(shape: Shape, batches: tuple[int, ...], card: Card) -> list[Tile]:
     tiles = list(possible_tiles(shape, card))
-    return [min(tiles, key=lambda tile: clocks(shape, tile, images, card)) for images in batches]
+    return [min(tiles, key=lambda t: nanoseconds(shape, t, images, card)) for images in batches]

@@ -133,9 +133,6 @@ struct Sums {
   }
 };
 
-#ifndef MODE
-#define MODE 1
-#endif
 // Multiplies one slice. With REFILL, it also starts the copies of a later one, a few after each
 // product, so that the tensor cores have work meanwhile.
 template <bool REFILL>
@@ -145,12 +142,10 @@ __device__ __forceinline__ void multiply_slice(unsigned slice, const Loader& loa
   __syncthreads();  // this slice has landed, and every warp has left the one before
   const unsigned ahead = slice + STAGES - 1;
   constexpr int PARTS = STAGES == 2 ? 1 : SLICE / 2;
-  if (REFILL && !(MODE & 1)) loader.start(ahead, stages + ahead % STAGES * STAGE_SIZE, 0, 1);
 #pragma unroll
   for (int part = 0; part < SLICE / 2; ++part) {
     sums.add(stages + slice % STAGES * STAGE_SIZE, 2 * part);
-    if (REFILL && (MODE & 1))
-      loader.start(ahead, stages + ahead % STAGES * STAGE_SIZE, part, PARTS);
+    if (REFILL) loader.start(ahead, stages + ahead % STAGES * STAGE_SIZE, part, PARTS);
   }
   commit_copies();
 }

@@ -116,7 +116,8 @@ def possible_tiles(shape: Shape, card: Card) -> Iterator[Tile]:
         if ceil_div(shape.chunks, chunks) * chunks > 1.2 * shape.chunks:
             continue
         patch = _best_patch(shape.axes, rows, threads // chunks) if shape.axes else None
-        if shape.axes and (patch is None or patch.height * patch.width <= rows // 2):
+        # A patch leaves most of the rows idle only where no block is smaller.
+        if shape.axes and (patch is None or rows >= max(2 * patch.height * patch.width, 48)):
             continue
         for slice_, stages in _pipelines(shape.depth):
             slices = ceil_div(shape.depth, slice_)

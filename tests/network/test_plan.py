@@ -1,7 +1,7 @@
 """What the fused engine makes of a graph, before any kernel runs."""
 
 from functools import cache
-from itertools import combinations
+from itertools import combinations, product
 
 import pytest
 
@@ -11,7 +11,7 @@ from ssdserve.models.fused.launchers import program_for
 from ssdserve.models.fused.layers import NotCovered, read_network
 from ssdserve.models.fused.plan import make_plan
 from ssdserve.models.fused.schedule import make_schedule
-from ssdserve.models.fused.tiles import Card
+from ssdserve.models.fused.tiles import Axis, Card, Shape, possible_tiles
 from tests.network.graphs import Builder, small_v2, ssd_mobilenet_v1, ssdlite_mobilenet_v2
 from tests.support.launch_check import SHARED_KIB, check_launchable
 
@@ -92,3 +92,14 @@ def test_kernels_launch_on_every_architecture(architecture):
         check_launchable(program_for(step, tile).source, [architecture], tile.shared_bytes)
     alone = next(step for step in steps_of(small_v2) if step.conv is None)
     check_launchable(program_for(alone, None).source, [architecture])
+
+
+def test_every_shape_has_a_tile_even_on_the_smallest_card():
+    card = Card(82, 1024 * min(SHARED_KIB[each] for each in MULTIPROCESSORS))
+    for side, chunks, depth, stride in product(
+        (1, 2, 3, 19, 160), (1, 5, 32, 161), (1, 9, 160), (1, 2)
+    ):
+        axis = Axis(side, -(-side // stride), stride, 1)
+        for axes in (None, (axis, axis)):
+            shape = Shape(side * side, chunks, depth, 1, axes)
+            assert next(possible_tiles(shape, card), None), shape
