@@ -7,23 +7,32 @@ constexpr unsigned ALL_LANES = 0xffffffffu;
 constexpr int SHORT_BITS = 10;
 constexpr int LONG_WINDOWS = 512;
 constexpr int LONG_BASE = (65536 - LONG_WINDOWS) >> (16 - SHORT_BITS);
-constexpr int LOOKUP_ENTRIES = 1536;
+constexpr int LOOKUP_ENTRIES = 1536, LOOKUP_BYTES = 2 * LOOKUP_ENTRIES;
 
-struct alignas(16) Huffman {
-  unsigned short lookup[LOOKUP_ENTRIES];  // see huffman.cuh; 0 means "search the codes"
-  struct Codes {
-    int limit[17];   // by length: the first 16-bit window that starts with a longer code
-    int offset[17];  // by length: a code's symbol is symbols[code + offset]
-    unsigned char symbols[256];
-  } codes;
+enum Class { DC, AC };
+
+// A Huffman table as the standard defines it.
+struct Codes {
+  int limit[17];   // by length: the first 16-bit window that starts with a longer code
+  int offset[17];  // by length: a code's symbol is symbols[code + offset]
+  unsigned char symbols[256];
+};
+
+// Symbols (see huffman.cuh) by lookup_index; 0 means "search the codes". A stride is the sum of as
+// many symbols of one block as the index decides, for the passes that need no coefficients.
+enum Lookup { FIRST_STRIDES, AC_SYMBOLS, AC_STRIDES };
+struct alignas(16) Lookups {
+  unsigned short entries[3][LOOKUP_ENTRIES];
 };
 
 // What the stages find out about an image.
 struct Coding {
-  Huffman huffman[3][2];  // component, DC or AC
-  int bits[3];            // scan: its length once destuffed
+  Lookups lookups[3];  // table set
+  Codes codes[3][2];   // table set, DC or AC
+  int bits[3];         // scan: its length once destuffed
   int subsequence_bits[3];
-  int period[3];  // scan: blocks until its sequence of Huffman tables repeats
+  int period[3];       // scan: blocks until its sequence of Huffman tables repeats
+  int chunks_done[3];  // component
 };
 static_assert(sizeof(Coding) <= CODING_BYTES, "record.py reserves too little");
 
@@ -38,7 +47,12 @@ struct Part {
   __device__ const unsigned char* file() const {
     return ((const unsigned char* const*)batch.files)[image];
   }
-  // How many TILES, INTERVALS or GROUPS the batch has ahead of this part's.
+  // The two components of chroma usually share their Huffman tables.
+  __device__ int table_sets() const {
+    const auto& at = jpeg().huffman_at;
+    return !jpeg().across[1] ? 1 : at[1][DC] == at[2][DC] && at[1][AC] == at[2][AC] ? 2 : 3;
+  }
+  // How many TILES, INTERVALS, GROUPS or CHUNKS the batch has ahead of this part's.
   __device__ long long first(int kind) const {
     return ((const int*)batch.firsts)[kind * (3 * batch.count + 1) + 3 * image + index];
   }
@@ -48,23 +62,30 @@ struct Part {
     return (unsigned*)(batch.destuffed + first(TILES) * TILE_BYTES);
   }
   __device__ int* interval_ends() const { return (int*)batch.interval_ends + first(INTERVALS); }
-
-  // Of a component, by block in the scan's order: the bit where its AC codes start, and its DC.
-  __device__ int* positions() const { return (int*)batch.positions + first(GROUPS) * GROUP_BLOCKS; }
-  __device__ unsigned short* dc_terms() const {
-    return (unsigned short*)batch.dc_terms + first(GROUPS) * GROUP_BLOCKS;
+  // Of a scan: the bit at which each block ends.
+  __device__ int* block_ends() const {
+    long long before = Part{batch, image, 0}.first(GROUPS) * GROUP_BLOCKS;
+    for (int scan = 0; scan < index; ++scan) before += jpeg().mcus[scan] * jpeg().mcu_blocks[scan];
+    return (int*)batch.block_ends + before;
   }
+
+  // Of a component, by block in the scan's order: the bit where its AC codes start, and the sum of
+  // DC differences up to it in its chunk. By chunk: the sum of those before the chunk.
+  __device__ int2* block_heads() const {
+    return (int2*)batch.block_heads + first(GROUPS) * GROUP_BLOCKS;
+  }
+  __device__ int* chunk_sums() const { return (int*)batch.chunk_sums + first(CHUNKS); }
+  __device__ int table_set() const { return min(index, table_sets() - 1); }
 };
 
-// In a grid with a block for each of the batch's TILES or GROUPS, the part that this block's
-// belongs to. All threads call it.
-__device__ __forceinline__ Part part_of_block(const Batch& batch, int kind) {
+// The part that holds one of the batch's TILES, GROUPS or CHUNKS. All threads call it.
+__device__ __forceinline__ Part part_of(const Batch& batch, int kind, int number) {
   const int parts = 3 * batch.count;
   const int* ends = (const int*)batch.firsts + kind * (parts + 1) + 1;
   int before = 0;
   for (int base = 0; base < parts && before == base; base += blockDim.x) {
     const int part = base + threadIdx.x;
-    before += __syncthreads_count(part < parts && ends[part] <= (int)blockIdx.x);
+    before += __syncthreads_count(part < parts && ends[part] <= number);
   }
   return {batch, before / 3, before % 3};
 }

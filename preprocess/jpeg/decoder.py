@@ -1,4 +1,4 @@
-"""Decodes a batch of JPEGs into planes of samples, in eight launches whatever the batch holds."""
+"""Decodes a batch of JPEGs into planes of samples, in seven launches whatever the batch holds."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,18 +26,19 @@ _BATCH = CStruct(
     subsequences="u8",
     work_lists="u8",
     interval_ends="u8",
-    positions="u8",
-    dc_terms="u8",
+    block_ends="u8",
+    block_heads="u8",
+    chunk_sums="u8",
     planes="u8",
 )
 _READ_AHEAD = 64  # bytes that the kernels may load, and not use, after the last scan
 
-_TABLE_THREADS = _SETTLE_THREADS = _DC_THREADS = 1024
+_SETTLE_THREADS = 1024
+_DC_THREADS = 128
 _DESTUFF_THREADS = record.TILE_BYTES // 16
 _SYNCHRONISE_THREADS = record.TILE_SUBSEQUENCES + 32
 _CONSTANTS = {
     **record.CONSTANTS,
-    "TABLE_THREADS": _TABLE_THREADS,
     "DESTUFF_THREADS": _DESTUFF_THREADS,
     "SYNCHRONISE_THREADS": _SYNCHRONISE_THREADS,
     "SETTLE_THREADS": _SETTLE_THREADS,
@@ -49,10 +50,10 @@ def _stage(name: str) -> Program:
     return Program(Path(__file__).with_name(name), [PICTURE, JPEG, _BATCH], _CONSTANTS)
 
 
-_TABLES = _stage("tables.cu")
 _DESTUFF = _stage("destuff.cu")
 _SYNCHRONISE = _stage("synchronise.cu")
 _LOCATE = _stage("locate.cu")
+_DC = _stage("dc.cu")
 _IDCT = _stage("idct.cu")
 
 
@@ -75,9 +76,9 @@ def decode(
     pictures = records["picture"].copy().view(PICTURE.dtype).reshape(count)
     if not count:
         return Decoded(pictures, np.zeros(0, np.int64), workspace.take(0))
-    firsts = np.zeros((3, 3 * count + 1), np.int32)
-    records["work"].transpose(1, 0, 2).reshape(3, -1).cumsum(1, out=firsts[:, 1:])
-    tiles, intervals, groups = firsts[:, -1].tolist()
+    firsts = np.zeros((4, 3 * count + 1), np.int32)
+    records["work"].transpose(1, 0, 2).reshape(4, -1).cumsum(1, out=firsts[:, 1:])
+    tiles, intervals, groups, chunks = firsts[:, -1].tolist()
 
     take = workspace.take
     subsequences = tiles * record.TILE_SUBSEQUENCES
@@ -90,7 +91,8 @@ def decode(
         take(subsequences * 8),
         take(intervals * 4),
         take(groups * GROUP_BLOCKS * 4),
-        take(groups * GROUP_BLOCKS * 2),
+        take(groups * GROUP_BLOCKS * 8),
+        take(chunks * 4),
     )
     # One copy takes up all four arrays.
     described = records.tobytes(), addresses.tobytes(), bytes(4 * count), firsts.tobytes()
@@ -98,15 +100,14 @@ def decode(
     files = jpegs + count * JPEG.size
     flags = files + 8 * count
     fields = count, jpegs, files, flags, flags + 4 * count, *scratch, planes
-    batch = workspace.upload(np.array(fields, np.uint64), stream)
+    batch = np.array([fields], _BATCH.dtype)
 
-    _TABLES.launch("build_tables", count, _TABLE_THREADS, batch, stream=stream)
-    _DESTUFF.launch("measure_tiles", tiles, _DESTUFF_THREADS, batch, stream=stream)
+    _DESTUFF.launch("survey", count + tiles, _DESTUFF_THREADS, batch, stream=stream)
     _DESTUFF.launch("destuff", tiles, _DESTUFF_THREADS, batch, stream=stream)
     _SYNCHRONISE.launch("synchronise_tiles", tiles, _SYNCHRONISE_THREADS, batch, stream=stream)
     _SYNCHRONISE.launch("settle_scans", (count, 3), _SETTLE_THREADS, batch, stream=stream)
     _LOCATE.launch("locate_blocks", tiles, record.TILE_SUBSEQUENCES, batch, stream=stream)
-    _LOCATE.launch("sum_dc", (count, 3), _DC_THREADS, batch, stream=stream)
+    _DC.launch("sum_dc", chunks, _DC_THREADS, batch, stream=stream)
     _IDCT.launch("decode_blocks", groups, GROUP_BLOCKS, batch, stream=stream)
 
     edges = firsts[GROUPS, ::3].astype(np.uint64) * GROUP_PIXELS

@@ -1,6 +1,6 @@
-// Stage 2: finds where each scan ends, and copies its data without stuffed zeros, fill bytes and
+// Stage 1: finds where each scan ends, and copies its data without stuffed zeros, fill bytes and
 // restart markers.
-#include "batch.cuh"
+#include "tables.cuh"
 
 static_assert(DESTUFF_THREADS * 16 == TILE_BYTES, "a thread owns 16 bytes");
 constexpr int NOWHERE = 0x7fffffff;
@@ -66,14 +66,16 @@ __device__ __forceinline__ Piece read_piece(const Part& scan, int tile) {
   return piece;
 }
 
-// A block owns a tile of a scan, a thread 16 bytes of it.
+// A block builds an image's tables or, past those, owns a tile of a scan, and a thread 16 bytes.
 extern "C" __global__ void __launch_bounds__(DESTUFF_THREADS)
-    measure_tiles(const Batch* __restrict__ batch) {
-  const Part scan = part_of_block(*batch, TILES);
-  const Piece piece = read_piece(scan, blockIdx.x - scan.first(TILES));
+    survey(const __grid_constant__ Batch batch) {
+  const int tile = (int)blockIdx.x - (int)batch.count;
+  if (tile < 0) return build_tables({batch, (int)blockIdx.x, 0});
+  const Part scan = part_of(batch, TILES, tile);
+  const Piece piece = read_piece(scan, tile - scan.first(TILES));
   if (threadIdx.x == 0) {
     const int total = piece.counts.total;
-    ((Summary*)batch->summaries)[blockIdx.x] = {total & 0xffff, total >> 16, piece.end != NOWHERE};
+    ((Summary*)batch.summaries)[tile] = {total & 0xffff, total >> 16, piece.end != NOWHERE};
   }
 }
 
@@ -95,20 +97,21 @@ __device__ __forceinline__ Summary sum_of(const Summary* tiles, int count) {
 
 // A block owns a tile of a scan, a thread 16 bytes of it.
 extern "C" __global__ void __launch_bounds__(DESTUFF_THREADS)
-    destuff(const Batch* __restrict__ batch) {
-  __shared__ unsigned char packed[TILE_BYTES];
-  const Part scan = part_of_block(*batch, TILES);
+    destuff(const __grid_constant__ Batch batch) {
+  __shared__ unsigned packed[TILE_BYTES / 4 + 1];  // as in the target: aligned and big-endian
+  const Part scan = part_of(batch, TILES, blockIdx.x);
   const Jpeg& jpeg = scan.jpeg();
   const int tile = blockIdx.x - scan.first(TILES), intervals = jpeg.work[INTERVALS][scan.index];
-  const Summary earlier = sum_of((const Summary*)batch->summaries + scan.first(TILES), tile);
+  const Summary earlier = sum_of((const Summary*)batch.summaries + scan.first(TILES), tile);
   if (earlier.has_end) return;
   const Piece piece = read_piece(scan, tile);
 
   const int offset = piece.counts.before & 0xffff, bytes = piece.counts.total & 0xffff;
-  unsigned char* next = packed + offset;
+  const int skew = earlier.bytes % 4;
+  int next = skew + offset;
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
-    if (piece.data >> i & 1) *next++ = piece.words[i / 4] >> i % 4 * 8;
+    if (piece.data >> i & 1) ((unsigned char*)packed)[next++ ^ 3] = piece.words[i / 4] >> i % 4 * 8;
   }
   int interval = earlier.restarts + (piece.counts.before >> 16);
   for (unsigned rest = piece.restarts; rest; rest &= rest - 1, ++interval) {
@@ -121,9 +124,15 @@ extern "C" __global__ void __launch_bounds__(DESTUFF_THREADS)
     }
   }
   __syncthreads();
-  unsigned char* target = (unsigned char*)scan.words();
-  for (int i = threadIdx.x; i < bytes; i += DESTUFF_THREADS) {
-    target[(earlier.bytes + i) ^ 3] = packed[i];
+  // The first and the last word may be shared with other tiles.
+  unsigned* target = scan.words() + earlier.bytes / 4;
+  const int last_word = (skew + bytes) / 4;
+  for (int i = 1 + threadIdx.x; i < last_word; i += DESTUFF_THREADS) target[i] = packed[i];
+  if (threadIdx.x < (last_word ? 8 : 4)) {
+    const int at = threadIdx.x % 4 + (threadIdx.x < 4 ? 0 : 4 * last_word);
+    if (at >= skew && at < skew + bytes) {
+      ((unsigned char*)target)[at ^ 3] = ((unsigned char*)packed)[at ^ 3];
+    }
   }
 
   if (threadIdx.x || (piece.end == NOWHERE && tile + 1 < jpeg.work[TILES][scan.index])) return;

@@ -5,12 +5,12 @@ from functools import lru_cache
 from struct import Struct
 
 from ssdserve.preprocess.descriptors import Layout
-from ssdserve.preprocess.jpeg.record import GROUP_BLOCKS, GROUP_PIXELS
+from ssdserve.preprocess.jpeg.record import CHUNK_BLOCKS, GROUP_BLOCKS, GROUP_PIXELS
 
 _MAX_SIDE = 65500  # libjpeg's limits
 _MAX_MCU_BLOCKS = 10
 # Jpeg from work[1] on, with its Picture spelt out.
-_SHARED_PART = Struct("<6i 3Q 6i 6B 2x 22i")
+_SHARED_PART = Struct("<10i 3Q 6i 6B 2x 24i")
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,17 +55,17 @@ def geometry_of(
     step_x = [most_x // h for h, _ in factors] + absent
     step_y = [most_y // v for _, v in factors] + absent
 
-    intervals, mcus, mcu_blocks, interval_mcus, order = ([0, 0, 0] for _ in range(5))
+    intervals, mcus, columns, mcu_blocks, interval_mcus, order = ([0, 0, 0] for _ in range(6))
     groups, pitch, scan_of, across, down = ([0, 0, 0] for _ in range(5))
     for scan, (header, restart_interval) in enumerate(scans):
         members = components_of(frame, header)
         for member, *_ in members:
             # Alone in a scan, a component has one block an MCU, whatever its factors.
             h, v = factors[member] if len(members) > 1 else (1, 1)
-            columns = -(-width // (8 * h * step_x[member]))
-            mcus[scan] = columns * -(-height // (8 * v * step_y[member]))
+            columns[scan] = -(-width // (8 * h * step_x[member]))
+            mcus[scan] = columns[scan] * -(-height // (8 * v * step_y[member]))
             scan_of[member], across[member], down[member] = scan, h, v
-            pitch[member] = 8 * h * columns
+            pitch[member] = 8 * h * columns[scan]
             groups[member] = -(-mcus[scan] * h * v // GROUP_BLOCKS)
             order[scan] |= member * (4 ** (h * v) // 3) << 2 * mcu_blocks[scan]
             mcu_blocks[scan] += h * v
@@ -76,9 +76,10 @@ def geometry_of(
 
     colour = Layout.RGB_PLANES if stored_as_rgb else Layout.YCBCR_PLANES
     planes = 0, groups[0] * GROUP_PIXELS, (groups[0] + groups[1]) * GROUP_PIXELS
+    chunks = [-(-each * GROUP_BLOCKS // CHUNK_BLOCKS) for each in groups]
     record = _SHARED_PART.pack(
-        *(*intervals, *groups),
+        *(*intervals, *groups, *chunks, len(scans)),
         *(*planes, *pitch, width, height, Layout.GREY if count == 1 else colour, *step_x, *step_y),
-        *(len(scans), *mcus, *mcu_blocks, *interval_mcus, *order, *scan_of, *across, *down),
+        *(*mcus, *columns, *mcu_blocks, *interval_mcus, *order, *scan_of, *across, *down),
     )
     return Geometry(record, sum(intervals), sum(groups))

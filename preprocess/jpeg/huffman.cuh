@@ -7,6 +7,9 @@ constexpr int LONGEST_FLAT_MCU = 64;
 static_assert(TILE_SUBSEQUENCES * (SUBSEQUENCE_BITS - LONGEST_FLAT_MCU) >= 8 * TILE_BYTES, "");
 
 constexpr int END_OF_BLOCK = 64;
+// The symbols of a stride before its last pass at most this many coefficients, so one that starts
+// further than that from the end of a block stays inside it.
+constexpr int STRIDE_REACH = 16;
 
 // A symbol in 16 bits, as the lookup tables hold it.
 struct Symbol {
@@ -25,13 +28,13 @@ struct Symbol {
 
   // The signed value, from the 32 bits that start with the code.
   __device__ int value(unsigned bits) const {
-    const int range = 1 << size(), raw = bits >> (32 - length()) & (range - 1);
-    return 2 * raw < range ? raw - range + 1 : raw;
+    const int ones = (1 << size()) - 1, raw = __funnelshift_l(bits, 0, packed) & ones;
+    return 2 * raw < ones ? raw - ones : raw;
   }
 };
 
 // The symbol whose code starts the 16-bit `window`.
-__device__ __noinline__ Symbol search(const Huffman::Codes& codes, int window, bool ac) {
+__device__ __forceinline__ Symbol search(const Codes& codes, int window, bool ac) {
   if (window >= codes.limit[16]) return Symbol::invalid(ac);
   int length = 1;
 #pragma unroll
@@ -48,39 +51,34 @@ __device__ __forceinline__ int lookup_index(unsigned bits) {
   return max((int)(bits >> (32 - SHORT_BITS)), (int)(bits >> 16) + LONG_BASE + LONG_WINDOWS - 65536);
 }
 
-// Copies `count` lookup tables into shared memory; the caller then waits at a barrier.
-__device__ __forceinline__ void load_lookups(unsigned short* target, const Huffman* tables,
-                                             int count) {
-  constexpr int VECTORS = LOOKUP_ENTRIES / 8;
+// Copies lookups into shared memory; the caller then waits at a barrier.
+__device__ __forceinline__ void load_lookups(void* target, const void* source, int bytes) {
 #pragma unroll 4
-  for (int i = threadIdx.x; i < count * VECTORS; i += blockDim.x) {
-    ((uint4*)target)[i] = ((const uint4*)tables[i / VECTORS].lookup)[i % VECTORS];
+  for (int i = threadIdx.x; i < bytes / 16; i += blockDim.x) {
+    ((uint4*)target)[i] = ((const uint4*)source)[i];
   }
 }
 
-// Keeps three words in registers, so that no load stands between one symbol and the next. It reads
-// up to three words past the position.
+// Keeps three words in registers. The third is loaded beside the next lookup, so that no second
+// load stands between one symbol and the next. It reads up to three words past the position.
 struct BitReader {
   const unsigned* source;
-  unsigned first, second, third;
-  int position;
+  unsigned first, second, third = 0;
+  int position, crossed = 32;  // 32 if the last skip entered another word, or else 0
 
   __device__ BitReader(const unsigned* words, int position)
-      : source(words + (position >> 5)),
-        first(source[0]),
-        second(source[1]),
-        third(source[2]),
-        position(position) {}
+      : source(words + (position >> 5)), first(source[0]), second(source[1]), position(position) {}
 
-  __device__ unsigned peek() const { return __funnelshift_l(second, first, position); }
+  // The next 32 bits. One call comes before each skip.
+  __device__ unsigned peek() {
+    if (crossed) third = source[2];
+    return __funnelshift_l(second, first, position);
+  }
 
   __device__ void skip(int bits) {  // at most 31
-    const int before = position;
+    crossed = (position ^ (position + bits)) & 32;
     position += bits;
-    if ((before ^ position) & 32) {
-      first = second;
-      second = third;
-      third = (++source)[2];
-    }
+    source = (const unsigned*)((const char*)source + (unsigned)crossed / 8);
+    if (crossed) first = second, second = third;
   }
 };

@@ -5,12 +5,21 @@
 // Within this bound that loses nothing; no encoder of 8-bit samples comes near it.
 constexpr int BOUND = 1 << 14;
 
-// The zig-zag index of the coefficient in a row and column.
-constexpr __device__ int zigzag_of(int row, int column) {
-  const int diagonal = row + column;
-  if (diagonal > 7) return 63 - zigzag_of(7 - row, 7 - column);
-  return diagonal * (diagonal + 1) / 2 + (diagonal % 2 ? row : column);
-}
+// The first pass multiplies the sum of its inputs' magnitudes by less than 6.
+constexpr int SURELY_IN_BOUND = BOUND / 6;
+
+// The row × 8 + column of each coefficient, in the order of the stream.
+__device__ const unsigned char ZIGZAG[64] = {
+    0,  1,  8,  16, 9,  2,  3,  10, 17, 24, 32, 25, 18, 11, 4,  5,  12, 19, 26, 33, 40, 48,
+    41, 34, 27, 20, 13, 6,  7,  14, 21, 28, 35, 42, 49, 56, 57, 50, 43, 36, 29, 22, 15, 23,
+    30, 37, 44, 51, 58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62, 63};
+
+// A thread's coefficients in shared memory: a word holds two neighbours of a row, and each thread
+// keeps to its own bank.
+using Coefficients = short[32][GROUP_BLOCKS][2];
+constexpr int PAIR_BYTES = 4 * GROUP_BLOCKS;
+// The bits of a coefficient's byte offset that put it in the last four rows or columns.
+constexpr unsigned FINE_DETAIL = (16 + 2) * PAIR_BYTES;
 
 // libjpeg's accurate integer transform of x[0], x[STRIDE], ... in place, shifted after adding `bias`.
 // Unsigned, because a block that is being flagged may overflow.
@@ -35,87 +44,113 @@ __device__ __forceinline__ void transform(int* values, unsigned bias) {
   }
 }
 
+// Four levels, each clamped to a byte.
 __device__ __forceinline__ unsigned pack_bytes(const int* levels) {
   unsigned word = 0;
-#pragma unroll
+#ifdef __CUDA_ARCH__
+  asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(levels[3]), "r"(levels[2]));
+  asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(levels[1]), "r"(levels[0]));
+#else
   for (int i = 0; i < 4; ++i) word |= (unsigned)min(max(levels[i], 0), 255) << 8 * i;
+#endif
   return word;
 }
 
-template <int INDEX = 0>
-__device__ __forceinline__ void unzigzag(int* values, const short (*pairs)[GROUP_BLOCKS][2]) {
-  constexpr int zigzag = zigzag_of(INDEX / 8, INDEX % 8);
-  values[INDEX] = pairs[zigzag / 2][threadIdx.x][zigzag % 2];
-  if constexpr (INDEX < 63) unzigzag<INDEX + 1>(values, pairs);
+// Writes the samples of a block whose coefficients lie in its first SIDE rows and columns. False
+// if `check` finds it out of bounds.
+template <int SIDE>
+__device__ __forceinline__ bool write_samples(const Coefficients& pairs, bool check,
+                                              unsigned char* target, unsigned pitch) {
+  int values[64];
+#pragma unroll
+  for (int i = 0; i < 64; ++i) {
+    values[i] = i / 8 < SIDE && i % 8 < SIDE ? pairs[i / 2][threadIdx.x][i % 2] : 0;
+  }
+#pragma unroll
+  for (int x = 0; x < SIDE; ++x) transform<8, 11>(values + x, 1 << 10);
+  unsigned magnitudes = 0;
+  if (check) {
+#pragma unroll
+    for (int i = 0; i < 64; ++i) magnitudes |= values[i] + BOUND;
+  }
+#pragma unroll
+  for (int y = 0; y < 8; ++y, target += pitch) {
+    transform<1, 18>(values + 8 * y, (1 << 17) + (128 << 18));
+    *(uint2*)target = make_uint2(pack_bytes(values + 8 * y), pack_bytes(values + 8 * y + 4));
+  }
+  return magnitudes < 2 * BOUND;
 }
 
-// A block owns a group of one component, a thread one 8×8 block of it in raster order.
-extern "C" __global__ void __launch_bounds__(GROUP_BLOCKS)
-    decode_blocks(const Batch* __restrict__ batch) {
+// A block owns a group of one component, a thread one 8×8 block of it in the scan's order.
+extern "C" __global__ void __launch_bounds__(GROUP_BLOCKS, 6)
+    decode_blocks(const __grid_constant__ Batch batch) {
   __shared__ __align__(16) unsigned short lookup[LOOKUP_ENTRIES];
-  // In zig-zag order, and laid out so that each thread keeps to its own bank.
-  __shared__ __align__(16) short pairs[32][GROUP_BLOCKS][2];
-  __shared__ unsigned short quantiser[64];
+  __shared__ __align__(16) Coefficients pairs;
+  __shared__ unsigned steps[64];  // the quantiser's | the coefficient's byte offset << 16
 
-  const Part component = part_of_block(*batch, GROUPS);
+  const Part component = part_of(batch, GROUPS, blockIdx.x);
   const Jpeg& jpeg = component.jpeg();
-  const Part scan{*batch, component.image, jpeg.scan_of[component.index]};
-  const Huffman& table = component.coding().huffman[component.index][1];
-  load_lookups(lookup, &table, 1);
+  const Coding& coding = component.coding();
+  const Part scan{batch, component.image, jpeg.scan_of[component.index]};
+  const unsigned across = jpeg.across[component.index], down = jpeg.down[component.index];
+  const unsigned mcus = jpeg.mcus[scan.index], interval_mcus = jpeg.interval_mcus[scan.index];
+  // Spare threads repeat the last block, so that warps stay whole.
+  const unsigned owned = (blockIdx.x - component.first(GROUPS)) * GROUP_BLOCKS + threadIdx.x;
+  const unsigned block = min(owned, mcus * across * down - 1), mcu = block / (across * down);
+
+  const int2* heads = component.block_heads();
+  const auto dc_sum = [&](unsigned at) -> unsigned {
+    return (unsigned)heads[at].y + component.chunk_sums()[at / CHUNK_BLOCKS];
+  };
+  const int position = heads[block].x;
+  unsigned level = dc_sum(block);
+  if (mcu >= interval_mcus) level -= dc_sum((mcu - mcu % interval_mcus) * across * down - 1);
+
+  load_lookups(lookup, coding.lookups[component.table_set()].entries[AC_SYMBOLS], LOOKUP_BYTES);
   if (threadIdx.x < 64) {
     const unsigned char* source = component.file() + jpeg.quantiser_at[component.index];
-    const int k = threadIdx.x;
-    quantiser[k] = source[0] >> 4 ? source[1 + 2 * k] << 8 | source[2 + 2 * k] : source[1 + k];
+    const int k = threadIdx.x, natural = ZIGZAG[k];
+    const int step = source[0] >> 4 ? source[1 + 2 * k] << 8 | source[2 + 2 * k] : source[1 + k];
+    steps[k] = step | (natural / 2 * PAIR_BYTES + natural % 2 * 2) << 16;
   }
 #pragma unroll
   for (int i = 0; i < 8; ++i) ((uint4*)pairs)[i * GROUP_BLOCKS + threadIdx.x] = uint4{};
   if (is_flagged(component)) return;
 
-  const unsigned across = jpeg.across[component.index], down = jpeg.down[component.index];
-  const unsigned pitch = ((const Picture*)jpeg.picture)->pitch[component.index];
-  const unsigned raster = (blockIdx.x - component.first(GROUPS)) * GROUP_BLOCKS + threadIdx.x;
-  if (raster >= jpeg.mcus[scan.index] * across * down) return;
-  const unsigned row = raster / (pitch / 8), column = raster % (pitch / 8);
-  const unsigned mcu = row / down * (pitch / 8 / across) + column / across;
-  const unsigned block = (mcu * down + row % down) * across + column % across;
-
-  const unsigned restart = (mcu - mcu % jpeg.interval_mcus[scan.index]) * across * down;
-  const unsigned short* dc_sums = component.dc_terms();
-  const int dc = (short)(dc_sums[block] - (restart ? dc_sums[restart - 1] : 0)) * quantiser[0];
+  // libjpeg keeps the DC level in 16 bits.
+  const int dc = (short)level * (int)(steps[0] & 0xffff);
   pairs[0][threadIdx.x][0] = dc;
-  unsigned magnitudes = (unsigned)dc + BOUND;  // stays under 2 × BOUND while all are in bounds
-
-  BitReader reader(scan.words(), component.positions()[block]);
+  unsigned total = min(abs(dc), BOUND), largest = total, offsets = 0;  // of magnitudes
+  BitReader reader(scan.words(), position);
   Symbol symbol;
-  int zigzag = 1;
+  int zigzag = 0;
   do {
     const unsigned window = reader.peek();
     symbol = {lookup[lookup_index(window)]};
-    if (!symbol.packed) symbol = search(table.codes, window >> 16, true);
+    if (!symbol.packed) symbol = search(coding.codes[component.table_set()][AC], window >> 16, true);
     reader.skip(symbol.length());
     zigzag += symbol.advance();
-    if (zigzag <= 64) {
-      const int k = zigzag - 1, coefficient = symbol.value(window) * quantiser[k];
-      pairs[k / 2][threadIdx.x][k % 2] = coefficient;
-      magnitudes |= (unsigned)coefficient + BOUND;
+    if (zigzag < 64) {
+      const unsigned step = steps[zigzag];
+      const int coefficient = symbol.value(window) * (int)(step & 0xffff);
+      *(short*)((char*)pairs[0][threadIdx.x] + (step >> 16)) = coefficient;
+      total += abs(coefficient), largest |= abs(coefficient), offsets |= step;
     }
-  } while (zigzag < 64);
-  const bool overruns = zigzag > 64 && symbol.advance() != END_OF_BLOCK;
+  } while (zigzag < 63);
+  bool sound = largest < BOUND && (zigzag == 63 || symbol.advance() == END_OF_BLOCK);
 
-  int values[64];
-  unzigzag(values, pairs);
-#pragma unroll
-  for (int x = 0; x < 8; ++x) transform<8, 11>(values + x, 1 << 10);
-#pragma unroll
-  for (int i = 0; i < 64; ++i) magnitudes |= values[i] + BOUND;
-  if (overruns || magnitudes >= 2 * BOUND) component.flag() = 1;
-
-  unsigned char* target = (unsigned char*)batch->planes + component.first(GROUPS) * GROUP_PIXELS +
+  const unsigned pitch = ((const Picture*)jpeg.picture)->pitch[component.index];
+  const unsigned columns = jpeg.mcu_columns[scan.index], own = block - mcu * across * down;
+  const unsigned own_row = (own >= across) + (own >= 2 * across) + (own >= 3 * across);
+  const unsigned row = mcu / columns * down + own_row;
+  const unsigned column = (mcu % columns - own_row) * across + own;
+  unsigned char* target = (unsigned char*)batch.planes + component.first(GROUPS) * GROUP_PIXELS +
                           8ull * row * pitch + 8 * column;
-#pragma unroll
-  for (int y = 0; y < 8; ++y) {
-    transform<1, 18>(values + 8 * y, (1 << 17) + (128 << 18));
-    *(uint2*)(target + y * pitch) =
-        make_uint2(pack_bytes(values + 8 * y), pack_bytes(values + 8 * y + 4));
+  const bool check = __any_sync(ALL_LANES, total > SURELY_IN_BOUND);
+  if (__any_sync(ALL_LANES, offsets >> 16 & FINE_DETAIL)) {
+    sound &= write_samples<8>(pairs, check, target, pitch);
+  } else {
+    sound &= write_samples<4>(pairs, check, target, pitch);
   }
+  if (!sound) component.flag() = 1;
 }

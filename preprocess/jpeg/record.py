@@ -12,10 +12,11 @@ JPEG = CStruct(
     quantiser_at="3u4",  # component: the byte that names its table in a DQT segment
     huffman_at="(3,2)u4",  # component, DC or AC: the table's 16 counts, or 0 or 1 for a default
     # What files of one size and sampling share, from work[1] on.
-    work="(3,3)i4",  # a scan's tiles, a scan's restart intervals, a component's groups
-    picture=f"{PICTURE.size // 8}u8",  # a Picture whose planes are offsets from the first
+    work="(4,3)i4",  # a scan's tiles and restart intervals, a component's groups and chunks
     scans="i4",
+    picture=f"{PICTURE.size // 8}u8",  # a Picture whose planes are offsets from the first
     mcus="3i4",  # scan
+    mcu_columns="3i4",  # scan
     mcu_blocks="3i4",  # scan: blocks in one MCU
     interval_mcus="3i4",  # scan: MCUs from one restart to the next; all of them if there is none
     order="3u4",  # scan: the component of each block of an MCU, two bits each from the lowest
@@ -23,7 +24,7 @@ JPEG = CStruct(
     across="3i4",  # component: its blocks in one MCU of its scan
     down="3i4",
 )
-TILES, INTERVALS, GROUPS = range(3)  # the rows of Jpeg.work
+TILES, INTERVALS, GROUPS, CHUNKS = range(4)  # the rows of Jpeg.work
 
 # A tile is one thread block's share of a scan: so many bytes of the file while destuffing, and so
 # many subsequences while decoding. The subsequences hold at least those bytes.
@@ -31,15 +32,19 @@ TILE_BYTES = 12288
 TILE_SUBSEQUENCES = 224
 SUBSEQUENCE_BYTES = 24  # its Subsequence, and a place in each of two work lists
 SUMMARY_BYTES = 16
-# A group is one thread block's share of a component: so many 8×8 blocks.
+# One thread block's share of a component, in 8×8 blocks: a chunk while summing DC differences, and
+# a group while transforming.
+CHUNK_BLOCKS = 1024
 GROUP_BLOCKS = 128
 GROUP_PIXELS = 64 * GROUP_BLOCKS
-CODING_BYTES = 21 * 1024  # room for the Codings of an image's scans and its Huffman tables
+CODING_BYTES = 30 * 1024  # room for an image's Coding, which is mostly Huffman lookups
 
 CONSTANTS = {
     "TILES": TILES,
     "INTERVALS": INTERVALS,
     "GROUPS": GROUPS,
+    "CHUNKS": CHUNKS,
+    "CHUNK_BLOCKS": CHUNK_BLOCKS,
     "TILE_BYTES": TILE_BYTES,
     "TILE_SUBSEQUENCES": TILE_SUBSEQUENCES,
     "SUBSEQUENCE_BYTES": SUBSEQUENCE_BYTES,
@@ -50,7 +55,7 @@ CONSTANTS = {
 }
 
 _TILE_SCRATCH = TILE_BYTES + TILE_SUBSEQUENCES * SUBSEQUENCE_BYTES + SUMMARY_BYTES
-_GROUP_SCRATCH = GROUP_PIXELS + GROUP_BLOCKS * (4 + 2)  # a position and a DC term a block
+_GROUP_SCRATCH = GROUP_PIXELS + GROUP_BLOCKS * (4 + 8) + 4  # ends, heads and a chunk's sum
 _DESCRIPTORS_AND_ALIGNMENT = 4096
 
 

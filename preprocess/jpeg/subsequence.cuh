@@ -1,8 +1,8 @@
 // Decoding one subsequence of a scan from a given state.
 #include "huffman.cuh"
 
-// A state packs what decoding needs at a subsequence's edge: the bits by which the last symbol
-// ran over it, the zig-zag index << 8, and twice the block's place in the period << 16.
+// A state packs what decoding needs at a subsequence's edge: the bits by which the last stride
+// ran over it, the zig-zag index << 8, and the block's place in the period << 16.
 // 0 is the state at the start of a scan.
 struct alignas(16) Subsequence {
   unsigned entry, exit;
@@ -27,32 +27,33 @@ constexpr __device__ int staged_words(int count) { return count * SUBSEQUENCE_BI
 // The observer of a decoding that only looks for the exit state.
 struct Unobserved {
   __device__ void interval_starts(int, int) {}
-  __device__ void block_starts(Symbol, unsigned, int) {}
-  __device__ void block_ends(int) {}
-  __device__ void interval_ends() {}
+  __device__ void block_ends(int, int) {}
+  __device__ void interval_ends(int) {}
 };
 
 struct ScanReader {
   const unsigned* words;
-  const unsigned short* lookups;  // of each component, DC then AC, in shared memory
-  const Huffman* tables;
+  const Lookups* lookups;  // in shared memory
+  const Coding& coding;
   const int* interval_ends;
   int intervals, bits, subsequence_bits, subsequences, period;
-  unsigned order;
+  unsigned sets;  // the table set at each place in the period, two bits each from the lowest
 
   // All threads call it, and then wait at a barrier.
-  __device__ __forceinline__ ScanReader(const Part& scan, unsigned short* shared_lookups)
+  __device__ __forceinline__ ScanReader(const Part& scan, Lookups* shared_lookups)
       : words(scan.words()),
         lookups(shared_lookups),
-        tables(scan.coding().huffman[0]),
+        coding(scan.coding()),
         interval_ends(scan.interval_ends()),
         intervals(scan.jpeg().work[INTERVALS][scan.index]),
-        bits(scan.coding().bits[scan.index]),
-        subsequence_bits(scan.coding().subsequence_bits[scan.index]),
+        bits(coding.bits[scan.index]),
+        subsequence_bits(coding.subsequence_bits[scan.index]),
         subsequences((bits + subsequence_bits - 1) / subsequence_bits),
-        period(scan.coding().period[scan.index]),
-        order(scan.jpeg().order[scan.index]) {
-    load_lookups(shared_lookups, tables, scan.jpeg().across[1] ? 6 : 2);
+        period(coding.period[scan.index]) {
+    const int count = scan.table_sets();
+    load_lookups(shared_lookups, coding.lookups, count * sizeof(Lookups));
+    sets = scan.jpeg().order[scan.index] & ((1u << 2 * period) - 1);
+    if (count < 3) sets = (sets | sets >> 1) & 0x55555555;
   }
 
   // Reads subsequences `first` to before `last` from shared memory from now on. All threads call
@@ -80,8 +81,8 @@ struct ScanReader {
   }
 
   // Decodes the symbols that start in subsequence `index`. From a wrong entry they are nonsense,
-  // but each takes at least a bit and nothing is indexed by them. An interval's padding is all
-  // ones, which no code is, so it ends no block.
+  // but each takes at least a bit and nothing is indexed by them. The observer is told how many
+  // blocks have ended in the subsequence so far.
   template <class Observer>
   __device__ __forceinline__ Subsequence decode(int index, unsigned entry,
                                                 Observer&& observer) const {
@@ -90,36 +91,60 @@ struct ScanReader {
     int blocks = 0;
     for (int interval = interval_at(start + origin), previous_end = -1;;) {
       const int interval_end = (intervals > 1 ? interval_ends[interval] : bits) - origin;
-      const int stop = min(end, interval_end);
-      observer.interval_starts(interval, interval_end);
-      const auto dc_table = [&](int at) { return (int)(order >> at & 3) * 2 * LOOKUP_ENTRIES; };
-      int ac_table = dc_table(place) + LOOKUP_ENTRIES, table = zigzag ? ac_table : dc_table(place);
+      observer.interval_starts(interval, blocks);
       BitReader reader(words, position);
-      while (reader.position < stop) {
-        const unsigned window = reader.peek();
-        Symbol symbol{lookups[table + lookup_index(window)]};
-        const int next_place = place + 2 == 2 * period ? 0 : place + 2;
-        if (!symbol.packed) {
-          symbol = search(tables[table / LOOKUP_ENTRIES].codes, window >> 16, zigzag);
-        }
-        reader.skip(symbol.length());
-        if (!zigzag) observer.block_starts(symbol, window, reader.position);
-        zigzag += symbol.advance();
-        table = ac_table;
-        if (zigzag >= 64) {
-          observer.block_ends(reader.position);
-          zigzag = 0, place = next_place, ++blocks;
-          table = dc_table(place), ac_table = table + LOOKUP_ENTRIES;
-        }
-      }
+      const int before = blocks;
+      decode_until(min(end, interval_end), reader, zigzag, place, blocks, observer);
+      // A block that reaches into the next interval is made of padding, or is cut short.
+      if (reader.position > interval_end && !zigzag && blocks > before) --blocks;
       if (interval_end > end) {
+        place = (unsigned)(place + blocks - before) % period;
         return {entry, (unsigned)(reader.position - end | zigzag << 8 | place << 16), blocks};
       }
-      observer.interval_ends();
+      observer.interval_ends(blocks);
       // An interval with no data is an error, and a file may hold millions.
       const bool is_empty = interval_end == previous_end;
       if (++interval == intervals || interval_end == end || is_empty) return {entry, 0, blocks};
       position = previous_end = interval_end, zigzag = place = 0;
+    }
+  }
+
+  // The decoder's innermost loop, whose length from one lookup to the next sets a photo's latency.
+  template <class Observer>
+  __device__ __forceinline__ void decode_until(int stop, BitReader& reader, int& zigzag, int place,
+                                               int& blocks, Observer& observer) const {
+    const auto ac_lookup = [&] {
+      return (zigzag < 64 - STRIDE_REACH ? AC_STRIDES : AC_SYMBOLS) * LOOKUP_BYTES;
+    };
+    // `coming` is `sets` turned so that the next block's is lowest.
+    const unsigned last_place = 1u << 2 * (period - 1);
+    unsigned coming = (sets >> 2 * place | sets << 2 * (period - place)) & (4 * last_place - 1);
+    const auto next_set = [&] {
+      const unsigned set = coming & 3;
+      coming = (coming >> 2) + set * last_place;
+      return set * (unsigned)sizeof(Lookups);
+    };
+    unsigned set = next_set(), lookup = set + (zigzag ? ac_lookup() : 0);  // in bytes
+    const auto take = [&](Symbol symbol) {
+      reader.skip(symbol.length());
+      zigzag += symbol.advance();
+      lookup = set + ac_lookup();
+      if (zigzag >= 64) {
+        observer.block_ends(blocks++, reader.position);
+        zigzag = 0;
+        lookup = set = next_set();
+      }
+    };
+    while (reader.position < stop) {
+      // An entry of 0 moves nothing, and is seen to outside the loop, which then needs no branch.
+      Symbol symbol;
+      do {
+        symbol = {((unsigned short*)((char*)lookups + lookup))[lookup_index(reader.peek())]};
+        take(symbol);
+      } while (reader.position < stop && symbol.packed);
+      if (symbol.packed) break;
+      const Codes& codes = coding.codes[set / sizeof(Lookups)][zigzag ? AC : DC];
+      take(search(codes, reader.peek() >> 16, zigzag));
     }
   }
 };

@@ -1,4 +1,4 @@
-// Stage 3: finds the state in which each subsequence is entered.
+// Stage 2: finds the state in which each subsequence is entered.
 //
 // Huffman decoding from a wrong state soon falls into step with the right one. So each subsequence
 // is decoded from a guess, and again whenever its predecessor's exit differs from its entry. Once
@@ -33,15 +33,15 @@ __device__ bool is_repeat(const ScanReader& reader, int index) {
 // A block owns a tile. A thread owns one subsequence; those to be decoded in a round are dealt out
 // anew, so that they fill as few warps as can be.
 extern "C" __global__ void __launch_bounds__(SYNCHRONISE_THREADS)
-    synchronise_tiles(const Batch* __restrict__ batch) {
-  __shared__ __align__(16) unsigned short lookups[6 * LOOKUP_ENTRIES];
+    synchronise_tiles(const __grid_constant__ Batch batch) {
+  __shared__ Lookups lookups[3];
   __shared__ __align__(16) unsigned words[staged_words(SYNCHRONISE_THREADS)];
   __shared__ unsigned entries[SYNCHRONISE_THREADS], exits[SYNCHRONISE_THREADS];
   __shared__ unsigned short blocks[SYNCHRONISE_THREADS];
   __shared__ unsigned char work[SYNCHRONISE_THREADS];
   __shared__ int listed;
 
-  const Part scan = part_of_block(*batch, TILES);
+  const Part scan = part_of(batch, TILES, blockIdx.x);
   if (scan.flag()) return;
   const int owned = (blockIdx.x - scan.first(TILES)) * TILE_SUBSEQUENCES, first = owned - RUN_UP;
   ScanReader reader(scan, lookups);
@@ -127,9 +127,9 @@ __device__ __forceinline__ bool mend(const ScanReader& reader, Subsequence* all,
 // A block owns a scan, a thread one subsequence at a time. It mends what the tiles could not see:
 // their borders and the ends of flat runs. Then it numbers the blocks.
 extern "C" __global__ void __launch_bounds__(SETTLE_THREADS)
-    settle_scans(const Batch* __restrict__ batch) {
-  __shared__ __align__(16) unsigned short lookups[6 * LOOKUP_ENTRIES];
-  const Part scan{*batch, (int)blockIdx.x, (int)blockIdx.y};
+    settle_scans(const __grid_constant__ Batch batch) {
+  __shared__ Lookups lookups[3];
+  const Part scan{batch, (int)blockIdx.x, (int)blockIdx.y};
   if (scan.index >= scan.jpeg().scans || is_flagged(scan)) return;
   const ScanReader reader(scan, lookups);
   const int total = reader.subsequences;

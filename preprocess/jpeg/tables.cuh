@@ -1,11 +1,11 @@
-// Stage 1: checks the Huffman tables and builds their lookups.
+// Checks the Huffman tables and builds their lookups.
 #include "default_tables.cuh"
 #include "huffman.cuh"
 
 constexpr int NO_CODE = 1000;
 
 // The canonical codes from the 16 counts. False if they overflow or use a code of all ones.
-__device__ bool assign_codes(const unsigned char* counts, Huffman::Codes& codes, int& symbols) {
+__device__ bool assign_codes(const unsigned char* counts, Codes& codes, int& symbols) {
   bool sound = true;
   int code = 0;
   symbols = codes.limit[0] = codes.offset[0] = 0;
@@ -22,7 +22,7 @@ __device__ bool assign_codes(const unsigned char* counts, Huffman::Codes& codes,
 }
 
 // The inverse of lookup_index. 0 where the index holds too few bits to decide.
-__device__ unsigned entry(const Huffman::Codes& codes, bool ac, int index) {
+__device__ unsigned entry(const Codes& codes, bool ac, int index) {
   const bool is_short = index < LONG_BASE;
   const int window = is_short ? index << (16 - SHORT_BITS)
                               : min(index - LONG_BASE - LONG_WINDOWS + 65536, 65535);
@@ -30,15 +30,26 @@ __device__ unsigned entry(const Huffman::Codes& codes, bool ac, int index) {
   return decided ? search(codes, window, ac).packed : 0;
 }
 
+// The symbol at a lookup index, and the AC symbols after it whose codes lie within the index's bits.
+__device__ unsigned stride(Symbol sum, const unsigned short* ac_lookup, int index) {
+  while (sum.packed && sum.length() < SHORT_BITS && sum.advance() <= STRIDE_REACH &&
+         index < LONG_BASE) {
+    const int rest = index << sum.length() & ((1 << SHORT_BITS) - 1);
+    const Symbol next{rest < LONG_BASE ? ac_lookup[rest] : 0u};
+    if (!next.packed || sum.length() + next.length() - next.size() > SHORT_BITS) break;
+    sum = Symbol::of(sum.length() + next.length(), 0, sum.advance() + next.advance());
+  }
+  return sum.packed;
+}
+
 // A block owns an image; a thread owns a symbol, then lookup entries, of each of its tables.
-extern "C" __global__ void __launch_bounds__(TABLE_THREADS)
-    build_tables(const Batch* __restrict__ batch) {
-  __shared__ Huffman::Codes codes[6];
+__device__ __forceinline__ void build_tables(const Part& image) {
+  __shared__ Codes codes[6];
+  __shared__ unsigned short ac_lookups[3][LOOKUP_ENTRIES];
   __shared__ int symbols[6];
   __shared__ int zero_bits[6];  // the code length of "no change" in DC, of "end of block" in AC
   __shared__ unsigned unlike;   // bit c: component c's tables differ from the next one's
 
-  const Part image{*batch, (int)blockIdx.x, 0};
   const Jpeg& jpeg = image.jpeg();
   const int components = jpeg.across[1] ? 3 : 1, tables = 2 * components;
   const auto source = [&](int table) {
@@ -53,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(TABLE_THREADS)
     if (threadIdx.x == 0) unlike = 0;
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < tables * 256; i += TABLE_THREADS) {
+  for (int i = threadIdx.x; i < tables * 256; i += DESTUFF_THREADS) {
     const int table = i / 256, index = i % 256;
     const int symbol = index < symbols[table] ? source(table)[16 + index] : 0;
     codes[table].symbols[index] = symbol;
@@ -72,21 +83,31 @@ extern "C" __global__ void __launch_bounds__(TABLE_THREADS)
   }
 
   Coding& coding = image.coding();
-  constexpr int WORDS = sizeof(Huffman::Codes) / 4;
-  for (int i = threadIdx.x; i < tables * WORDS; i += TABLE_THREADS) {
+  constexpr int WORDS = sizeof(Codes) / 4;
+  for (int i = threadIdx.x; i < tables * WORDS; i += DESTUFF_THREADS) {
     const int table = i / WORDS, word = ((const int*)&codes[table])[i % WORDS];
-    ((int*)&coding.huffman[table / 2][table % 2].codes)[i % WORDS] = word;
+    ((int*)coding.codes)[i] = word;
     if (word != ((const int*)&codes[(table + 2) % tables])[i % WORDS]) {
       atomicOr(&unlike, 1u << table / 2);
     }
   }
-  for (int i = threadIdx.x; i < tables * LOOKUP_ENTRIES; i += TABLE_THREADS) {
-    const int table = i / LOOKUP_ENTRIES, index = i % LOOKUP_ENTRIES;
-    coding.huffman[table / 2][table % 2].lookup[index] = entry(codes[table], table % 2, index);
+  const int entries = image.table_sets() * LOOKUP_ENTRIES;
+  for (int i = threadIdx.x; i < entries; i += DESTUFF_THREADS) {
+    const int set = i / LOOKUP_ENTRIES, index = i % LOOKUP_ENTRIES;
+    ac_lookups[set][index] = entry(codes[2 * set + AC], true, index);
   }
   __syncthreads();
+  for (int i = threadIdx.x; i < entries; i += DESTUFF_THREADS) {
+    const int set = i / LOOKUP_ENTRIES, index = i % LOOKUP_ENTRIES;
+    const Symbol dc{entry(codes[2 * set + DC], false, index)}, ac{ac_lookups[set][index]};
+    auto& lookups = coding.lookups[set].entries;
+    lookups[FIRST_STRIDES][index] = stride(dc, ac_lookups[set], index);
+    lookups[AC_SYMBOLS][index] = ac.packed;
+    lookups[AC_STRIDES][index] = stride(ac, ac_lookups[set], index);
+  }
 
   const int scan = threadIdx.x;
+  if (threadIdx.x < 3) coding.chunks_done[threadIdx.x] = 0;
   if (scan >= jpeg.scans) return;
   int flat_bits = 0;
   bool mixed = false;
