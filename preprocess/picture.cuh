@@ -36,13 +36,13 @@ __device__ __forceinline__ int upsampled(const Picture& picture, int plane, int 
   return row_of(picture, plane, y / step_y)[x / step_x];
 }
 
-// JFIF's full-range YCbCr, in 16-bit fixed point.
-__device__ __forceinline__ uchar3 ycbcr_to_rgb(int luma, int cb, int cr) {
+// JFIF's full-range YCbCr, in 16-bit fixed point, before clamping.
+__device__ __forceinline__ int3 ycbcr_to_levels(int luma, int cb, int cr) {
   cb -= 128;
   cr -= 128;
-  return make_uchar3(clamp_to_byte(luma + ((91881 * cr + 32768) >> 16)),
-                     clamp_to_byte(luma + ((32768 - 22554 * cb - 46802 * cr) >> 16)),
-                     clamp_to_byte(luma + ((116130 * cb + 32768) >> 16)));
+  return make_int3(luma + ((91881 * cr + 32768) >> 16),
+                   luma + ((32768 - 22554 * cb - 46802 * cr) >> 16),
+                   luma + ((116130 * cb + 32768) >> 16));
 }
 
 // BT.601's limited range, in 20-bit fixed point.
@@ -62,7 +62,8 @@ __device__ __forceinline__ uchar3 pixel_at(const Picture& picture, int x, int y)
     const int second = upsampled(picture, 1, x, y);
     const int third = upsampled(picture, 2, x, y);
     if (picture.layout == LAYOUT_RGB_PLANES) return make_uchar3(first, second, third);
-    return ycbcr_to_rgb(first, second, third);
+    const int3 levels = ycbcr_to_levels(first, second, third);
+    return make_uchar3(clamp_to_byte(levels.x), clamp_to_byte(levels.y), clamp_to_byte(levels.z));
   }
   const unsigned char* row = row_of(picture, 0, y);
   if (picture.layout == LAYOUT_GREY) return make_uchar3(row[x], row[x], row[x]);

@@ -28,7 +28,9 @@ def to_rgb(pictures: np.ndarray, workspace: Workspace, stream: Stream) -> np.nda
     targets["pitch"][:, 0] = 3 * pictures["width"]
     targets["width"], targets["height"] = pictures["width"], pictures["height"]
     targets["layout"] = Layout.RGB
-    blocks = min(-(-int(pixels.max()) // (4 * _THREADS)), -(-_MAX_BLOCKS // count))
-    descriptors = workspace.upload(pictures, stream), workspace.upload(targets, stream)
-    _PROGRAM.launch("write_rgb", (blocks, count), _THREADS, *descriptors, stream=stream)
+    blocks = min(-(-int(pixels.max()) // (16 * _THREADS)), -(-_MAX_BLOCKS // count))
+    both = workspace.upload(np.frombuffer(pictures.tobytes() + targets.tobytes(), np.uint8), stream)
+    _PROGRAM.launch(
+        "write_rgb", (blocks, count), _THREADS, both, both + pictures.nbytes, stream=stream
+    )
     return targets

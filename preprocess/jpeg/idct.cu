@@ -1,4 +1,5 @@
 // Stage 5: decodes each block's AC codes and transforms it. Coefficients never leave the chip.
+#include "../pack.cuh"
 #include "huffman.cuh"
 
 // libjpeg-turbo's SIMD code adds pairs of dequantised and of half-transformed values in 16 bits.
@@ -42,18 +43,6 @@ __device__ __forceinline__ void transform(int* values, unsigned bias) {
     values[i * STRIDE] = (int)(even[i] + odd[i]) >> SHIFT;
     values[(7 - i) * STRIDE] = (int)(even[i] - odd[i]) >> SHIFT;
   }
-}
-
-// Four levels, each clamped to a byte.
-__device__ __forceinline__ unsigned pack_bytes(const int* levels) {
-  unsigned word = 0;
-#ifdef __CUDA_ARCH__
-  asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(levels[3]), "r"(levels[2]));
-  asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(levels[1]), "r"(levels[0]));
-#else
-  for (int i = 0; i < 4; ++i) word |= (unsigned)min(max(levels[i], 0), 255) << 8 * i;
-#endif
-  return word;
 }
 
 // Writes the samples of a block whose coefficients lie in its first SIDE rows and columns. False
