@@ -9,7 +9,7 @@ Kernels are compiled by g++ against `include/`. Blocks run one after another and
 that switch only at barriers and warp intrinsics. Work is done as it is enqueued, so a missing wait
 between streams goes unnoticed, and nothing is learnt about speed. These raise an exception:
 
-- arguments that differ from the parameters in number, size, or float against integer;
+- arguments that differ from the parameters in number or size;
 - a grid, block or dynamic shared memory beyond CUDA's limits or the kernel's `__launch_bounds__`;
 - a deadlock, a misaligned access, a shift by the type's width or more, an index beyond a C array;
 - a write past dynamic shared memory, or any access past an allocation (rounded up to 256 bytes).

@@ -9,9 +9,9 @@ from functools import cached_property
 import numpy as np
 from cupy import _compiler
 from cupy._array import ndarray
-from cupy.cuda.driver import CUDADriverError
+from cupy.cuda.driver import CUDADriverError, functions
 from cupy.cuda.memory import MemoryPointer
-from cupy.cuda.stream import get_current_stream
+from cupy.cuda.stream import ExternalStream, get_current_stream
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
@@ -59,6 +59,16 @@ class _Kernel:
         self.max_threads_per_block = ctypes.c_int.in_dll(library, f"bound_{name}").value
         self.max_dynamic_shared_size_bytes = 48 * 1024
         self._entry = _Entry.in_dll(library, f"entry_{name}")
+        self.kernel, self.ptr = self, id(self)
+        functions[self.ptr] = self
+
+    def launch(self, grid, block, values, shared_bytes, stream):
+        """Not in CuPy: what `driver.launchKernel` does."""
+        self._check_shape(grid, block, shared_bytes)
+        sizes = [abs(code) for code in self._entry.parameters[: self._entry.count]]
+        if (given := [len(value) for value in values]) != sizes:
+            raise TypeError(f"{self.name} takes arguments of {sizes} bytes and got {given}")
+        ExternalStream(stream).enqueue(lambda: self._run(grid, block, values, shared_bytes))
 
     def __call__(self, grid, block, args, *, shared_mem=0, stream=None):
         if not all(isinstance(each, tuple) for each in (grid, block, args)):
