@@ -29,6 +29,7 @@ _UNSUPPORTED = {
 _MODES = {1: ("L", "L"), 3: ("RGB", "RGB"), 4: ("CMYK", "CMYK;I")}
 # Searching for this steps over junk, fill bytes, stuffed bytes and restart markers alike.
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")
+_SEARCH_BYTES = 1 << 18
 _END = b"\xff\xd9"
 _NOISE = random.Random(0).randbytes(4096).replace(b"\xff", b"\xfe")
 
@@ -105,7 +106,7 @@ def _outline(data: bytes, limits: Limits) -> _Outline:
     orientation = segments = scans = last_scan = 0
     finished: set[tuple[int, int]] = set()  # (component, coefficient)
     position, usable_bytes = 2, len(data)
-    while found := _MARKER.search(data, position):
+    while found := _next_marker(data, position):
         position = found.end()
         marker = data[position - 1]
         if marker == _EOI and frame:
@@ -145,6 +146,14 @@ def _outline(data: bytes, limits: Limits) -> _Outline:
         raise truncated("JPEG", usable=False)
     all_scans = len(finished) >= frame.components * (64 if frame.progressive else 1)
     return _Outline(frame, orientation or 1, last_scan, all_scans, usable_bytes)
+
+
+def _next_marker(data: bytes, position: int) -> re.Match[bytes] | None:
+    """A piece at a time: a search holds the interpreter's lock, for seconds in a file of FFs."""
+    for start in range(position, len(data), _SEARCH_BYTES):
+        if found := _MARKER.search(data, start, start + _SEARCH_BYTES + 1):
+            return found
+    return None
 
 
 def _frame(marker: int, header: bytes, limits: Limits) -> _Frame:

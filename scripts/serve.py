@@ -1,6 +1,7 @@
 """`ssdserve serve`."""
 
 import os
+import re
 import ssl
 from collections.abc import Callable
 from dataclasses import fields
@@ -21,7 +22,7 @@ Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 _PORT = click.IntRange(0, 65535)
 _COUNT = click.IntRange(min=1)
-_SECONDS = click.FloatRange(1, 86_400)
+_SECONDS = click.IntRange(1, 86_400)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _DEFAULTS = PipelineSettings()
 
@@ -148,12 +149,21 @@ def _cards(text: str | None, use_gpu: UseGpu) -> tuple[int, ...] | None:
         raise click.UsageError(f"--gpus takes numbers such as 0,1, or all; not {text!r}") from None
 
 
+def _tokens(text: str, source: object) -> list[str]:
+    """A space is refused: a comment or a phrase must not pass for a token that anyone can guess."""
+    tokens = [line.strip() for line in text.split("\n") if line.strip()]
+    if not all(re.fullmatch("[!-~]+", token) for token in tokens):
+        raise SetupError(f"{source} must hold one token a line, in ASCII with no spaces")
+    return tokens
+
+
 def _access(
     cert: Path | None, key: Path | None, client_ca: Path | None, token_file: Path | None
 ) -> Access:
-    tokens = os.environ.get("SSDSERVE_TOKEN", "").split()
+    tokens = _tokens(os.environ.get("SSDSERVE_TOKEN", ""), "SSDSERVE_TOKEN")
     if token_file is not None:
-        if not (listed := token_file.read_text(encoding="utf-8-sig").split()):
+        text = token_file.read_text(encoding="utf-8-sig", errors="replace")
+        if not (listed := _tokens(text, token_file)):
             raise SetupError(f"{token_file} holds no token")
         tokens += listed
     if not (cert or key or client_ca):

@@ -1,7 +1,6 @@
 """The workers that hold one shelf of models: one a card, or one a core."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ssdserve.device import Device, UseGpu
@@ -68,12 +67,8 @@ class Crew:
     def post_of(self, child: Child) -> WorkerPost | None:
         return next((post for post in self.posts if post.child is child), None)
 
-    def fill(self, start: Callable[[WorkerOrder], Child]) -> None:
-        for post in self.posts:
-            if post.due:
-                post.child = start(
-                    WorkerOrder(self.settings, post.use_gpu, post.gpu, self.shelf.bundles)
-                )
+    def order_for(self, post: WorkerPost) -> WorkerOrder:
+        return WorkerOrder(self.settings, post.use_gpu, post.gpu, self.shelf.bundles)
 
     def roster(self) -> Roster:
         assert self.warm is not None

@@ -3,13 +3,14 @@
 import asyncio
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Coroutine, Iterator
 from concurrent.futures import Future
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack, get_args
 
 from ssdserve.device import UseGpu
-from ssdserve.errors import DetectError, ErrorCode
+from ssdserve.errors import DetectError, ErrorCode, SetupError
 from ssdserve.info import ServerInfo
 from ssdserve.inputs import Image
 from ssdserve.limits import MIB, Limits
@@ -40,20 +41,28 @@ class Detector:
         engine: Engine = "auto",
     ) -> None:
         """`model` is a bundle, a folder of bundles or a catalogue name."""
+        if engine not in get_args(Engine):
+            raise SetupError(f"engine is {engine!r}; choose from {', '.join(get_args(Engine))}")
         path = resolve_model(None if model is None else os.fspath(model))
         self._settings = PipelineSettings(_LIMITS, engine)
-        self._pipeline = LocalPipeline([path], None, use_gpu, self._settings)
+        pipeline = LocalPipeline([path], None, use_gpu, self._settings)
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="ssdserve", daemon=True)
+        stop = asyncio.Event()
+        self._thread = threading.Thread(
+            target=_run_until, args=(stop, self._loop, pipeline), name="ssdserve", daemon=True
+        )
         self._thread.start()
-        self._closed = False
-        self._service = self._submit(self._pipeline.connect()).result()
+        # One that is dropped unclosed, as when a notebook's cell runs again, frees its GPU memory.
+        self._stop = weakref.finalize(self, self._loop.call_soon_threadsafe, stop.set)
+        self._stop.atexit = False
+        self._closing = threading.Lock()
+        self._service = self._submit(pipeline.connect()).result()
 
     def detect(
         self, images: Sources, model: str | None = None, **options: Unpack[OptionArguments]
     ) -> list[Result]:
         """One result an image, in order. Only a bad request raises."""
-        chosen = Options.of(options)
+        chosen = _options_of(options)
         results: list[Result] = []
         ahead: deque[tuple[list[Image | Result], Future[Reply]]] = deque()
         try:
@@ -73,13 +82,9 @@ class Detector:
         return self._service.info
 
     def close(self) -> None:
-        if not self._closed:
-            closing = self._submit(self._pipeline.close())
-            self._closed = True
-            closing.result()
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
+        with self._closing:
+            self._stop()
+        self._thread.join()
 
     def __enter__(self) -> Self:
         return self
@@ -88,10 +93,11 @@ class Detector:
         self.close()
 
     def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        if self._closed:
-            work.close()
-            raise DetectError(ErrorCode.INVALID_ARGUMENT, "the Detector is closed")
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+        with self._closing:
+            if self._stop.alive:
+                return asyncio.run_coroutine_threadsafe(work, self._loop)
+        work.close()
+        raise DetectError(ErrorCode.INVALID_ARGUMENT, "the Detector is closed")
 
     def _chunks(self, images: Sources) -> Iterator[list[Image | Result]]:
         items: list[Image | Result] = []
@@ -104,6 +110,26 @@ class Detector:
                 items, size = [], 0
         if items:
             yield items
+
+
+def _run_until(
+    stop: asyncio.Event, loop: asyncio.AbstractEventLoop, pipeline: LocalPipeline
+) -> None:
+    try:
+        loop.run_until_complete(stop.wait())
+        loop.run_until_complete(pipeline.close())
+    finally:
+        loop.close()
+
+
+def _options_of(arguments: OptionArguments) -> Options:
+    try:
+        hash(options := Options.of(arguments))
+    except (TypeError, ValueError) as error:
+        valid = ", ".join(OptionArguments.__annotations__)
+        message = f"cannot use {arguments}: {error}. The options are {valid}"
+        raise DetectError(ErrorCode.INVALID_ARGUMENT, message) from error
+    return options
 
 
 def _collect(items: list[Image | Result], reply: Future[Reply]) -> list[Result]:

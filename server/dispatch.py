@@ -1,6 +1,7 @@
 """Takes one call's images to the workers, and a flagged image back through Pillow."""
 
 import asyncio
+import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -11,15 +12,20 @@ from ssdserve.server.calls import Call, Outcome, Reply, Timing
 from ssdserve.server.fleet import Fleet
 from ssdserve.server.intake import PILLOW_THREADS, Intake
 from ssdserve.server.jobs import Item, JobWriter
-from ssdserve.server.link import WorkerLost
+from ssdserve.server.logs import LOGGED_ID
 from ssdserve.server.planner import Plan
 from ssdserve.server.quarantine import Quarantine
 from ssdserve.server.tally import Tally
+
+log = logging.getLogger(__name__)
 
 Step = Callable[[], Awaitable[None]]
 
 # The faults that belong to no one image, and fail the call.
 _WHOLE_CALL = (ErrorCode.UNAVAILABLE, ErrorCode.DEADLINE_EXCEEDED)
+# Headers are read on the event loop, in microseconds each; a contrived one can take a thousand
+# times that. After so long a call stands back, for long enough that the loop polls its sockets.
+_TURN_SECONDS = 0.02
 _JOB_BYTES = 12 << 20  # of payloads; a smaller piece of the ring is easier to find
 
 
@@ -40,16 +46,20 @@ class Dispatch:
         self._timing = Timing()
 
     async def run(self) -> Reply:
-        steps = self._prepare()
+        steps = await self._prepare()
         # A window, so that one large call takes turns with the others.
         await _run_some_at_a_time(steps, max(PILLOW_THREADS, 2 * len(self._fleet.links)))
         self._timing.total = time.monotonic() - self._began
         outcomes = [self._outcomes[index] for index in range(len(self._call.images))]
         return Reply(self._planner.model, outcomes, self._timing)
 
-    def _prepare(self) -> list[Step]:
+    async def _prepare(self) -> list[Step]:
         items, others = [], []
+        turn_ends = self._began + _TURN_SECONDS
         for index, image in enumerate(self._call.images):
+            if time.monotonic() > turn_ends:
+                await asyncio.sleep(_TURN_SECONDS / 4)
+                turn_ends = time.monotonic() + _TURN_SECONDS
             try:
                 plan = self._plan
                 if image.options is not None:
@@ -111,12 +121,11 @@ class Dispatch:
 
     async def _run_job(self, items: list[Item], alone: bool) -> list[Item]:
         """Gives the items that the worker flagged."""
-        job = JobWriter(items, self._planner.model.index, self._deadline, alone)
+        model = self._planner.model.index
+        job = JobWriter(items, model, self._deadline, alone)
         try:
-            finished = await self._fleet.least_loaded().run(job)
+            finished = await self._fleet.least_loaded().run(job, model)
         except DetectError as error:
-            if isinstance(error, WorkerLost) and error.started:
-                self._quarantine.accuse([item.payload for item in items], alone)
             for item in items:
                 self._fail(item.index, error)
             return []
@@ -141,6 +150,8 @@ class Dispatch:
         if error.code in _WHOLE_CALL:
             raise error
         self._tally.count("image_errors", error.code)
+        extra = {"request_id": self._call.id[:LOGGED_ID], "code": error.code}
+        log.debug("image %d failed: %.300s", index, error.message, extra=extra)
         # A fresh error, because the traceback would keep the image's bytes alive.
         error = DetectError(error.code, error.message)
         self._outcomes[index] = Outcome(self._call.images[index].id, error=error)

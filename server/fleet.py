@@ -10,7 +10,7 @@ from ssdserve.info import LoadFailure, ServerInfo
 from ssdserve.limits import Limits
 from ssdserve.models.bundle import Bundle
 from ssdserve.server.batcher import Capacity
-from ssdserve.server.link import Link
+from ssdserve.server.link import Link, OnLost
 from ssdserve.server.option_checks import quoted
 from ssdserve.server.planner import Planner, ServedModel
 from ssdserve.server.ring import Ring
@@ -57,7 +57,8 @@ class Fleet:
     def planner(self, name: str) -> Planner:
         if not self._planners:
             raise DetectError(ErrorCode.UNAVAILABLE, "the server is still starting")
-        if planner := self._planners.get(name or self.roster.default_model or ""):
+        name = name or self.roster.default_model or ""  # a reload may have dropped the default
+        if planner := self._planners.get(name):
             return planner
         models = ", ".join(self._planners)
         if name:
@@ -78,11 +79,14 @@ class Fleet:
 class Fleets:
     """The current fleet, and older ones for as long as calls still use them."""
 
-    def __init__(self, ring: Ring, limits: Limits, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, ring: Ring, limits: Limits, on_change: Callable[[], None], on_lost: OnLost
+    ) -> None:
         self.current = Fleet(Roster(), [], limits)
         self._ring = ring
         self._limits = limits
         self._on_change = on_change
+        self._on_lost = on_lost
         self._older: list[Fleet] = []
         self._links: dict[int, Link] = {}
 
@@ -97,7 +101,7 @@ class Fleets:
     def update(self, roster: Roster, channels: Mapping[int, socket.socket]) -> None:
         """`channels` lead to the roster's workers that are new to this front end."""
         for worker, channel in channels.items():
-            self._links[worker] = Link(channel, self._ring, self._on_change)
+            self._links[worker] = Link(channel, self._ring, self._on_lost)
         self._older.append(self.current)
         self.current = Fleet(roster, [self._links[w] for w in roster.workers], self._limits)
         self.tidy()

@@ -81,6 +81,6 @@ class _Frontend:
     async def _follow_health(self) -> None:
         while await self._changed.wait():
             self._changed.clear()
-            await self._grpc.set_ready(self._service.ready)
+            self._grpc.set_ready(self._service.ready)
             if self._service.ready:
                 self._control.send(Serving())

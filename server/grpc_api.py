@@ -4,17 +4,15 @@ import asyncio
 
 import grpc
 
-from ssdserve.errors import DetectError, ErrorCode
+from ssdserve.errors import DetectError
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.server.calls import Call
 from ssdserve.server.grpc_gate import Context, Gate, abort, parse
 from ssdserve.server.grpc_messages import call_of, error_of, models_of, response_of
+from ssdserve.server.grpc_stream import answer_in_order
 from ssdserve.server.service import Service
 
 SERVICE_NAME = "ssdserve.v1.Detector"
-# Messages of one stream that are read and not yet written back. Beyond them, HTTP/2's flow
-# control holds the sender.
-_STREAM_WINDOW = 16
 
 
 class DetectorApi:
@@ -56,32 +54,7 @@ class DetectorApi:
 
     async def _stream(self, _: object, context: Context) -> None:
         await self._gate.authenticate(context)
-        answers: asyncio.Queue[asyncio.Task[pb.DetectResponse] | None] = asyncio.Queue()
-        window = asyncio.Semaphore(_STREAM_WINDOW)
-
-        async def read() -> None:
-            while await window.acquire() and (data := await context.read()) is not grpc.aio.EOF:
-                answers.put_nowait(asyncio.create_task(self._answer(data, context)))
-                del data
-
-        reader = asyncio.create_task(read())
-        reader.add_done_callback(lambda _: answers.put_nowait(None))
-        # A stream never ends by itself, so a draining server stops reading and answers the rest.
-        stopper = asyncio.create_task(self._draining.wait())
-        stopper.add_done_callback(lambda _: reader.cancel())
-        try:
-            while answer := await answers.get():
-                await context.write(await answer)
-                window.release()
-            if reader.cancelled():
-                await abort(context, DetectError(ErrorCode.UNAVAILABLE, "the server is stopping"))
-            reader.result()
-        finally:
-            stopper.cancel()
-            reader.cancel()
-            while not answers.empty():
-                if unsent := answers.get_nowait():
-                    unsent.cancel()
+        await answer_in_order(context, self._answer, self._draining)
 
     async def _answer(self, data: bytes, context: Context) -> pb.DetectResponse:
         try:

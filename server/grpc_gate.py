@@ -7,6 +7,7 @@ from google.protobuf.message import DecodeError, Message
 
 from ssdserve.errors import CODE_TRAILER, DetectError, ErrorCode, grpc_status
 from ssdserve.server.access import Tokens, bearer_token
+from ssdserve.server.grpc_fields import COUNTED_FROM_BYTES, check_field_count
 from ssdserve.server.service import Service
 
 M = TypeVar("M", bound=Message)
@@ -46,6 +47,8 @@ class Gate:
 
 
 def parse(data: bytes, kind: type[M]) -> M:
+    if len(data) > COUNTED_FROM_BYTES:
+        check_field_count(data, kind.DESCRIPTOR)
     try:
         return kind.FromString(data)
     except DecodeError:

@@ -3,26 +3,26 @@
 import asyncio
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from ssdserve.server.access import Tokens
 from ssdserve.server.grpc_api import SERVICE_NAME, DetectorApi
 from ssdserve.server.grpc_gate import Gate
+from ssdserve.server.grpc_health_api import HealthApi
 from ssdserve.server.inference_api import InferenceApi
 from ssdserve.server.ports import address_of
 from ssdserve.server.service import Service
 from ssdserve.server.settings import Access, ServerSettings
 
 _ENVELOPE_BYTES = 1 << 20  # ids and options; the request limit itself counts only images
-_LIVENESS = "liveness"  # a health name that is SERVING whenever the front end answers at all
 
 
 class GrpcServer:
     def __init__(self, settings: ServerSettings, service: Service) -> None:
         self._settings = settings
         self._draining = asyncio.Event()
-        self._health = health.aio.HealthServicer()
+        self._health = HealthApi([SERVICE_NAME])
         gate = Gate(service, Tokens(settings.access.tokens))
         handlers = [
             api(service, gate, self._draining).handler() for api in (DetectorApi, InferenceApi)
@@ -33,8 +33,6 @@ class GrpcServer:
         reflection.enable_server_reflection(names, self._server)
 
     async def start(self) -> None:
-        await self.set_ready(False)
-        await self._health.set(_LIVENESS, health_pb2.HealthCheckResponse.SERVING)
         address, access = (
             address_of(self._settings.host, self._settings.port),
             self._settings.access,
@@ -45,13 +43,11 @@ class GrpcServer:
             self._server.add_secure_port(address, _credentials(access))
         await self._server.start()
 
-    async def set_ready(self, ready: bool) -> None:
-        statuses = health_pb2.HealthCheckResponse
-        for name in ("", SERVICE_NAME):
-            await self._health.set(name, statuses.SERVING if ready else statuses.NOT_SERVING)
+    def set_ready(self, ready: bool) -> None:
+        self._health.set_ready(ready)
 
     async def drain(self) -> None:
-        await self._health.enter_graceful_shutdown()
+        self._health.stop()
         self._draining.set()
         await self._server.stop(self._settings.drain_timeout)
 

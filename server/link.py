@@ -4,17 +4,20 @@ import asyncio
 import itertools
 import socket
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from ssdserve.errors import DetectError, ErrorCode
-from ssdserve.server.jobs import CANCELLED, REPLY, STARTED, WAKE, JobWriter, Verdict
+from ssdserve.server.jobs import CANCELLED, HUGE_PIXELS, REPLY, STARTED, WAKE, JobWriter, Verdict
 from ssdserve.server.ring import Ring, Slot
 
 # Few enough that their messages fit the socket's buffer, so neither side ever blocks in a send.
-_MAX_JOBS = 128
+_MAX_JOBS = 192
+# The worker takes its queues in turn, so no one of them may fill the way there.
+_MAX_JOBS_A_QUEUE = 64
 _COPY_IN_THREAD_BYTES = 16 << 20
 
 _generations = itertools.count(1)
@@ -28,10 +31,9 @@ class Finished:
     network_seconds: float
 
 
-class WorkerLost(DetectError):
-    def __init__(self, started: bool) -> None:
-        super().__init__(ErrorCode.UNAVAILABLE, "the worker stopped and is being replaced")
-        self.started = started  # it died with this job in its hands
+# Told of a worker's death, with the jobs that it had in its hands: also those whose callers have
+# left, since no caller outwaits a hang.
+OnLost = Callable[[list[JobWriter]], None]
 
 
 @dataclass(slots=True, eq=False)
@@ -39,11 +41,12 @@ class _Sent:
     job: JobWriter
     slot: Slot
     answer: asyncio.Future[Finished]
+    queue: asyncio.Semaphore
     abandoned: bool = False
 
 
 class Link:
-    def __init__(self, channel: socket.socket, ring: Ring, on_lost: Callable[[], None]) -> None:
+    def __init__(self, channel: socket.socket, ring: Ring, on_lost: OnLost) -> None:
         self.alive = True
         self.load = 0  # the cost of the jobs that it has or is about to get
         self.abandoned_bytes = 0  # in slots whose callers left, until the worker lets go of them
@@ -52,16 +55,21 @@ class Link:
         self._on_lost = on_lost
         self._loop = asyncio.get_running_loop()
         self._room = asyncio.Semaphore(_MAX_JOBS)
+        self._queues: defaultdict[tuple[int, bool], asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_MAX_JOBS_A_QUEUE)
+        )
         self._sent: dict[int, _Sent] = {}
         self._unread = b""
         self._closing = False
         self._loop.add_reader(channel, self._read)
         self._send(b"\0", ring.descriptor)
 
-    async def run(self, job: JobWriter) -> Finished:
+    async def run(self, job: JobWriter, model: int) -> Finished:
+        huge = max([item.width * item.height for item in job.items]) > HUGE_PIXELS
+        queue = self._queues[model, huge]
         self.load += job.cost
         try:
-            sent = await self._hand_over(job)
+            sent = await self._hand_over(job, queue)
             try:
                 return await sent.answer
             except asyncio.CancelledError:
@@ -78,8 +86,13 @@ class Link:
         if self.alive and not self._sent:
             self._hang_up()
 
-    async def _hand_over(self, job: JobWriter) -> _Sent:
-        await self._room.acquire()
+    async def _hand_over(self, job: JobWriter, queue: asyncio.Semaphore) -> _Sent:
+        await queue.acquire()
+        try:
+            await self._room.acquire()
+        except asyncio.CancelledError:
+            queue.release()
+            raise
         generation = next(_generations)
         slot = None
         try:
@@ -91,13 +104,14 @@ class Link:
                 slot = self._ring.take(job.size)
                 job.write(slot.memory, generation, time.monotonic())
             if not self.alive:
-                raise WorkerLost(started=False)
+                raise _lost()
         except BaseException:
             self._room.release()
+            queue.release()
             if slot is not None:
                 self._ring.give_back(slot)
             raise
-        sent = self._sent[generation] = _Sent(job, slot, self._loop.create_future())
+        sent = self._sent[generation] = _Sent(job, slot, self._loop.create_future(), queue)
         self._send(WAKE.pack(generation, slot.offset, job.size, slot.spill is not None), slot.spill)
         return sent
 
@@ -140,23 +154,29 @@ class Link:
 
     def _lose(self) -> None:
         self._hang_up()
+        started = [sent.job for sent in self._sent.values() if sent.slot.memory[STARTED]]
         while self._sent:
             _, sent = self._sent.popitem()
             if not sent.answer.cancelled():
-                sent.answer.set_exception(WorkerLost(bool(sent.slot.memory[STARTED])))
+                sent.answer.set_exception(_lost())
             self._free(sent)
-        self._on_lost()
+        self._on_lost(started)
 
     def _free(self, sent: _Sent) -> None:
         if sent.abandoned:
             self.abandoned_bytes -= sent.job.size
         self._ring.give_back(sent.slot)
         self._room.release()
+        sent.queue.release()
 
     def _hang_up(self) -> None:
         self.alive = False
         self._loop.remove_reader(self._channel)
         self._channel.close()
+
+
+def _lost() -> DetectError:
+    return DetectError(ErrorCode.UNAVAILABLE, "the worker stopped and is being replaced")
 
 
 def expired() -> DetectError:

@@ -4,6 +4,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
+LOGGED_ID = 128  # characters of a request's id
 _FIELDS = ("request_id", "code", "model", "child", "child_pid")  # what `extra=` may bring
 
 

@@ -4,7 +4,7 @@ from collections import Counter as Totals
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, start_http_server
 
-from ssdserve.errors import SetupError
+from ssdserve.errors import ErrorCode, SetupError
 from ssdserve.server.ports import address_of
 from ssdserve.server.tally import Readings, Series
 
@@ -21,6 +21,14 @@ _COUNTERS = {
     "restarts": ("Processes that died or hung", "process"),
     "reloads": ("Reloads, by outcome: ok or failed", "outcome"),
 }
+# These start at 0, since a rate cannot see a series' first value.
+_KNOWN_LABELS = {
+    "requests": ("ok", "cancelled", *ErrorCode),
+    "image_errors": tuple(ErrorCode),
+    "decodes": ("gpu", "pillow", "cache"),
+    "restarts": ("frontend", "worker"),
+    "reloads": ("ok", "failed"),
+}
 _HISTOGRAMS: dict[str, tuple[tuple[float, ...], str, list[str]]] = {
     "stage_seconds": (_SECONDS, "A request's time in each stage", ["stage"]),
     "batch_size": (_SIZES, "Network inputs a batch", []),
@@ -31,6 +39,7 @@ _GAUGES = {
     "gpu_memory_bytes": "Memory in use on the workers' cards, by any process",
     "workers": "Workers that are serving",
 }
+_GPU: Series = ("gpu_memory_bytes",)
 
 
 class Metrics:
@@ -49,8 +58,10 @@ class Metrics:
             for name, text in _GAUGES.items()
         }
         self._levels: dict[object, dict[Series, float]] = {}  # each process's gauges
-        for process in ("frontend", "worker"):
-            self.count("restarts", process, by=0)
+        self._cards: dict[object, int | None] = {}
+        for name, values in _KNOWN_LABELS.items():
+            for value in values:
+                self.count(name, value, by=0)
 
     def serve(self, host: str, port: int) -> int:
         try:
@@ -64,6 +75,9 @@ class Metrics:
         counter = self._counters[name]
         (counter.labels(*labels) if labels else counter).inc(by)
 
+    def place(self, process: object, card: int | None) -> None:
+        self._cards[process] = card
+
     def add(self, process: object, readings: Readings) -> None:
         for series, amount in readings.counts.items():
             self.count(*series, by=amount)
@@ -75,12 +89,20 @@ class Metrics:
         self.set_levels(process, readings.gauges)
 
     def set_levels(self, process: object, levels: dict[Series, float]) -> None:
-        """A gauge is the sum over processes. No levels forgets the process."""
+        """A gauge is the sum over processes, but a card that workers share counts once."""
+        self._levels[process] = levels
+        self._add_up()
+
+    def forget(self, process: object) -> None:
         self._levels.pop(process, None)
-        if levels:
-            self._levels[process] = levels
+        self._cards.pop(process, None)
+        self._add_up()
+
+    def _add_up(self) -> None:
         totals: Totals[Series] = Totals()
         for each in self._levels.values():
             totals.update(each)
+        by_card = {self._cards.get(p): v[_GPU] for p, v in self._levels.items() if _GPU in v}
+        totals[_GPU] = int(sum(by_card.values()))
         for name, gauge in self._gauges.items():
             gauge.set(totals[name,])

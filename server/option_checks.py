@@ -11,7 +11,7 @@ from ssdserve.options import NmsMode, Options, Region, Tiles
 from ssdserve.server.crops import is_tiled
 
 # Accepted options are cached, so their size must be bounded.
-_MAX_LABELS = 65_536
+_SPARE_LABELS = 256  # for repeats
 _MAX_REGION_NAME = 256
 _MAX_OVERLAP = 0.9
 
@@ -28,8 +28,8 @@ def check_options(options: Options, labels: Collection[str], limits: Limits) -> 
     _check_whole("nms_topk", options.nms_topk, -1, 2**31 - 1)
     if options.nms not in get_args(NmsMode):
         _refuse(f"nms is {quoted(options.nms)}; the modes are {', '.join(get_args(NmsMode))}")
-    if len(options.labels or ()) > _MAX_LABELS:
-        _refuse(f"labels has more than {_MAX_LABELS} entries")
+    if len(options.labels or ()) > len(labels) + _SPARE_LABELS:
+        _refuse(f"labels has too many entries; the model's labels are {', '.join(labels)}")
     _check_labels(options.labels or (), labels)
     for label, score in options.label_min_scores or ():
         _check_labels([label], labels)

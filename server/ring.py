@@ -16,7 +16,8 @@ def map_shared(descriptor: int) -> np.ndarray:
     return np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
 
 
-def _create(size: int) -> int:
+def nameless_file(size: int) -> int:
+    """A descriptor. On Linux it takes no room in /dev/shm or /tmp."""
     if sys.platform == "linux":
         descriptor = os.memfd_create("ssdserve")
     else:
@@ -38,7 +39,7 @@ class Ring:
     so the ring need not be sized for the largest image."""
 
     def __init__(self, size: int) -> None:
-        self.descriptor = _create(size)
+        self.descriptor = nameless_file(size)
         self._memory = map_shared(self.descriptor)
         self._extents = Extents(size)
 
@@ -49,7 +50,7 @@ class Ring:
         return Slot(self._memory[offset : offset + size], offset, None)
 
     def spill(self, size: int) -> Slot:
-        descriptor = _create(size)
+        descriptor = nameless_file(size)
         return Slot(map_shared(descriptor), 0, descriptor)
 
     def give_back(self, slot: Slot) -> None:

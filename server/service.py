@@ -10,7 +10,9 @@ from ssdserve.server.calls import Call, Reply
 from ssdserve.server.dispatch import Dispatch
 from ssdserve.server.fleet import Fleets
 from ssdserve.server.intake import Intake
+from ssdserve.server.jobs import JobWriter
 from ssdserve.server.link import expired
+from ssdserve.server.logs import LOGGED_ID
 from ssdserve.server.quarantine import Quarantine
 from ssdserve.server.ring import Ring
 from ssdserve.server.settings import PipelineSettings
@@ -20,7 +22,7 @@ from ssdserve.sources import size_of
 log = logging.getLogger(__name__)
 
 _STAGES = ("intake", "queue", "decode", "network", "total")
-_LOGGED_ID = 128
+_SMALLEST = 1, 0  # images and bytes
 
 
 class Service:
@@ -37,11 +39,13 @@ class Service:
         self.limits = settings.limits
         self.tally = tally
         self._ring = Ring(settings.ring_bytes)
-        self.fleets = Fleets(self._ring, settings.limits, on_change)
+        self.fleets = Fleets(self._ring, settings.limits, on_change, self._worker_lost)
+        self._on_change = on_change
         self._intake = Intake(settings)
         self._quarantine = quarantine
         self.queued_images = 0
         self._queued_bytes = 0
+        self._expected = _SMALLEST
 
     @property
     def ready(self) -> bool:
@@ -66,7 +70,7 @@ class Service:
             self.tally.count("requests", "cancelled")
             raise
         except Exception as error:
-            log.exception("request failed", extra={"request_id": call.id[:_LOGGED_ID]})
+            log.exception("request failed", extra={"request_id": call.id[:LOGGED_ID]})
             self.tally.count("requests", ErrorCode.INTERNAL)
             message = "the server failed on this request; its log has the cause"
             raise DetectError(ErrorCode.INTERNAL, message) from error
@@ -78,15 +82,20 @@ class Service:
         self.tally.count("requests", error.code)
         # Under overload the refusals are many, and a line each would cost what is short.
         level = logging.DEBUG if error.code == ErrorCode.OVERLOADED else logging.INFO
-        extra = {"request_id": request_id[:_LOGGED_ID], "code": error.code}
+        extra = {"request_id": request_id[:LOGGED_ID], "code": error.code}
         log.log(level, "request refused: %.300s", error.message, extra=extra)
         return error
 
-    def check_room(self, images: int = 1, size: int = 0) -> None:
-        """Raises OVERLOADED if that much more cannot be queued. An idle server takes anything."""
+    def check_room(self) -> None:
+        """Raises OVERLOADED, for a request that is still unread, if the queue is full.
+
+        It is taken to be like the last one that found no room: else a queue that is nearly full
+        would have every large request read in full and then refused.
+        """
+        images, size = self._expected
         limits = self.limits
         held = self._queued_bytes + self.fleets.abandoned_bytes
-        if (self.queued_images or held) and (
+        if (self.queued_images or held) and (  # an idle server takes anything
             self.queued_images + images > limits.max_queued_images
             or held + size > limits.max_queued_bytes
         ):
@@ -105,7 +114,10 @@ class Service:
     async def _admit_and_run(self, call: Call) -> Reply:
         images, size = len(call.images), sum(size_of(image.content) for image in call.images)
         self.check_size(images, size)
-        self.check_room(images, size)
+        size += len(call.id) + sum([len(image.id) for image in call.images])  # held as long
+        self._expected = images, size
+        self.check_room()
+        self._expected = _SMALLEST
         fleet = self.fleets.current
         dispatch = Dispatch(call, fleet, self._intake, self._quarantine, self.tally)
         self.queued_images += images
@@ -122,6 +134,11 @@ class Service:
             fleet.calls -= 1
             self.fleets.tidy()
 
+    def _worker_lost(self, started: list[JobWriter]) -> None:
+        for job in started:
+            self._quarantine.accuse([item.payload for item in job.items], job.solo)
+        self._on_change()
+
     def _record(self, call: Call, reply: Reply) -> None:
         model = reply.model.manifest.name
         self.tally.count("requests", "ok")
@@ -129,6 +146,6 @@ class Service:
         for stage in _STAGES:
             self.tally.observe(getattr(reply.timing, stage), "stage_seconds", stage)
         if log.isEnabledFor(logging.DEBUG):
-            extra = {"request_id": call.id[:_LOGGED_ID], "model": model}
+            extra = {"request_id": call.id[:LOGGED_ID], "model": model}
             milliseconds = reply.timing.total * 1e3
             log.debug("%d images in %.1f ms", len(call.images), milliseconds, extra=extra)

@@ -2,7 +2,8 @@
 
 import ipaddress
 import logging
-from contextlib import ExitStack
+import resource
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from ssdserve.server.logs import configure_logging
@@ -14,15 +15,17 @@ from ssdserve.server.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
+_OPEN_FILES = 65_536
+
 
 def serve(settings: ServerSettings) -> None:
     configure_logging("supervisor", settings.log_level, settings.log_format)
+    _allow_many_files()
     shelf = first_shelf(settings.models, settings.default_model)
     metrics = Metrics()
     with ExitStack() as claims:
-        host, port = claims.enter_context(claim_port(settings.host, settings.port)).getsockname()[
-            :2
-        ]
+        claim = claims.enter_context(claim_port(settings.host, settings.port))
+        host, port, *_ = claim.getsockname()
         settings = replace(settings, host=host, port=port)
         if settings.http_port is not None:
             http_port = claims.enter_context(claim_port(host, settings.http_port)).getsockname()[1]
@@ -30,9 +33,18 @@ def serve(settings: ServerSettings) -> None:
             _announce(f"http on {address_of(host, http_port)}")
         if settings.metrics_port is not None:
             _announce(f"metrics on {address_of(host, metrics.serve(host, settings.metrics_port))}")
-        _warn_if_open(settings)
+        warn_if_open(settings)
         supervisor = Supervisor(settings, shelf, metrics)
         supervisor.run(lambda device: _announce(f"ready on {address_of(host, port)} ({device})"))
+
+
+def _allow_many_files() -> None:
+    """Each connection is one, as is each job that overflows a ring; the usual limit is 1024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):  # macOS has a lower ceiling than it states
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _announce(line: str) -> None:
@@ -40,7 +52,7 @@ def _announce(line: str) -> None:
     print(line, flush=True)
 
 
-def _warn_if_open(settings: ServerSettings) -> None:
+def warn_if_open(settings: ServerSettings) -> None:
     access = settings.access
     if not (ipaddress.ip_address(settings.host).is_loopback or access.certificate or access.tokens):
         log.warning(

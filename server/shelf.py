@@ -1,6 +1,8 @@
 """The bundles that a server should hold, read from disk at start and again at each reload."""
 
+import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -53,20 +55,34 @@ def first_shelf(sources: Sequence[Path], default_model: str | None) -> Shelf:
     return shelf
 
 
+def read_in_background(sources: Sequence[Path], previous: Shelf) -> Future[Shelf]:
+    """Large bundles and slow disks must not keep the supervisor from its children."""
+    reading: Future[Shelf] = Future()
+    threading.Thread(
+        target=lambda: reading.set_result(read_shelf(sources, previous)), daemon=True
+    ).start()
+    return reading
+
+
 def read_shelf(sources: Sequence[Path], previous: Shelf) -> Shelf:
     """A bundle that no longer loads keeps its previous content, and is listed as a failure."""
     before = dict(previous.entries)
     entries: dict[str, tuple[Path, Bundle]] = {}
     failures = []
+    try:
+        paths = dict.fromkeys(_bundle_paths(sources, before))
+    except OSError as error:
+        return replace(previous, failures=(LoadFailure("", f"cannot list the models: {error}"),))
     # What serves already comes first, so that a newcomer cannot take its name.
-    for path in sorted(
-        dict.fromkeys(_bundle_paths(sources, before)), key=lambda p: p not in before
-    ):
+    for path in sorted(paths, key=lambda path: path not in before):
         bundle = before.get(path)
         try:
             bundle = load_bundle(path)
-        except SetupError as error:
-            failures.append(LoadFailure(bundle.manifest.name if bundle else path.name, str(error)))
+        except Exception as error:  # parsers raise every type there is on damaged files
+            cause = (
+                str(error) if isinstance(error, SetupError) else f"cannot load {path}: {error!r}"
+            )
+            failures.append(LoadFailure(bundle.manifest.name if bundle else path.name, cause))
         if bundle is None:
             continue
         name = bundle.manifest.name

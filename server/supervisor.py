@@ -1,28 +1,27 @@
 """The parent process: starts the front ends and workers, joins them up, and replaces the dead."""
 
 import logging
-import selectors
 import signal
 import socket
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 
 from ssdserve.device import Device
 from ssdserve.errors import SetupError
 from ssdserve.info import LoadFailure
 from ssdserve.server import control
-from ssdserve.server.children import Child
+from ssdserve.server.children import Child, Children
 from ssdserve.server.cpu_limit import cpu_limit
 from ssdserve.server.crew import Crew, Post, WorkerPost, first_crew
 from ssdserve.server.metrics import Metrics
 from ssdserve.server.quarantine import Quarantine
 from ssdserve.server.settings import ServerSettings
-from ssdserve.server.shelf import Shelf, read_shelf
+from ssdserve.server.shelf import Shelf, read_in_background
 
 log = logging.getLogger(__name__)
 
-_TICK_SECONDS = 0.1
 _FRONTENDS_A_GPU = 10  # more than these find the card already busy
 
 
@@ -31,13 +30,13 @@ class Supervisor:
         self._settings = settings
         self._metrics = metrics
         self._cores = cpu_limit()
-        self._selector = selectors.DefaultSelector()
-        self._children: set[Child] = set()
+        self._children = Children(settings.hang_timeout)
         self._frontends = [Post() for _ in range(settings.frontends or 1)]
         self._serving: set[Child] = set()  # front ends that have a worker
         self._linked: dict[Child, set[int]] = {}  # the workers that each front end has met
         self._crew: Crew | None = None  # the one in service
         self._next: Crew | None = first_crew(shelf, settings, self._cores)  # the one warming
+        self._reading: Future[Shelf] | None = None  # the bundles for a reload
         self._quarantine = Quarantine()
         self._started = self._stopping = self._reload_asked = False
 
@@ -54,47 +53,35 @@ class Supervisor:
                     assert self._crew is not None
                     self._started = True
                     on_ready(self._crew.roster().device)
-                if self._reload_asked and self._crew and not self._next:
-                    self._reload_asked = False
-                    self._reload(self._crew, read_shelf(self._settings.models, self._crew.shelf))
+                if self._crew and not self._next:
+                    self._follow_reload(self._crew)
             self._drain()
         finally:
-            for child in self._children:
-                child.kill()
-            for child in self._children:
-                child.reap()
+            self._children.end_all()
 
     def _fill_posts(self) -> None:
+        orders: list[tuple[Post, control.FrontendOrder | control.WorkerOrder]] = []
         for crew in self._crews():
-            crew.fill(self._start)
-        for post in self._frontends:
-            if post.due:
-                post.child = self._start(control.FrontendOrder(self._settings))
-
-    def _start(self, order: control.FrontendOrder | control.WorkerOrder) -> Child:
-        child = Child(order)
-        self._children.add(child)
-        self._selector.register(child.control, selectors.EVENT_READ, child)
-        log.info("started", extra={"child": child.role, "child_pid": child.pid})
-        return child
+            orders += [(post, crew.order_for(post)) for post in crew.posts if post.due]
+        orders += [(p, control.FrontendOrder(self._settings)) for p in self._frontends if p.due]
+        for post, order in orders:
+            try:
+                post.child = self._children.start(order)
+            except OSError as error:  # short of memory or processes; those that run serve on
+                if not self._started:
+                    raise SetupError(f"cannot start a process: {error}") from error
+                log.error("cannot start a process: %s", error)
+                post.vacate()
 
     def _listen(self) -> None:
-        for key, _ in self._selector.select(_TICK_SECONDS):
-            try:
-                message, _ = key.data.control.receive()
-            except (EOFError, OSError):
-                self._bury(key.data)
-            else:
-                self._hear(key.data, message)
-        for child in self._children:
-            if child.silent_for() > self._settings.hang_timeout:
-                child.last_word = control.Failed(f"hung for {self._settings.hang_timeout:g} s")
-                child.kill()
+        for child, message in self._children.listen():
+            self._hear(child, message)
 
     def _hear(self, child: Child, message: object) -> None:
         match message:
+            case None:
+                self._bury(child)
             case control.Beat(readings):
-                child.heard = time.monotonic()
                 self._metrics.add(child, readings)
             case control.Acquired(device):
                 self._acquired(child, device)
@@ -111,10 +98,9 @@ class Supervisor:
                 self._quarantine.learn(changes)
                 for frontend in self._linked.keys() - {child}:
                     frontend.tell(message)
-            case control.Failed():
-                child.last_word = message
 
     def _acquired(self, child: Child, device: Device) -> None:
+        self._metrics.place(child, device.index)
         for crew in self._crews():
             if post := crew.post_of(child):
                 post.settle(device)
@@ -164,6 +150,14 @@ class Supervisor:
         self._linked[frontend] = set(roster.workers)
         frontend.tell(control.NewRoster(roster, tuple(new)), list(new.values()))
 
+    def _follow_reload(self, crew: Crew) -> None:
+        if self._reading is None and self._reload_asked:
+            self._reload_asked = False
+            self._reading = read_in_background(self._settings.models, crew.shelf)
+        elif self._reading is not None and self._reading.done():
+            shelf, self._reading = self._reading.result(), None
+            self._reload(crew, shelf)
+
     def _reload(self, crew: Crew, shelf: Shelf) -> None:
         """Warm a new crew beside the old one, unless there is nothing new to load."""
         if shelf.versions != crew.shelf.versions and shelf.entries:
@@ -180,11 +174,9 @@ class Supervisor:
         self._metrics.count("reloads", "failed" if shelf.failures else "ok")
 
     def _bury(self, child: Child) -> None:
-        self._selector.unregister(child.control)
-        self._children.remove(child)
         self._serving.discard(child)
         self._linked.pop(child, None)
-        self._metrics.set_levels(child, {})
+        self._metrics.forget(child)
         cause = child.reap()
         posts = [*self._frontends, *(post for crew in self._crews() for post in crew.posts)]
         post = next((post for post in posts if post.child is child), None)

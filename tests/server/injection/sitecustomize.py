@@ -1,0 +1,102 @@
+"""Makes a real server's workers fail on cue. Python loads it from PYTHONPATH at start-up.
+
+Every batch is noted in the file `journal` of the folder that FAULTS_FOLDER names. An image whose
+tag (see `rig.tagged`) is one of these words does this to its batch:
+
+    hold    waits for as long as the folder has a file named `hold`
+    crash   a segmentation fault
+    sticky  an assertion fails in a kernel, which breaks the CUDA context for good
+    hang    never lands
+    oom     an allocation fails
+
+While warming, a worker crashes on a model named `crasher`, fails on one named `unrunnable`, and
+waits for as long as the folder has a file named `cold`.
+FAULTS_ROOT stands in for / where the cgroup files are read.
+"""
+
+import json
+import os
+import re
+import resource
+import signal
+import sys
+import time
+from pathlib import Path
+
+_TAG = re.compile(rb"<tag ([\w-]+)>")
+
+
+class _Hung:
+    def done(self):
+        return False
+
+    def land(self):
+        time.sleep(3600)
+
+
+def _crash():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.kill(os.getpid(), signal.SIGSEGV)
+
+
+def _wait_while(path):
+    while path.exists():
+        time.sleep(0.005)
+
+
+def _break_context():
+    import cupy
+
+    source = 'extern "C" __global__ void fail(int zero) { assert(zero); }'
+    cupy.RawKernel(source, "fail")((1,), (1,), (cupy.int32(0),))
+
+
+def _sabotage(backend, folder):
+    launch = backend.launch
+    journal = (folder / "journal").open("ab", buffering=0)
+
+    def faulty_launch(batch):
+        found = (_TAG.search(payload[:96].tobytes()) for payload in batch.payloads())
+        tags = [match[1].decode() if match else "" for match in found]
+        journal.write(json.dumps([os.getpid(), tags]).encode() + b"\n")
+        if "hold" in tags:
+            _wait_while(folder / "hold")
+        if "crash" in tags:
+            _crash()
+        if "sticky" in tags:
+            _break_context()
+        if "hang" in tags:
+            return _Hung()
+        if "oom" in tags:
+            raise MemoryError
+        return launch(batch)
+
+    backend.launch = faulty_launch
+    return backend
+
+
+def _patch_worker(folder):
+    from ssdserve.server import backend_choice
+    from ssdserve.server.backend import loading
+
+    open_backend = backend_choice.open_backend
+
+    def open_faulty_backend(device, bundles, *rest):
+        _wait_while(folder / "cold")
+        for bundle in bundles:
+            with loading(bundle):
+                if bundle.manifest.name == "crasher":
+                    _crash()
+                if bundle.manifest.name == "unrunnable":
+                    raise RuntimeError("no kernel for this")
+        return _sabotage(open_backend(device, bundles, *rest), folder)
+
+    backend_choice.open_backend = open_faulty_backend
+
+
+if "FAULTS_FOLDER" in os.environ and "worker" in sys.orig_argv:
+    _patch_worker(Path(os.environ["FAULTS_FOLDER"]))
+if "FAULTS_ROOT" in os.environ and "serve" in sys.orig_argv:
+    from ssdserve.server.cpu_limit import cpu_limit
+
+    cpu_limit.__defaults__ = (Path(os.environ["FAULTS_ROOT"]),)

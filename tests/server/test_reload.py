@@ -1,0 +1,172 @@
+"""Several models, and SIGHUP."""
+
+import shutil
+import signal
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+from ssdserve.models.bundle_store import save_bundle
+from tests.server.rig import CPU, GPU, JPEG, is_gone, refusal, running, tagged, wait_until
+from tests.support.tiny_model import tiny_bundle
+
+
+def put(shelf, name, seed=0, folder=None):
+    save_bundle(bundle := tiny_bundle(name, seed), shelf / (folder or name))
+    return bundle.version
+
+
+def reload(rig):
+    """Gives {name: version} and {name: why it was not loaded}."""
+    done = rig.metric("reloads_total")
+    rig.process.send_signal(signal.SIGHUP)
+    rig.wait_for("reloads_total", done + 1)
+    return served(rig)
+
+
+def served(rig):
+    rig.send(model="\0").exception()  # by its answer, the front end has read what it was told
+    info = rig.client.list_models()
+    return {m.name: m.version for m in info.models}, {
+        f.model: f.message for f in info.load_failures
+    }
+
+
+@contextmanager
+def traffic(rig, model):
+    """Calls with no retries. Each reply is listed as (version, detections), or as its failure."""
+    replies, stop = [], threading.Event()
+
+    def call():
+        while not stop.wait(0.01):
+            future = rig.send(JPEG, JPEG, model=model)
+            if future.exception():
+                replies.append(refusal(future))
+            else:
+                reply = future.result()
+                replies.append((reply.model_version, reply.results[1].SerializeToString()))
+
+    thread = threading.Thread(target=call)
+    thread.start()
+    try:
+        wait_until(lambda: replies)
+        yield replies
+        count = len(replies)
+        wait_until(lambda: len(replies) > count + 1)
+    finally:
+        stop.set()
+        thread.join()
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param(CPU, id="cpu"), pytest.param(GPU, id="gpu", marks=pytest.mark.kernels)]
+)
+def test_new_changed_and_removed_bundles_fail_no_request(tmp_path, kernel_environment, device):
+    shelf = tmp_path / "shelf"
+    put(shelf, "a-removed", seed=1)
+    old = put(shelf, "changed")
+    with running(tmp_path, "--model", shelf, *device, env=kernel_environment) as rig:
+        status, _, message = refusal(rig.send(JPEG))
+        assert (status, "--default-model" in message) == ("INVALID_ARGUMENT", True)
+        (worker,) = rig.workers()
+        shutil.rmtree(shelf / "a-removed")
+        new = {"changed": put(shelf, "changed", seed=2), "new": put(shelf, "new")}
+        with traffic(rig, "changed") as replies:
+            assert reload(rig) == (new, {})
+        wait_until(lambda: is_gone(worker))
+        # One answer for each version: a model's place changed, and none was taken for another.
+        (first, before), (second, after) = dict.fromkeys(replies)
+        assert (first, second) == (old, new["changed"])
+        assert before != after
+        assert rig.send(JPEG, model="new").result().results[0].SerializeToString() == before
+        assert refusal(rig.send(JPEG, model="a-removed"))[:2] == ("NOT_FOUND", "unknown_model")
+        assert rig.metric("restarts_total") == 0
+
+
+@pytest.fixture(scope="module")
+def shelved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reload")
+    put(folder / "shelf", "main")
+    put(folder / "elsewhere", "extra", seed=1)
+    flags = "--model", folder / "shelf", "--model", folder / "elsewhere" / "extra"
+    with running(folder, *flags, "--default-model", "main", *CPU) as rig:
+        yield rig
+
+
+def test_models_come_from_repeated_flags_and_folders(shelved):
+    assert list(served(shelved)[0]) == ["main", "extra"]
+    main, extra = (shelved.send(JPEG, model=name).result() for name in ("", "extra"))
+    assert (main.model, extra.model) == ("main", "extra")
+    assert main.results != extra.results
+
+
+def test_with_nothing_new_the_worker_stays(shelved):
+    workers, before = shelved.workers(), served(shelved)
+    assert reload(shelved) == before
+    assert shelved.workers() == workers
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("manifest.json", b"{", "manifest is not valid"),
+        ("manifest.json", b"[" * 100_000, "manifest is not valid"),
+        ("manifest.json", b'{"format_version": 99}', "Upgrade"),
+        ("anchors.npy", b"", "anchors.npy"),
+        ("anchors.npy", b"\x93NUMPY\x01\x00\x04\x00{{{\n", "main"),
+        ("network.onnx", b"junk", "main"),
+    ],
+    ids=lambda value: str(value)[:16],
+)
+def test_a_broken_bundle_leaves_the_old_one_serving(shelved, name, content, words):
+    path, (versions, _) = shelved.folder / "shelf" / "main" / name, served(shelved)
+    good = path.read_bytes()
+    path.write_bytes(content)
+    try:
+        now, failures = reload(shelved)
+    finally:
+        path.write_bytes(good)
+    assert now == versions
+    assert words in failures["main"]
+    assert shelved.send(JPEG).result().model_version == versions["main"]
+    assert reload(shelved) == (versions, {})
+
+
+def test_a_newcomer_cannot_take_a_name_nor_a_crash_the_server(shelved):
+    shelf, (versions, _) = shelved.folder / "shelf", served(shelved)
+    put(shelf, "main", seed=7, folder="a-copy")
+    put(shelf, "crasher")
+    with traffic(shelved, "main") as replies:
+        now, failures = reload(shelved)
+    assert (now, {reply[0] for reply in replies}) == (versions, {versions["main"]})
+    assert "both hold" in failures["main"]
+    assert "signal 11" in failures[""]
+    for folder in ("a-copy", "crasher"):
+        shutil.rmtree(shelf / folder)
+    assert reload(shelved) == (versions, {})
+
+
+def test_a_model_that_will_not_run_does_not_keep_the_others_out(shelved):
+    shelf, (versions, _) = shelved.folder / "shelf", served(shelved)
+    put(shelf, "unrunnable")
+    versions["fine"] = put(shelf, "fine")
+    now, failures = reload(shelved)
+    assert (now, list(failures)) == (versions, ["unrunnable"])
+    shutil.rmtree(shelf / "unrunnable")
+
+
+def test_a_call_under_way_ends_on_the_model_it_began_with(shelved):
+    shelf, (versions, _) = shelved.folder / "shelf", served(shelved)
+    expected = shelved.send(JPEG).result().results[0]
+    wait_until(lambda: len(shelved.workers()) == 1)
+    with shelved.held():
+        call = shelved.send(*[tagged("long")] * 20)
+        shelved.wait_for("queued_images", 21)
+        shutil.rmtree(shelf / "main")
+        assert "main" not in reload(shelved)[0]
+        status, _, message = refusal(shelved.send(JPEG))
+        assert (status, "'main'" in message) == ("NOT_FOUND", True)
+    assert call.result().model_version == versions["main"]
+    assert list(call.result().results) == [expected] * 20
+    wait_until(lambda: len(shelved.workers()) == 1)
