@@ -9,7 +9,7 @@ constexpr int LONG_WINDOWS = 512;
 constexpr int LONG_BASE = (65536 - LONG_WINDOWS) >> (16 - SHORT_BITS);
 constexpr int LOOKUP_ENTRIES = 1536, LOOKUP_BYTES = 2 * LOOKUP_ENTRIES;
 
-enum Class { DC, AC };
+enum Table { DC, AC, QUANTISER };
 
 // A Huffman table as the standard defines it.
 struct Codes {
@@ -49,7 +49,7 @@ struct Part {
   }
   // The two components of chroma usually share their Huffman tables.
   __device__ int table_sets() const {
-    const auto& at = jpeg().huffman_at;
+    const auto& at = jpeg().table_at;
     return !jpeg().across[1] ? 1 : at[1][DC] == at[2][DC] && at[1][AC] == at[2][AC] ? 2 : 3;
   }
   // How many TILES, INTERVALS, GROUPS or CHUNKS the batch has ahead of this part's.

@@ -31,6 +31,7 @@ _BATCH = CStruct(
     chunk_sums="u8",
     planes="u8",
 )
+_GROUP_PIXELS = np.int64(GROUP_PIXELS)  # widens the 32-bit counts that it multiplies
 _READ_AHEAD = 64  # bytes that the kernels may load, and not use, after the last scan
 
 _SETTLE_THREADS = 1024
@@ -110,6 +111,6 @@ def decode(
     _DC.launch("sum_dc", chunks, _DC_THREADS, batch, stream=stream)
     _IDCT.launch("decode_blocks", groups, GROUP_BLOCKS, batch, stream=stream)
 
-    edges = firsts[GROUPS, ::3].astype(np.uint64) * GROUP_PIXELS
-    pictures["plane"] += edges[:-1, None] + planes
-    return Decoded(pictures, (edges[1:] - edges[:-1]).view(np.int64), flags)
+    edges = firsts[GROUPS, ::3] * _GROUP_PIXELS
+    pictures["plane"] += (edges[:-1, None] + planes).view(np.uint64)
+    return Decoded(pictures, edges[1:] - edges[:-1], flags)

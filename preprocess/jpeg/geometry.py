@@ -1,11 +1,13 @@
 """What follows from a JPEG's frame and scan headers: its planes, MCUs and restart intervals."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import itemgetter
 from struct import Struct
 
 from ssdserve.preprocess.descriptors import Layout
-from ssdserve.preprocess.jpeg.record import CHUNK_BLOCKS, GROUP_BLOCKS, GROUP_PIXELS
+from ssdserve.preprocess.jpeg.record import CHUNK_BLOCKS, GROUP_BLOCKS, GROUP_PIXELS, scratch_bytes
 
 _MAX_SIDE = 65500  # libjpeg's limits
 _MAX_MCU_BLOCKS = 10
@@ -13,30 +15,40 @@ _MAX_MCU_BLOCKS = 10
 _SHARED_PART = Struct("<10i 3Q 6i 6B 2x 24i")
 
 
+# A table's slot is its number, with one of these for other tables than DC's.
+AC, QUANTISER = 0x10, 0x100
+NO_TABLE = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Scan:
+    members: tuple[int, ...]  # its components
+    components: int  # the same, a bit each
+    # Picks each of three components' DC table, AC table and quantiser by slot, or NO_TABLE's value.
+    find_tables: Callable[[dict[int, int]], tuple[int, ...]]
+
+
 @dataclass(frozen=True, slots=True)
 class Geometry:
     record: bytes  # the end of a Jpeg
-    intervals: int
-    groups: int
+    scratch_bytes: int  # but for the tiles'
 
 
-@lru_cache(maxsize=1024)
-def components_of(frame: bytes, scan: bytes) -> tuple[tuple[int, int, int, int], ...]:
-    """The (component, quantiser, DC table, AC table) of each member of a scan.
-
-    Takes the payloads of SOF and SOS. Empty if the scan is malformed or out of the frame's order.
-    """
-    if not scan or len(scan) != 4 + 2 * scan[0]:
-        return ()
-    known, named = frame[6::3], scan[1:-3:2]
+@lru_cache(maxsize=4096)
+def scan_of(frame: bytes, header: bytes) -> Scan | None:
+    """From the payloads of SOF and SOS. None if malformed or out of the frame's order."""
+    if len(header) < 6 or len(header) != 4 + 2 * header[0]:
+        return None
+    known, named = frame[6::3], header[1:-3:2]
     # Place tells components apart where a camera has given them all one id.
     members = list(range(len(known))) if named == known else [known.find(id_) for id_ in named]
     if -1 in members or members != sorted(set(members)):
-        return ()
-    return tuple(
-        (member, frame[8 + 3 * member], tables >> 4, tables & 15)
-        for member, tables in zip(members, scan[2:-3:2], strict=True)
-    )
+        return None
+    slots = [NO_TABLE] * 9
+    for member, numbers in zip(members, header[2:-3:2], strict=True):
+        quantiser = frame[8 + 3 * member]
+        slots[3 * member : 3 * member + 3] = numbers >> 4, AC | numbers & 15, QUANTISER | quantiser
+    return Scan(tuple(members), sum(1 << member for member in members), itemgetter(*slots))
 
 
 @lru_cache(maxsize=4096)
@@ -56,15 +68,16 @@ def geometry_of(
     step_y = [most_y // v for _, v in factors] + absent
 
     intervals, mcus, columns, mcu_blocks, interval_mcus, order = ([0, 0, 0] for _ in range(6))
-    groups, pitch, scan_of, across, down = ([0, 0, 0] for _ in range(5))
+    groups, pitch, home, across, down = ([0, 0, 0] for _ in range(5))
     for scan, (header, restart_interval) in enumerate(scans):
-        members = components_of(frame, header)
-        for member, *_ in members:
+        described = scan_of(frame, header)
+        members = described.members if described else ()
+        for member in members:
             # Alone in a scan, a component has one block an MCU, whatever its factors.
             h, v = factors[member] if len(members) > 1 else (1, 1)
             columns[scan] = -(-width // (8 * h * step_x[member]))
             mcus[scan] = columns[scan] * -(-height // (8 * v * step_y[member]))
-            scan_of[member], across[member], down[member] = scan, h, v
+            home[member], across[member], down[member] = scan, h, v
             pitch[member] = 8 * h * columns[scan]
             groups[member] = -(-mcus[scan] * h * v // GROUP_BLOCKS)
             order[scan] |= member * (4 ** (h * v) // 3) << 2 * mcu_blocks[scan]
@@ -80,6 +93,6 @@ def geometry_of(
     record = _SHARED_PART.pack(
         *(*intervals, *groups, *chunks, len(scans)),
         *(*planes, *pitch, width, height, Layout.GREY if count == 1 else colour, *step_x, *step_y),
-        *(*mcus, *columns, *mcu_blocks, *interval_mcus, *order, *scan_of, *across, *down),
+        *(*mcus, *columns, *mcu_blocks, *interval_mcus, *order, *home, *across, *down),
     )
-    return Geometry(record, sum(intervals), sum(groups))
+    return Geometry(record, scratch_bytes(sum(intervals), sum(groups)))

@@ -13,20 +13,22 @@ from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import Limits
 from ssdserve.preprocess.exif import orientation_of
 from ssdserve.preprocess.host_image import check_pixels
-from ssdserve.preprocess.jpeg.geometry import components_of, geometry_of
-from ssdserve.preprocess.jpeg.record import JPEG, TILE_BYTES, scratch_bytes
+from ssdserve.preprocess.jpeg.geometry import AC, NO_TABLE, QUANTISER, geometry_of, scan_of
+from ssdserve.preprocess.jpeg.record import JPEG, TILE_BYTES, TILE_SCRATCH
 
 __all__ = ["JPEG", "JpegHeader", "parse_header"]
 
-_BASELINE, _EXTENDED, _DHT, _RST0, _SOS, _DQT, _DRI = 0xC0, 0xC1, 0xC4, 0xD0, 0xDA, 0xDB, 0xDD
-_APP0, _APP1, _APP14, _APP15, _COM = 0xE0, 0xE1, 0xEE, 0xEF, 0xFE
-_NOT_SEGMENTS = frozenset((0x00, 0xFF, *range(_RST0, _RST0 + 8)))
+_BASELINE, _EXTENDED, _DHT, _SOS, _DQT, _DRI = 0xFFC0, 0xFFC1, 0xFFC4, 0xFFDA, 0xFFDB, 0xFFDD
+_APP0, _APP1, _APP14, _COM = 0xFFE0, 0xFFE1, 0xFFEE, 0xFFFE
+_MARKERS = frozenset((_BASELINE, _EXTENDED, _DHT, _SOS, _DQT, _DRI, *range(_APP0, 0xFFF0), _COM))
+_RST0 = 0xD0
 _MAX_FILE_BYTES = 255 << 20  # the kernels count bits in 31
 _MAX_TABLES = 256  # a segment can hold thousands, each a turn of a Python loop
 # Slots 0 and 1 of either class hold the standard's example tables until a DHT replaces them.
-_DEFAULT_HUFFMAN = {0x00: 0, 0x01: 1, 0x10: 0, 0x11: 1}
-_HUFFMAN_SLOTS = frozenset(kind | slot for kind in (0x00, 0x10) for slot in range(4))
-_SEGMENT = Struct(">BBH").unpack_from
+_FIRST_TABLES = {NO_TABLE: 0, 0x00: 0, 0x01: 1, AC: 0, AC | 1: 1}
+_HUFFMAN_SLOTS = frozenset(kind | slot for kind in (0, AC) for slot in range(4))
+_SEGMENT = Struct(">HH").unpack_from
+_FRAME = Struct(">BHHB").unpack_from
 _OWN_PART = Struct("<18I").pack  # Jpeg up to work[1]
 
 
@@ -44,48 +46,49 @@ def parse_header(data: bytes, limits: Limits) -> JpegHeader | None:
     if size > _MAX_FILE_BYTES or not data.startswith(b"\xff\xd8\xff"):
         return None
     frame = b""
-    width = height = orientation = restart_interval = tables = missing = 0
+    width = height = orientation = restart_interval = table_count = missing = 0
     jfif, adobe_transform = False, None
-    huffman = _DEFAULT_HUFFMAN.copy()
-    quantisers: dict[int, int] = {}
+    tables = _FIRST_TABLES.copy()  # slot: where its table is
     scans: tuple[tuple[bytes, int], ...] = ()
-    starts, ends, tiles, quantiser_at, huffman_at = [0] * 3, [0] * 3, [0] * 3, [0] * 3, [0] * 6
+    tables_at: tuple[int, ...] = ()
+    starts, ends, tiles = [0, 0, 0], [0, 0, 0], [0, 0, 0]
 
     end = 2
     for _ in range(limits.max_jpeg_segments):
         if end + 4 > size:
             return None
-        lead, marker, length = _SEGMENT(data, end)
-        if lead != 0xFF or marker in _NOT_SEGMENTS:
+        marker, length = _SEGMENT(data, end)
+        if marker not in _MARKERS:
             end = _next_segment(data, end)
-            if end + 4 > size:
+            marker, length = _SEGMENT(data, end) if end + 4 <= size else (0, 0)
+            if marker not in _MARKERS:
                 return None
-            lead, marker, length = _SEGMENT(data, end)
         start = end + 4
         end += 2 + length
-        if length < 2 or end > size:
+        if not start <= end <= size:
             return None
 
         if marker == _DHT:
-            while start + 17 <= end:
-                symbols = sum(data[start + 1 : start + 17])
-                tables += 1
-                if data[start] not in _HUFFMAN_SLOTS or symbols > 256 or tables > _MAX_TABLES:
+            while start < end:
+                slot, symbols = data[start], sum(data[start + 1 : start + 17])
+                table_count += 1
+                if slot not in _HUFFMAN_SLOTS or symbols > 256 or table_count > _MAX_TABLES:
                     return None
-                huffman[data[start]] = start + 1
+                tables[slot] = start + 1
                 start += 17 + symbols
             if start != end:
                 return None
         elif marker == _DQT:
             while start < end:
-                tables += 1
-                if data[start] & 15 > 3 or tables > _MAX_TABLES:
+                slot = data[start]
+                table_count += 1
+                if slot & 12 or table_count > _MAX_TABLES:
                     return None
-                quantisers[data[start] & 15] = start
-                start += 129 if data[start] >> 4 else 65
+                tables[QUANTISER | slot & 3] = start
+                start += 129 if slot > 15 else 65
             if start != end:
                 return None
-        elif _APP0 <= marker <= _APP15:
+        elif marker >= _APP0:
             if scans:
                 continue
             if marker == _APP0:
@@ -94,39 +97,36 @@ def parse_header(data: bytes, limits: Limits) -> JpegHeader | None:
                 orientation = orientation_of(data[start + 6 : end])
             elif marker == _APP14 and length >= 14 and data.startswith(b"Adobe", start):
                 adobe_transform = data[start + 11]
-        elif marker in (_BASELINE, _EXTENDED):
+        elif marker <= _EXTENDED:
             if frame or length not in (11, 17):
                 return None
             frame = data[start:end]
-            height, width, missing = frame[1] << 8 | frame[2], frame[3] << 8 | frame[4], frame[5]
-            if frame[0] != 8 or length != 8 + 3 * missing:
+            bits, height, width, components = _FRAME(frame)
+            if bits != 8 or length != 8 + 3 * components or not (width and height):
                 return None
             check_pixels(width, height, limits)
+            missing = (1 << components) - 1
         elif marker == _SOS:
-            header, scan = data[start:end], len(scans)
-            members = components_of(frame, header) if frame and length <= 12 else ()
-            if not members or scan >= limits.max_jpeg_scans:
+            header, index = data[start:end], len(scans)
+            scan = scan_of(frame, header) if frame and length <= 12 else None
+            if scan is None or scan.components & ~missing or index >= limits.max_jpeg_scans:
                 return None
-            for member, quantiser, dc, ac in members:
-                if quantiser_at[member]:
-                    return None
-                try:
-                    quantiser_at[member] = quantisers[quantiser]
-                    huffman_at[2 * member] = huffman[dc]
-                    huffman_at[2 * member + 1] = huffman[0x10 | ac]
-                except KeyError:
-                    return None
+            try:
+                own_at = scan.find_tables(tables)
+            except KeyError:
+                return None
+            tables_at = tuple(map(max, tables_at, own_at)) if index else own_at
             scans += ((header, restart_interval),)
-            missing -= len(members)
+            missing ^= scan.components
             # A kernel finds where the last scan ends, so most files need no pass over their data.
             start, end = end, _next_segment(data, end) if missing else size
-            starts[scan], ends[scan] = start, min(end + 2, size)
-            tiles[scan] = (ends[scan] - (start & ~15)) // TILE_BYTES + 1
+            starts[index], ends[index] = start, end + 2 if end + 2 < size else size
+            tiles[index] = (ends[index] - (start & ~15)) // TILE_BYTES + 1
             if not missing:
                 break
-        elif marker == _DRI and length == 4:
+        elif length == 4:  # DRI
             restart_interval = data[start] << 8 | data[start + 1]
-        elif marker != _COM:
+        else:
             return None
     else:
         raise DetectError(
@@ -140,8 +140,8 @@ def parse_header(data: bytes, limits: Limits) -> JpegHeader | None:
     geometry = geometry_of(frame, scans, stored_as_rgb)
     if geometry is None:
         return None
-    record = _OWN_PART(*starts, *ends, *quantiser_at, *huffman_at, *tiles) + geometry.record
-    scratch = scratch_bytes(sum(tiles), geometry.intervals, geometry.groups)
+    record = _OWN_PART(*starts, *ends, *tables_at, *tiles) + geometry.record
+    scratch = geometry.scratch_bytes + sum(tiles) * TILE_SCRATCH
     return JpegHeader(width, height, orientation or 1, record, scratch)
 
 

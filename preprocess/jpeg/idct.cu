@@ -97,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(GROUP_BLOCKS, 6)
 
   load_lookups(lookup, coding.lookups[component.table_set()].entries[AC_SYMBOLS], LOOKUP_BYTES);
   if (threadIdx.x < 64) {
-    const unsigned char* source = component.file() + jpeg.quantiser_at[component.index];
+    const unsigned char* source = component.file() + jpeg.table_at[component.index][QUANTISER];
     const int k = threadIdx.x, natural = ZIGZAG[k];
     const int step = source[0] >> 4 ? source[1 + 2 * k] << 8 | source[2 + 2 * k] : source[1 + k];
     steps[k] = step | (natural / 2 * PAIR_BYTES + natural % 2 * 2) << 16;

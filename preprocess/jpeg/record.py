@@ -9,8 +9,9 @@ JPEG = CStruct(
     # What differs from one file to the next. Offsets count from the file's first byte.
     scan_start="3u4",  # scan: its entropy-coded data
     scan_end="3u4",  # scan: past the marker that ends it, or for the last one the file's end
-    quantiser_at="3u4",  # component: the byte that names its table in a DQT segment
-    huffman_at="(3,2)u4",  # component, DC or AC: the table's 16 counts, or 0 or 1 for a default
+    # Component, then Table. Of a Huffman table its 16 counts, or 0 or 1 for a default one; of a
+    # quantiser the byte that names it.
+    table_at="(3,3)u4",
     # What files of one size and sampling share, from work[1] on.
     work="(4,3)i4",  # a scan's tiles and restart intervals, a component's groups and chunks
     scans="i4",
@@ -54,12 +55,11 @@ CONSTANTS = {
     "CODING_BYTES": CODING_BYTES,
 }
 
-_TILE_SCRATCH = TILE_BYTES + TILE_SUBSEQUENCES * SUBSEQUENCE_BYTES + SUMMARY_BYTES
+TILE_SCRATCH = TILE_BYTES + TILE_SUBSEQUENCES * SUBSEQUENCE_BYTES + SUMMARY_BYTES
 _GROUP_SCRATCH = GROUP_PIXELS + GROUP_BLOCKS * (4 + 8) + 4  # ends, heads and a chunk's sum
 _DESCRIPTORS_AND_ALIGNMENT = 4096
 
 
-def scratch_bytes(tiles: int, intervals: int, groups: int) -> int:
-    """An upper bound on what `decode` takes from its workspace for one image."""
-    variable = tiles * _TILE_SCRATCH + intervals * 4 + groups * _GROUP_SCRATCH
-    return variable + CODING_BYTES + _DESCRIPTORS_AND_ALIGNMENT
+def scratch_bytes(intervals: int, groups: int) -> int:
+    """With TILE_SCRATCH a tile, an upper bound on what `decode` takes for one image."""
+    return intervals * 4 + groups * _GROUP_SCRATCH + CODING_BYTES + _DESCRIPTORS_AND_ALIGNMENT

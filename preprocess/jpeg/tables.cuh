@@ -53,7 +53,7 @@ __device__ __forceinline__ void build_tables(const Part& image) {
   const Jpeg& jpeg = image.jpeg();
   const int components = jpeg.across[1] ? 3 : 1, tables = 2 * components;
   const auto source = [&](int table) {
-    const unsigned at = jpeg.huffman_at[table / 2][table % 2];
+    const unsigned at = jpeg.table_at[table / 2][table % 2];
     return at < 2 ? DEFAULT_TABLES[table % 2 * 2 + at] : image.file() + at;
   };
 

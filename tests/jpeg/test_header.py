@@ -49,9 +49,9 @@ def check(data):
         assert 2 < record["scan_start"][scan] <= record["scan_end"][scan] <= len(data)
         assert 1 <= record["mcu_blocks"][scan] <= 10
     for component in np.flatnonzero(record["across"]):
-        at = int(record["quantiser_at"][component])
+        *huffman_at, at = record["table_at"][component].tolist()
         assert at + (129 if data[at] >> 4 else 65) <= len(data)
-        for at in record["huffman_at"][component].tolist():
+        for at in huffman_at:
             symbols = sum(data[at : at + 16])
             assert at < 2 or (symbols <= 256 and at + 16 + symbols <= len(data))
     with contextlib.suppress(DetectError):  # then the kernels must flag it: see test_fuzz.py
