@@ -1,10 +1,13 @@
 """`ssdserve doctor`"""
 
 import platform
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
+from pathlib import Path
+from types import ModuleType
 
 import click
 
@@ -44,27 +47,34 @@ def command() -> None:
     if len(passed) == len(CHECKS):
         click.echo("\nReady to serve on the GPU.")
         return
-    cpu = "The CPU works: --use-gpu no." if "ONNX Runtime" in passed else "Nor can the CPU."
-    click.echo(f"\nThe GPU cannot be used yet. {cpu}")
+    cpu = " The CPU works: --use-gpu no." if "ONNX Runtime" in passed else ""
+    click.echo(f"\nMend the above to serve on the GPU.{cpu}")
     sys.exit(1)
 
 
-def _onnxruntime() -> str:
-    names = {d.name for d in metadata.distributions()} & {"onnxruntime", "onnxruntime-gpu"}
+def _sole_package(module: ModuleType, pattern: str) -> str:
+    """Packages that provide one module clash only if they are installed in the same folder."""
+    folder = str(Path(module.__path__[0]).parent)
+    names = {d.name for d in metadata.distributions(path=[folder]) if re.fullmatch(pattern, d.name)}
     if len(names) > 1:
-        raise SetupError("onnxruntime and onnxruntime-gpu overwrite each other, and both are here")
+        raise SetupError(f"{' and '.join(sorted(names))} overwrite each other in {folder}")
+    return f"{min(names, default=module.__name__)} {module.__version__}"
+
+
+def _onnxruntime() -> str:
+    import onnxruntime
+
+    found = _sole_package(onnxruntime, r"onnxruntime([-_]gpu)?")
     _run_convolution("CPUExecutionProvider")
-    return ", ".join(f"{name} {metadata.version(name)}" for name in names)
+    return found
 
 
 def _cupy() -> str:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise SetupError(f"this machine is {platform.system()} on {platform.machine()}")
-    if len(names := {d.name for d in metadata.distributions() if d.name.startswith("cupy")}) > 1:
-        raise SetupError(f"{' and '.join(sorted(names))} overwrite each other")
     import cupy
 
-    return str(cupy.__version__)
+    return _sole_package(cupy, r"cupy([-_](cuda|rocm).*)?")
 
 
 def _driver() -> str:

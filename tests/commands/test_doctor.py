@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import replace
-from types import SimpleNamespace
+from types import ModuleType
 
 import pytest
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the GPU needs L
 
 
 @pytest.fixture
-def machine(monkeypatch):
+def machine(monkeypatch, tmp_path):
     """Scripts CUDA. What only a real card can do is left out."""
     pathfinder = pytest.importorskip("cuda.pathfinder")
 
@@ -22,7 +22,9 @@ def machine(monkeypatch):
             if name in lacks:
                 raise pathfinder.DynamicLibNotFoundError(name)
 
-        cupy = SimpleNamespace(cuda=ScriptedCuda(cards, version), __version__="14")
+        cupy = ModuleType("cupy")
+        cupy.cuda, cupy.__version__ = ScriptedCuda(cards, version), "14"
+        cupy.__path__ = [str(tmp_path / "cupy")]
         monkeypatch.setitem(sys.modules, "cupy", cupy)
         monkeypatch.setattr(pathfinder, "load_nvidia_dynamic_lib", load)
         monkeypatch.setattr(doctor.device, "RETRY_SECONDS", 0)
@@ -57,11 +59,25 @@ def test_each_fault_is_named_once_with_its_mend(run, machine, cards, settings, p
     assert "The CPU works" in after
 
 
-def test_two_onnx_runtimes(run, machine, monkeypatch):
+@pytest.mark.parametrize(
+    "names", [("onnxruntime", "onnxruntime-gpu"), ("cupy-cuda12x", "cupy-cuda13x")]
+)
+def test_two_packages_of_one_module_clash_only_in_one_folder(
+    run, machine, monkeypatch, tmp_path, names
+):
+    def install(name, folder):
+        record = folder / f"{name.replace('-', '_')}-1.dist-info"
+        record.mkdir(parents=True)
+        (record / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+        monkeypatch.syspath_prepend(folder)
+
     machine(Card(16))
-    both = [SimpleNamespace(name=name) for name in ("onnxruntime", "onnxruntime-gpu")]
-    monkeypatch.setattr(doctor.metadata, "distributions", lambda: both)
-    assert "pip uninstall onnxruntime onnxruntime-gpu" in run("doctor", status=1).stdout
+    install(names[0], tmp_path / "shadowed")
+    install(names[1], tmp_path)
+    run("doctor")
+    install(names[0], tmp_path)
+    monkeypatch.setattr("onnxruntime.__path__", [str(tmp_path / "onnxruntime")])
+    assert f"{names[0]} and {names[1]} overwrite each other" in run("doctor", status=1).stdout
 
 
 @pytest.mark.gpu
