@@ -10,6 +10,7 @@ Filter = Literal["nearest", "linear", "triangular", "cubic", "lanczos3", "gaussi
 Side = Annotated[int, Meta(ge=1, le=4096)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Positive = Annotated[float, Meta(gt=0)]
+Count = Annotated[int, Meta(ge=0, lt=2**31)]  # the kernels hold these as 32-bit integers
 
 
 class Spec(Struct, frozen=True, forbid_unknown_fields=True):
@@ -54,7 +55,7 @@ class HeadSpec(Spec, frozen=True):
     clip_before_nms: bool = False  # boxes are always clipped to the image afterwards
     keep_equal_score: bool = True  # score >= min_score passes, rather than >
     suppress_equal_iou: bool = False  # IoU >= iou_threshold suppresses, rather than >
-    max_per_class: Annotated[int, Meta(ge=0)] = 0  # kept of one class in per_class mode; 0: all
+    max_per_class: Count = 0  # kept of one class in per_class mode; 0: all
 
 
 class Defaults(Spec, frozen=True):
@@ -65,4 +66,4 @@ class Defaults(Spec, frozen=True):
     iou_threshold: Share = 0.5
     nms: NmsMode = "per_class"
     force_suppress: bool = False
-    nms_topk: Annotated[int, Meta(ge=0)] = 0  # a class in per_class mode, else in all; 0: no cap
+    nms_topk: Count = 0  # a class in per_class mode, else in all; 0: no cap

@@ -26,7 +26,10 @@ def check_bundle(bundle: Bundle) -> None:
         BOXES: ["N", len(anchors), 4],
         SCORES: ["N", len(anchors), len(bundle.manifest.classes)],
     }
-    found = {value.name: _shape(value) for value in (*model.graph.input, *model.graph.output)}
+    ends = *model.graph.input, *model.graph.output
+    if any(value.type.tensor_type.elem_type != onnx.TensorProto.FLOAT for value in ends):
+        raise SetupError("the network's input and outputs are not all float32")
+    found = {value.name: _shape(value) for value in ends}
     if found != expected:
         raise SetupError(
             f"the network has {_describe(found)}, but the manifest and anchors call for "

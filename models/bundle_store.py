@@ -8,7 +8,6 @@ import numpy as np
 
 from ssdserve.errors import SetupError
 from ssdserve.models.bundle import Bundle
-from ssdserve.models.bundle_check import check_bundle
 from ssdserve.models.manifest import decode_manifest
 
 MANIFEST = "manifest.json"
@@ -17,6 +16,8 @@ NETWORK = "network.onnx"
 
 
 def load_bundle(path: Path) -> Bundle:
+    from ssdserve.models.bundle_check import check_bundle  # loads ONNX, which few processes need
+
     if not (path / MANIFEST).is_file():
         cause = f"it has no {MANIFEST}" if path.is_dir() else "it is not a folder"
         raise SetupError(f"{path} is not a model bundle: {cause}. `ssdserve import` makes one.")
@@ -31,6 +32,8 @@ def load_bundle(path: Path) -> Bundle:
 
 def save_bundle(bundle: Bundle, path: Path) -> None:
     """Writes the bundle whole or not at all, over any bundle that is already there."""
+    from ssdserve.models.bundle_check import check_bundle
+
     check_bundle(bundle)
     try:
         if path.exists():

@@ -9,7 +9,6 @@ from PIL import Image
 
 from ssdserve.errors import DetectError, SetupError
 from ssdserve.limits import Limits
-from ssdserve.models.bundle import Bundle
 from ssdserve.models.descriptors import RULE, Nms
 from ssdserve.models.importers import Conversion, agreement
 from ssdserve.models.importers.source import Found, Heads, RunSource
@@ -38,7 +37,15 @@ def check_import(
         if conversion.bgr:
             picture, image = picture[..., ::-1], image[::-1]
         theirs = run_source(picture, image)
-        return _detections(bundle, theirs, options), _detections(bundle, ours, options)
+        # A source with its own NMS knows no labels, so there placeholders compete too.
+        barred = np.array([entry is None for entry in bundle.manifest.classes])
+        if isinstance(theirs, Found):
+            barred = np.arange(len(barred)) < conversion.background
+        thresholds = np.where(barred, np.inf, options.min_score).astype(np.float32)
+        return (
+            _detections(theirs, bundle.anchors, options, thresholds),
+            _detections(ours, bundle.anchors, options, thresholds),
+        )
 
     tolerance = agreement.QUANTISED if reference.quantised else agreement.FLOAT
     return agreement.compare(map(answers, pictures), options, tolerance)
@@ -81,19 +88,17 @@ def sample_pictures() -> Iterator[np.ndarray]:
         yield np.asarray(clouds)
 
 
-def _detections(bundle: Bundle, answer: Found | Heads, options: Defaults) -> Found:
-    """What the server would report of an answer: named classes, clipped to the input."""
+def _detections(
+    answer: Found | Heads, anchors: np.ndarray, options: Defaults, thresholds: np.ndarray
+) -> Found:
+    """After NMS, and clipped to the input as the server clips."""
     if isinstance(answer, Heads):
-        # Every column competes, as in a source that knows no labels; the background does not.
-        thresholds = np.full(len(bundle.manifest.classes), options.min_score, np.float32)
-        if bundle.manifest.classes[0] is None:
-            thresholds[0] = np.inf
         limits = options.max_detections, options.nms_topk, options.iou_threshold
         rule = np.frombuffer(
             RULE.pack(Nms[options.nms.upper()], *limits, *_WHOLE_INPUT), RULE.dtype
         )
         rows = multibox.detect(
-            answer.head, bundle.anchors, answer.boxes, answer.scores, rule[0], thresholds
+            answer.head, anchors, answer.boxes, answer.scores, rule[0], thresholds
         )
         return Found(rows["box"], rows["score"], rows["column"])
     boxes = answer.boxes.clip(0, 1)

@@ -23,7 +23,8 @@ class Layer(Spec, frozen=True):
     min_sizes: Annotated[tuple[Positive, ...], Meta(min_length=1)]
     max_sizes: tuple[Positive, ...] = ()
     aspect_ratios: tuple[Positive, ...] = ()
-    grid: Side | tuple[Side, Side] | None = None  # columns, rows
+    # Columns, rows. No union with a bare number: msgspec 0.23 crashes on one with constraints.
+    grid: tuple[Side, Side] | None = None
     step: Annotated[float, Meta(ge=1)] | None = None
 
     def __post_init__(self) -> None:
@@ -45,12 +46,14 @@ def read_anchors(path: Path, width: int, height: int) -> tuple[np.ndarray, str]:
         data = path.read_bytes()
         if data.startswith(np.lib.format.MAGIC_PREFIX):
             return _from_table(np.lib.format.open_memmap(path, mode="r"), width, height)
-        text = data.decode(json.detect_encoding(data)).strip()
+        text = data.decode("utf-8-sig").strip()
         if text.startswith("{"):
             priors = msgspec.json.decode(text, type=PriorBoxes)
             return _generate(priors, width, height), "a prior-box specification"
         rows = json.loads(text) if text.startswith("[") else _rows(text)
         return _from_table(rows, width, height)
+    except UnicodeDecodeError as error:
+        raise SetupError(f"the anchors {path} are neither UTF-8 text nor a .npy file") from error
     except (OSError, ValueError, TypeError, msgspec.DecodeError) as error:
         raise SetupError(f"cannot read the anchors {path}: {error}") from error
 
@@ -94,7 +97,9 @@ def _from_table(rows: np.ndarray | list, width: int, height: int) -> tuple[np.nd
 def _generate(priors: PriorBoxes, width: int, height: int) -> np.ndarray:
     size, layers = np.array([width, height]), []
     for layer in priors.layers:
-        grid = np.broadcast_to(layer.grid or np.ceil(size / (layer.step or 1)), 2).astype(int)
+        grid = np.array(layer.grid or np.ceil(size / (layer.step or 1)), int)
+        if (grid > size).any():
+            raise ValueError(f"the grid {grid.tolist()} is finer than the input's pixels")
         cells = np.stack(np.meshgrid(*map(np.arange, grid)), axis=-1).reshape(-1, 1, 2)
         centres = (cells + priors.offset) * (layer.step or size / grid)
         parts = np.broadcast_arrays(centres, np.array(list(_shapes(layer))))

@@ -1,7 +1,7 @@
 """From a model file and the user's settings to a bundle."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,6 +32,7 @@ class Conversion:
     kind: str
     notes: tuple[str, ...]
     reference: Reference
+    background: bool  # the source never reports its first score column
     bgr: bool  # the source takes blue first; a bundle never does
 
 
@@ -49,7 +50,7 @@ def convert(
     if (settings.mean is None) != (settings.std is None):
         raise SetupError("--mean and --std go together: give both")
     labels = _given_labels(settings)
-    source = read_source(path, settings)
+    source = _read_for_rgb(path, settings)
     if not (labels := labels or source.labels):
         raise ask_for(ASK_LABELS)
     network = finish_network(source.network, settings.bgr)
@@ -69,6 +70,8 @@ def convert(
     manifest = decode_manifest(msgspec.json.encode(manifest))  # only decoding checks the ranges
 
     notes, precision = source.notes, settings.precision
+    if source.background is None and classes[0] is None:
+        notes += ("Going by the labels, its first score column is the background.",)
     inputs = chain(harsh_inputs(manifest.input), photos(manifest.input))
     peak = 0 if precision else largest_value(network, inputs)
     if peak > FP16_LIMIT:
@@ -77,7 +80,19 @@ def convert(
     anchors = np.ascontiguousarray(source.anchors, np.float32)
     bundle = Bundle(_with(manifest, precision=precision), anchors, network.SerializeToString())
     check_bundle(bundle)
-    return Conversion(bundle, source.kind, notes, source.reference, settings.bgr)
+    background = bool(source.background)
+    return Conversion(bundle, source.kind, notes, source.reference, background, settings.bgr)
+
+
+def _read_for_rgb(path: Path, settings: ImportSettings) -> Source:
+    """Readers take and give mean and std in the source's channel order; all else has RGB."""
+    if not settings.bgr:
+        return read_source(path, settings)
+    if settings.mean and settings.std:
+        settings = replace(settings, mean=settings.mean[::-1], std=settings.std[::-1])
+    source = read_source(path, settings)
+    spec = source.input
+    return replace(source, input=_with(spec, mean=spec.mean[::-1], std=spec.std[::-1]))
 
 
 def _given_labels(settings: ImportSettings) -> LabelFile | None:

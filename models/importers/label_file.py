@@ -39,7 +39,7 @@ def read_labels(path: Path) -> LabelFile:
 
 def parse_labels(data: bytes, origin: str) -> LabelFile:
     try:
-        text = data.decode(json.detect_encoding(data)).strip()
+        text = data.decode("utf-8-sig").strip()
         if text.startswith(("{", "[")):
             entries = _from_json(json.loads(text))
         else:
@@ -47,7 +47,7 @@ def parse_labels(data: bytes, origin: str) -> LabelFile:
         return _label_file(entries, origin)
     except UnicodeDecodeError as error:
         raise SetupError(f"the labels {origin} are not UTF-8 text; save them as UTF-8") from error
-    except (ValueError, text_format.ParseError) as error:
+    except (ValueError, RecursionError, text_format.ParseError) as error:
         raise SetupError(f"cannot read the labels {origin}: {error}") from error
 
 

@@ -85,7 +85,7 @@ def read_onnx_heads(original: onnx.ModelProto, settings: ImportSettings) -> Sour
         notes=(
             note,
             "The file tells neither its channel order (--bgr), how photos are fitted to it "
-            "(--fit), nor its NMS (--min-score, --iou-threshold, --nms): check those below.",
+            "(--fit), nor its NMS (--min-score, --iou-threshold, --nms): check those above.",
         ),
     )
 

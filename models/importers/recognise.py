@@ -32,12 +32,12 @@ def read_source(path: Path, settings: ImportSettings) -> Source:
         settings.refuse("a TFLite file tells that itself", *_HEAD_FLAGS, "size", "num_classes")
         return read_tflite_model(data, settings)
     if _is_checkpoint(path, data):
-        settings.refuse("torchvision fixes that", *_HEAD_FLAGS)
+        settings.refuse("torchvision fixes that", *_HEAD_FLAGS, "fit")
         return _read_checkpoint(path, settings)
     model = _load_onnx(path, data)
     settings.refuse("an ONNX file tells that itself", "num_classes")
     if any(node.op_type == "NonMaxSuppression" for node in graph.all_nodes(model.graph)):
-        settings.refuse("the graph tells that itself", *_HEAD_FLAGS, "size", "mean", "std")
+        settings.refuse("the graph tells that itself", *_HEAD_FLAGS, "size", "fit", "mean", "std")
         return read_tf_export(model)
     return read_onnx_heads(model, settings)
 

@@ -1,7 +1,6 @@
 """A TFLite flatbuffer as plain data."""
 
 import io
-import struct
 import zipfile
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +9,6 @@ import numpy as np
 import tflite
 from flatbuffers import flexbuffers
 from flatbuffers.table import Table
-
-from ssdserve.errors import SetupError
 
 _DTYPES = {
     tflite.TensorType.FLOAT32: "<f4",
@@ -52,20 +49,16 @@ class TfliteFile:
 
 
 def read_tflite(data: bytes) -> TfliteFile:
-    try:
-        model = tflite.Model.GetRootAs(data)
-        main = model.Subgraphs(0)
-        tensors = [_tensor(model, main.Tensors(index)) for index in range(main.TensorsLength())]
-        operators = map(main.Operators, range(main.OperatorsLength()))
-        return TfliteFile(
-            tuple(tensors[index] for index in main.InputsAsNumpy()),
-            tuple(tensors[index] for index in main.OutputsAsNumpy()),
-            tuple(_operator(model, operator, tensors) for operator in operators),
-            _normalisation(model),
-        )
-    # The flatbuffers library checks no offset, so damage surfaces as any of these.
-    except (struct.error, ValueError, IndexError, TypeError, AttributeError) as error:
-        raise SetupError("the TFLite file is damaged or cut short") from error
+    model = tflite.Model.GetRootAs(data)
+    main = model.Subgraphs(0)
+    tensors = [_tensor(model, main.Tensors(index)) for index in range(main.TensorsLength())]
+    operators = map(main.Operators, range(main.OperatorsLength()))
+    return TfliteFile(
+        tuple(tensors[index] for index in main.InputsAsNumpy()),
+        tuple(tensors[index] for index in main.OutputsAsNumpy()),
+        tuple(_operator(model, operator, tensors) for operator in operators),
+        _normalisation(model),
+    )
 
 
 def custom_options(operator: Operator) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Reads TFLite SSDs: those that end in the detection post-processing operator, and BlazeFace."""
 
+import struct
 from functools import partial
 from typing import Any
 
@@ -34,10 +35,18 @@ from ssdserve.specs import Defaults, HeadSpec, InputSpec, ResizeSpec
 POST_PROCESS = "TFLite_Detection_PostProcess"
 _BLAZEFACE_OUTPUTS = [(1, 896, 16), (1, 896, 1)]
 _LITERT = "LiteRT (ai-edge-litert)"
+# The flatbuffers library checks no offset and reads lazily, so damage surfaces as any of these.
+_DAMAGE = struct.error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 
 
 def read_tflite_model(data: bytes, settings: ImportSettings) -> Source:
-    file = read_tflite(data)
+    try:
+        return _read(data, read_tflite(data), settings)
+    except _DAMAGE as error:
+        raise SetupError(f"the TFLite file is damaged or cut short ({error!r})") from error
+
+
+def _read(data: bytes, file: TfliteFile, settings: ImportSettings) -> Source:
     shapes = [tensor.shape for tensor in file.inputs]
     if len(shapes) != 1 or len(shapes[0]) != 4 or shapes[0][::3] != (1, 3):
         raise not_an_ssd(f"it takes {_listed(shapes)}, not one image [1, height, width, 3]")
@@ -105,7 +114,8 @@ def _blazeface(data: bytes, file: TfliteFile, settings: ImportSettings) -> Sourc
         for grid, shapes in ((16, 2), (8, 6))
         for y, x, _ in np.ndindex(grid, grid, shapes)
     ]
-    spec, note = _input_spec(file, settings, ResizeSpec(fit="letterbox"))
+    # MediaPipe warps with no half-pixel shift, and at 128 pixels a side the shift moves every box.
+    spec, note = _input_spec(file, settings, ResizeSpec(centres="legacy", fit="letterbox"))
 
     def start() -> RunSource:
         invoke = _interpreter(data, file.inputs[0])
@@ -185,8 +195,11 @@ def _start_with_post_process(data: bytes, file: TfliteFile, offset: int, each: i
 def _interpreter(data: bytes, image: Tensor) -> Any:
     from ai_edge_litert.interpreter import Interpreter
 
-    interpreter = Interpreter(model_content=data)
-    interpreter.allocate_tensors()
+    try:
+        interpreter = Interpreter(model_content=data)
+        interpreter.allocate_tensors()
+    except (RuntimeError, ValueError) as error:
+        raise SetupError(f"LiteRT cannot run the file (--no-check skips it): {error}") from error
     entry, outputs = interpreter.get_input_details()[0]["index"], interpreter.get_output_details()
 
     def read(index: int) -> np.ndarray:
