@@ -16,6 +16,7 @@ from ssdserve.structs import CStruct
 DeviceArray = Any
 Stream = Any
 Extent = int | tuple[int, ...]
+Prepared = tuple[Callable[[], None], object]  # a launch, and the memory that holds its arguments
 
 NVRTC_OPTIONS = ("--std=c++17",)
 _LOCAL_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
@@ -82,11 +83,8 @@ class Program:
         arguments: Sequence[Any],
         stream: Stream,
         shared_bytes: int = 0,
-    ) -> tuple[Callable[[], None], object]:
-        """A call that launches in the current context, and the memory that must outlive it.
-
-        It goes straight to the driver: CuPy's own call takes three times as long.
-        """
+    ) -> Prepared:
+        """For the current context. It goes straight to the driver, in a third of CuPy's time."""
         driver = _cuda().driver
         function, room = self._functions.get((name, driver.ctxGetCurrent()), _NOT_LOADED)
         if shared_bytes > room:

@@ -8,6 +8,7 @@ from ssdserve.preprocess.operators.host_resample import resample
 from ssdserve.specs import InputSpec
 
 _DESCRIPTOR_BYTES = 2048  # an image's or a view's descriptors, and the workspace's alignment
+_MOST_SAMPLED_PIXELS = 1 << 22  # of an input: network_input.cu's weighted sums have 32 bits
 
 
 def host_input(spec: InputSpec, pixels: np.ndarray, view: np.void) -> np.ndarray:
@@ -47,7 +48,8 @@ def reads_planes(spec: InputSpec) -> bool:
     """Whether an input pixel needs at most 2×2 of the picture's, too few to pay for full RGB."""
     method = spec.resize
     bilinear = method.filter in ("linear", "triangular") and not method.antialias
-    return spec.blur is None and (bilinear or method.filter == "nearest")
+    small = spec.width * spec.height <= _MOST_SAMPLED_PIXELS
+    return small and spec.blur is None and (bilinear or method.filter == "nearest")
 
 
 def blur_of(spec: InputSpec) -> tuple[Gaussian, Gaussian]:

@@ -24,15 +24,15 @@ _SAMPLING = CStruct(
     nearest="i4",
 )
 _WARPS = 4
-_TILE_ROWS = 16
+# Of a block. Tall bands share a column's arithmetic; a few views need short ones to fill the card.
+_BAND_ROWS, _SHORT_BAND_ROWS, _FEW_VIEWS = 64, 12, 6
 # Descriptors travel as kernel arguments, which is quicker than a copy. This many fit in 4 KiB.
 _LAUNCH_VIEWS = 32
-_PICTURES = np.dtype((np.void, _LAUNCH_VIEWS * PICTURE.size))
-_VIEWS = np.dtype((np.void, _LAUNCH_VIEWS * VIEW.size))
+_OPAQUE_PICTURE = np.dtype((np.void, PICTURE.size))  # NumPy copies a struct field by field
 _PROGRAM = Program(
     Path(__file__).with_suffix(".cu"),
     [PICTURE, VIEW, OUTPUT, _SAMPLING],
-    {**LAYOUT_CONSTANTS, "WARPS": _WARPS, "TILE_ROWS": _TILE_ROWS, "LAUNCH_VIEWS": _LAUNCH_VIEWS},
+    {**LAYOUT_CONSTANTS, "WARPS": _WARPS, "BAND_ROWS": _BAND_ROWS, "LAUNCH_VIEWS": _LAUNCH_VIEWS},
 )
 
 
@@ -48,24 +48,27 @@ def write_inputs(
 
     Where `out` is the first three channels of four, the fourth may be set to 0.
     """
-    if len(views) > len(out) or out.shape[1:] != (spec.height, spec.width, 3):
+    shape, strides, address = out.shape, out.strides, out.data.ptr
+    if len(views) > shape[0] or shape[1:] != (spec.height, spec.width, 3):
         wanted = (len(views), spec.height, spec.width, 3)
-        raise ValueError(f"inputs of shape {wanted} do not fit an array of shape {out.shape}")
+        raise ValueError(f"inputs of shape {wanted} do not fit an array of shape {shape}")
     if not len(views):
         return
-    sampling, output = _describe(spec, out.strides, out.itemsize, out.data.ptr % 8)
+    sampling, output = _describe(spec, strides, out.itemsize, address % 8)
     if reads_planes(spec):
         side = max(spec.width, spec.height)  # since a view may be transposed
         for first in range(0, len(views), _LAUNCH_VIEWS):
             some = views[first : first + _LAUNCH_VIEWS]
+            theirs = pictures.view(_OPAQUE_PICTURE).take(some["picture"])
+            band = _BAND_ROWS if len(some) > _FEW_VIEWS else _SHORT_BAND_ROWS
+            grid = (-(-side // 32), -(-side // band), len(some))
             arguments = (
-                _by_value(pictures.take(some["picture"]), _PICTURES),
-                _by_value(some, _VIEWS),
-                out.data.ptr + first * out.strides[0],
+                _padded(theirs),
+                _padded(some),
+                address + first * strides[0],
                 sampling,
                 output,
             )
-            grid = (-(-side // 32), -(-side // _TILE_ROWS), len(some))
             _PROGRAM.launch("sample_inputs", grid, (32, _WARPS), *arguments, stream=stream)
         return
     # Wider filters read each pixel several times, so converting it once pays.
@@ -76,21 +79,21 @@ def write_inputs(
     resample(jobs, workspace.upload(jobs, stream), np.uint8, output, stream)
 
 
-def _by_value(records: np.ndarray, argument: np.dtype) -> np.ndarray:
-    return np.frombuffer(records.tobytes().ljust(argument.itemsize, b"\0"), argument)
+def _padded(records: np.ndarray) -> bytes:
+    return records.tobytes().ljust(_LAUNCH_VIEWS * records.itemsize, b"\0")
 
 
 @lru_cache(maxsize=64)
 def _describe(
     spec: InputSpec, strides: tuple[int, ...], item_bytes: int, misalignment: int
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[bytes, bytes]:
     half_pixel, nearest = spec.resize.centres == "half_pixel", spec.resize.filter == "nearest"
     sampling = (*strides[:2], spec.width, spec.height, half_pixel, nearest)
     aligned = not (misalignment or strides[0] % 8 or strides[1] % 8)
     four_halves = aligned and item_bytes == 2 and strides[2:] == (8, 2)
     scale, bias = normalisation(spec)
     output = (*strides[2:], 3, item_bytes, four_halves, (*scale, 0), (*bias, 0))
-    return np.array([sampling], _SAMPLING.dtype), np.array([output], OUTPUT.dtype)
+    return _SAMPLING.pack(*sampling), OUTPUT.pack(*output)
 
 
 def _jobs(pictures: np.ndarray, views: np.ndarray, out: DeviceArray) -> np.ndarray:

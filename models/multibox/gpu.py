@@ -1,6 +1,7 @@
 """Multibox detection for a batch on the GPU, in two launches. `cpu.py` is its reference."""
 
 import math
+import struct
 from pathlib import Path
 
 import cupy
@@ -41,6 +42,21 @@ _HEAD = CStruct(
     suppress_equal_iou="i4",
     max_per_class="i4",
 )
+# One run's addresses. Strides are in elements, from one input and from one anchor to the next.
+_RUN = CStruct(
+    "Run",
+    scores="u8",
+    score_strides="2i8",
+    boxes="u8",
+    box_strides="2i8",
+    box_bytes="i8",
+    rules="u8",
+    thresholds="u8",
+    detections="u8",
+    counts="u8",
+    stride="i8",
+)
+_pack_run = struct.Struct(f"{_RUN.size // 8}q").pack  # a tenth of NumPy's time
 _CONSTANTS = {
     **NMS_CONSTANTS,
     **{f"ACTIVATION_{name.upper()}": index for index, name in enumerate(_ACTIVATIONS)},
@@ -50,8 +66,8 @@ _CONSTANTS = {
     "NMS_THREADS": _NMS_THREADS,
     "MAX_KEPT": MAX_DETECTIONS,
 }
-_SCAN = Program(Path(__file__).with_name("scan.cu"), [_HEAD, RULE], _CONSTANTS)
-_NMS = Program(Path(__file__).with_name("nms.cu"), [_HEAD, RULE, DETECTION], _CONSTANTS)
+_SCAN = Program(Path(__file__).with_name("scan.cu"), [_HEAD, _RUN, RULE], _CONSTANTS)
+_NMS = Program(Path(__file__).with_name("nms.cu"), [_HEAD, _RUN, RULE, DETECTION], _CONSTANTS)
 _KERNELS = {2: ("scan_float16", "nms_float16"), 4: ("scan_float32", "nms_float32")}  # by item size
 
 
@@ -71,7 +87,7 @@ class Multibox:
             cupy.empty((max_batch, columns), np.int32),
         )
         cupy.cuda.get_current_stream().synchronize()  # runs may use any other stream
-        record = _HEAD.pack(
+        self._head = _HEAD.pack(
             *(array.data.ptr for array in self._memory),
             len(anchors),
             columns,
@@ -86,7 +102,6 @@ class Multibox:
             head.suppress_equal_iou,
             head.max_per_class,
         )
-        self._head = np.frombuffer(record, _HEAD.dtype).copy()
 
     def run(
         self,
@@ -110,10 +125,13 @@ class Multibox:
         if stride > MAX_DETECTIONS:
             raise ValueError(f"keeps at most {MAX_DETECTIONS} boxes an input, not {stride}")
         scan, nms = _KERNELS[scores.itemsize]
-        scored = (self._head, *_rows(scores), thresholds)
-        _SCAN.launch(scan, (self._scan_blocks, count), _SCAN_THREADS, *scored, stream=stream)
-        rest = (*_rows(boxes), boxes.itemsize, rules, detections, counts, int(stride))
-        _NMS.launch(nms, count, _NMS_THREADS, *scored, *rest, stream=stream)
+        addresses = rules, thresholds, detections, counts
+        run = (
+            self._head,
+            _pack_run(*_rows(scores), *_rows(boxes), boxes.itemsize, *addresses, stride),
+        )
+        _SCAN.launch(scan, (self._scan_blocks, count), _SCAN_THREADS, *run, stream=stream)
+        _NMS.launch(nms, count, _NMS_THREADS, *run, stream=stream)
 
 
 def _rows(head: DeviceArray) -> tuple[int, int, int]:

@@ -30,6 +30,12 @@ struct ScoreRows {
   __device__ const Score* row(int anchor) const { return values + anchor * stride; }
 };
 
+template <class Score>
+__device__ ScoreRows<Score> scores_of(const Head& head, const Run& run, long long input) {
+  return {(const Score*)run.scores + input * run.score_strides[0], run.score_strides[1],
+          (float2*)head.normalisers + input * head.anchor_count};
+}
+
 // A raw value under every one that can score `threshold`. Most of a head is turned away by it,
 // without being activated.
 __device__ inline float raw_bound(const Head& head, float threshold) {

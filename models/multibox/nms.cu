@@ -61,16 +61,20 @@ __device__ inline void sort_and_decode(const Head& head, const Rule& rule, const
 }
 
 template <class Score>
-__device__ void nms(const Head& head, const ScoreRows<Score>& scores, const BoxRows& boxes,
-                    const Rule& given, const float* thresholds, Detection* detections, int* count_out) {
+__device__ void nms(const Head& head, const Run& run) {
+  const long long input = blockIdx.x;
+  const ScoreRows<Score> scores = scores_of<Score>(head, run, input);
+  const BoxRows boxes{(const void*)run.boxes, input * run.box_strides[0], run.box_strides[1],
+                      run.box_bytes == sizeof(__half)};
+  const float* thresholds = (const float*)run.thresholds + input * head.columns;
   __shared__ Round round;
   __shared__ Greedy kept;
   __shared__ Selection selection;
   __shared__ Rule rule;  // a block this large has no registers to spare for it
-  if (threadIdx.x == 0) rule = given;
+  if (threadIdx.x == 0) rule = ((const Rule*)run.rules)[input];
   __syncthreads();
   const bool per_class = rule.nms == NMS_PER_CLASS, weighted = rule.nms == NMS_WEIGHTED;
-  Key* best_keys = (Key*)head.best_keys + (long long)blockIdx.x * head.anchor_count;
+  Key* best_keys = (Key*)head.best_keys + input * head.anchor_count;
 
   int* seen = per_class && rule.top_k ? (int*)head.seen + blockIdx.x * head.columns : nullptr;
   for (int c = threadIdx.x; seen && c < head.columns; c += NMS_THREADS) seen[c] = 0;
@@ -140,26 +144,17 @@ __device__ void nms(const Head& head, const ScoreRows<Score>& scores, const BoxR
   if (threadIdx.x < kept_count) {
     const Key key = kept.keys[threadIdx.x];
     const float4 box = to_pixels(blend.weight > 0 ? blend.mean() : kept.boxes[threadIdx.x], rule);
-    detections[threadIdx.x] =
+    ((Detection*)run.detections)[input * run.stride + threadIdx.x] =
         Detection{{box.x, box.y, box.z, box.w}, score_of(key), (unsigned short)column_of(head, key), 0};
   }
-  if (threadIdx.x == 0) *count_out = kept_count;
+  if (threadIdx.x == 0) ((int*)run.counts)[input] = kept_count;
 }
 
 // A block owns one input. A warp owns a candidate of each NMS step, and a thread one kept box.
-#define NMS_KERNEL(name, Score)                                                                  \
-  extern "C" __global__ void __launch_bounds__(NMS_THREADS)                                      \
-      name(Head head, const Score* scores, long long score_input_stride, long long score_stride, \
-           const float* thresholds, const void* boxes, long long box_input_stride,               \
-           long long box_stride, long long box_bytes, const Rule* rules, Detection* detections,  \
-           int* counts, long long stride) {                                                      \
-    const long long input = blockIdx.x;                                                          \
-    float2* normalisers = (float2*)head.normalisers + input * head.anchor_count;                 \
-    nms(head, ScoreRows<Score>{scores + input * score_input_stride, score_stride, normalisers},  \
-        BoxRows{boxes, input * box_input_stride, box_stride, box_bytes == sizeof(__half)},       \
-        rules[input], thresholds + input * head.columns, detections + input * stride,            \
-        counts + input);                                                                         \
-  }
+extern "C" __global__ void __launch_bounds__(NMS_THREADS) nms_float16(Head head, Run run) {
+  nms<__half>(head, run);
+}
 
-NMS_KERNEL(nms_float16, __half)
-NMS_KERNEL(nms_float32, float)
+extern "C" __global__ void __launch_bounds__(NMS_THREADS) nms_float32(Head head, Run run) {
+  nms<float>(head, run);
+}

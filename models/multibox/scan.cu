@@ -16,15 +16,13 @@ __device__ float2 softmax_normaliser(const Score* row, int columns) {
 }
 
 template <class Score>
-__device__ void scan(const Head& head, const Score* values, long long input_stride,
-                     long long anchor_stride, const float* thresholds) {
+__device__ void scan(const Head& head, const Run& run) {
   const long long input = blockIdx.y;
   const int lane = threadIdx.x % WARP;
   const int first = (blockIdx.x * SCAN_THREADS + threadIdx.x) / WARP * SCAN_ROWS;
   if (first >= head.anchor_count) return;
-  const ScoreRows<Score> scores{values + input * input_stride, anchor_stride,
-                                (float2*)head.normalisers + input * head.anchor_count};
-  thresholds += input * head.columns;
+  const ScoreRows<Score> scores = scores_of<Score>(head, run, input);
+  const float* thresholds = (const float*)run.thresholds + input * head.columns;
 
   if (head.activation == ACTIVATION_SOFTMAX) {
     for (int anchor = first; anchor < min(first + SCAN_ROWS, head.anchor_count); ++anchor) {
@@ -44,12 +42,10 @@ __device__ void scan(const Head& head, const Score* values, long long input_stri
 
 // A warp owns SCAN_ROWS consecutive anchors of input blockIdx.y; a lane, every 32nd column of them.
 // Four blocks a multiprocessor keep enough loads in flight.
-#define SCAN_KERNEL(name, Score)                                                               \
-  extern "C" __global__ void __launch_bounds__(SCAN_THREADS, 4)                                \
-      name(Head head, const Score* values, long long input_stride, long long anchor_stride,    \
-           const float* thresholds) {                                                          \
-    scan(head, values, input_stride, anchor_stride, thresholds);                               \
-  }
+extern "C" __global__ void __launch_bounds__(SCAN_THREADS, 4) scan_float16(Head head, Run run) {
+  scan<__half>(head, run);
+}
 
-SCAN_KERNEL(scan_float16, __half)
-SCAN_KERNEL(scan_float32, float)
+extern "C" __global__ void __launch_bounds__(SCAN_THREADS, 4) scan_float32(Head head, Run run) {
+  scan<float>(head, run);
+}

@@ -6,6 +6,7 @@
 
 constexpr int RADIUS = 3, WINDOW = 2 * RADIUS + 1;
 constexpr int VALUES = 12, HALO = 3 * RADIUS;
+constexpr int AHEAD = WINDOW - 1;  // rows whose loads are in flight: their latency is the limit
 
 // A byte placed in bits 8 to 15 of this float is added to it, which converts in one instruction.
 constexpr float OFFSET = 32768.f;
@@ -24,10 +25,18 @@ struct GroupReader {
   const unsigned char* top;
   int pitch, last_row;
   unsigned first_pick[3], second_pick[3];
+  const unsigned* tail;  // the word that the image ends in, which cannot be read whole
+  unsigned tail_bytes = 0;
 
   __device__ __forceinline__ GroupReader(const Blur& job, const unsigned char* source, int left) {
     const int loaded = min(max(left, 0), job.width - 4);
     top = source + 3 * loaded, pitch = 3 * job.width, last_row = job.height - 1;
+    if constexpr (!ALIGNED) {
+      const unsigned char* end = source + job.height * pitch;
+      const int count = (unsigned long long)end & 3;
+      tail = (const unsigned*)(end - count);
+      for (int k = 1; k <= count; ++k) tail_bytes = tail_bytes << 8 | __ldg(end - k);
+    }
 #pragma unroll
     for (int word = 0; word < 3; ++word) {
       first_pick[word] = second_pick[word] = 0;
@@ -48,7 +57,7 @@ struct GroupReader {
     const unsigned* words = (const unsigned*)(start - row.skew);
 #pragma unroll
     for (int i = 0; i < 3; ++i) row.words[i] = __ldg(words + i);
-    if constexpr (!ALIGNED) row.words[3] = row.skew ? __ldg(words + 3) : 0;
+    if constexpr (!ALIGNED) row.words[3] = words + 3 == tail ? tail_bytes : __ldg(words + 3);
     return row;
   }
 
@@ -111,17 +120,6 @@ __device__ __forceinline__ void blur_strip(const Blur& job, const unsigned char*
   const int rows_written = writes ? job.height - top : 0;
   const int pitch = 3 * job.width;
   unsigned char* out = target + (long long)top * pitch + 3 * left;
-#if STAGE
-  __shared__ unsigned stage[2][THREADS * 3];
-  unsigned offsets[3];
-  int limits[3];
-#pragma unroll
-  for (int i = 0; i < 3; ++i) {
-    const int owner = (32 * i + lane) / 3;
-    offsets[i] = __shfl_sync(~0u, top * pitch + 3 * left, owner) + (32 * i + lane) % 3 * 4;
-    limits[i] = __shfl_sync(~0u, rows_written, owner);
-  }
-#endif
 
   const GroupReader<ALIGNED> reader(job, source, left);
   typename GroupReader<ALIGNED>::Row ahead[WINDOW];
@@ -153,18 +151,6 @@ __device__ __forceinline__ void blur_strip(const Blur& job, const unsigned char*
       }
       unsigned words[3];
       blend_across(job, blended, words);
-#if STAGE
-      if constexpr (ALIGNED) {
-        unsigned* mine = stage[y & 1] + threadIdx.x / 32 * 96;
-        for (int i = 0; i < 3; ++i) mine[3 * lane + i] = words[i];
-        __syncwarp();
-        for (int i = 0; i < 3; ++i) {
-          const unsigned word = mine[32 * i + lane];
-          if (y < limits[i]) *(unsigned*)(target + (offsets[i] + y * pitch)) = word;
-        }
-        continue;
-      }
-#endif
       if (y < rows_written) {
 #pragma unroll
         for (int i = 0; i < VALUES; i += ALIGNED ? 4 : 1) {
@@ -179,7 +165,7 @@ __device__ __forceinline__ void blur_strip(const Blur& job, const unsigned char*
 
 // A warp owns 30 groups of one image, each over `strip_rows` rows; a thread owns one group. The
 // images are alike and aligned, and follow one another.
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
+extern "C" __global__ void __launch_bounds__(THREADS, 3)
     blur_alike(const unsigned char* source, unsigned char* target, Blur job) {
   const long long offset = 3LL * job.width * job.height * blockIdx.y;
   blur_strip<true>(job, source + offset, target + offset);

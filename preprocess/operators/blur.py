@@ -10,8 +10,8 @@ from ssdserve.preprocess.operators import arguments
 from ssdserve.preprocess.operators.arguments import Form, Images, PerAxis, PerImage
 from ssdserve.preprocess.operators.batch import Batch, cupy_stream, upload
 from ssdserve.preprocess.operators.filters import Gaussian
-from ssdserve.preprocess.operators.repeat import Launch, Repeater
-from ssdserve.preprocess.operators.resize import resample_batch
+from ssdserve.preprocess.operators.repeat import Repeater, one_launch
+from ssdserve.preprocess.operators.resize import Resampler
 from ssdserve.specs import ResizeSpec
 from ssdserve.structs import CStruct
 
@@ -30,12 +30,8 @@ _THREADS = 128
 _GROUPS_A_BLOCK = 30 * _THREADS // 32
 # A strip reads six rows more than it writes, so strips are as tall as leaves the card enough work.
 _GROUPS_WANTED = 150_000
-_STRIP_ROWS = (3, 56)
-_PROGRAM = Program(
-    Path(__file__).with_suffix(".cu"),
-    [_BLUR],
-    {"THREADS": _THREADS, "BLOCKS": 3, "AHEAD": 4, "STAGE": 0},
-)
+_STRIP_ROWS = (3, 28)
+_PROGRAM = Program(Path(__file__).with_suffix(".cu"), [_BLUR], {"THREADS": _THREADS})
 _REPEATER = Repeater()
 
 
@@ -61,14 +57,14 @@ def gaussian_blur(
         if not len(form):
             return results.arrays
         if not _has_own_kernel(form, results.form, blurs):
-            resample_batch(batch, results, [ResizeSpec("nearest")], blurs, stream)
+            resampler = Resampler(batch, results, [ResizeSpec("nearest")], blurs)
+            resampler.start(batch.addresses[0], results.addresses[0], stream)
             return results.arrays
         jobs, grid = _jobs(form, blurs)
         aligned = not ((batch.addresses | results.addresses | form.sizes[:, 1]) & 3).any()
         if form.stacked and results.form.stacked and len(blurs) == 1 and aligned:
-            launch = Launch(_PROGRAM.kernel("blur_alike"), grid, (_THREADS,), jobs[:1], 4)
-            launch.kernel(grid, launch.block, (batch.arrays, results.arrays, launch.job))
-            _REPEATER.remember(settings, batch.arrays, launch)
+            start = one_launch(_PROGRAM, "blur_alike", grid, _THREADS, jobs[:1].tobytes())
+            _REPEATER.first(settings, batch.arrays, results.arrays, start, stream, alignment=4)
         else:
             jobs["source"], jobs["target"] = batch.addresses, results.addresses
             _PROGRAM.launch("blur_each", grid, _THREADS, upload(jobs), stream=stream)

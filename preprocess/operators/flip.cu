@@ -30,18 +30,29 @@ __device__ __forceinline__ uint4 gather_run(const unsigned char* source, int pha
   return make_uint4(word(0), word(1), word(2), word(3));
 }
 
-// Target bytes `begin` to `end`, one Unit at a time.
+// Target bytes `begin` to `end`, one Unit at a time. Several loads are in flight, since a small
+// image takes as long as its slowest thread.
 template <class Unit>
 __device__ __forceinline__ void copy_units(const Flip& job, const unsigned char* source,
                                            unsigned char* target, unsigned begin, unsigned end) {
+  constexpr int UNITS = 4;
   unsigned y = begin / job.row_bytes, at = begin % job.row_bytes, within = at % job.pixel_bytes;
-  for (unsigned byte = begin; byte < end; byte += sizeof(Unit)) {
-    const unsigned row = (job.vertical ? job.rows - 1 - y : y) * job.row_bytes;
-    const unsigned from = job.horizontal ? job.row_bytes - job.pixel_bytes - at + 2 * within : at;
-    *(Unit*)(target + byte) = __ldg((const Unit*)(source + row + from));
-    at += sizeof(Unit), within += sizeof(Unit);
-    if (within == job.pixel_bytes) within = 0;
-    if (at == job.row_bytes) at = 0, ++y;
+#pragma unroll 1
+  for (; begin < end; begin += UNITS * sizeof(Unit)) {
+    Unit units[UNITS] = {};
+#pragma unroll
+    for (int i = 0; i < UNITS; ++i) {
+      const unsigned row = (job.vertical ? job.rows - 1 - y : y) * job.row_bytes;
+      const unsigned from = job.horizontal ? job.row_bytes - job.pixel_bytes - at + 2 * within : at;
+      if (begin + i * sizeof(Unit) < end) units[i] = __ldg((const Unit*)(source + (row + from)));
+      at += sizeof(Unit), within += sizeof(Unit);
+      if (within == job.pixel_bytes) within = 0;
+      if (at == job.row_bytes) at = 0, ++y;
+    }
+#pragma unroll
+    for (int i = 0; i < UNITS; ++i) {
+      if (begin + i * sizeof(Unit) < end) ((Unit*)(target + begin))[i] = units[i];
+    }
   }
 }
 
@@ -55,6 +66,7 @@ __device__ __forceinline__ bool copy_run(const Flip& job, const unsigned char* s
   if (start + RUN > job.row_bytes) return false;
   const unsigned row = (job.vertical ? job.rows - 1 - y : y) * job.row_bytes;
   const unsigned from = REVERSE ? job.row_bytes - RUN - start : start;
+  if (row + from + RUN + 3 > job.rows * job.row_bytes) return false;  // its last word would overhang
   *(uint4*)(target + begin) = gather_run<PIXEL_BYTES, REVERSE>(source + row + from, phase);
   return true;
 }
@@ -62,28 +74,24 @@ __device__ __forceinline__ bool copy_run(const Flip& job, const unsigned char* s
 __device__ __forceinline__ void flip_image(const Flip& job, const unsigned char* source,
                                            unsigned char* target) {
   const long long size = job.rows * job.row_bytes;
-  const long long first = 16LL * (blockIdx.x * PIECES * THREADS + threadIdx.x);
-#pragma unroll 1
-  for (int piece = 0; piece < PIECES; ++piece) {
-    const long long begin = first + 16 * THREADS * piece - ((long long)target & 15);
-    if (begin >= size) return;
-    if (begin >= 0) {
-      const bool done = !job.horizontal        ? copy_run<1, false>(job, source, target, begin)
-                        : job.pixel_bytes == 3 ? copy_run<3, true>(job, source, target, begin)
-                        : job.pixel_bytes == 1 ? copy_run<1, true>(job, source, target, begin)
-                        : job.pixel_bytes == 2 ? copy_run<2, true>(job, source, target, begin)
-                        : job.pixel_bytes == 4 && copy_run<4, true>(job, source, target, begin);
-      if (done) continue;
-    }
-    const unsigned low = max(begin, 0LL), high = min(begin + 16, size);
-    // Pixels of over four bytes are float32, and so aligned.
-    if (job.pixel_bytes > 4) copy_units<unsigned>(job, source, target, low, high);
-    else copy_units<unsigned char>(job, source, target, low, high);
+  const long long begin = 16LL * (blockIdx.x * THREADS + threadIdx.x) - ((long long)target & 15);
+  if (begin >= size) return;
+  if (begin >= 0) {
+    const bool done = !job.horizontal        ? copy_run<1, false>(job, source, target, begin)
+                      : job.pixel_bytes == 3 ? copy_run<3, true>(job, source, target, begin)
+                      : job.pixel_bytes == 1 ? copy_run<1, true>(job, source, target, begin)
+                      : job.pixel_bytes == 2 ? copy_run<2, true>(job, source, target, begin)
+                      : job.pixel_bytes == 4 && copy_run<4, true>(job, source, target, begin);
+    if (done) return;
   }
+  const unsigned low = max(begin, 0LL), high = min(begin + 16, size);
+  // Pixels of over four bytes are float32, and so aligned.
+  if (job.pixel_bytes > 4) copy_units<unsigned>(job, source, target, low, high);
+  else copy_units<unsigned char>(job, source, target, low, high);
 }
 
-// A block owns PIECES × THREADS aligned 16-byte pieces of one image's target, and a thread every
-// THREADS-th of them. The images are alike and follow one another.
+// A thread owns one aligned 16-byte piece of the target of image blockIdx.y. The images are alike
+// and follow one another.
 extern "C" __global__ void __launch_bounds__(THREADS)
     flip_alike(const unsigned char* source, unsigned char* target, Flip job) {
   const long long offset = (long long)blockIdx.y * (job.rows * job.row_bytes);

@@ -8,7 +8,7 @@ import numpy as np
 from ssdserve.kernels import Program
 from ssdserve.preprocess.operators.arguments import Form, Images, PerImage, flips_of
 from ssdserve.preprocess.operators.batch import Batch, cupy_stream, upload
-from ssdserve.preprocess.operators.repeat import Launch, Repeater
+from ssdserve.preprocess.operators.repeat import Repeater, one_launch
 from ssdserve.structs import CStruct
 
 _FLIP = CStruct(
@@ -22,10 +22,7 @@ _FLIP = CStruct(
     vertical="i4",
 )
 _THREADS = 256
-_PIECES = 2
-_PROGRAM = Program(
-    Path(__file__).with_suffix(".cu"), [_FLIP], {"THREADS": _THREADS, "PIECES": _PIECES}
-)
+_PROGRAM = Program(Path(__file__).with_suffix(".cu"), [_FLIP], {"THREADS": _THREADS})
 _REPEATER = Repeater()
 
 
@@ -51,11 +48,10 @@ def flip(
         jobs = _jobs(batch.form, flips)
         # A target that is not aligned starts up to 15 bytes into its first piece.
         size = int((jobs["rows"] * jobs["row_bytes"]).max()) + 15
-        grid = (-(-size // (16 * _THREADS * _PIECES)), len(jobs))
+        grid = (-(-size // (16 * _THREADS)), len(jobs))
         if batch.form.stacked and results.form.stacked and len(flips) == 1:
-            launch = Launch(_PROGRAM.kernel("flip_alike"), grid, (_THREADS,), jobs[:1], 1)
-            launch.kernel(grid, launch.block, (batch.arrays, results.arrays, launch.job))
-            _REPEATER.remember(settings, batch.arrays, launch)
+            start = one_launch(_PROGRAM, "flip_alike", grid, _THREADS, jobs[:1].tobytes())
+            _REPEATER.first(settings, batch.arrays, results.arrays, start, stream)
         else:
             jobs["source"], jobs["target"] = batch.addresses, results.addresses
             _PROGRAM.launch("flip_each", grid, _THREADS, upload(jobs), stream=stream)

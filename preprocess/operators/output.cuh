@@ -11,8 +11,8 @@ __device__ __forceinline__ void store_pixel(const Output& output, char* row, int
 #pragma unroll
   for (int c = 0; c < CHANNELS; ++c) values[c] = fmaf(levels[c], output.scale[c], output.bias[c]);
   if (output.four_halves) {
-    struct __align__(8) Halves { __half2 low, high; };
-    *(Halves*)pixel = {__floats2half2_rn(values[0], values[1]), __floats2half2_rn(values[2], 0.f)};
+    const __half2 low = __floats2half2_rn(values[0], values[1]), high = __floats2half2_rn(values[2], 0.f);
+    *(uint2*)pixel = make_uint2((const unsigned&)low, (const unsigned&)high);
     return;
   }
 #pragma unroll

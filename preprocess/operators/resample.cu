@@ -2,6 +2,8 @@
 // pixels are read once and no intermediate image exists. Axis 0 is vertical, axis 1 horizontal.
 #include "output.cuh"
 
+constexpr int LINE_VALUES = 24 * THREADS;  // of a blended row, in shared memory at a time
+
 // An axis's windows: the first source pixel of each target pixel, then the weights, tap by tap.
 struct Windows {
   int* first;
@@ -78,22 +80,41 @@ __device__ __forceinline__ float byte_as_float(unsigned word, int byte) {
   return __uint_as_float(__byte_perm(word, 0x4B000000, 0x7440 + byte)) - 8388608.f;
 }
 
-// The vertical pass over `bytes` adjacent bytes, from a word boundary.
+// The vertical pass over `bytes` adjacent bytes in whole words. A thread loads all its words
+// of two rows before it uses any.
 __device__ __forceinline__ void blend_words(const char* top, long long pitch, int bytes,
                                             const Windows& rows, int y, float* line) {
-  for (int at = 4 * threadIdx.x; at < bytes; at += 4 * THREADS) {
-    float4 sum = {};
-#pragma unroll 4
-    for (int tap = 0; tap < rows.length; ++tap) {
-      const unsigned word = __ldg((const unsigned*)(top + tap * pitch + at));
-      const float weight = __ldg(&rows.weight(y, tap));
-      sum.x = fmaf(weight, byte_as_float(word, 0), sum.x);
-      sum.y = fmaf(weight, byte_as_float(word, 1), sum.y);
-      sum.z = fmaf(weight, byte_as_float(word, 2), sum.z);
-      sum.w = fmaf(weight, byte_as_float(word, 3), sum.w);
+  constexpr int SHARE = LINE_VALUES / 4 / THREADS;
+  const int own = bytes / 4 - (int)threadIdx.x;  // word i is this thread's if i·THREADS is less
+  const char* row = top + 4 * threadIdx.x;
+  const float* weights = &rows.weight(y, 0);
+  float4 sums[SHARE] = {};
+#pragma unroll 1
+  for (int tap = 0; tap < rows.length; tap += 2, row += 2 * pitch, weights += 2 * rows.count) {
+    unsigned words[2][SHARE];
+    float weight[2];
+#pragma unroll
+    for (int k = 0; k < 2; ++k) {
+      const bool exists = tap + k < rows.length;
+      weight[k] = exists ? __ldg(weights + k * rows.count) : 0;
+#pragma unroll
+      for (int i = 0; i < SHARE; ++i)
+        words[k][i] = exists && i * THREADS < own ? __ldg((const unsigned*)(row + k * pitch) + i * THREADS) : 0;
     }
-    *(float4*)(line + at) = sum;
+#pragma unroll
+    for (int i = 0; i < SHARE; ++i) {
+      if (i * THREADS >= own) break;
+#pragma unroll
+      for (int k = 0; k < 2; ++k) {
+        sums[i].x = fmaf(weight[k], byte_as_float(words[k][i], 0), sums[i].x);
+        sums[i].y = fmaf(weight[k], byte_as_float(words[k][i], 1), sums[i].y);
+        sums[i].z = fmaf(weight[k], byte_as_float(words[k][i], 2), sums[i].z);
+        sums[i].w = fmaf(weight[k], byte_as_float(words[k][i], 3), sums[i].w);
+      }
+    }
   }
+#pragma unroll
+  for (int i = 0; i < SHARE; ++i) ((float4*)line)[i * THREADS + threadIdx.x] = sums[i];
 }
 
 // The same sums in the same order, for any type and strides.
@@ -112,8 +133,6 @@ __device__ __forceinline__ void blend_pixels(const char* top, long long pitch, l
   }
 }
 
-constexpr int LINE_VALUES = 3072;
-
 template <class Element, int CHANNELS>
 __device__ __forceinline__ void resample_run(const Resampling& job, const Output& output,
                                              float* line) {
@@ -127,7 +146,8 @@ __device__ __forceinline__ void resample_run(const Resampling& job, const Output
 
   if (y >= 0 && y < rows.count && left + THREADS > 0 && left < columns.count) {
     const long long pitch = job.source_stride[0], stride = job.source_stride[1];
-    const bool by_words = sizeof(Element) == 1 && stride == CHANNELS && pitch % 4 == 0;
+    const bool aligned_rows = sizeof(Element) == 1 && stride == CHANNELS && pitch % 4 == 0;
+    const bool inner_rows = rows.first[y] > 0 && rows.first[y] + rows.length < job.source_size[0];
     const bool inside = x >= 0 && x < columns.count;
     const int first = inside ? columns.first[x] : 0;
     const int end = columns.first[min(left + THREADS, columns.count) - 1] + columns.length;
@@ -136,8 +156,11 @@ __device__ __forceinline__ void resample_run(const Resampling& job, const Output
     for (int start = columns.first[max(left, 0)]; start < end; start += PIECE) {
       const int pixels = min(PIECE, end - start);
       const char* corner = top + start * stride;
-      const int skew = by_words ? (unsigned long long)corner & 3 : 0;
-      if (by_words) blend_words(corner - skew, pitch, pixels * CHANNELS + skew, rows, y, line);
+      const int offset = (unsigned long long)corner & 3, bytes = (offset + pixels * CHANNELS + 3) & ~3;
+      // The last word may overhang a row's end, but not the source's.
+      const bool by_words = aligned_rows && (inner_rows || bytes - offset <= (job.source_size[1] - start) * CHANNELS);
+      const int skew = by_words ? offset : 0;
+      if (by_words) blend_words(corner - skew, pitch, bytes, rows, y, line);
       else blend_pixels<Element, CHANNELS>(corner, pitch, stride, pixels, rows, y, line);
       __syncthreads();
       const int taps = inside ? min(columns.length, start + pixels - first) : 0;
@@ -168,7 +191,7 @@ __device__ __forceinline__ void resample(const Resampling* jobs, const Output& o
 // A block owns THREADS adjacent pixels in one row of a job's canvas, and a thread one of them. The
 // block blends the source's rows into shared memory, a piece at a time; each thread then adds what
 // its window covers of that piece.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 5)
     resample_bytes(const Resampling* jobs, Output output) {
   resample<unsigned char>(jobs, output);
 }

@@ -15,9 +15,9 @@ from ssdserve.structs import CStruct
 # One image stretched into a rectangle of a canvas that is black elsewhere. Pairs are (y, x).
 RESAMPLING = CStruct(
     "Resampling",
-    source="u8",
+    source="i8",
     source_stride="2i8",  # bytes; a flip is a negative stride, a transposition swaps them
-    canvas="u8",
+    canvas="i8",
     canvas_pitch="i8",
     windows="2u8",  # scratch, which weigh_windows fills
     source_size="2i4",
@@ -80,9 +80,9 @@ def plan_windows(
 
 
 def resample(
-    jobs: np.ndarray, address: int, source_type: type, output: np.ndarray, stream: Stream
+    jobs: np.ndarray, address: int, source_type: type, output: bytes, stream: Stream
 ) -> None:
-    """`address` is that of `jobs` on the device; `output` is an array of one `OUTPUT`."""
+    """`address` is that of `jobs` on the device; `output` is a packed `OUTPUT`."""
     grid = (-(-int(jobs["target_size"].max()) // _THREADS), len(jobs), 2)
     tables = device_tables(cupy.cuda.runtime.getDevice())
     _PROGRAM.launch("weigh_windows", grid, _THREADS, address, tables, stream=stream)

@@ -141,14 +141,15 @@ def test_planes_give_the_input_of_their_rgb(noise, spec, steps):
     from ssdserve.workspace import Workspace
 
     planes = [cupy.asarray(noise(32, 48)) for _ in range(3)]
-    sizes = [(45, 29), (3, 29)]
+    sizes = [(45, 29), (46, 30), (3, 29), (5, 6), (6, 5), (9, 4)]
     pictures = [picture_of(planes, Layout.YCBCR_PLANES, *size, steps) for size in sizes]
     pictures = np.concatenate(pictures)
     views = [
         view_of(spec, np.empty(size[::-1]), orientation, picture=index)
         for index, size in enumerate(sizes)
-        for orientation in (1, 8)
+        for orientation in (1, 3, 8)
     ]
+    views.append(view_of(spec, np.empty((29, 45)), 2, Rect(3, 2, 20, 9)))
     views = np.concatenate(views)
     workspace = Workspace(cupy.empty(1 << 16, np.uint8), 1 << 16)
     rgb = to_rgb(pictures, workspace, cupy.cuda.get_current_stream())

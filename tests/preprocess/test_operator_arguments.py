@@ -1,5 +1,7 @@
 import subprocess
 import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -78,7 +80,14 @@ def test_dlpack_strided_images_and_out(noise):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize(("name", "settings"), [("flip", {}), ("gaussian_blur", {"sigma": 1})])
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("flip", {}),
+        ("gaussian_blur", {"sigma": 1}),
+        ("resize", {"size": (5, 8), "centres": "legacy"}),
+    ],
+)
 def test_a_repeated_call_is_as_right_and_as_strict_as_the_first(noise, name, settings):
     import cupy
 
@@ -107,6 +116,36 @@ def test_a_repeated_call_is_as_right_and_as_strict_as_the_first(noise, name, set
         operator(host, **settings)
     with pytest.raises(TypeError, match="stream must be"):
         operator(images, stream=7, **settings)
+
+
+@pytest.mark.kernels
+def test_a_loop_over_the_same_arrays_follows_their_contents_and_settings(noise):
+    import cupy
+
+    images, out = cupy.empty((2, 4, 8, 3), "u1"), cupy.empty((2, 4, 8, 3), "u1")
+    flags = np.array([False, True])
+    for vertical in (False, False, False, True, True, flags, [True, False], True):
+        images.set(host := noise(*images.shape))
+        preprocess.flip(images, vertical=vertical, out=out)
+        np.testing.assert_array_equal(out.get(), preprocess.flip_cpu(host, vertical=vertical))
+    assert preprocess.flip(images, vertical=True) is not out
+
+    watched = weakref.ref(images)
+    del images
+    assert watched() is None
+
+
+@pytest.mark.kernels
+def test_a_thread_that_has_not_used_the_gpu(noise):
+    import cupy
+
+    host = noise(2, 4, 8, 3)
+    images, out = cupy.asarray(host), cupy.empty(host.shape, "u1")
+    for _ in range(3):
+        out.fill(0)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(preprocess.flip, images, out=out).result()
+        np.testing.assert_array_equal(out.get(), host[:, :, ::-1])
 
 
 @pytest.mark.gpu
