@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from struct import Struct
 
 import numpy as np
 
 from ssdserve.kernels import Program, Stream
 from ssdserve.preprocess.descriptors import PICTURE
 from ssdserve.preprocess.jpeg import record
-from ssdserve.preprocess.jpeg.record import GROUP_BLOCKS, GROUP_PIXELS, GROUPS, JPEG
+from ssdserve.preprocess.jpeg.record import GROUP_BLOCKS, GROUP_PIXELS, JPEG
+from ssdserve.preprocess.jpeg.shares import Shares, SoleShare
 from ssdserve.structs import CStruct
 from ssdserve.workspace import Workspace
 
@@ -16,10 +18,12 @@ from ssdserve.workspace import Workspace
 _BATCH = CStruct(
     "Batch",
     count="i8",
+    # These three are one run of bytes, the batch's description.
     jpegs="u8",
     files="u8",
-    flags="u8",
     firsts="u8",  # int [kind of work][3 × count + 1]: the running sum of Jpeg.work
+    flags="u8",
+    planes="u8",
     codings="u8",
     summaries="u8",
     destuffed="u8",
@@ -29,9 +33,10 @@ _BATCH = CStruct(
     block_ends="u8",
     block_heads="u8",
     chunk_sums="u8",
-    planes="u8",
 )
-_GROUP_PIXELS = np.int64(GROUP_PIXELS)  # widens the 32-bit counts that it multiplies
+_pack_batch = Struct(f"{_BATCH.size // 8}Q").pack
+# The description of so few images goes up as an argument of the first kernel, which spares a copy.
+_FEW_IMAGES, _FEW_BYTES = 4, 1536
 _READ_AHEAD = 64  # bytes that the kernels may load, and not use, after the last scan
 
 _SETTLE_THREADS = 1024
@@ -43,6 +48,8 @@ _CONSTANTS = {
     "DESTUFF_THREADS": _DESTUFF_THREADS,
     "SYNCHRONISE_THREADS": _SYNCHRONISE_THREADS,
     "SETTLE_THREADS": _SETTLE_THREADS,
+    "FEW_IMAGES": _FEW_IMAGES,
+    "FEW_BYTES": _FEW_BYTES,
     "DC_THREADS": _DC_THREADS,
 }
 
@@ -73,37 +80,42 @@ def decode(
     `addresses` are of the whole files on the device. Each is a multiple of 16, and 16 bytes after
     each file's end can be read.
     """
-    count = len(records)
-    pictures = records["picture"].copy().view(PICTURE.dtype).reshape(count)
+    count, take = len(records), workspace.take
     if not count:
-        return Decoded(pictures, np.zeros(0, np.int64), workspace.take(0))
-    firsts = np.zeros((4, 3 * count + 1), np.int32)
-    records["work"].transpose(1, 0, 2).reshape(4, -1).cumsum(1, out=firsts[:, 1:])
-    tiles, intervals, groups, chunks = firsts[:, -1].tolist()
+        return Decoded(np.zeros(0, PICTURE.dtype), np.zeros(0, np.int64), take(0))
+    jpegs = records.tobytes()
+    shares = SoleShare(jpegs) if count == 1 else Shares(records)
+    description = jpegs + addresses.tobytes() + shares.firsts
+    if count <= _FEW_IMAGES:
+        described, few = take(_FEW_BYTES), description.ljust(_FEW_BYTES)
+    else:
+        described, few = (
+            workspace.upload(np.frombuffer(description, np.uint8), stream),
+            bytes(_FEW_BYTES),
+        )
 
-    take = workspace.take
-    subsequences = tiles * record.TILE_SUBSEQUENCES
-    planes = take(groups * GROUP_PIXELS)
-    scratch = (
+    tiles, intervals, groups, chunks = shares.totals
+    subsequences, blocks = tiles * record.TILE_SUBSEQUENCES, groups * GROUP_BLOCKS
+    flags, planes = take(4 * count), take(groups * GROUP_PIXELS)
+    batch = _pack_batch(
+        count,
+        described,
+        described + len(jpegs),
+        described + len(jpegs) + 8 * count,
+        flags,
+        planes,
         take(count * record.CODING_BYTES),
         take(tiles * record.SUMMARY_BYTES),
         take(tiles * record.TILE_BYTES + _READ_AHEAD),
         take(subsequences * 16),
         take(subsequences * 8),
         take(intervals * 4),
-        take(groups * GROUP_BLOCKS * 4),
-        take(groups * GROUP_BLOCKS * 8),
+        take(blocks * 4),
+        take(blocks * 8),
         take(chunks * 4),
     )
-    # One copy takes up all four arrays.
-    described = records.tobytes(), addresses.tobytes(), bytes(4 * count), firsts.tobytes()
-    jpegs = workspace.upload(np.frombuffer(b"".join(described), np.uint8), stream)
-    files = jpegs + count * JPEG.size
-    flags = files + 8 * count
-    fields = count, jpegs, files, flags, flags + 4 * count, *scratch, planes
-    batch = np.array([fields], _BATCH.dtype)
 
-    _DESTUFF.launch("survey", count + tiles, _DESTUFF_THREADS, batch, stream=stream)
+    _DESTUFF.launch("survey", 3 * count + tiles, _DESTUFF_THREADS, batch, few, stream=stream)
     _DESTUFF.launch("destuff", tiles, _DESTUFF_THREADS, batch, stream=stream)
     _SYNCHRONISE.launch("synchronise_tiles", tiles, _SYNCHRONISE_THREADS, batch, stream=stream)
     _SYNCHRONISE.launch("settle_scans", (count, 3), _SETTLE_THREADS, batch, stream=stream)
@@ -111,6 +123,4 @@ def decode(
     _DC.launch("sum_dc", chunks, _DC_THREADS, batch, stream=stream)
     _IDCT.launch("decode_blocks", groups, GROUP_BLOCKS, batch, stream=stream)
 
-    edges = firsts[GROUPS, ::3] * _GROUP_PIXELS
-    pictures["plane"] += (edges[:-1, None] + planes).view(np.uint64)
-    return Decoded(pictures, edges[1:] - edges[:-1], flags)
+    return Decoded(*shares.pictures_at(planes), flags)

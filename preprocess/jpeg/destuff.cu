@@ -66,11 +66,25 @@ __device__ __forceinline__ Piece read_piece(const Part& scan, int tile) {
   return piece;
 }
 
-// A block builds an image's tables or, past those, owns a tile of a scan, and a thread 16 bytes.
+struct alignas(8) Description {
+  int words[FEW_BYTES / 4];
+};
+static_assert(FEW_IMAGES * (sizeof(Jpeg) + 8 + 4 * 12) + 16 <= FEW_BYTES, "see Batch");
+
+// A block builds one of an image's three table sets or, past those, owns a tile of a scan, and a
+// thread 16 bytes. A few images are described by `few`, which is stored for the later stages.
 extern "C" __global__ void __launch_bounds__(DESTUFF_THREADS)
-    survey(const __grid_constant__ Batch batch) {
-  const int tile = (int)blockIdx.x - (int)batch.count;
-  if (tile < 0) return build_tables({batch, (int)blockIdx.x, 0});
+    survey(const __grid_constant__ Batch given, const __grid_constant__ Description few) {
+  Batch batch = given;
+  if (batch.count <= FEW_IMAGES) {
+    if (!blockIdx.x && threadIdx.x < FEW_BYTES / 4) {
+      ((int*)batch.jpegs)[threadIdx.x] = few.words[threadIdx.x];
+    }
+    const unsigned long long shift = (unsigned long long)&few - batch.jpegs;
+    batch.jpegs += shift, batch.files += shift, batch.firsts += shift;
+  }
+  const int tile = (int)blockIdx.x - 3 * (int)batch.count;
+  if (tile < 0) return build_tables({batch, (int)blockIdx.x / 3, (int)blockIdx.x % 3});
   const Part scan = part_of(batch, TILES, tile);
   const Piece piece = read_piece(scan, tile - scan.first(TILES));
   if (threadIdx.x == 0) {

@@ -57,7 +57,7 @@ CONSTANTS = {
 
 TILE_SCRATCH = TILE_BYTES + TILE_SUBSEQUENCES * SUBSEQUENCE_BYTES + SUMMARY_BYTES
 _GROUP_SCRATCH = GROUP_PIXELS + GROUP_BLOCKS * (4 + 8) + 4  # ends, heads and a chunk's sum
-_DESCRIPTORS_AND_ALIGNMENT = 4096
+_DESCRIPTORS_AND_ALIGNMENT = 5120
 
 
 def scratch_bytes(intervals: int, groups: int) -> int:

@@ -42,14 +42,17 @@ __device__ unsigned stride(Symbol sum, const unsigned short* ac_lookup, int inde
   return sum.packed;
 }
 
-// A block owns an image; a thread owns a symbol, then lookup entries, of each of its tables.
+// A block owns a table set; a thread owns a symbol of each of the image's tables, then entries of
+// the set's lookups. The first set's block also starts the image's flag and the rest of its Coding.
 __device__ __forceinline__ void build_tables(const Part& image) {
   __shared__ Codes codes[6];
-  __shared__ unsigned short ac_lookups[3][LOOKUP_ENTRIES];
+  __shared__ unsigned short ac_lookup[LOOKUP_ENTRIES];
   __shared__ int symbols[6];
   __shared__ int zero_bits[6];  // the code length of "no change" in DC, of "end of block" in AC
   __shared__ unsigned unlike;   // bit c: component c's tables differ from the next one's
 
+  const int set = image.index;
+  if (set >= image.table_sets()) return;
   const Jpeg& jpeg = image.jpeg();
   const int components = jpeg.across[1] ? 3 : 1, tables = 2 * components;
   const auto source = [&](int table) {
@@ -77,34 +80,31 @@ __device__ __forceinline__ void build_tables(const Part& image) {
       atomicMin(&zero_bits[table], length);
     }
   }
-  if (__syncthreads_or(!sound)) {
-    image.flag() = 1;
-    return;
-  }
+  sound = __syncthreads_and(sound);
+  if (!set && !threadIdx.x) image.flag() = !sound;
+  if (!sound) return;
 
   Coding& coding = image.coding();
+  for (int i = threadIdx.x; i < LOOKUP_ENTRIES; i += DESTUFF_THREADS) {
+    ac_lookup[i] = entry(codes[2 * set + AC], true, i);
+  }
   constexpr int WORDS = sizeof(Codes) / 4;
-  for (int i = threadIdx.x; i < tables * WORDS; i += DESTUFF_THREADS) {
+  for (int i = threadIdx.x; !set && i < tables * WORDS; i += DESTUFF_THREADS) {
     const int table = i / WORDS, word = ((const int*)&codes[table])[i % WORDS];
     ((int*)coding.codes)[i] = word;
     if (word != ((const int*)&codes[(table + 2) % tables])[i % WORDS]) {
       atomicOr(&unlike, 1u << table / 2);
     }
   }
-  const int entries = image.table_sets() * LOOKUP_ENTRIES;
-  for (int i = threadIdx.x; i < entries; i += DESTUFF_THREADS) {
-    const int set = i / LOOKUP_ENTRIES, index = i % LOOKUP_ENTRIES;
-    ac_lookups[set][index] = entry(codes[2 * set + AC], true, index);
-  }
   __syncthreads();
-  for (int i = threadIdx.x; i < entries; i += DESTUFF_THREADS) {
-    const int set = i / LOOKUP_ENTRIES, index = i % LOOKUP_ENTRIES;
-    const Symbol dc{entry(codes[2 * set + DC], false, index)}, ac{ac_lookups[set][index]};
+  for (int i = threadIdx.x; i < LOOKUP_ENTRIES; i += DESTUFF_THREADS) {
+    const Symbol dc{entry(codes[2 * set + DC], false, i)}, ac{ac_lookup[i]};
     auto& lookups = coding.lookups[set].entries;
-    lookups[FIRST_STRIDES][index] = stride(dc, ac_lookups[set], index);
-    lookups[AC_SYMBOLS][index] = ac.packed;
-    lookups[AC_STRIDES][index] = stride(ac, ac_lookups[set], index);
+    lookups[FIRST_STRIDES][i] = stride(dc, ac_lookup, i);
+    lookups[AC_SYMBOLS][i] = ac.packed;
+    lookups[AC_STRIDES][i] = stride(ac, ac_lookup, i);
   }
+  if (set) return;
 
   const int scan = threadIdx.x;
   if (threadIdx.x < 3) coding.chunks_done[threadIdx.x] = 0;

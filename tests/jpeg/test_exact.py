@@ -149,6 +149,13 @@ def test_the_longest_sides():
     assert_exact({size: saved(picture(300, 300).resize(size)) for size in sizes})
 
 
+@pytest.mark.parametrize("count", [1, 2, 4, 5])
+def test_small_batches_which_are_described_another_way(count):
+    for factors in ([ONE], SAMPLINGS["4:2:0"]):
+        scans = [[component] for component in range(len(factors))]
+        assert_exact({n: written(n, (99, 70 + n), factors, scans, restart=9) for n in range(count)})
+
+
 def test_a_batch_of_very_many():
     assert_exact(
         {seed: saved(picture(8 + seed % 9, 8, seed)) for seed in range(1000 if HAS_GPU else 100)}

@@ -11,6 +11,7 @@ from tests.support.material import ROOT
 SAMPLE = [
     "tests/jpeg/test_exact.py::test_what_pillow_writes",
     "tests/jpeg/test_exact.py::test_every_sampling_at_sizes_around_the_mcu",
+    "tests/jpeg/test_exact.py::test_small_batches_which_are_described_another_way",
     "tests/jpeg/test_fuzz.py::test_a_sample_of_mutants",
 ]
 WHOLE_FILES = [
