@@ -43,6 +43,7 @@ __device__ __forceinline__ Symbol search(const Codes& codes, int window, bool ac
   }
   const int symbol = codes.symbols[((window >> (16 - length)) + codes.offset[length]) & 255];
   const int size = symbol & 15, zeros = symbol >> 4;
+  if (ac && size > 10) return Symbol::invalid(ac);  // only samples of over 8 bits need them
   const int advance = !ac ? 1 : size || zeros == 15 ? zeros + 1 : END_OF_BLOCK;
   return Symbol::of(length + size, size, advance);
 }
@@ -59,26 +60,39 @@ __device__ __forceinline__ void load_lookups(void* target, const void* source, i
   }
 }
 
-// Keeps three words in registers. The third is loaded beside the next lookup, so that no second
-// load stands between one symbol and the next. It reads up to three words past the position.
+// A pointer to shared memory that the compiler has to keep in a register. For sm_90 it otherwise
+// derives it anew in every turn of a loop, from a slow special register. All lanes call it.
+template <class T>
+__device__ __forceinline__ T* in_register(T* pointer) {
+#ifdef __CUDA_ARCH__
+  const unsigned address = __cvta_generic_to_shared(pointer);
+  return (T*)__cvta_shared_to_generic(__shfl_sync(ALL_LANES, address, 0));
+#else
+  return pointer;
+#endif
+}
+
+// Keeps three words in registers, so that no load but the lookup stands between one symbol and the
+// next. It reads up to three words past the position.
 struct BitReader {
-  const unsigned* source;
-  unsigned first, second, third = 0;
-  int position, crossed = 32;  // 32 if the last skip entered another word, or else 0
+  const unsigned* words;
+  int position;  // may advance by at most 31 from one peek to the next
+  int word;
+  unsigned first, second, third;
 
   __device__ BitReader(const unsigned* words, int position)
-      : source(words + (position >> 5)), first(source[0]), second(source[1]), position(position) {}
+      : words(words),
+        position(position),
+        word(position >> 5),
+        first(words[word]),
+        second(words[word + 1]),
+        third(words[word + 2]) {}
 
-  // The next 32 bits. One call comes before each skip.
+  // The next 32 bits.
   __device__ unsigned peek() {
-    if (crossed) third = source[2];
+    const int before = word;
+    word = position >> 5;
+    if (word != before) first = second, second = third, third = words[word + 2];
     return __funnelshift_l(second, first, position);
-  }
-
-  __device__ void skip(int bits) {  // at most 31
-    crossed = (position ^ (position + bits)) & 32;
-    position += bits;
-    source = (const unsigned*)((const char*)source + (unsigned)crossed / 8);
-    if (crossed) first = second, second = third;
   }
 };

@@ -3,7 +3,8 @@
 #include "huffman.cuh"
 
 // libjpeg-turbo's SIMD code adds pairs of dequantised and of half-transformed values in 16 bits.
-// Within this bound that loses nothing; no encoder of 8-bit samples comes near it.
+// Within this bound that loses nothing. Of 8-bit samples, even the sum of a block's magnitudes is
+// under half of it before quantising, which cannot double one.
 constexpr int BOUND = 1 << 14;
 
 // The first pass multiplies the sum of its inputs' magnitudes by less than 6.
@@ -16,8 +17,8 @@ __device__ const unsigned char ZIGZAG[64] = {
     30, 37, 44, 51, 58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62, 63};
 
 // A thread's coefficients in shared memory: a word holds two neighbours of a row, and each thread
-// keeps to its own bank.
-using Coefficients = short[32][GROUP_BLOCKS][2];
+// keeps to its own bank. The last word takes what falls beyond the block, which spares a branch.
+using Coefficients = short[32 + 1][GROUP_BLOCKS][2];
 constexpr int PAIR_BYTES = 4 * GROUP_BLOCKS;
 // The bits of a coefficient's byte offset that put it in the last four rows or columns.
 constexpr unsigned FINE_DETAIL = (16 + 2) * PAIR_BYTES;
@@ -75,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(GROUP_BLOCKS, 6)
     decode_blocks(const __grid_constant__ Batch batch) {
   __shared__ __align__(16) unsigned short lookup[LOOKUP_ENTRIES];
   __shared__ __align__(16) Coefficients pairs;
-  __shared__ unsigned steps[64];  // the quantiser's | the coefficient's byte offset << 16
+  __shared__ uint2 steps[128];  // by zig-zag index: the quantiser's step, and the byte offset
 
   const Part component = part_of(batch, GROUPS, blockIdx.x);
   const Jpeg& jpeg = component.jpeg();
@@ -100,33 +101,43 @@ extern "C" __global__ void __launch_bounds__(GROUP_BLOCKS, 6)
     const unsigned char* source = component.file() + jpeg.table_at[component.index][QUANTISER];
     const int k = threadIdx.x, natural = ZIGZAG[k];
     const int step = source[0] >> 4 ? source[1 + 2 * k] << 8 | source[2 + 2 * k] : source[1 + k];
-    steps[k] = step | (natural / 2 * PAIR_BYTES + natural % 2 * 2) << 16;
+    steps[k] = make_uint2(step, natural / 2 * PAIR_BYTES + natural % 2 * 2);
+    steps[64 + k] = make_uint2(0, 32 * PAIR_BYTES);
   }
 #pragma unroll
   for (int i = 0; i < 8; ++i) ((uint4*)pairs)[i * GROUP_BLOCKS + threadIdx.x] = uint4{};
   if (is_flagged(component)) return;
 
   // libjpeg keeps the DC level in 16 bits.
-  const int dc = (short)level * (int)(steps[0] & 0xffff);
+  const int dc = (short)level * (int)steps[0].x;
   pairs[0][threadIdx.x][0] = dc;
-  unsigned total = min(abs(dc), BOUND), largest = total, offsets = 0;  // of magnitudes
+  unsigned total = min(abs(dc), BOUND), offsets = 0;  // 63 magnitudes of 26 bits cannot wrap it
   BitReader reader(scan.words(), position);
+  const unsigned short* symbols = in_register(lookup);
+  const uint2* step_at = in_register(steps);
   Symbol symbol;
   int zigzag = 0;
-  do {
-    const unsigned window = reader.peek();
-    symbol = {lookup[lookup_index(window)]};
-    if (!symbol.packed) symbol = search(coding.codes[component.table_set()][AC], window >> 16, true);
-    reader.skip(symbol.length());
+  const auto take = [&](unsigned window) {
+    reader.position += symbol.length();
     zigzag += symbol.advance();
-    if (zigzag < 64) {
-      const unsigned step = steps[zigzag];
-      const int coefficient = symbol.value(window) * (int)(step & 0xffff);
-      *(short*)((char*)pairs[0][threadIdx.x] + (step >> 16)) = coefficient;
-      total += abs(coefficient), largest |= abs(coefficient), offsets |= step;
-    }
+    const uint2 step = step_at[zigzag];
+    const int coefficient = symbol.value(window) * (int)step.x;
+    if (symbol.packed) *(short*)((char*)pairs[0][threadIdx.x] + step.y) = coefficient;
+    total += abs(coefficient), offsets |= step.y;
+  };
+  do {
+    // An entry of 0 moves nothing, and is seen to outside the loop.
+    do {
+      const unsigned window = reader.peek();
+      symbol = {symbols[lookup_index(window)]};
+      take(window);
+    } while (zigzag < 63 && symbol.packed);
+    if (symbol.packed) break;
+    const unsigned window = reader.peek();
+    symbol = search(coding.codes[component.table_set()][AC], window >> 16, true);
+    take(window);
   } while (zigzag < 63);
-  bool sound = largest < BOUND && (zigzag == 63 || symbol.advance() == END_OF_BLOCK);
+  bool sound = total < BOUND && (zigzag == 63 || symbol.advance() == END_OF_BLOCK);
 
   const unsigned pitch = ((const Picture*)jpeg.picture)->pitch[component.index];
   const unsigned columns = jpeg.mcu_columns[scan.index], own = block - mcu * across * down;
@@ -136,7 +147,7 @@ extern "C" __global__ void __launch_bounds__(GROUP_BLOCKS, 6)
   unsigned char* target = (unsigned char*)batch.planes + component.first(GROUPS) * GROUP_PIXELS +
                           8ull * row * pitch + 8 * column;
   const bool check = __any_sync(ALL_LANES, total > SURELY_IN_BOUND);
-  if (__any_sync(ALL_LANES, offsets >> 16 & FINE_DETAIL)) {
+  if (__any_sync(ALL_LANES, offsets & FINE_DETAIL)) {
     sound &= write_samples<8>(pairs, check, target, pitch);
   } else {
     sound &= write_samples<4>(pairs, check, target, pitch);

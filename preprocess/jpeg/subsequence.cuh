@@ -42,7 +42,7 @@ struct ScanReader {
   // All threads call it, and then wait at a barrier.
   __device__ __forceinline__ ScanReader(const Part& scan, Lookups* shared_lookups)
       : words(scan.words()),
-        lookups(shared_lookups),
+        lookups(in_register(shared_lookups)),
         coding(scan.coding()),
         interval_ends(scan.interval_ends()),
         intervals(scan.jpeg().work[INTERVALS][scan.index]),
@@ -65,7 +65,7 @@ struct ScanReader {
     for (int i = from + threadIdx.x; i < to; i += blockDim.x) {
       ((uint4*)shared_words)[i - from] = ((const uint4*)words)[i];
     }
-    words = shared_words;
+    words = in_register(shared_words);
     origin = 128 * from;
   }
   int origin = 0;  // the bit of the scan at which `words` starts
@@ -126,7 +126,7 @@ struct ScanReader {
     };
     unsigned set = next_set(), lookup = set + (zigzag ? ac_lookup() : 0);  // in bytes
     const auto take = [&](Symbol symbol) {
-      reader.skip(symbol.length());
+      reader.position += symbol.length();
       zigzag += symbol.advance();
       lookup = set + ac_lookup();
       if (zigzag >= 64) {
