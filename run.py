@@ -70,7 +70,7 @@ def install(extras: set[str]) -> None:
     if not has_pip and subprocess.call([sys.executable, "-m", "venv", str(VENV)]):
         sys.exit(f"Cannot make {VENV}. On Debian and Ubuntu: sudo apt install python3-venv")
     # Strict, so that mypy and editors can follow the mapping of folders to packages.
-    pip = [str(PYTHON), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    pip = [str(PYTHON), "-m", "pip", "install", "--disable-pip-version-check"]
     pip += ["--editable", target, "--config-settings", "editable_mode=strict"]
     if "test" in extras:
         pip += ["--constraint", "constraints.txt"]
