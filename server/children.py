@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 START_SECONDS = 600.0  # for loading, compiling and warming
 _TICK_SECONDS = 0.1
 # A child that leaves a message half sent, or its socket full, must not stop the supervisor too.
-_STUCK = struct.pack("ll", 5, 0)  # a timeval
+_STUCK = struct.pack("ll", 2, 0)  # a timeval
 # Processes are the unit of parallelism here; a BLAS pool in each would only take memory.
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 

@@ -7,8 +7,10 @@ from google.protobuf.message import DecodeError, Message
 
 from ssdserve.errors import CODE_TRAILER, DetectError, ErrorCode, grpc_status
 from ssdserve.server.access import Tokens, bearer_token
+from ssdserve.server.grpc_backlog import MARKER_PEER, Backlog
 from ssdserve.server.grpc_fields import COUNTED_FROM_BYTES, check_field_count
 from ssdserve.server.service import Service
+from ssdserve.server.settings import Access
 
 M = TypeVar("M", bound=Message)
 Context: TypeAlias = grpc.aio.ServicerContext
@@ -17,11 +19,16 @@ _DETAILS_BYTES = 2000  # percent-encoded, they must still fit in 8 kB of trailer
 
 
 class Gate:
-    def __init__(self, service: Service, tokens: Tokens) -> None:
+    def __init__(self, service: Service, access: Access, backlog: Backlog) -> None:
         self._service = service
-        self._tokens = tokens
+        self._tokens = Tokens(access.tokens)
+        self._mutual_tls = access.client_ca is not None
+        self._backlog = backlog
 
     async def authenticate(self, context: Context) -> None:
+        if self._mutual_tls and context.peer().startswith(MARKER_PEER):  # that socket has no TLS
+            error = DetectError(ErrorCode.UNAUTHENTICATED, "a client certificate is required")
+            await abort(context, self._service.refused(error))
         if self._tokens:
             header = dict(context.invocation_metadata() or ()).get("authorization", "")
             try:
@@ -37,11 +44,14 @@ class Gate:
         """
         await self.authenticate(context)
         try:
+            self._backlog.check()
             self._service.check_room()
             data = await context.read()
             if data is grpc.aio.EOF:
                 raise DetectError(ErrorCode.INVALID_ARGUMENT, "the call has no request")
-            return parse(data, kind)
+            request = parse(data, kind)
+            self._backlog.took(len(getattr(request, "images", ())) or 1, len(data))
+            return request
         except DetectError as error:
             await abort(context, self._service.refused(error))
 

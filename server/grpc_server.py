@@ -6,8 +6,8 @@ import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from ssdserve.server.access import Tokens
 from ssdserve.server.grpc_api import SERVICE_NAME, DetectorApi
+from ssdserve.server.grpc_backlog import Backlog
 from ssdserve.server.grpc_gate import Gate
 from ssdserve.server.grpc_health_api import HealthApi
 from ssdserve.server.inference_api import InferenceApi
@@ -23,11 +23,13 @@ class GrpcServer:
         self._settings = settings
         self._draining = asyncio.Event()
         self._health = HealthApi([SERVICE_NAME])
-        gate = Gate(service, Tokens(settings.access.tokens))
+        backlog = Backlog(service.limits)
+        gate = Gate(service, settings.access, backlog)
         handlers = [
             api(service, gate, self._draining).handler() for api in (DetectorApi, InferenceApi)
         ]
         self._server = grpc.aio.server(handlers=handlers, options=_options(settings))
+        backlog.attach(self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self._server)

@@ -209,6 +209,13 @@ def test_a_damaged_jpeg_that_pillow_decodes_gives_pillows_pixels():
     assert compared > 1000
 
 
+def test_a_marker_is_found_wherever_a_search_is_cut():
+    data = files.saved(PICTURE, progressive=True)
+    for junk in range((1 << 18) - 2, (1 << 18) + 2):
+        padded = data[:2] + b"\xff" * junk + data[2:]
+        assert np.array_equal(decode(padded).pixels, files.pillow_pixels(data))
+
+
 def test_images_converted_in_strips_are_whole():
     image = files.picture(2100, 1100)
     for data in (files.saved(image), files.saved(image.convert("CMYK"))):

@@ -112,6 +112,11 @@ def test_mutual_tls_in_client_and_harness(tmp_path, tiny_model, pem):
         outcomes = [outcome(rig, Security(True, ca, *pair, TOKENS[0])) for pair in pairs]
         assert outcomes == [True, "unavailable", "unavailable"]
 
+        (private,) = {c.laddr for c in rig.frontends()[0].net_connections("unix") if c.laddr}
+        local = Client(f"unix-abstract:{private[1:]}", Security(token=TOKENS[0]))
+        with local, pytest.raises(DetectError, match="certificate is required"):
+            local.detect(JPEG)
+
         (tmp_path / "a.jpg").write_bytes(JPEG)
         command = [sys.executable, "-m", "ssdserve", "loadtest", tmp_path / "a.jpg"]
         command += ["--server", rig.address, "--ca", ca, "--json", tmp_path / "out.json"]

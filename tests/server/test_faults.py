@@ -6,6 +6,8 @@ import psutil
 import pytest
 
 from ssdserve import Client
+from ssdserve.server.children import Child
+from ssdserve.server.control import FrontendOrder
 from tests.server.rig import CPU, GPU, JPEG, is_gone, refusal, running, tagged, wait_until
 
 HANG_SECONDS = 4
@@ -147,6 +149,13 @@ def test_an_image_that_hangs_the_worker_is_refused_though_its_caller_never_waits
         assert is_gone(worker)
     assert deaths(watchful)[-1] == ("worker", f"died: hung for {HANG_SECONDS} s")
     assert watchful.send(tagged("hang")).result().results[0].error.code == "quarantined"
+
+
+def test_a_child_that_reads_nothing_cannot_block_the_supervisor():
+    child = Child(FrontendOrder(settings=None))
+    psutil.Process(child.pid).suspend()
+    child.tell(bytes(10_000_000))
+    assert child.reap() == "hung, and read none of its messages"
 
 
 def test_a_hung_front_end_is_replaced(watchful):

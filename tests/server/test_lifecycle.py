@@ -61,6 +61,12 @@ def test_a_worker_that_cannot_start_ends_the_server_with_its_cause(tiny_model):
     assert "Error: no usable GPU" in message
 
 
+def test_a_worker_that_never_gets_warm_is_given_up(tmp_path, tiny_model):
+    (tmp_path / "cold").touch()
+    env = faulty_environment(tmp_path) | {"FAULTS_START_SECONDS": "1"}
+    assert "hung for 1 s" in failed_start("--model", tiny_model, *CPU, "--port", 0, env=env)
+
+
 def test_it_listens_on_loopback_and_is_not_healthy_until_warm(tmp_path, tiny_model):
     (tmp_path / "cold").touch()
     command = [*SERVE, "--model", tiny_model, *map(str, CPU), "--port", "0"]

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from ssdserve import Client
+from ssdserve.server.metrics import Metrics
 from tests.server.rig import CPU, GPU, JPEG, refusal, running, wait_until
 from tests.support import image_files as files
 
@@ -80,3 +81,15 @@ def test_a_callers_text_stays_on_its_line_in_the_text_log(tmp_path, tiny_model):
     with running(tmp_path, "--model", tiny_model, *CPU, "--log-format", "text") as rig:
         refusal(rig.send(JPEG, id="a\nERROR forged\x1b[2J", model="none"))
         assert "request_id=a\\nERROR forged\\x1b[2J code=unknown_model\n" in rig.log_text()
+
+
+def test_a_card_that_workers_share_counts_once():
+    metrics = Metrics()
+    for worker, card in (("old", 0), ("new", 0), ("other", 1)):
+        metrics.place(worker, card)
+        metrics.set_levels(worker, {("gpu_memory_bytes",): 100, ("cache_bytes",): 1})
+    metrics.forget("old")
+    metrics.place("newer", 0)
+    metrics.set_levels("newer", {("gpu_memory_bytes",): 100})
+    value = metrics._registry.get_sample_value
+    assert (value("ssdserve_gpu_memory_bytes"), value("ssdserve_cache_bytes")) == (200, 2)

@@ -11,6 +11,8 @@ tag (see `rig.tagged`) is one of these words does this to its batch:
 
 While warming, a worker crashes on a model named `crasher`, fails on one named `unrunnable`, and
 waits for as long as the folder has a file named `cold`.
+A front end's event loop stands still for 1 ms on each image tagged `heavy`.
+FAULTS_START_SECONDS is the time allowed for warming.
 FAULTS_ROOT stands in for / where the cgroup files are read.
 """
 
@@ -94,6 +96,25 @@ def _patch_worker(folder):
     backend_choice.open_backend = open_faulty_backend
 
 
+def _patch_frontend():
+    from ssdserve.server import intake
+
+    parse_header = intake.parse_header
+
+    def slow_parse_header(data, limits):
+        if b"<tag heavy>" in data[:96]:
+            time.sleep(0.001)
+        return parse_header(data, limits)
+
+    intake.parse_header = slow_parse_header
+
+
+if "FAULTS_FOLDER" in os.environ and "frontend" in sys.orig_argv:
+    _patch_frontend()
+if "FAULTS_START_SECONDS" in os.environ and "serve" in sys.orig_argv:
+    from ssdserve.server import children
+
+    children.START_SECONDS = float(os.environ["FAULTS_START_SECONDS"])
 if "FAULTS_FOLDER" in os.environ and "worker" in sys.orig_argv:
     _patch_worker(Path(os.environ["FAULTS_FOLDER"]))
 if "FAULTS_ROOT" in os.environ and "serve" in sys.orig_argv:
