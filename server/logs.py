@@ -2,6 +2,7 @@
 
 import json
 import logging
+import warnings
 from datetime import UTC, datetime
 
 LOGGED_ID = 128  # characters of a request's id
@@ -41,3 +42,5 @@ def configure_logging(role: str, level: str, style: str) -> None:
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("ssdserve").setLevel(level.upper())
     logging.captureWarnings(True)
+    # Pillow's are about callers' files. Each new wording would be logged, and remembered for good.
+    warnings.filterwarnings("ignore", module=r"PIL\.")

@@ -132,7 +132,7 @@ class Traffic:
                 self._check(await call, name, chosen)
                 return
             except grpc.aio.AioRpcError as error:
-                if fate < 0.04 and error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                if fate < 0.04 and error.code().name in ("DEADLINE_EXCEEDED", "CANCELLED"):
                     self.totals["expired on purpose"] += 1
                     return
                 code = dict(error.trailing_metadata() or ()).get(CODE_TRAILER, error.code().name)

@@ -77,6 +77,13 @@ def test_the_log_is_json_lines_that_name_the_request(cpu):
     assert about(forged) == about("y" * 128) == [("info", "unknown_model", None)]
 
 
+def test_a_callers_bad_files_raise_no_warnings(cpu):
+    before = len(cpu.events())
+    cpu.client.detect([data for data, _, _ in files.bad_files(files.picture()).values()])
+    assert {event["level"] for event in cpu.events()[before:]} == {"debug"}
+    assert "Warning" not in cpu.log_text()
+
+
 def test_a_callers_text_stays_on_its_line_in_the_text_log(tmp_path, tiny_model):
     with running(tmp_path, "--model", tiny_model, *CPU, "--log-format", "text") as rig:
         refusal(rig.send(JPEG, id="a\nERROR forged\x1b[2J", model="none"))
