@@ -40,6 +40,8 @@ _STATUS_CODES = {
     grpc.StatusCode.RESOURCE_EXHAUSTED: ErrorCode.OVERLOADED,
     grpc.StatusCode.UNAVAILABLE: ErrorCode.UNAVAILABLE,
     grpc.StatusCode.CANCELLED: ErrorCode.UNAVAILABLE,
+    # Ours always name their code. One that does not is a proxy's, such as Ray's for a dead node.
+    grpc.StatusCode.INTERNAL: ErrorCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED: ErrorCode.DEADLINE_EXCEEDED,
 }
 _KNOWN_CODES = frozenset(ErrorCode)

@@ -2,6 +2,7 @@
 
 import threading
 
+import grpc
 import pytest
 
 from ssdserve import DetectError, ErrorCode
@@ -47,6 +48,17 @@ def test_a_bad_request_is_sent_once(start, connect):
     with pytest.raises(DetectError, match="try tiny") as caught:
         connect(server.address).detect(b"x")
     assert (caught.value.code, len(server.requests)) == (ErrorCode.UNKNOWN_MODEL, 1)
+
+
+def test_a_proxys_internal_error_is_retried_and_the_servers_own_is_not(start, connect):
+    server = start()
+    server.script = [
+        lambda _, context: context.abort(grpc.StatusCode.INTERNAL, "the upstream died"),
+        lambda _, context: refuse(context, "INTERNAL", "internal"),
+    ]
+    with pytest.raises(DetectError) as caught:
+        connect(server.address).detect(b"x")
+    assert (caught.value.code, len(server.requests)) == (ErrorCode.INTERNAL, 2)
 
 
 def test_only_the_images_that_failed_are_sent_again(start, connect):
