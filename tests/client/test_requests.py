@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from ssdserve import DetectError, ErrorCode, Image, Options, RawPixels, SetupError
+from ssdserve import DetectError, ErrorCode, Image, Options, RawPixels, Security, SetupError
 from ssdserve.proto import detector_pb2 as pb
 from tests.client.scripted_server import echo, refuse
 
@@ -164,3 +164,18 @@ def test_misuse_is_explained(start, connect):
     client.close()
     with pytest.raises(DetectError, match="closed"):
         client.detect(b"x")
+
+
+def test_bad_credentials_are_named_before_any_call(start, connect, tmp_path):
+    junk = tmp_path / "junk.pem"
+    junk.write_text("no certificate")
+    for settings, cause in [
+        ({"ca": tmp_path / "absent.pem"}, "cannot read"),
+        ({"ca": junk}, "no PEM certificate"),
+        ({"cert": junk, "key": junk}, "unencrypted key"),
+        ({"cert": junk}, "both"),
+        ({"token": "two\nlines"}, "one line"),
+    ]:
+        with pytest.raises(SetupError, match=cause):
+            connect(start().address, Security(**settings)).detect(b"x")
+    assert "secret" not in repr(Security(token="secret"))

@@ -16,6 +16,7 @@ import pytest
 from ssdserve import Client, Result
 from ssdserve.scripts import detect as detect_module
 from ssdserve.scripts import terminal
+from tests.client.scripted_server import ScriptedServer
 
 
 @pytest.fixture
@@ -193,3 +194,15 @@ def test_its_own_server_is_private_and_ends_with_it(tiny_model, tiny_server, pho
     assert process.returncode == 128 + signal.SIGTERM
     assert server
     assert psutil.wait_procs(server, timeout=60)[1] == []
+
+
+def test_the_token_comes_from_a_file_or_else_the_environment(run, photo, tmp_path, monkeypatch):
+    server = ScriptedServer()
+    (tmp_path / "token").write_bytes(b"\xef\xbb\xbffirst\r\nsecond\r\n")
+    monkeypatch.setenv("SSDSERVE_TOKEN", "third")
+    try:
+        for flags, token in [(["--token-file", "token"], "first"), ([], "third")]:
+            run("detect", photo("a.jpg"), "--server", server.address, *flags)
+            assert server.metadata["authorization"] == f"Bearer {token}"
+    finally:
+        server.stop()
