@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 from contextlib import suppress
 from importlib.resources import files
 
@@ -57,14 +58,15 @@ class HttpServer:
 
     async def start(self) -> None:
         await self._runner.setup()
-        self._site = web.TCPSite(
-            self._runner,
-            self._settings.host,
-            self._settings.http_port,
-            ssl_context=self._settings.access.tls_context(),
-            backlog=1024,
+        host = self._settings.host
+        listener = socket.create_server(
+            (host, self._settings.http_port),
+            family=socket.AF_INET6 if ":" in host else socket.AF_INET,
             reuse_port=True,  # the supervisor has made sure that the port is ours alone
+            dualstack_ipv6=host == "::",  # as the gRPC port is
         )
+        tls = self._settings.access.tls_context()
+        self._site = web.SockSite(self._runner, listener, ssl_context=tls, backlog=1024)
         await self._site.start()
 
     async def drain(self) -> None:

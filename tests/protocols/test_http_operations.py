@@ -8,6 +8,7 @@ import socket
 import ssl
 from contextlib import closing
 
+import psutil
 import pytest
 import requests
 
@@ -71,6 +72,29 @@ def test_uploads_under_way_share_the_queues_bound(locked_server):
     assert reply.json()["error"]["code"] == "overloaded" and reply.json()["error"]["retryable"]
     assert reply.headers["Retry-After"] == "1"
     scene.wait_for(lambda: detect().ok)  # the upload that was given up has freed its share
+
+
+def test_a_full_queue_refuses_early_and_a_hang_up_cancels(locked_server):
+    def measured(name, **labels):
+        return scene.metric(locked_server, f"ssdserve_{name}", **labels)
+
+    file, cancelled = (
+        picture() + bytes(scene.QUEUE_BYTES),
+        measured("requests_total", code="cancelled"),
+    )
+    (worker,) = [p for p in psutil.Process(locked_server.pid).children() if "worker" in p.cmdline()]
+    worker.suspend()
+    try:
+        with begin(locked_server, len(file), BEARER) as waiting:
+            waiting.send(file)
+            scene.wait_for(lambda: measured("queued_images") == 1)
+            with begin(locked_server, 10, BEARER) as late:
+                assert answer(late)[1]["error"]["code"] == "overloaded"
+        scene.wait_for(lambda: measured("requests_total", code="cancelled") > cancelled)
+    finally:
+        worker.resume()
+    url = f"http://{locked_server.http_address}"
+    scene.wait_for(lambda: requests.post(url, picture(), headers=BEARER).ok)
 
 
 def test_strangers_cannot_crowd_out_a_token_holder(locked_server):
