@@ -6,10 +6,16 @@ from msgspec import Meta, Struct
 
 from ssdserve.options import NmsMode
 
+MAX_SIDE = 4096  # of a network's input
+
 Filter = Literal["nearest", "linear", "triangular", "cubic", "lanczos3", "gaussian"]
-Side = Annotated[int, Meta(ge=1, le=4096)]
+Side = Annotated[int, Meta(ge=1, le=MAX_SIDE)]
 Share = Annotated[float, Meta(ge=0, le=1)]
-Positive = Annotated[float, Meta(gt=0)]
+# Bounded, so that neither they nor their reciprocals overflow float32.
+Number = Annotated[float, Meta(ge=-1e9, le=1e9)]
+Positive = Annotated[float, Meta(ge=1e-9, le=1e9)]
+Window = Annotated[int, Meta(ge=0, le=8191)]  # the widest that a blur can be
+Sigma = Annotated[float, Meta(ge=0, le=1365)]  # a sixth of that
 Count = Annotated[int, Meta(ge=0, lt=2**31)]  # the kernels hold these as 32-bit integers
 
 
@@ -27,8 +33,8 @@ class ResizeSpec(Spec, frozen=True):
 class BlurSpec(Spec, frozen=True):
     """A Gaussian, as (vertical, horizontal). A 0 in one of the two is derived from the other."""
 
-    sigma: tuple[float, float] = (0.0, 0.0)
-    window: tuple[int, int] = (0, 0)
+    sigma: tuple[Sigma, Sigma] = (0.0, 0.0)
+    window: tuple[Window, Window] = (0, 0)
 
 
 class InputSpec(Spec, frozen=True):
@@ -36,7 +42,7 @@ class InputSpec(Spec, frozen=True):
 
     width: Side
     height: Side
-    mean: tuple[float, float, float]
+    mean: tuple[Number, Number, Number]
     std: tuple[Positive, Positive, Positive]
     resize: ResizeSpec = ResizeSpec()
     blur: BlurSpec | None = None
@@ -51,7 +57,7 @@ class HeadSpec(Spec, frozen=True):
     coding: Literal["centre_size", "linear", "corners"] = "centre_size"
     order: Literal["xy", "yx"] = "xy"  # of the network's four numbers: x, y, w, h or y, x, h, w
     variances: tuple[Positive, Positive, Positive, Positive] = (0.1, 0.1, 0.2, 0.2)  # x, y, w, h
-    max_log_size: float | None = None  # cap on the argument of exp
+    max_log_size: Number | None = None  # cap on the argument of exp
     clip_before_nms: bool = False  # boxes are always clipped to the image afterwards
     keep_equal_score: bool = True  # score >= min_score passes, rather than >
     suppress_equal_iou: bool = False  # IoU >= iou_threshold suppresses, rather than >

@@ -52,4 +52,10 @@ def decode_manifest(data: bytes) -> Manifest:
         raise SetupError(f"the manifest is not valid: {error}") from error
     if not any(manifest.classes):
         raise SetupError("the manifest names no class")
+    if blur := manifest.input.blur:
+        for sigma, window in zip(blur.sigma, blur.window, strict=True):
+            if not (window % 2 if window else sigma):
+                raise SetupError(
+                    "the manifest's input.blur needs a sigma or an odd window on each axis"
+                )
     return manifest

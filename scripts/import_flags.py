@@ -10,6 +10,7 @@ import click
 
 from ssdserve.models.coco_labels import COCO_LABELS
 from ssdserve.options import NmsMode
+from ssdserve.specs import MAX_SIDE
 
 
 def _numbers(text: str, counts: tuple[int, ...], example: str, positive: bool) -> tuple[float, ...]:
@@ -40,8 +41,8 @@ def _size(_context: Any, _flag: Any, text: str | None) -> tuple[int, int] | None
         return None
     match = re.fullmatch(r"(\d{1,4})(?:[xX×](\d{1,4}))?", text)
     size = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
-    if not 0 < min(size) <= max(size) <= 4096:
-        raise click.BadParameter("write it as 320x240, with sides of 1 to 4096")
+    if not 0 < min(size) <= max(size) <= MAX_SIDE:
+        raise click.BadParameter(f"write it as 320x240, with sides of 1 to {MAX_SIDE}")
     return size
 
 

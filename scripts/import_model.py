@@ -96,7 +96,7 @@ def _describe(conversion: "Conversion") -> list[str]:
     manifest = conversion.bundle.manifest
     spec, defaults = manifest.input, manifest.defaults
     classes = [f"{entry.id} {entry.label}" for entry in manifest.classes if entry]
-    listed = classes if len(classes) <= 5 else [*classes[:3], "…", classes[-1]]
+    listed = classes if len(classes) <= 5 else [*classes[:3], "...", classes[-1]]
     return [
         f"{manifest.name}: {conversion.kind}",
         f"  input      {spec.width}×{spec.height} {'BGR' if conversion.bgr else 'RGB'}, "

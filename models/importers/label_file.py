@@ -1,5 +1,7 @@
 """Reads label files as people have them: lines, `id name`, CSV, `.pbtxt` and JSON."""
 
+import csv
+import io
 import json
 import re
 from collections.abc import Iterable
@@ -14,6 +16,8 @@ from ssdserve.errors import SetupError
 _ID_THEN_NAME = re.compile(r'"?(?P<id>\d+)(\.0+)?"?(\s*[:,;=|]\s*|[.)]?\s+)(?P<name>\S.*)')
 _NAME_THEN_ID = re.compile(r'(?P<name>.*\S)\s*[:,;=|\t]\s*"?(?P<id>\d+)"?')
 _HEADING = re.compile(r"(\W*((class|label|category)[ _]?)?(id|index|name|label|class)s?){2}\W*")
+_ID_COLUMN = re.compile(r"((class|label|category)[ _]?)?(id|index)")
+_NAME_COLUMN = re.compile(r"((class|label|category|display)[ _]?)?name|label|class|category")
 _PBTXT = re.compile(r"^\s*item\s*:?\s*\{", re.MULTILINE)
 
 _Pairs = list[tuple[int, str]]
@@ -39,33 +43,52 @@ def read_labels(path: Path) -> LabelFile:
 
 def parse_labels(data: bytes, origin: str) -> LabelFile:
     try:
-        text = data.decode("utf-8-sig").strip()
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read().strip()  # any line ending
         if text.startswith(("{", "[")):
-            entries = _from_json(json.loads(text))
+            entries: list[Any] = _from_json(json.loads(text))
+        elif _PBTXT.search(text):
+            entries = _from_pbtxt(text)
         else:
-            entries = _from_pbtxt(text) if _PBTXT.search(text) else _from_lines(text)
+            entries = _from_table(text) or _from_lines(text)
         return _label_file(entries, origin)
     except UnicodeDecodeError as error:
         raise SetupError(f"the labels {origin} are not UTF-8 text; save them as UTF-8") from error
-    except (ValueError, RecursionError, text_format.ParseError) as error:
+    except (ValueError, RecursionError, csv.Error, text_format.ParseError) as error:
         raise SetupError(f"cannot read the labels {origin}: {error}") from error
 
 
 def _label_file(entries: list[Any], origin: str) -> LabelFile:
     """From names, or from (id, name) pairs."""
-    if not entries:
+    if not any(each[1] if isinstance(each, tuple) else each for each in entries):
         raise ValueError("there are none in it")
     numbered = isinstance(entries[0], tuple)
     names: dict[int, str] = {}
     for number, name in entries if numbered else enumerate(entries):
-        if type(number) is not int or number < 0 or not isinstance(name, str):
+        whole = re.fullmatch(r"\s*(\d+)(\.0+)?\s*", str(number))
+        if not (whole and isinstance(name, str)):
             raise ValueError(f"{number!r} and {name!r} are not a class id and a name")
+        number = int(whole[1])
         if re.search(r"[\x00-\x08\x0e-\x1f\x7f\ud800-\udfff]", name):
             raise ValueError(f"the name {name!r} is not text")
         name = " ".join(name.split())
         if names.setdefault(number, name) != name:
             raise ValueError(f"id {number} is both {names[number]!r} and {name!r}")
     return LabelFile(origin, dict(sorted(names.items())), numbered)
+
+
+def _from_table(text: str) -> list[tuple[str, str]] | None:
+    """CSV whose first row names an id column and a name column, among any others."""
+    for delimiter in ",;\t":
+        rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        heading = [cell.strip().lower() for cell in next(rows, [])]
+        ids, names = (
+            [at for at, cell in enumerate(heading) if pattern.fullmatch(cell)]
+            for pattern in (_ID_COLUMN, _NAME_COLUMN)
+        )
+        if len(ids) == len(names) == 1:
+            padded = (row + [""] * len(heading) for row in rows if "".join(row).strip())
+            return [(row[ids[0]], row[names[0]]) for row in padded]
+    return None
 
 
 def _from_lines(text: str) -> list[str] | _Pairs:
@@ -140,7 +163,7 @@ def _from_pbtxt(text: str) -> _Pairs:
         name="item", number=1, label=field.LABEL_REPEATED, type_name="Item"
     )
     label_map: Any = message_factory.GetMessages([schema])["LabelMap"]()
-    text_format.Parse("\n".join(text.splitlines()), label_map, allow_unknown_field=True)
+    text_format.Parse(text, label_map, allow_unknown_field=True)
     if not all(each.HasField("id") and (each.name or each.display_name) for each in label_map.item):
         raise ValueError("every item needs an id and a name")
     return [(each.id, each.display_name or each.name) for each in label_map.item]

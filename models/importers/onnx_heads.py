@@ -18,7 +18,14 @@ from ssdserve.models.importers.settings import (
     ImportSettings,
     ask_for,
 )
-from ssdserve.models.importers.source import Heads, Reference, RunSource, Source, not_an_ssd
+from ssdserve.models.importers.source import (
+    Heads,
+    Reference,
+    RunSource,
+    Source,
+    check_input_size,
+    not_an_ssd,
+)
 from ssdserve.specs import Defaults, HeadSpec, InputSpec
 
 _ASK_ANCHORS = "--anchors FILE: a table of its {} anchors, or a prior-box specification"
@@ -230,4 +237,5 @@ def _input_layout(
         width, height = size
     if size not in (None, (width, height)):
         raise SetupError(f"--size does not fit: the model takes only {width}x{height}")
+    check_input_size(width, height)
     return channels_last, width, height

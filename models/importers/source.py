@@ -8,7 +8,7 @@ import onnx
 
 from ssdserve.errors import SetupError
 from ssdserve.models.importers.label_file import LabelFile
-from ssdserve.specs import Defaults, HeadSpec, InputSpec
+from ssdserve.specs import MAX_SIDE, Defaults, HeadSpec, InputSpec
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,11 @@ class Source:
     reference: Reference
     labels: LabelFile | None = None  # that the file itself carries
     notes: tuple[str, ...] = ()  # for the user: where each fact came from
+
+
+def check_input_size(width: int, height: int) -> None:
+    if not 1 <= min(width, height) <= max(width, height) <= MAX_SIDE:
+        raise SetupError(f"the model takes {width}×{height}; a side must be 1 to {MAX_SIDE} pixels")
 
 
 def not_an_ssd(cause: str) -> SetupError:

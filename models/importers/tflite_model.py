@@ -11,13 +11,19 @@ from ssdserve.models.bundle import BOXES, SCORES
 from ssdserve.models.importers import graph
 from ssdserve.models.importers.anchors import SWAP_AXES
 from ssdserve.models.importers.label_file import label_rows, parse_labels
-from ssdserve.models.importers.settings import ASK_NORMALISATION, ImportSettings, ask_for
+from ssdserve.models.importers.settings import (
+    ASK_LABELS,
+    ASK_NORMALISATION,
+    ImportSettings,
+    ask_for,
+)
 from ssdserve.models.importers.source import (
     Found,
     Heads,
     Reference,
     RunSource,
     Source,
+    check_input_size,
     not_an_ssd,
 )
 from ssdserve.models.importers.structure import ACTIVATIONS
@@ -50,6 +56,7 @@ def _read(data: bytes, file: TfliteFile, settings: ImportSettings) -> Source:
     shapes = [tensor.shape for tensor in file.inputs]
     if len(shapes) != 1 or len(shapes[0]) != 4 or shapes[0][::3] != (1, 3):
         raise not_an_ssd(f"it takes {_listed(shapes)}, not one image [1, height, width, 3]")
+    check_input_size(shapes[0][2], shapes[0][1])
     for operator in file.operators:
         if operator.kind == POST_PROCESS:
             return _with_post_process(data, file, operator, settings)
@@ -82,12 +89,13 @@ def _with_post_process(
         nms="per_class" if regular else "agnostic",
     )
     background = scores.shape[-1] > options["num_classes"]
-    spec, note = _input_spec(file, settings, ResizeSpec())
+    labels = None if settings.labels else packed_labels(data)
+    also_missing = [] if settings.labels or labels else [ASK_LABELS]
+    spec, note = _input_spec(file, settings, ResizeSpec(), *also_missing)
     notes = [note, "Anchors, box scales and NMS options are the post-processing operator's."]
     each = options["max_classes_per_detection"]
     if each > 1 and not regular:
         notes.append(f"The file reports {each} classes a box; the bundle reports the best one.")
-    labels = None if settings.labels else packed_labels(data)
     quantised = any(t.scale for operator in file.operators for t in operator.inputs)
     start = partial(_start_with_post_process, data, file, int(background), 1 if regular else each)
     return Source(
@@ -155,7 +163,7 @@ def _end_at_heads(translation: Translation, boxes: Tensor, scores: Tensor) -> An
 
 
 def _input_spec(
-    file: TfliteFile, settings: ImportSettings, resize: ResizeSpec
+    file: TfliteFile, settings: ImportSettings, resize: ResizeSpec, *also_missing: str
 ) -> tuple[InputSpec, str]:
     image = file.inputs[0]
     mean: Any
@@ -168,7 +176,7 @@ def _input_spec(
     elif file.normalisation:
         (mean, std), origin = file.normalisation, "the file's metadata"
     else:
-        raise ask_for(ASK_NORMALISATION)
+        raise ask_for(*also_missing, ASK_NORMALISATION)
     mean, std = (tuple(map(_tidy, np.broadcast_to(each, 3))) for each in (mean, std))
     spec = InputSpec(image.shape[2], image.shape[1], mean, std, resize)
     return spec, f"Mean and std are from {origin}."

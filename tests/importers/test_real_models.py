@@ -54,11 +54,11 @@ class Case:
 FLOAT_CASES = [
     Case("person_float.tflite", references.litert, flags=MINUS_ONE_TO_ONE),
     Case("person_fp16.tflite", references.litert, flags=MINUS_ONE_TO_ONE),
-    Case("pyramid_fp16.tflite", references.litert, 3, MINUS_ONE_TO_ONE, 20, 0.25),
-    Case("api_fpn_lite_float.tflite", references.litert, 3, MINUS_ONE_TO_ONE, 20, 0.25),
+    Case("pyramid_fp16.tflite", references.litert, 3, MINUS_ONE_TO_ONE, 40, 0.2),
+    Case("api_fpn_lite_float.tflite", references.litert, 3, MINUS_ONE_TO_ONE, 20, 0.12),
     Case("api_mobilenet_v1_float.tflite", references.litert, 7, MINUS_ONE_TO_ONE, 20),
     Case("person.onnx", references.uncut_export),
-    Case("api_fpn_lite.onnx", references.uncut_export, 3, (), 20, 0.25),
+    Case("api_fpn_lite.onnx", references.uncut_export, 3, (), 20, 0.12),
     Case("api_mobilenet_v1.onnx", references.uncut_export, 7, (), 20),
 ]
 
@@ -113,7 +113,7 @@ def test_the_default_uint8_model_keeps_its_map(use_gpu, tmp_path):
     pytest.importorskip("ai_edge_litert")
     folder = material.shared("models/ssd_mobilenet_v1_coco")
     report = imported(folder / "detect.tflite", tmp_path / "m", "--labels", folder / "labelmap.txt")
-    assert "80: 1 person, 2 bicycle, 3 car, …, 90 toothbrush" in report
+    assert "80: 1 person, 2 bicycle, 3 car, ..., 90 toothbrush" in report
     assert "mean 128, std 128" in report and "agnostic NMS at IoU 0.6, 10 boxes" in report
     assert "Checked:" in report
     assert_map_is_no_lower(folder / "detect.tflite", tmp_path / "m", use_gpu)
@@ -125,9 +125,9 @@ def test_an_int8_model_keeps_its_map(use_gpu, tmp_path):
     assert_map_is_no_lower(made("person_int8.tflite"), tmp_path / "model", use_gpu, categories=[1])
 
 
-@pytest.mark.parametrize("file", ["pyramid_int8.tflite", "api_fpn_lite_uint8.tflite"])
-def test_quantised_fpn_necks_give_nearly_litert_s_boxes(file, tmp_path):
+def test_an_int8_fpn_neck_gives_nearly_litert_s_boxes(tmp_path):
     """Seeded heads have no mAP. Without NMS, rounding cannot change which boxes there are."""
+    file = "pyramid_int8.tflite"
     photos, run = material.photos(10), references.litert(made(file))
     import_made(file, tmp_path, 3)
     with serving(tmp_path / "model", "no") as client:

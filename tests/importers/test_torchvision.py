@@ -77,7 +77,9 @@ def test_a_training_scripts_checkpoint_with_the_users_own_settings(tmp_path, lab
     with pytest.MonkeyPatch.context() as patch:
         build = detection.ssdlite.mobilenet_v3_large
         patch.setattr(
-            detection.ssdlite, "mobilenet_v3_large", lambda **given: build(**given | {"weights": None})
+            detection.ssdlite,
+            "mobilenet_v3_large",
+            lambda **given: build(**given | {"weights": None}),
         )
         model = detection.ssdlite320_mobilenet_v3_large(num_classes=CLASSES)
     weights = {f"module.{name}": value for name, value in model.state_dict().items()}

@@ -72,7 +72,7 @@ def samples(size):
     return np.float32([Image.open(path).convert("RGB").resize(size) for path in paths]) / 127.5 - 1
 
 
-def export(name, description, number_formats):
+def export(name, description):
     config = pipeline_pb2.TrainEvalPipelineConfig()
     text_format.Parse(f"model {{ ssd {{ {description} {COMMON} }} }}", config)
     resizer = config.model.ssd.image_resizer.fixed_shape_resizer
@@ -93,20 +93,10 @@ def export(name, description, number_formats):
         flags = ["--saved-model", f"{work}/served/saved_model", "--output", out / f"{name}.onnx"]
         subprocess.run([sys.executable, "-m", "tf2onnx.convert", *flags, "--opset=13"], check=True)
         export_tflite_graph_lib_tf2.export_tflite_model(config, work, f"{work}/lite", 20, False)
-        for number_format in number_formats:
-            converted = convert(f"{work}/lite/saved_model", images, number_format)
-            (out / f"{name}_{number_format}.tflite").write_bytes(converted)
+        converter = tf.lite.TFLiteConverter.from_saved_model(f"{work}/lite/saved_model")
+        converter.allow_custom_ops = True
+        (out / f"{name}_float.tflite").write_bytes(converter.convert())
 
 
-def convert(saved, images, number_format):
-    converter = tf.lite.TFLiteConverter.from_saved_model(saved)
-    converter.allow_custom_ops = True
-    if number_format == "uint8":
-        converter.optimizations = [tf.lite.Optimize.DEFAULT]
-        converter.representative_dataset = lambda: ([image[None]] for image in images)
-        converter.inference_input_type = tf.uint8
-    return converter.convert()
-
-
-export("api_fpn_lite", FPN_LITE, ["float", "uint8"])
-export("api_mobilenet_v1", MOBILENET_V1, ["float"])
+export("api_fpn_lite", FPN_LITE)
+export("api_mobilenet_v1", MOBILENET_V1)
