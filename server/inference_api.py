@@ -48,15 +48,19 @@ class InferenceApi:
     def _question(
         self, answer: Callable[[bytes], Message], public: bool = False
     ) -> grpc.RpcMethodHandler:
-        async def handle(data: bytes, context: Context) -> Message:
-            if not public:
-                await self._gate.authenticate(context)
+        """Client-streaming, like a call with images, so that a stranger's bytes are not read."""
+
+        async def handle(_: object, context: Context) -> Message:
+            if public:
+                return answer(b"")
+            await self._gate.authenticate(context)
+            data = await context.read()
             try:
-                return answer(data)
+                return answer(b"" if data is grpc.aio.EOF else data)
             except DetectError as error:
                 await abort(context, error)
 
-        return grpc.unary_unary_rpc_method_handler(handle, None, _serialise)
+        return grpc.stream_unary_rpc_method_handler(handle, None, _serialise)
 
     @property
     def _ready(self) -> bool:

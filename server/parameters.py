@@ -17,6 +17,7 @@ from ssdserve.server.option_checks import quoted
 
 Value = str | bool | int | float
 
+_MOST_CHARACTERS = 1 << 20  # a list, once parsed, is many times the size of its text
 _TILES = re.compile(r"(\d{1,9})[xX×](\d{1,9})(?::(\d*\.?\d+))?")
 
 
@@ -38,6 +39,8 @@ def invalid(message: str) -> DetectError:
 
 
 def _read(name: str, value: Value, parse: Callable[[Any], Any], form: str) -> Any:
+    if isinstance(value, str) and len(value) > _MOST_CHARACTERS:
+        raise DetectError(ErrorCode.TOO_LARGE, f"{name} is over {_MOST_CHARACTERS:,} characters")
     try:
         return parse(value)
     except (msgspec.MsgspecError, TypeError, ValueError):

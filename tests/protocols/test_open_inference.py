@@ -203,6 +203,11 @@ def test_files_in_contents_as_kserve_sends_them(stub, client):
         ({"parameters": {"minscore": {"double_param": 1}}}, "INVALID_ARGUMENT", "min_score"),
         ({"parameters": {"min_score": {"bool_param": True}}}, "INVALID_ARGUMENT", "a number"),
         ({"parameters": {"min_score": {}}}, "INVALID_ARGUMENT", "a number"),
+        (
+            {"parameters": {"labels": {"string_param": "," * 1_100_000}}},
+            "RESOURCE_EXHAUSTED",
+            "labels",
+        ),
         ({"parameters": {"tiles": {"int64_param": 2}}}, "INVALID_ARGUMENT", "2x3"),
         ({"parameters": {"regions": {"int64_param": 2}}}, "INVALID_ARGUMENT", "JSON"),
     ],
@@ -225,6 +230,16 @@ def test_a_stream_goes_on_after_a_bad_message(connection, client):
     assert second.message().startswith("unknown_model: ")
     assert_same(third, client.detect(picture(2)))
     assert third.get_response().id == "2"
+
+
+@pytest.mark.parametrize("method", ["ModelInfer", "ModelMetadata"])
+def test_a_stranger_is_refused_before_any_message(locked_server, method):
+    held = queue.Queue()
+    with grpc.insecure_channel(locked_server.address) as channel:
+        call = channel.stream_unary(f"/inference.GRPCInferenceService/{method}")
+        answer = call.future(iter(held.get, None), timeout=60)
+        assert answer.code() == grpc.StatusCode.UNAUTHENTICATED
+        held.put(None)
 
 
 def test_tokens_and_metrics(locked_server):
