@@ -18,7 +18,15 @@ from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import Limits
 from ssdserve.preprocess.exif import orientation_of
 from ssdserve.preprocess.file_kinds import Format
-from ssdserve.preprocess.host_image import HostImage, check_pixels, corrupt, rgb_pixels, truncated
+from ssdserve.preprocess.host_image import (
+    HostImage,
+    check_pixels,
+    check_sides,
+    corrupt,
+    rgb_pixels,
+    truncated,
+)
+from ssdserve.preprocess.host_tiff import check_directory, check_tiles
 
 _MAX_PNG_CHUNKS = 1 << 18  # a 100 MiB file in libpng's 8 kB chunks has 12,800
 _PNG_END = b"\0\0\0\0IEND\xae\x42\x60\x82"
@@ -49,6 +57,7 @@ def _open(data: bytes, kind: Format, limits: Limits) -> ImageFile:
         check_pixels(width, height, limits)
     image = _PLUGINS[kind](BytesIO(data))
     check_pixels(*image.size, limits)
+    check_sides(*image.size)
     return image
 
 
@@ -151,6 +160,13 @@ def _open_png(file: BytesIO) -> ImageFile:
     return image
 
 
+def _open_tiff(file: BytesIO) -> ImageFile:
+    check_directory(file.getvalue())
+    image = TiffImageFile(file)
+    check_tiles(image)
+    return image
+
+
 def _open_heic(file: BytesIO) -> ImageFile:
     try:
         from pillow_heif import HeifImageFile
@@ -167,7 +183,7 @@ _PLUGINS: dict[Format, Callable[[BytesIO], ImageFile]] = {
     Format.WEBP: WebPImageFile,
     Format.GIF: GifImageFile,
     Format.BMP: BmpImageFile,
-    Format.TIFF: TiffImageFile,
+    Format.TIFF: _open_tiff,
     Format.AVIF: AvifImageFile,
     Format.HEIC: _open_heic,
 }

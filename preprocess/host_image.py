@@ -10,6 +10,7 @@ from ssdserve.limits import Limits
 
 # Large images are converted a strip at a time, so that only the result is ever whole.
 _STRIP_PIXELS = 1 << 21
+_LONGEST_SIDE = 65_535
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -26,6 +27,13 @@ def check_pixels(width: int, height: int, limits: Limits) -> None:
             f"the image is {width}×{height}, over the limit of {limits.max_pixels:,} pixels "
             "(max_pixels)",
         )
+
+
+def check_sides(width: int, height: int) -> None:
+    """JPEG's own bound. Beyond it, what is spent on each row outweighs the pixels."""
+    if max(width, height) > _LONGEST_SIDE:
+        message = f"the image is {width}×{height}; a side may be {_LONGEST_SIDE:,} at most"
+        raise DetectError(ErrorCode.TOO_LARGE, message)
 
 
 def truncated(format_name: str, *, usable: bool) -> DetectError:

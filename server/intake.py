@@ -13,6 +13,7 @@ from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.inputs import RawPixels
 from ssdserve.preprocess.descriptors import Layout
 from ssdserve.preprocess.host_decode import decode_on_host, probe
+from ssdserve.preprocess.host_image import check_sides
 from ssdserve.preprocess.jpeg.header import parse_header
 from ssdserve.server.jobs import ENCODED, HUGE_PIXELS, Item
 from ssdserve.server.planner import Plan, Planner
@@ -22,6 +23,7 @@ from ssdserve.sources import size_of
 T = TypeVar("T")
 
 PILLOW_THREADS = 4
+_SMALL_PIXELS, _SMALL_BYTES = 2_200_000, 8 << 20  # a 1080p frame, in any format
 _HALF_BYTES_A_PIXEL = {"rgb": 6, "bgr": 6, "grey": 2, "nv12": 3}
 
 
@@ -30,12 +32,13 @@ class Intake:
         self._limits = settings.limits
         self._hashing = settings.cache.size_bytes > 0
         # A few bytes of PNG can hold gigabytes of pixels, so it is the pixels waiting for a
-        # worker that are bounded. Huge images queue apart and hold up nobody else.
-        self._ordinary = _Lane(threads=PILLOW_THREADS, images=2 * PILLOW_THREADS)
+        # worker that are bounded. Each size queues apart, so slow images hold up no quick ones.
+        self._small = _Lane(threads=PILLOW_THREADS, images=2 * PILLOW_THREADS)
+        self._large = _Lane(threads=PILLOW_THREADS, images=2 * PILLOW_THREADS)
         self._huge = _Lane(threads=1, images=1)
 
     def close(self) -> None:
-        for lane in (self._ordinary, self._huge):
+        for lane in (self._small, self._large, self._huge):
             lane.threads.shutdown(wait=False, cancel_futures=True)
 
     def direct(
@@ -74,8 +77,10 @@ class Intake:
         self, index: int, data: bytes, planner: Planner, plan: Plan
     ) -> AsyncIterator[Item]:
         """The item counts against its lane until the block is left."""
-        width, height = await self._ordinary.run(lambda: probe(data, self._limits))
-        lane = self._huge if width * height > HUGE_PIXELS else self._ordinary
+        lane = self._small if len(data) <= _SMALL_BYTES else self._large
+        width, height = await lane.run(lambda: probe(data, self._limits))
+        if width * height > _SMALL_PIXELS:
+            lane = self._huge if width * height > HUGE_PIXELS else self._large
         async with lane.room:
             partial = bool(plan.options.allow_partial)
             image = await lane.run(lambda: decode_on_host(data, self._limits, partial))
@@ -102,6 +107,7 @@ class Intake:
         elif len(raw.data) != (expected := pixels * _HALF_BYTES_A_PIXEL[raw.format] // 2):
             cause = f"{shape} takes {expected:,} bytes with no row padding, not {len(raw.data):,}"
         else:
+            check_sides(raw.width, raw.height)
             return
         raise DetectError(ErrorCode.INVALID_ARGUMENT, cause)
 

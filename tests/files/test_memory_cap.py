@@ -40,6 +40,12 @@ def patched(data, start, replacement):
     return data[:start] + replacement + data[start + len(replacement) :]
 
 
+def tiff_of(tags, counts=None):
+    tags = sorted((tags | {258: 8, 262: 1}).items())
+    entries = [struct.pack("<HHII", tag, 4, (counts or {}).get(tag, 1), v) for tag, v in tags]
+    return b"II*\0" + struct.pack("<IH", 8, len(tags)) + b"".join(entries) + bytes(200)
+
+
 def test_limits_refuse_before_the_memory_is_spent(tmp_path):
     image, side = files.picture(), 13000
     progressive = files.saved(image, progressive=True)
@@ -54,6 +60,9 @@ def test_limits_refuse_before_the_memory_is_spent(tmp_path):
         patched(files.saved(image, "BMP"), 18, struct.pack("<II", side, side)),
         patched(files.saved(image, "WEBP"), 26, struct.pack("<HH", side, side)),
         patched(patched(tiff, 18, struct.pack("<H", side)), 30, struct.pack("<H", side)),
+        files.png_header(1, 100_000_000) + files.png_chunk(b"IDAT", bytes(100)),
+        tiff_of({256: 16, 257: 16, 259: 8, 322: 32768, 323: 32768, 324: 8, 325: 100}),
+        tiff_of({256: 1, 257: 1000, 273: 8, 278: 1}, counts={273: 2_000_000}) + bytes(8_000_000),
     ]
     assert verdicts(tmp_path, bombs, 48 << 20) == ["too_large"] * len(bombs)
 

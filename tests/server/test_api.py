@@ -166,9 +166,10 @@ def test_raw_pixels_that_do_not_add_up_fail_alone(server):
         return {"raw": {"data": bytes(size), "width": width, "height": height, "format": format}}
 
     images = [raw(47, 4, 4), raw(0, 0, 4), raw(48, 4, 4, 0), raw(48, 4, 4, 77)]
-    images += [raw(9, 3, 2, "PIXEL_FORMAT_NV12"), raw(3, 2**32 - 1, 2**32 - 1), raw(48, 4, 4)]
+    images += [raw(9, 3, 2, "PIXEL_FORMAT_NV12"), raw(3, 2**32 - 1, 2**32 - 1)]
+    images += [raw(70_000, 70_000, 1, "PIXEL_FORMAT_GREY"), raw(48, 4, 4)]
     results = server.stub.Detect(pb.DetectRequest(images=images)).results
-    assert [r.error.code for r in results] == [*["invalid_argument"] * 5, "too_large", ""]
+    assert [r.error.code for r in results] == [*["invalid_argument"] * 5, *["too_large"] * 2, ""]
 
 
 def test_bytes_that_are_no_request(cpu):

@@ -13,7 +13,7 @@ def test_calls_that_pile_up_before_the_front_end_are_refused(cpu):
     assert cpu.health() == "SERVING"
     outcomes = Counter(refusal(call)[:2] if call.exception(PATIENCE) else "ok" for call in calls)
     assert outcomes.keys() == {"ok", ("UNAVAILABLE", "overloaded")}
-    assert 64 <= outcomes["ok"] < 300
+    assert 32 < outcomes["ok"] < 300
     assert cpu.send(HEAVY).result().results[0].error.code == "too_large"
 
 

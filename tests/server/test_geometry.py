@@ -92,7 +92,7 @@ def test_tiles_give_boxes_of_their_crops_in_the_originals_frame(server):
     assert server.client.detect(data, tiles=(1, 1)) == server.client.detect(data)
 
 
-@pytest.mark.parametrize("size", [(1, 1), (2, 3), (20_000, 1), (1, 20_000)])
+@pytest.mark.parametrize("size", [(1, 1), (2, 3), (65_500, 1), (1, 65_500)])
 @pytest.mark.parametrize("model", ["tiny", "boxed"])
 def test_any_shape_may_be_cut_up(server, size, model):
     data = files.saved(files.picture(*size))

@@ -80,6 +80,21 @@ def test_huge_images_take_turns_with_small_ones(cpu):
     assert cpu.tags() == ["hold", "huge", "small", "huge", "huge"]
 
 
+def test_slow_decodes_on_the_host_hold_up_no_small_file(cpu):
+    small = files.saved(files.picture(), progressive=True)
+    sizes = [(2000, 1500)] * 9 + [(4100, 4000)] * 2
+    slow = [tagged("stall", files.with_frame_header(small, size=size)) for size in sizes]
+    with cpu.flag("hold"):
+        calls = [cpu.send(data) for data in slow]
+        cpu.wait_for("queued_images", len(slow))
+        assert all(
+            result.detections for result in cpu.client.detect([small, JPEG], timeout=PATIENCE)
+        )
+        for call in calls:
+            assert call.cancel()
+        cpu.wait_for("queued_images", 0)
+
+
 def test_expired_and_cancelled_requests_are_dropped_before_any_work(server):
     dropped = server.metric("dropped_images_total")
     with server.held() as holder:

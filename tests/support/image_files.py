@@ -145,6 +145,7 @@ def awkward_files(image):
         "animated gif": (saved(palette, "GIF", **frames()), palette_png),
         "bmp": (saved(image, "BMP"), png),
         "tiff of two pages": (saved(image, "TIFF", compression="tiff_lzw", **frames()), png),
+        "big tiff": (saved(image, "TIFF", big_tiff=True), png),
         "16-bit tiff": (saved(deep_grey, "TIFF"), grey_png),
         "floating-point tiff": (saved(unit_grey, "TIFF"), grey_png),
     }

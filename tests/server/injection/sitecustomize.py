@@ -11,7 +11,8 @@ tag (see `rig.tagged`) is one of these words does this to its batch:
 
 While warming, a worker crashes on a model named `crasher`, fails on one named `unrunnable`, and
 waits for as long as the folder has a file named `cold`.
-A front end's event loop stands still for 1 ms on each image tagged `heavy`.
+A front end's event loop stands still for 1 ms on each image tagged `heavy`. Its Pillow thread
+waits for the file `hold` to go on one tagged `stall`.
 FAULTS_START_SECONDS is the time allowed for warming.
 FAULTS_ROOT stands in for / where the cgroup files are read.
 """
@@ -96,21 +97,26 @@ def _patch_worker(folder):
     backend_choice.open_backend = open_faulty_backend
 
 
-def _patch_frontend():
+def _patch_frontend(folder):
     from ssdserve.server import intake
 
-    parse_header = intake.parse_header
+    parse_header, decode_on_host = intake.parse_header, intake.decode_on_host
 
     def slow_parse_header(data, limits):
         if b"<tag heavy>" in data[:96]:
             time.sleep(0.001)
         return parse_header(data, limits)
 
-    intake.parse_header = slow_parse_header
+    def slow_decode_on_host(data, *rest):
+        if b"<tag stall>" in data[:96]:
+            _wait_while(folder / "hold")
+        return decode_on_host(data, *rest)
+
+    intake.parse_header, intake.decode_on_host = slow_parse_header, slow_decode_on_host
 
 
 if "FAULTS_FOLDER" in os.environ and "frontend" in sys.orig_argv:
-    _patch_frontend()
+    _patch_frontend(Path(os.environ["FAULTS_FOLDER"]))
 if "FAULTS_START_SECONDS" in os.environ and "serve" in sys.orig_argv:
     from ssdserve.server import children
 
