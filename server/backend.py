@@ -32,7 +32,6 @@ class Flight(Protocol):
 class Backend(Protocol):
     capacity: Capacity
     engines: list[str]  # one a model
-    linger_seconds: float  # how long the worker polls for more work after a batch, before it sleeps
 
     def attach(self, ring: np.ndarray) -> None: ...
 

@@ -37,7 +37,6 @@ class _Landed:
 class CpuBackend:
     # Batching gains nothing on a CPU, and jobs of one image spread evenly over the workers.
     capacity = Capacity(batch_views=1, batch_bytes=sys.maxsize, most_bytes=sys.maxsize, depth=1)
-    linger_seconds = 0.0
 
     def __init__(self, bundles: Sequence[Bundle], settings: PipelineSettings, tally: Tally) -> None:
         self._bundles = bundles

@@ -104,9 +104,6 @@ class _Flight:
 
 
 class GpuBackend:
-    # Waking up, with cold caches, takes longer than the GPU needs for an image.
-    linger_seconds = 0.003
-
     def __init__(self, bundles: Sequence[Bundle], settings: PipelineSettings, tally: Tally) -> None:
         self._tally = tally
         self._stream = cupy.cuda.Stream(non_blocking=True)

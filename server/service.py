@@ -34,6 +34,7 @@ class Service:
         tally: Tally,
         quarantine: Quarantine,
         on_change: Callable[[], None] = lambda: None,
+        on_reply: Callable[[Reply], None] = lambda _: None,
     ) -> None:
         """`on_change` is called when `ready` or `info` may have changed."""
         self.limits = settings.limits
@@ -41,6 +42,7 @@ class Service:
         self._ring = Ring(settings.ring_bytes)
         self.fleets = Fleets(self._ring, settings.limits, on_change, self._worker_lost)
         self._on_change = on_change
+        self._on_reply = on_reply
         self._intake = Intake(settings)
         self._quarantine = quarantine
         self.queued_images = 0
@@ -75,6 +77,7 @@ class Service:
             message = "the server failed on this request; its log has the cause"
             raise DetectError(ErrorCode.INTERNAL, message) from error
         self._record(call, reply)
+        self._on_reply(reply)
         return reply
 
     def refused(self, error: DetectError, request_id: str = "") -> DetectError:

@@ -14,6 +14,7 @@ import numpy as np
 from ssdserve.server.backend import Backend, Flight
 from ssdserve.server.batcher import Batch, Batcher
 from ssdserve.server.jobs import REPLY, WAKE, Job, Verdict
+from ssdserve.server.linger import Linger
 from ssdserve.server.ring import map_shared
 from ssdserve.server.tally import Tally
 
@@ -38,7 +39,7 @@ class Worker:
         self._tally = tally
         self._beat = beat
         self._next_beat = 0.0
-        self._awake_until = 0.0
+        self._linger = Linger()
         self._batcher = Batcher(backend.capacity)
         self._flights: deque[tuple[Batch, Flight, float]] = deque()
         self._selector = selectors.DefaultSelector()
@@ -67,7 +68,7 @@ class Worker:
     def _receive(self) -> None:
         # Polling, not sleeping, while one batch is in flight: it may land at any moment, and a
         # job that arrives meanwhile should start at once.
-        busy = self._flights or self._batcher or time.monotonic() < self._awake_until
+        busy = self._flights or self._batcher or self._linger.polling
         for key, _ in self._selector.select(0 if busy else BEAT_SECONDS):
             key.data()
         if not self._flights:
@@ -114,7 +115,7 @@ class Worker:
             waited = launched - job.sent
             _reply(job, Verdict.DONE, waited, answers.decode_seconds, answers.network_seconds)
             first = last
-        self._awake_until = time.monotonic() + self._backend.linger_seconds
+        self._linger.worked()
         self._pulse()
 
     def _pulse(self) -> None:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from functools import partial
 from io import BytesIO
+from statistics import mean
 
 import numpy as np
 import onnxruntime
@@ -19,6 +20,7 @@ from ssdserve.server.cpu_limit import cpu_limit
 from ssdserve.server.launch import local_server
 
 _WARMUP = 0.7
+_ROUNDS = 2
 
 
 def run(setup: Setup) -> Iterator[Row]:
@@ -29,16 +31,18 @@ def run(setup: Setup) -> Iterator[Row]:
         harness_for(server.address, setup.standard) as harness,
     ):
         pool.wait_until_ready()
-        load = Load(3 * cores, batch=2, seconds=setup.seconds, warmup=_WARMUP)
-        ours = measure(harness, load)
-        peer = pool.steps_a_second("photo", cores, _WARMUP, setup.seconds)
+        load = Load(cores, batch=6, seconds=setup.seconds / _ROUNDS, warmup=_WARMUP)
+        steps, peer_rates = [], []
+        for _ in range(_ROUNDS):  # in turns, because a shared machine's speed drifts
+            steps.append(measure(harness, load))
+            peer_rates.append(pool.steps_a_second("photo", cores, _WARMUP, load.seconds))
     yield Row(
         f"CPU back end through gRPC, {cores} cores",
         "images/s",
-        ours.images_per_second,
+        mean(step.images_per_second for step in steps),
         f"{cores} processes of Pillow and ONNX Runtime, spared box decoding and NMS",
-        peer,
-        describe(ours),
+        mean(peer_rates),
+        describe(steps[-1]),
     )
 
 

@@ -20,7 +20,7 @@ from ssdserve.scripts.bench.through_grpc import (
     measure,
 )
 from ssdserve.scripts.bench.workloads import OPTIONS, workloads_of
-from ssdserve.scripts.loadtest.harness import default_processes
+from ssdserve.scripts.loadtest.harness import Harness, default_processes
 from ssdserve.scripts.loadtest.plan import Load
 from ssdserve.server.detector import Detector
 from ssdserve.server.launch import local_server
@@ -63,15 +63,20 @@ def _server_rows(setup: Setup, peers: dict[str, PeerFigure]) -> Iterator[Row | C
         for workload, photos in workloads_of(setup).items():
             with harness_for(server.address, photos) as harness:
                 if workload == "standard":
-                    step = measure(harness, Load(1, seconds=setup.seconds / 2, warmup=0.2))
-                    case, peer = "One image through gRPC, median", peers.get(_LATENCY)
-                    yield _row(case, "ms", step.latency.p50, peer, describe(step))
+                    yield from _latency_rows(harness, setup.seconds / 2, peers.get(_LATENCY))
                 step, sweep = best_throughput(harness, setup.seconds)
             case, peer = f"Through gRPC, {workload} workload", peers.get(workload)
             yield _row(case, "images/s", step.images_per_second, peer, describe(step))
             yield Curve(workload, tuple(sweep), peer.value if peer else None)
         used = (free - _free_gpu_bytes()) / MIB
         yield Row("Server's GPU memory", "MiB", used, note="after the load; CUDA context included")
+
+
+def _latency_rows(harness: Harness, seconds: float, peer: PeerFigure | None) -> Iterator[Row]:
+    for way, stream in (("on a stream", True), ("a call each", False)):
+        step = measure(harness, Load(1, stream=stream, seconds=seconds, warmup=0.2))
+        case = f"One image through gRPC, {way}, median"
+        yield _row(case, "ms", step.latency.p50, peer, describe(step))
 
 
 def _idle_row(setup: Setup) -> Row:
