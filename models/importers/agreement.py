@@ -28,7 +28,7 @@ QUANTISED = Tolerance(iou=0.6, score=0.15, least_score=0.4, expected=0.8)
 
 @dataclass(frozen=True)
 class Agreement:
-    """`boxes` counts the source's, and the bundle's that the source lacks."""
+    """`boxes` counts each matched, missing, moved or extra box once."""
 
     pictures: int
     boxes: int
@@ -51,7 +51,7 @@ def compare(
         found = hits[source.scores > floor].any(axis=1)
         extra = ~hits[:, bundle.scores > floor].any(axis=0)
         pictures += 1
-        boxes += found.size + int(extra.sum())
+        boxes += int(found.sum() + max((~found).sum(), extra.sum()))
         matched += int(found.sum())
     return Agreement(pictures, boxes, matched, tolerance)
 

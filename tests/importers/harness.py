@@ -52,7 +52,8 @@ def write_labels(folder, *names):
 
 @contextmanager
 def serving(bundles, use_gpu):
-    flags = "--model", bundles, "--use-gpu", use_gpu, "--workers", "1"
+    # Each batch size is warmed on the GPU; two show that the batch axis is free.
+    flags = "--model", bundles, "--use-gpu", use_gpu, "--workers", "1", "--max-batch", "2"
     with local_server(*flags) as server, ssdserve.Client(server.address) as client:
         yield client
 
@@ -71,7 +72,7 @@ def served_rows(client, photos, model, **options):
 
 
 def count_matches(expected, found, threshold, iou=0.95, score=0.02):
-    """(matched, all) of the boxes clear of the threshold: the reference's, and our extra ones."""
+    """(matched, all) of the boxes clear of the threshold. Missing, moved and extra count once."""
     matched = total = 0
     for theirs, ours in zip(expected, found, strict=True):
         theirs = np.hstack([theirs[:, :4].clip(0, 1), theirs[:, 4:]])
@@ -84,7 +85,8 @@ def count_matches(expected, found, threshold, iou=0.95, score=0.02):
         same &= (np.abs(a[..., 4] - b[..., 4]) <= score) & (a[..., 5] == b[..., 5])
         hits = same[theirs[:, 4] > threshold + score].any(axis=1)
         extra = ~same[:, ours[:, 4] > threshold + score].any(axis=0)
-        matched, total = matched + hits.sum(), total + len(hits) + extra.sum()
+        matched += hits.sum()
+        total += hits.sum() + max((~hits).sum(), extra.sum())
     return int(matched), int(total)
 
 
