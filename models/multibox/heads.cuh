@@ -46,9 +46,11 @@ __device__ inline float raw_bound(const Head& head, float threshold) {
 }
 
 __device__ inline float activate(const Head& head, float raw, float2 normaliser) {
-  if (head.activation == ACTIVATION_SIGMOID) return 1.0f / (1.0f + expf(-raw));
-  if (head.activation == ACTIVATION_SOFTMAX) return expf(raw - normaliser.x) / normaliser.y;
-  return raw;
+  if (head.activation == ACTIVATION_NONE) return raw;
+  // One exp and one division serve both, since this is unrolled many times.
+  const bool sigmoid = head.activation == ACTIVATION_SIGMOID;
+  const float power = expf(sigmoid ? -raw : raw - normaliser.x);
+  return (sigmoid ? 1.0f : power) / (sigmoid ? 1.0f + power : normaliser.y);
 }
 
 // A warp reads the rows of `anchors` (negative: no row), with all their loads in flight at once,

@@ -30,30 +30,14 @@ __device__ __forceinline__ uint4 gather_run(const unsigned char* source, int pha
   return make_uint4(word(0), word(1), word(2), word(3));
 }
 
-// Target bytes `begin` to `end`, one Unit at a time. Several loads are in flight, since a small
-// image takes as long as its slowest thread.
 template <class Unit>
-__device__ __forceinline__ void copy_units(const Flip& job, const unsigned char* source,
-                                           unsigned char* target, unsigned begin, unsigned end) {
-  constexpr int UNITS = 4;
-  unsigned y = begin / job.row_bytes, at = begin % job.row_bytes, within = at % job.pixel_bytes;
-#pragma unroll 1
-  for (; begin < end; begin += UNITS * sizeof(Unit)) {
-    Unit units[UNITS] = {};
-#pragma unroll
-    for (int i = 0; i < UNITS; ++i) {
-      const unsigned row = (job.vertical ? job.rows - 1 - y : y) * job.row_bytes;
-      const unsigned from = job.horizontal ? job.row_bytes - job.pixel_bytes - at + 2 * within : at;
-      if (begin + i * sizeof(Unit) < end) units[i] = __ldg((const Unit*)(source + (row + from)));
-      at += sizeof(Unit), within += sizeof(Unit);
-      if (within == job.pixel_bytes) within = 0;
-      if (at == job.row_bytes) at = 0, ++y;
-    }
-#pragma unroll
-    for (int i = 0; i < UNITS; ++i) {
-      if (begin + i * sizeof(Unit) < end) ((Unit*)(target + begin))[i] = units[i];
-    }
-  }
+__device__ __forceinline__ void copy_unit(const Flip& job, const unsigned char* source,
+                                          unsigned char* target, long long byte) {
+  if (byte < 0 || byte >= job.rows * job.row_bytes) return;
+  const unsigned y = (unsigned)byte / job.row_bytes, at = (unsigned)byte - y * job.row_bytes;
+  const unsigned row = (job.vertical ? job.rows - 1 - y : y) * job.row_bytes;
+  const unsigned from = job.horizontal ? job.row_bytes - job.pixel_bytes - at + at % job.pixel_bytes * 2 : at;
+  *(Unit*)(target + byte) = __ldg((const Unit*)(source + (row + from)));
 }
 
 // Writes the aligned 16 bytes from `begin` if they lie well inside one row.
@@ -75,19 +59,23 @@ __device__ __forceinline__ void flip_image(const Flip& job, const unsigned char*
                                            unsigned char* target) {
   const long long size = job.rows * job.row_bytes;
   const long long begin = 16LL * (blockIdx.x * THREADS + threadIdx.x) - ((long long)target & 15);
-  if (begin >= size) return;
-  if (begin >= 0) {
-    const bool done = !job.horizontal        ? copy_run<1, false>(job, source, target, begin)
-                      : job.pixel_bytes == 3 ? copy_run<3, true>(job, source, target, begin)
-                      : job.pixel_bytes == 1 ? copy_run<1, true>(job, source, target, begin)
-                      : job.pixel_bytes == 2 ? copy_run<2, true>(job, source, target, begin)
-                      : job.pixel_bytes == 4 && copy_run<4, true>(job, source, target, begin);
-    if (done) return;
+  const int lane = threadIdx.x % 32;
+  if (job.horizontal && job.pixel_bytes > 4) {  // float32, and so aligned
+#pragma unroll
+    for (int i = 0; i < 4; ++i) copy_unit<unsigned>(job, source, target, begin - 12 * lane + 128 * i);
+    return;
   }
-  const unsigned low = max(begin, 0LL), high = min(begin + 16, size);
-  // Pixels of over four bytes are float32, and so aligned.
-  if (job.pixel_bytes > 4) copy_units<unsigned>(job, source, target, low, high);
-  else copy_units<unsigned char>(job, source, target, low, high);
+  const bool done = begin >= size || (begin >= 0 && (
+      !job.horizontal        ? copy_run<1, false>(job, source, target, begin)
+      : job.pixel_bytes == 3 ? copy_run<3, true>(job, source, target, begin)
+      : job.pixel_bytes == 1 ? copy_run<1, true>(job, source, target, begin)
+      : job.pixel_bytes == 2 ? copy_run<2, true>(job, source, target, begin)
+                             : copy_run<4, true>(job, source, target, begin)));
+  // The warp shares the bytes of the pieces left, since a small image waits for its slowest thread.
+  for (unsigned left = __ballot_sync(~0u, !done); left; left &= left - 1) {
+    const long long piece = begin + 16 * (__ffs(left) - 1 - lane);
+    if (lane < 16) copy_unit<unsigned char>(job, source, target, piece + lane);
+  }
 }
 
 // A thread owns one aligned 16-byte piece of the target of image blockIdx.y. The images are alike

@@ -1,4 +1,4 @@
-"""Separable resampling in NumPy: the twin of weights.cu and resample.cu."""
+"""Separable resampling in NumPy: the twin of resample.cu."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -34,6 +34,10 @@ def resample(
     blur: tuple[Gaussian, Gaussian] = (NO_BLUR, NO_BLUR),
 ) -> np.ndarray:
     """Blur [H, W, C] pixels and stretch them to float32 [height, width, C], of any strides."""
+    if height > len(pixels) and height * pixels.shape[1] > 4 * len(pixels) * width:
+        # Rows go first, and here they would multiply a long, thin image before it is shortened.
+        turned = resample(pixels.transpose(1, 0, 2), width, height, method, (blur[1], blur[0]))
+        return turned.transpose(1, 0, 2)
     rows = _windows(pixels.shape[0], height, method, blur[0])
     columns = _windows(pixels.shape[1], width, method, blur[1])
     if max(rows.weights.shape[1], columns.weights.shape[1]) <= 2:

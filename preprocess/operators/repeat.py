@@ -72,22 +72,24 @@ class Repeater:
             return None
         if type(images) is not ndarray:
             return None
-        state = settings, images.shape, stream.ptr, driver.ctxGetCurrent()
-        last_images, last_out, last_state, prepared = self._last
+        last_images, last_out, state, prepared = self._last
+        same_arrays = last_images() is images and last_out() is out is not None
         try:
-            if last_images() is images and last_out() is out is not None and state == last_state:
+            if same_arrays and state == (settings, images.shape, stream.ptr):
                 prepared[0]()
                 return out
             known = self._known[settings, images.shape, images.strides, images.dtype]
         except (KeyError, TypeError, ValueError):  # per-image settings neither hash nor compare
+            return None
+        except driver.CUDADriverError:  # prepared for a context that is not this thread's
             return None
         if out is None:
             with stream:
                 out = empty(known.result[0], known.result[2])
         if not _suits(known, images, out):
             return None
-        prepared = known.start(images.data.ptr, out.data.ptr, stream)
-        if prepared and state[-1]:  # without a context, the launch had to make one current first
+        if prepared := known.start(images.data.ptr, out.data.ptr, stream):
+            state = settings, images.shape, stream.ptr
             self._last = weakref.ref(images), weakref.ref(out), state, prepared
         return out
 

@@ -191,7 +191,7 @@ __device__ __forceinline__ void resample(const Resampling* jobs, const Output& o
 // A block owns THREADS adjacent pixels in one row of a job's canvas, and a thread one of them. The
 // block blends the source's rows into shared memory, a piece at a time; each thread then adds what
 // its window covers of that piece.
-extern "C" __global__ void __launch_bounds__(THREADS, 5)
+extern "C" __global__ void __launch_bounds__(THREADS, 12)
     resample_bytes(const Resampling* jobs, Output output) {
   resample<unsigned char>(jobs, output);
 }

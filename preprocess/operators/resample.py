@@ -45,7 +45,7 @@ OUTPUT = CStruct(
     bias="4f4",
 )
 
-_THREADS = 128
+_THREADS = 64
 _PROGRAM = Program(
     Path(__file__).with_suffix(".cu"), [RESAMPLING, OUTPUT], {"THREADS": _THREADS, "STEPS": STEPS}
 )

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import cv2
 import numpy as np
 import onnx
@@ -101,6 +103,21 @@ def test_filters_that_no_library_has_follow_their_formula(
     (result,) = operators.resize([image], (9, 26), filter=name, antialias=antialias, dtype="f4")
     expected = np.einsum("ay,bx,yxc->abc", matrix(45, 9), matrix(10, 26), image, optimize=True)
     np.testing.assert_allclose(result, expected, atol=0.02)
+
+
+@pytest.mark.parametrize("shape", [(2, 100_000), (100_000, 2)])
+@pytest.mark.parametrize(
+    ("name", "antialias"), [("linear", False), ("linear", True), ("cubic", False)]
+)
+def test_a_long_thin_image_takes_memory_in_proportion(noise, shape, name, antialias):
+    image = noise(*shape, 3)
+    tracemalloc.start()
+    try:
+        preprocess.resize_cpu([image], 300, filter=name, antialias=antialias)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 50 * image.nbytes
 
 
 def test_letterbox_is_centred_and_black(operators, noise):
