@@ -6,6 +6,9 @@ import sys
 import numpy as np
 import pytest
 
+from ssdserve.kernels import Program
+from ssdserve.structs import CStruct
+
 cupy = pytest.importorskip("cupy")
 pytestmark = pytest.mark.kernels
 emulated = pytest.mark.skipif("emulated" not in cupy.__version__, reason="tests the emulator only")
@@ -188,6 +191,32 @@ def test_faults_are_exceptions(kernel, kind, message):
 def test_bad_launches_are_refused(kernel, grid, block, arguments, shared, message):
     with pytest.raises((TypeError, cupy.cuda.driver.CUDADriverError), match=message):
         kernel("add")((grid,), (block,), arguments, shared_mem=shared)
+
+
+@pytest.fixture
+def summing(tmp_path):
+    path = tmp_path / "sum.cu"
+    path.write_text("""extern "C" __global__ void __launch_bounds__(1)
+        sum(long long* out, long long wide, int narrow, Pair packed, Pair array) {
+      extern __shared__ int staged[];
+      staged[15000] = narrow;
+      out[blockIdx.y] = wide + staged[15000] + packed.second + array.second;
+    }""")
+    return Program(path, [CStruct("Pair", first="u1", second="i8")])
+
+
+def test_a_program_passes_every_kind_of_argument(summing):
+    (pair,), out, stream = summing.structs, cupy.zeros(2, "i8"), cupy.cuda.Stream()
+    arguments = out, -(1 << 40), np.int32(-3), pair.pack(9, 20), np.array([(9, 500)], pair.dtype)
+    summing.launch("sum", (1, 2), 1, *arguments, stream=stream, shared_bytes=61_000)
+    assert out.get(stream).tolist() == [517 - (1 << 40)] * 2
+
+
+@emulated
+@pytest.mark.parametrize("rest", [(np.int32(0), bytes(16)), (0, bytes(16), bytes(16))])
+def test_a_programs_wrong_arguments_are_refused(summing, rest):
+    with pytest.raises(TypeError, match=r"takes arguments of \[8, 8, 4, 16, 16\] bytes"):
+        summing.launch("sum", 1, 1, 0, 0, *rest, stream=cupy.cuda.Stream())
 
 
 def test_a_device_array_is_not_a_numpy_array():

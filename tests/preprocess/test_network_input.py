@@ -171,6 +171,21 @@ def test_half_precision_layouts_leave_the_rest_of_the_buffer_alone(noise, spec, 
     np.testing.assert_array_equal(buffer.get(), expected)
 
 
+@pytest.mark.kernels
+def test_more_views_than_one_launch_takes(noise):
+    spec, images = input_spec(width=5, height=70), [noise(9, 4 + i, 3) for i in range(5)]
+    views = [view_of(spec, images[i * 3 % 5], 1 + i % 8, picture=i * 3 % 5) for i in range(67)]
+    np.testing.assert_allclose(on_gpu(spec, images, views), on_cpu(spec, images, views), atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("side", [2048, 2060])
+def test_white_does_not_overflow_in_a_large_input(side):
+    spec, image = input_spec(width=side, height=side), np.full((7, 9, 3), 255, np.uint8)
+    levels = on_gpu(spec, [image], [view_of(spec, image)]) * STD + MEAN
+    assert abs(levels - 255).max() < 1e-3
+
+
 def test_a_bundles_bad_blur_is_a_setup_error(noise):
     spec, image = input_spec(blur=BlurSpec(window=(4, 4))), noise(5, 5, 3)
     with pytest.raises(SetupError, match=r"input\.blur.*odd"):
