@@ -45,6 +45,7 @@ CATALOGUE = {
             "labelmap.txt",
             "c7e79c855f73cbba9f33d649d60e1676eb0a974021a41696d1ac0d4b7f7e0211",
         ),
+        {"max_detections": 100},  # the file's 10 are too few for a street
     ),
     "ssd_mobilenet_v1_12": Entry(
         "80 COCO classes; the ONNX Model Zoo's SSD-MobileNet-v1, 300×300",

@@ -91,7 +91,9 @@ _FLAGS = (
     click.option("--max-detections", type=click.IntRange(1)),
     click.option("--nms", type=click.Choice(get_args(NmsMode))),
     click.option("--nms-topk", type=click.IntRange(0)),
-    _choice("--precision", ("fp16", "fp32"), "On the GPU.  [default: fp16, unless it overflows]"),
+    _choice(
+        "--precision", ("fp16", "fp32"), "On the GPU.  [default: fp16, if it suits the network]"
+    ),
 )
 
 

@@ -107,6 +107,7 @@ def _describe(conversion: "Conversion") -> list[str]:
         f"{defaults.iou_threshold:g}, {defaults.max_detections} boxes",
         f"  precision  {manifest.precision} on the GPU",
         *conversion.notes,
+        "Requests can override the defaults; --max-detections, --min-score and --nms set others.",
     ]
 
 

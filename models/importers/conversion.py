@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,7 +15,7 @@ from ssdserve.models.importers import graph
 from ssdserve.models.importers.label_file import LabelFile, label_rows, read_labels
 from ssdserve.models.importers.labels import fit_labels
 from ssdserve.models.importers.network import finish_network
-from ssdserve.models.importers.precision import FP16_LIMIT, harsh_inputs, largest_value
+from ssdserve.models.importers.precision import obstacle_to_fp16
 from ssdserve.models.importers.recognise import read_source
 from ssdserve.models.importers.settings import ASK_LABELS, ImportSettings, ask_for
 from ssdserve.models.importers.source import Reference, Source
@@ -72,10 +71,9 @@ def convert(
     notes, precision = source.notes, settings.precision
     if source.background is None and classes[0] is None:
         notes += ("Going by the labels, its first score column is the background.",)
-    inputs = chain(harsh_inputs(manifest.input), photos(manifest.input))
-    peak = 0 if precision else largest_value(network, inputs)
-    if peak > FP16_LIMIT:
-        notes += (f"Its values reach {peak:.3g}, too much for fp16, so it will run in fp32.",)
+    spec = manifest.input
+    if not precision and (obstacle := obstacle_to_fp16(network, spec, photos(spec))):
+        notes += (f"{obstacle}, so it will run in fp32.",)
         precision = "fp32"
     anchors = np.ascontiguousarray(source.anchors, np.float32)
     bundle = Bundle(_with(manifest, precision=precision), anchors, network.SerializeToString())

@@ -33,7 +33,8 @@ def installed(name, *files):
 def test_the_default_model():
     folder = material.shared("models/ssd_mobilenet_v1_coco")
     files = folder / "detect.tflite", folder / "labelmap.txt"
-    _, labels = installed(catalogue.DEFAULT_MODEL, *files)
+    manifest, labels = installed(catalogue.DEFAULT_MODEL, *files)
+    assert manifest.defaults == Defaults(max_detections=100, iou_threshold=0.6, nms="agnostic")
     assert (len(labels), labels[1], labels[13]) == (80, "person", "stop sign")
 
 

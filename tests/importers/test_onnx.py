@@ -83,9 +83,20 @@ def overflowing(e):
     return decoded(e)
 
 
+def cancelling(e):
+    """The same function again, as the small difference of two large terms."""
+    last = [node for node in e.graph.node if node.op_type == "Conv"][-1]
+    tensor = next(each for each in e.graph.initializer if each.name == last.input[1])
+    weights = numpy_helper.to_array(tensor)
+    both = np.concatenate([weights + 500, np.full_like(weights, -500)], axis=1)
+    tensor.CopyFrom(numpy_helper.from_array(both, tensor.name))
+    last.input[0] = e.add("Concat", last.input[0], last.input[0], axis=1)
+    return decoded(e)
+
+
 LAYOUTS = [
     *(decoded, in_pixels, raw, classes_first, channels_last, any_size, blue_first),
-    *(unknown_decoder, overflowing),
+    *(unknown_decoder, overflowing, cancelling),
 ]
 
 
@@ -166,11 +177,14 @@ def test_a_real_export_needs_none_of_its_names(tmp_path):
     assert "Checked:" in report and "anchors    1917" in report
 
 
-def test_only_a_network_that_overflows_runs_in_fp32(folder):
+def test_only_networks_that_fp16_would_spoil_run_in_fp32(folder):
     precisions = {
         each.name: load_bundle(each).manifest.precision for each in folder.glob("bundles/*")
     }
-    assert [name for name, each in precisions.items() if each == "fp32"] == ["overflowing"]
+    assert {name for name, each in precisions.items() if each == "fp32"} == {
+        "overflowing",
+        "cancelling",
+    }
 
 
 def test_raw_heads_are_asked_for_everything_at_once(folder, tmp_path):

@@ -115,7 +115,7 @@ def test_the_default_uint8_model_keeps_its_map(use_gpu, tmp_path):
     report = imported(folder / "detect.tflite", tmp_path / "m", "--labels", folder / "labelmap.txt")
     assert "80: 1 person, 2 bicycle, 3 car, ..., 90 toothbrush" in report
     assert "mean 128, std 128" in report and "agnostic NMS at IoU 0.6, 10 boxes" in report
-    assert "Checked:" in report
+    assert "Checked:" in report and "fp16 on the GPU" in report
     assert_map_is_no_lower(folder / "detect.tflite", tmp_path / "m", use_gpu)
 
 
