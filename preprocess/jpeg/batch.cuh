@@ -24,6 +24,7 @@ enum Lookup { FIRST_STRIDES, AC_SYMBOLS, AC_STRIDES };
 struct alignas(16) Lookups {
   unsigned short entries[3][LOOKUP_ENTRIES];
 };
+static_assert(sizeof(Lookups) == TABLE_SET_BYTES, "see record.py");
 
 // What the stages find out about an image.
 struct Coding {
@@ -46,11 +47,6 @@ struct Part {
   __device__ int& flag() const { return ((int*)batch.flags)[image]; }
   __device__ const unsigned char* file() const {
     return ((const unsigned char* const*)batch.files)[image];
-  }
-  // The two components of chroma usually share their Huffman tables.
-  __device__ int table_sets() const {
-    const auto& at = jpeg().table_at;
-    return !jpeg().across[1] ? 1 : at[1][DC] == at[2][DC] && at[1][AC] == at[2][AC] ? 2 : 3;
   }
   // How many TILES, INTERVALS, GROUPS or CHUNKS the batch has ahead of this part's.
   __device__ long long first(int kind) const {
@@ -75,7 +71,7 @@ struct Part {
     return (int2*)batch.block_heads + first(GROUPS) * GROUP_BLOCKS;
   }
   __device__ int* chunk_sums() const { return (int*)batch.chunk_sums + first(CHUNKS); }
-  __device__ int table_set() const { return min(index, table_sets() - 1); }
+  __device__ int table_set() const { return min(index, jpeg().table_sets - 1); }
 };
 
 // The part that holds one of the batch's TILES, GROUPS or CHUNKS. All threads call it.

@@ -1,4 +1,4 @@
-// Stage 4: decodes each block's DC difference, and makes running sums that ignore restarts.
+// Stage 5: decodes each block's DC difference, and makes running sums that ignore restarts.
 #include "huffman.cuh"
 
 constexpr int OWN_BLOCKS = CHUNK_BLOCKS / DC_THREADS;

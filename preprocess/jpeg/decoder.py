@@ -40,7 +40,7 @@ _FEW_IMAGES, _FEW_BYTES = 4, 1536
 _READ_AHEAD = 64  # bytes that the kernels may load, and not use, after the last scan
 
 _SETTLE_THREADS = 1024
-_DC_THREADS = 128
+_DC_THREADS = 256
 _DESTUFF_THREADS = record.TILE_BYTES // 16
 _SYNCHRONISE_THREADS = record.TILE_SUBSEQUENCES + 32
 _CONSTANTS = {
@@ -60,6 +60,7 @@ def _stage(name: str) -> Program:
 
 _DESTUFF = _stage("destuff.cu")
 _SYNCHRONISE = _stage("synchronise.cu")
+_SETTLE = _stage("settle.cu")
 _LOCATE = _stage("locate.cu")
 _DC = _stage("dc.cu")
 _IDCT = _stage("idct.cu")
@@ -115,12 +116,15 @@ def decode(
         take(chunks * 4),
     )
 
+    lookups = shares.table_sets * record.TABLE_SET_BYTES
     _DESTUFF.launch("survey", 3 * count + tiles, _DESTUFF_THREADS, batch, few, stream=stream)
-    _DESTUFF.launch("destuff", tiles, _DESTUFF_THREADS, batch, stream=stream)
-    _SYNCHRONISE.launch("synchronise_tiles", tiles, _SYNCHRONISE_THREADS, batch, stream=stream)
-    _SYNCHRONISE.launch("settle_scans", (count, 3), _SETTLE_THREADS, batch, stream=stream)
-    _LOCATE.launch("locate_blocks", tiles, record.TILE_SUBSEQUENCES, batch, stream=stream)
-    _DC.launch("sum_dc", chunks, _DC_THREADS, batch, stream=stream)
-    _IDCT.launch("decode_blocks", groups, GROUP_BLOCKS, batch, stream=stream)
-
+    for program, name, grid, threads, shared_bytes in (
+        (_DESTUFF, "destuff", tiles, _DESTUFF_THREADS, 0),
+        (_SYNCHRONISE, "synchronise_tiles", tiles, _SYNCHRONISE_THREADS, lookups),
+        (_SETTLE, "settle_scans", (count, 3), _SETTLE_THREADS, 0),
+        (_LOCATE, "locate_blocks", tiles, record.TILE_SUBSEQUENCES, lookups),
+        (_DC, "sum_dc", chunks, _DC_THREADS, 0),
+        (_IDCT, "decode_blocks", groups, GROUP_BLOCKS, 0),
+    ):
+        program.launch(name, grid, threads, batch, stream=stream, shared_bytes=shared_bytes)
     return Decoded(*shares.pictures_at(planes), flags)

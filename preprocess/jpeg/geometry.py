@@ -12,7 +12,7 @@ from ssdserve.preprocess.jpeg.record import CHUNK_BLOCKS, GROUP_BLOCKS, GROUP_PI
 _MAX_SIDE = 65500  # libjpeg's limits
 _MAX_MCU_BLOCKS = 10
 # Jpeg from work[1] on, with its Picture spelt out.
-_SHARED_PART = Struct("<10i 3Q 6i 6B 2x 24i")
+_SHARED_PART = Struct("<9i 3Q 6i 6B 2x 25i 4x")
 
 
 # A table's slot is its number, with one of these for other tables than DC's.
@@ -91,8 +91,9 @@ def geometry_of(
     planes = 0, groups[0] * GROUP_PIXELS, (groups[0] + groups[1]) * GROUP_PIXELS
     chunks = [-(-each * GROUP_BLOCKS // CHUNK_BLOCKS) for each in groups]
     record = _SHARED_PART.pack(
-        *(*intervals, *groups, *chunks, len(scans)),
+        *(*intervals, *groups, *chunks),
         *(*planes, *pitch, width, height, Layout.GREY if count == 1 else colour, *step_x, *step_y),
-        *(*mcus, *columns, *mcu_blocks, *interval_mcus, *order, *home, *across, *down),
+        *(len(scans), *mcus, *columns, *mcu_blocks, *interval_mcus, *order),
+        *(*home, *across, *down),
     )
     return Geometry(record, scratch_bytes(sum(intervals), sum(groups)))

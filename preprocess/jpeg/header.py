@@ -29,7 +29,7 @@ _FIRST_TABLES = {NO_TABLE: 0, 0x00: 0, 0x01: 1, AC: 0, AC | 1: 1}
 _HUFFMAN_SLOTS = frozenset(kind | slot for kind in (0, AC) for slot in range(4))
 _SEGMENT = Struct(">HH").unpack_from
 _FRAME = Struct(">BHHB").unpack_from
-_OWN_PART = Struct("<18I").pack  # Jpeg up to work[1]
+_OWN_PART = Struct("<19I").pack  # Jpeg up to work[1]
 
 
 class JpegHeader(NamedTuple):
@@ -140,7 +140,8 @@ def parse_header(data: bytes, limits: Limits) -> JpegHeader | None:
     geometry = geometry_of(frame, scans, stored_as_rgb)
     if geometry is None:
         return None
-    record = _OWN_PART(*starts, *ends, *tables_at, *tiles) + geometry.record
+    sets = 1 if not tables_at[5] else 2 if tables_at[3:5] == tables_at[6:8] else 3
+    record = _OWN_PART(*starts, *ends, *tables_at, sets, *tiles) + geometry.record
     scratch = geometry.scratch_bytes + sum(tiles) * TILE_SCRATCH
     return JpegHeader(width, height, orientation or 1, record, scratch)
 

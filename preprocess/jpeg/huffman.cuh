@@ -35,7 +35,6 @@ struct Symbol {
 
 // The symbol whose code starts the 16-bit `window`.
 __device__ __forceinline__ Symbol search(const Codes& codes, int window, bool ac) {
-  if (window >= codes.limit[16]) return Symbol::invalid(ac);
   int length = 1;
 #pragma unroll
   for (int step = 8; step; step /= 2) {
@@ -43,9 +42,10 @@ __device__ __forceinline__ Symbol search(const Codes& codes, int window, bool ac
   }
   const int symbol = codes.symbols[((window >> (16 - length)) + codes.offset[length]) & 255];
   const int size = symbol & 15, zeros = symbol >> 4;
-  if (ac && size > 10) return Symbol::invalid(ac);  // only samples of over 8 bits need them
   const int advance = !ac ? 1 : size || zeros == 15 ? zeros + 1 : END_OF_BLOCK;
-  return Symbol::of(length + size, size, advance);
+  // Only samples of over 8 bits need AC values of over 10.
+  const bool valid = window < codes.limit[16] && !(ac && size > 10);
+  return valid ? Symbol::of(length + size, size, advance) : Symbol::invalid(ac);
 }
 
 __device__ __forceinline__ int lookup_index(unsigned bits) {

@@ -1,4 +1,4 @@
-// Stage 5: decodes each block's AC codes and transforms it. Coefficients never leave the chip.
+// Stage 6: decodes each block's AC codes and transforms it. Coefficients never leave the chip.
 #include "../pack.cuh"
 #include "huffman.cuh"
 

@@ -1,4 +1,4 @@
-// Stage 3: notes where each 8×8 block ends, and checks that every restart interval holds exactly
+// Stage 4: notes where each 8×8 block ends, and checks that every restart interval holds exactly
 // its blocks.
 #include "subsequence.cuh"
 
@@ -23,9 +23,9 @@ struct Locator {
 };
 
 // A block owns a tile, a thread one subsequence.
-extern "C" __global__ void __launch_bounds__(TILE_SUBSEQUENCES)
+extern "C" __global__ void __launch_bounds__(TILE_SUBSEQUENCES, 5)
     locate_blocks(const __grid_constant__ Batch batch) {
-  __shared__ Lookups lookups[3];
+  extern __shared__ Lookups lookups[];  // the batch's most table sets
   __shared__ __align__(16) unsigned words[staged_words(TILE_SUBSEQUENCES)];
 
   const Part scan = part_of(batch, TILES, blockIdx.x);
@@ -33,7 +33,8 @@ extern "C" __global__ void __launch_bounds__(TILE_SUBSEQUENCES)
   const Jpeg& jpeg = scan.jpeg();
   const int owned = (blockIdx.x - scan.first(TILES)) * TILE_SUBSEQUENCES;
   const int index = owned + threadIdx.x, mcu_blocks = jpeg.mcu_blocks[scan.index];
-  const int first = work_lists_of(scan)[index];
+  const int in_tile = work_lists_of(scan)[index];
+  const int before_tile = ((const Tile*)batch.summaries)[blockIdx.x].blocks_before;
   const unsigned entry = subsequences_of(scan)[index].entry;
   ScanReader reader(scan, lookups);
   if (owned >= reader.subsequences) return;
@@ -41,6 +42,7 @@ extern "C" __global__ void __launch_bounds__(TILE_SUBSEQUENCES)
   __syncthreads();
   if (index >= reader.subsequences) return;
 
+  const int first = before_tile + in_tile;
   Locator locator{scan.block_ends() + first, reader.origin, first,
                   jpeg.interval_mcus[scan.index] * mcu_blocks, jpeg.mcus[scan.index] * mcu_blocks};
   reader.decode(index, entry, locator);

@@ -12,10 +12,11 @@ JPEG = CStruct(
     # Component, then Table. Of a Huffman table its 16 counts, or 0 or 1 for a default one; of a
     # quantiser the byte that names it.
     table_at="(3,3)u4",
+    table_sets="i4",  # 1 for grey; 2 where the last two components share Huffman tables; else 3
     # What files of one size and sampling share, from work[1] on.
     work="(4,3)i4",  # a scan's tiles and restart intervals, a component's groups and chunks
-    scans="i4",
     picture=f"{PICTURE.size // 8}u8",  # a Picture whose planes are offsets from the first
+    scans="i4",
     mcus="3i4",  # scan
     mcu_columns="3i4",  # scan
     mcu_blocks="3i4",  # scan: blocks in one MCU
@@ -38,6 +39,7 @@ SUMMARY_BYTES = 16
 CHUNK_BLOCKS = 1024
 GROUP_BLOCKS = 128
 GROUP_PIXELS = 64 * GROUP_BLOCKS
+TABLE_SET_BYTES = 9216  # a component's Huffman lookups
 CODING_BYTES = 30 * 1024  # room for an image's Coding, which is mostly Huffman lookups
 
 CONSTANTS = {
@@ -52,6 +54,7 @@ CONSTANTS = {
     "SUMMARY_BYTES": SUMMARY_BYTES,
     "GROUP_BLOCKS": GROUP_BLOCKS,
     "GROUP_PIXELS": GROUP_PIXELS,
+    "TABLE_SET_BYTES": TABLE_SET_BYTES,
     "CODING_BYTES": CODING_BYTES,
 }
 

@@ -7,8 +7,8 @@ import numpy as np
 from ssdserve.preprocess.descriptors import PICTURE
 from ssdserve.preprocess.jpeg.record import GROUP_PIXELS, GROUPS, JPEG
 
-_WORK_AT, _PICTURE_AT = (dict(JPEG.dtype.fields or {})[name][1] for name in ("work", "picture"))
-_unpack_work = Struct("12i").unpack_from
+_SETS_AT, _PICTURE_AT = (dict(JPEG.dtype.fields or {})[key][1] for key in ("table_sets", "picture"))
+_unpack_sets_and_work = Struct("13i").unpack_from
 _pack_firsts = Struct("16i").pack
 _PLANES = Struct("3Q")  # a Picture's first field
 
@@ -19,6 +19,7 @@ class Shares:
         self._firsts = np.zeros((4, 3 * len(records) + 1), np.int32)
         records["work"].transpose(1, 0, 2).reshape(4, -1).cumsum(1, out=self._firsts[:, 1:])
         self.firsts = self._firsts.tobytes()
+        self.table_sets = int(records["table_sets"].max())
         self.totals: list[int] = self._firsts[:, -1].tolist()
 
     def pictures_at(self, planes: int) -> tuple[np.ndarray, np.ndarray]:
@@ -34,7 +35,8 @@ class SoleShare:
 
     def __init__(self, record: bytes) -> None:
         self._picture = bytearray(record[_PICTURE_AT : _PICTURE_AT + PICTURE.size])
-        work = iter(_unpack_work(record, _WORK_AT))
+        work = iter(_unpack_sets_and_work(record, _SETS_AT))
+        self.table_sets = next(work)
         firsts: list[int] = []
         for first, second, third in zip(work, work, work, strict=True):
             firsts += 0, first, first + second, first + second + third

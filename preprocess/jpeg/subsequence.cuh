@@ -11,14 +11,28 @@ struct alignas(16) Subsequence {
 };
 static_assert(sizeof(Subsequence) + 2 * sizeof(int) == SUBSEQUENCE_BYTES, "see record.py");
 constexpr int REPEAT = -1;
+constexpr unsigned NO_STATE = ~0u;
 
 __device__ __forceinline__ Subsequence* subsequences_of(const Part& scan) {
   return (Subsequence*)scan.batch.subsequences + scan.first(TILES) * TILE_SUBSEQUENCES;
 }
 
-// Two ints a subsequence. Once the scan is settled, they start with the blocks that end before each.
+// What a tile's subsequences come to. It takes the place of destuffing's Summary.
+struct alignas(16) Tile {
+  unsigned entry, exit;  // the exit is no state if the tile has repeats
+  int blocks, blocks_before;
+};
+static_assert(sizeof(Tile) == SUMMARY_BYTES, "see record.py");
+
+// Two ints a subsequence. Once the scan is settled, they start with the blocks that end before
+// each, less its tile's blocks_before.
 __device__ __forceinline__ int* work_lists_of(const Part& scan) {
   return (int*)scan.batch.work_lists + 2 * scan.first(TILES) * TILE_SUBSEQUENCES;
+}
+
+__device__ __forceinline__ int subsequences_in(const Part& scan) {
+  const int length = scan.coding().subsequence_bits[scan.index];
+  return (scan.coding().bits[scan.index] + length - 1) / length;
 }
 
 // Words of shared memory for `count` subsequences, with what alignment and BitReader add.
@@ -48,9 +62,9 @@ struct ScanReader {
         intervals(scan.jpeg().work[INTERVALS][scan.index]),
         bits(coding.bits[scan.index]),
         subsequence_bits(coding.subsequence_bits[scan.index]),
-        subsequences((bits + subsequence_bits - 1) / subsequence_bits),
+        subsequences(subsequences_in(scan)),
         period(coding.period[scan.index]) {
-    const int count = scan.table_sets();
+    const int count = scan.jpeg().table_sets;
     load_lookups(shared_lookups, coding.lookups, count * sizeof(Lookups));
     sets = scan.jpeg().order[scan.index] & ((1u << 2 * period) - 1);
     if (count < 3) sets = (sets | sets >> 1) & 0x55555555;

@@ -11,10 +11,6 @@
 
 // The first warp decodes the end of the tile before, only to reach this tile in the right state.
 constexpr int RUN_UP = SYNCHRONISE_THREADS - TILE_SUBSEQUENCES;
-// A stream built never to fall into step is settled one subsequence a round. Past this many it is
-// flagged, so that it cannot hold the GPU for long.
-constexpr int MAX_SETTLING_STEPS = 8192;
-constexpr unsigned NO_STATE = ~0u;
 
 // Whether a subsequence has the bits of the two before it, and no restart falls in the three. The
 // first of such a run may still be entered in the last MCU that is not flat; the second is not.
@@ -32,9 +28,9 @@ __device__ bool is_repeat(const ScanReader& reader, int index) {
 
 // A block owns a tile. A thread owns one subsequence; those to be decoded in a round are dealt out
 // anew, so that they fill as few warps as can be.
-extern "C" __global__ void __launch_bounds__(SYNCHRONISE_THREADS)
+extern "C" __global__ void __launch_bounds__(SYNCHRONISE_THREADS, 5)
     synchronise_tiles(const __grid_constant__ Batch batch) {
-  __shared__ Lookups lookups[3];
+  extern __shared__ Lookups lookups[];  // the batch's most table sets
   __shared__ __align__(16) unsigned words[staged_words(SYNCHRONISE_THREADS)];
   __shared__ unsigned entries[SYNCHRONISE_THREADS], exits[SYNCHRONISE_THREADS];
   __shared__ unsigned short blocks[SYNCHRONISE_THREADS];
@@ -69,95 +65,15 @@ extern "C" __global__ void __launch_bounds__(SYNCHRONISE_THREADS)
     stale = decoded && slot && exits[slot - 1] != NO_STATE && exits[slot - 1] != entries[slot];
     if (stale) entries[slot] = exits[slot - 1];
   }
-  if (exists && slot >= RUN_UP) {
-    subsequences_of(scan)[index] = {entries[slot], exits[slot], blocks[slot], decoded ? 0 : REPEAT};
+
+  const bool is_owned = exists && slot >= RUN_UP;
+  const bool has_repeats = __syncthreads_or(is_owned && !decoded);
+  const Scanned sum = sum_block(is_owned ? blocks[slot] : 0);
+  if (!is_owned) return;
+  subsequences_of(scan)[index] = {entries[slot], exits[slot], blocks[slot], decoded ? 0 : REPEAT};
+  work_lists_of(scan)[index] = sum.before;
+  if (slot + 1 == SYNCHRONISE_THREADS || index + 1 == reader.subsequences) {
+    const unsigned exit = has_repeats ? NO_STATE : exits[slot];
+    ((Tile*)batch.summaries)[blockIdx.x] = {entries[RUN_UP], exit, sum.total};
   }
-}
-
-// For each subsequence that a thread of the block holds, the nearest earlier one that is not a
-// repeat. `latest` carries that on from one call to the next.
-__device__ __forceinline__ int source_of(int index, bool is_source, int& latest) {
-  const Scanned found = scan_block(is_source ? index : 0, [](int a, int b) { return max(a, b); });
-  const int source = max(latest, found.before);
-  latest = max(latest, found.total);
-  return source;
-}
-
-// Decodes again until every subsequence but the repeats is entered as the one before it exits.
-// False if that takes more than the steps that are left. All threads call it.
-__device__ __forceinline__ bool mend(const ScanReader& reader, Subsequence* all, int* work,
-                                     int& steps_left) {
-  __shared__ int listed;
-  const int total = reader.subsequences;
-  int* next_work = work + total;
-  if (threadIdx.x == 0) listed = 0;
-
-  // A list holds the subsequences whose exit is not their successor's entry.
-  for (int base = 0, latest = 0; base < total; base += SETTLE_THREADS, --steps_left) {
-    const int index = base + threadIdx.x;
-    const bool is_source = index < total && all[index].link != REPEAT;
-    const int source = source_of(index, is_source, latest);
-    if (is_source && index) {
-      all[source].link = index;
-      if (all[source].exit != all[index].entry) work[atomicAdd(&listed, 1)] = source;
-    }
-  }
-  for (int done = 0;;) {
-    __syncthreads();
-    const int count = listed - done;
-    if (!count) return true;
-    done += count;
-    for (int base = 0; base < count; base += SETTLE_THREADS) {
-      if (--steps_left < 0) return false;
-      const bool busy = base + threadIdx.x < count;
-      const Subsequence source = all[busy ? work[base + threadIdx.x] : 0];
-      __syncthreads();
-      if (!busy) continue;
-      const Subsequence old = all[source.link];
-      Subsequence found = reader.decode(source.link, source.exit, Unobserved());
-      found.link = old.link;
-      all[source.link] = found;
-      if (found.link && found.exit != old.exit) next_work[atomicAdd(&listed, 1) - done] = source.link;
-    }
-    int* const emptied = work;
-    work = next_work, next_work = emptied;
-  }
-}
-
-// A block owns a scan, a thread one subsequence at a time. It mends what the tiles could not see:
-// their borders and the ends of flat runs. Then it numbers the blocks.
-extern "C" __global__ void __launch_bounds__(SETTLE_THREADS)
-    settle_scans(const __grid_constant__ Batch batch) {
-  __shared__ Lookups lookups[3];
-  const Part scan{batch, (int)blockIdx.x, (int)blockIdx.y};
-  if (scan.index >= scan.jpeg().scans || is_flagged(scan)) return;
-  const ScanReader reader(scan, lookups);
-  const int total = reader.subsequences;
-  Subsequence* all = subsequences_of(scan);
-  int* work = work_lists_of(scan);
-
-  for (int steps_left = MAX_SETTLING_STEPS + 2 * total / SETTLE_THREADS;
-       mend(reader, all, work, steps_left);) {
-    int ended = 0;
-    bool settled = true;
-    for (int base = 0, latest = 0; base < total; base += SETTLE_THREADS) {
-      const int index = base + threadIdx.x;
-      Subsequence own = index < total ? all[index] : Subsequence{};
-      const int source = source_of(index, index < total && own.link != REPEAT, latest);
-      if (own.link == REPEAT) {
-        own = all[source];
-        // Bits can repeat sooner than states do. Then the run has to be decoded after all.
-        settled &= own.exit == own.entry;
-        all[index] = own.exit == own.entry ? Subsequence{own.entry, 0, 0, REPEAT}
-                                           : Subsequence{NO_STATE, 0, 0, 0};
-      }
-      const Scanned sum = sum_block(own.blocks);
-      if (index < total) work[index] = ended + sum.before;
-      ended += sum.total;
-    }
-    if (!__syncthreads_and(settled)) continue;
-    if (ended >= scan.jpeg().mcus[scan.index] * scan.jpeg().mcu_blocks[scan.index]) return;
-    break;
-  }
-  scan.flag() = 1;
 }

@@ -52,7 +52,7 @@ __device__ __forceinline__ void build_tables(const Part& image) {
   __shared__ unsigned unlike;   // bit c: component c's tables differ from the next one's
 
   const int set = image.index;
-  if (set >= image.table_sets()) return;
+  if (set >= image.jpeg().table_sets) return;
   const Jpeg& jpeg = image.jpeg();
   const int components = jpeg.across[1] ? 3 : 1, tables = 2 * components;
   const auto source = [&](int table) {

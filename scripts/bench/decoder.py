@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from ssdserve.errors import SetupError
 from ssdserve.limits import MIB
-from ssdserve.scripts.bench.decoder_lane import Lane
+from ssdserve.scripts.bench.decoder_lane import Lane, PinnedFiles
 from ssdserve.scripts.bench.rows import Row, Setup
 from ssdserve.scripts.bench.workloads import workloads_of
 
@@ -38,21 +38,36 @@ def _beside_nvjpeg(workload: str, files: list[bytes], seconds: float) -> Iterato
         decode_jpeg(batch, mode=ImageReadMode.RGB, device="cuda")
         torch.cuda.synchronize()
 
-    tensors = [torch.from_numpy(np.frombuffer(data, np.uint8).copy()) for data in files]
     lanes = Lane(files, BATCH), Lane(files, BATCH)
-    _check_pixels(lanes[0], files[:BATCH])
-    turns = cycle(lanes)
-    ours = BATCH / _mean_seconds(lambda batch: next(turns).start(batch), files, BATCH, seconds)
-    lanes[1].finish()
-    peer = BATCH / _mean_seconds(nvjpeg, tensors, BATCH, seconds)
-    note = "one thread parses and copies a batch while the GPU decodes the one before"
+    turns, pinned = cycle(lanes), PinnedFiles(files, BATCH)
+    places = list(range(len(files)))
+
+    def from_pinned(batch: list[int]) -> None:
+        next(turns).start_pinned(pinned, batch[0], BATCH)
+
+    def rate(work: Callable[[list], None], inputs: list) -> float:
+        mean = _mean_seconds(work, inputs, BATCH, seconds)
+        for lane in lanes:
+            lane.finish()
+        return BATCH / mean
+
+    lanes[0].start_pinned(pinned, 1, BATCH)
+    _check_pixels(lanes[0], pinned.files[1 : 1 + BATCH])
+    tensors = [torch.from_numpy(view) for view in pinned.views[: len(files)]]
+    ours, peer = rate(from_pinned, places), rate(nvjpeg, tensors)
+    note = "both from pinned memory, one thread; ours parses a batch while the one before decodes"
     yield Row(f"Decoder alone, {workload}, batch {BATCH}", "images/s", ours, PEER, peer, note)
 
-    ours = BATCH / _mean_seconds(lanes[0].run, files, BATCH, seconds)
-    yield Row(f"The same, one batch at a time, {workload}", "images/s", ours, PEER, peer)
+    lanes[0].start(files[:BATCH])
+    _check_pixels(lanes[0], files[:BATCH])
+    tensors = [tensor.clone() for tensor in tensors]
+    ours, peer = rate(lambda batch: next(turns).start(batch), files), rate(nvjpeg, tensors)
+    note = "the one thread also copies the files, as front ends do in a server"
+    yield Row(f"The same from pageable memory, {workload}", "images/s", ours, PEER, peer, note)
+
     ours = 1e6 * _mean_seconds(lanes[0].run, files, 1, seconds / 2)
     peer = 1e6 * _mean_seconds(nvjpeg, tensors, 1, seconds / 2)
-    yield Row(f"Decoder alone, {workload}, batch 1", "µs", ours, PEER, peer)
+    yield Row(f"Decoder alone, {workload}, batch 1", "µs", ours, PEER, peer, "from pageable memory")
     batch = list(islice(cycle(files), BATCH))
     note = "from bytes on the device to the planes that resizing reads"
     yield Row(f"Decoder's GPU time, {workload}, batch {BATCH}", "µs", _gpu_us(batch), note=note)
@@ -111,7 +126,7 @@ def _saved(image: Image.Image, optimised_tables: bool) -> bytes:
 
 
 def _check_pixels(lane: Lane, files: list[bytes]) -> None:
-    lane.run(files)
+    lane.finish()
     for index in (0, len(files) - 1):
         expected = np.asarray(Image.open(io.BytesIO(files[index])).convert("RGB"))
         if not np.array_equal(lane.pixels(index), expected):

@@ -1,5 +1,7 @@
 """All that the server does to decode a batch, front end's part and worker's, in one thread."""
 
+from itertools import cycle, islice
+
 import cupy
 import numpy as np
 from cupy.cuda import runtime
@@ -18,6 +20,21 @@ _FILES_A_COPY = 8  # the first files cross the bus while the later ones are pars
 _GPU_TIME_RUNS = 4
 
 
+class PinnedFiles:
+    """Files in pinned memory, as the worker finds them. A batch that wraps is one span too."""
+
+    def __init__(self, files: list[bytes], count: int) -> None:
+        self.files = list(islice(cycle(files), len(files) + count))
+        self.edges = np.cumsum([0, *(aligned(len(data) + 16) for data in self.files)]).tolist()
+        self.pinned = cupy.cuda.alloc_pinned_memory(self.edges[-1])
+        memory = np.frombuffer(self.pinned, np.uint8, self.edges[-1])
+        self.views = [
+            memory[at : at + len(f)] for at, f in zip(self.edges, self.files, strict=False)
+        ]
+        for view, data in zip(self.views, self.files, strict=True):
+            view[:] = np.frombuffer(data, np.uint8)
+
+
 class Lane:
     """Memory and a stream for one batch at a time, of up to `count` of `files`."""
 
@@ -34,10 +51,16 @@ class Lane:
 
     def start(self, files: list[bytes]) -> None:
         self.finish()
-        self.workspace.reset()
-        decoded = decode(*self._upload(files), self.workspace, self._stream)
-        self._pictures = to_rgb(decoded.pictures, self.workspace, self._stream)
-        self._flags = self.workspace.download(decoded.flags, len(files), _INT32, self._stream)
+        self._decode(*self._upload(files))
+
+    def start_pinned(self, source: PinnedFiles, first: int, count: int) -> None:
+        self.finish()
+        edges, device = source.edges[first : first + count + 1], self._device.data.ptr
+        start, kind = source.pinned.ptr + edges[0], runtime.memcpyHostToDevice
+        runtime.memcpyAsync(device, start, edges[-1] - edges[0], kind, self._stream.ptr)
+        records = b"".join([_header_of(f).record for f in source.files[first : first + count]])
+        addresses = np.array(edges[:-1], np.uint64) + (device - edges[0])
+        self._decode(np.frombuffer(records, JPEG.dtype), addresses)
 
     def finish(self) -> None:
         self._stream.synchronize()
@@ -70,6 +93,12 @@ class Lane:
         end = stream.record()
         end.synchronize()
         return float(1000 * cupy.cuda.get_elapsed_time(start, end) / _GPU_TIME_RUNS)
+
+    def _decode(self, records: np.ndarray, addresses: np.ndarray) -> None:
+        self.workspace.reset()
+        decoded = decode(records, addresses, self.workspace, self._stream)
+        self._pictures = to_rgb(decoded.pictures, self.workspace, self._stream)
+        self._flags = self.workspace.download(decoded.flags, len(records), _INT32, self._stream)
 
     def _upload(self, files: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
         records, starts, end, device = [], [], 0, self._device.data.ptr

@@ -1,11 +1,15 @@
 """Black, flat and letterboxed frames, in which a wrong guess may never fall into step."""
 
+import numpy as np
 import pytest
 from PIL import Image
 
+from ssdserve.limits import Limits
+from ssdserve.preprocess.jpeg.header import parse_header
 from tests.conftest import HAS_GPU
-from tests.jpeg.harness import assert_exact
-from tests.support.image_files import picture, saved
+from tests.jpeg.harness import assert_exact, kernel_pixels
+from tests.jpeg.writer import never_in_step
+from tests.support.image_files import picture, pillow_pixels, saved
 
 pytestmark = pytest.mark.kernels
 
@@ -38,3 +42,15 @@ def test_flat_frames(subsampling):
                 else saved(frame, subsampling=subsampling, **settings)
             )
     assert_exact(files)
+
+
+def test_a_stream_that_never_falls_into_step_is_walked_from_its_start():
+    assert_exact({"three tiles": never_in_step(130)})
+
+
+def test_a_long_one_is_left_to_pillow_so_that_it_cannot_hold_the_gpu():
+    hostile, good = never_in_step(400), saved(picture())
+    assert parse_header(hostile, Limits()) and pillow_pixels(hostile).shape == (3200, 3200, 3)
+    flagged, neighbour = kernel_pixels([hostile, good])
+    assert flagged is None
+    assert np.array_equal(neighbour, pillow_pixels(good))

@@ -92,3 +92,24 @@ def written(seed, size, factors, scans=None, restart=0, density=0.1, fill=0):
                 parts.append(bytes([0xFF, 0xD0 + (number - 1) % 8]))
             parts += _stuffed("".join(bits)), b"\xff" * fill
     return b"".join([*parts, b"\xff\xd9"])
+
+
+def never_in_step(side):
+    """A square of `side` MCUs whose blocks all read alike by either of two unlike sets of tables,
+    so that nothing tells a decoder that starts midway which component it is in."""
+    rng, dc = random.Random(0), {4: "0"}
+    levels = [[rng.randint(8, 15) for _ in range(3)] for _ in range(side * side // 2)]
+    there_and_back = (sign * v for mcu in levels for sign in (1, -1) for v in mcu)
+    frame = pack(">BHHB", 8, 8 * side, 8 * side, 3) + bytes([1, 0x11, 0, 2, 0x11, 0, 3, 0x11, 0])
+    parts = [
+        b"\xff\xd8",
+        segment(0xDB, bytes([0] + [8] * 64)),
+        segment(0xC0, frame),
+        table_segment(0x00, dc),
+        table_segment(0x10, {0: "0"}),
+        table_segment(0x11, {0: "0", 1: "10"}),
+        segment(0xDA, bytes([3, 1, 0x00, 2, 0x01, 3, 0x01, 0, 63, 0])),
+        _stuffed("".join(_coded(dc, 0, difference) + "0" for difference in there_and_back)),
+        b"\xff\xd9",
+    ]
+    return b"".join(parts)
