@@ -14,7 +14,7 @@ from ssdserve.preprocess.jpeg.shares import Shares, SoleShare
 from ssdserve.structs import CStruct
 from ssdserve.workspace import Workspace
 
-# Device addresses, but for the count. Each scratch array is shared out by a column of `firsts`.
+# Device addresses, but for the count. Each scratch array is shared out by a row of `firsts`.
 _BATCH = CStruct(
     "Batch",
     count="i8",
@@ -90,10 +90,8 @@ def decode(
     if count <= _FEW_IMAGES:
         described, few = take(_FEW_BYTES), description.ljust(_FEW_BYTES)
     else:
-        described, few = (
-            workspace.upload(np.frombuffer(description, np.uint8), stream),
-            bytes(_FEW_BYTES),
-        )
+        described = workspace.upload(np.frombuffer(description, np.uint8), stream)
+        few = bytes(_FEW_BYTES)
 
     tiles, intervals, groups, chunks = shares.totals
     subsequences, blocks = tiles * record.TILE_SUBSEQUENCES, groups * GROUP_BLOCKS

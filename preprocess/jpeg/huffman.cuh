@@ -49,7 +49,8 @@ __device__ __forceinline__ Symbol search(const Codes& codes, int window, bool ac
 }
 
 __device__ __forceinline__ int lookup_index(unsigned bits) {
-  return max((int)(bits >> (32 - SHORT_BITS)), (int)(bits >> 16) + LONG_BASE + LONG_WINDOWS - 65536);
+  const int by_all_16 = (int)(bits >> 16) + LONG_BASE + LONG_WINDOWS - 65536;
+  return max((int)(bits >> (32 - SHORT_BITS)), by_all_16);
 }
 
 // Copies lookups into shared memory; the caller then waits at a barrier.

@@ -23,8 +23,8 @@ constexpr int PAIR_BYTES = 4 * GROUP_BLOCKS;
 // The bits of a coefficient's byte offset that put it in the last four rows or columns.
 constexpr unsigned FINE_DETAIL = (16 + 2) * PAIR_BYTES;
 
-// libjpeg's accurate integer transform of x[0], x[STRIDE], ... in place, shifted after adding `bias`.
-// Unsigned, because a block that is being flagged may overflow.
+// libjpeg's accurate integer transform of x[0], x[STRIDE], ... in place, shifted after adding
+// `bias`. Unsigned, because a block that is being flagged may overflow.
 template <int STRIDE, int SHIFT>
 __device__ __forceinline__ void transform(int* values, unsigned bias) {
   unsigned x[8];

@@ -49,7 +49,8 @@ __device__ __forceinline__ bool mend(const ScanReader& reader, Subsequence* all,
       Subsequence found = reader.decode(source.link, source.exit, Unobserved());
       found.link = old.link;
       all[source.link] = found;
-      if (found.link && found.exit != old.exit) next_work[atomicAdd(&listed, 1) - done] = source.link;
+      if (!found.link || found.exit == old.exit) continue;
+      next_work[atomicAdd(&listed, 1) - done] = source.link;
     }
     int* const emptied = work;
     work = next_work, next_work = emptied;

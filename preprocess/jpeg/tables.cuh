@@ -30,7 +30,7 @@ __device__ unsigned entry(const Codes& codes, bool ac, int index) {
   return decided ? search(codes, window, ac).packed : 0;
 }
 
-// The symbol at a lookup index, and the AC symbols after it whose codes lie within the index's bits.
+// The symbol at a lookup index, and the AC symbols after it whose codes the index holds whole.
 __device__ unsigned stride(Symbol sum, const unsigned short* ac_lookup, int index) {
   while (sum.packed && sum.length() < SHORT_BITS && sum.advance() <= STRIDE_REACH &&
          index < LONG_BASE) {
