@@ -81,3 +81,11 @@ class Reply:
 
 
 _FLAT_DETECTION = np.dtype("f4, f4, f4, f4, f4, u2, u2")
+
+
+def drop_frames(error: BaseException) -> None:
+    """An error's frames hold a call's images, often in a cycle. The collector counts objects, not
+    bytes, so it would let gigabytes of failed calls pile up before it came."""
+    link: BaseException | None = error
+    while link is not None:
+        link.__traceback__, link = None, link.__context__

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
 from ssdserve.errors import DetectError, ErrorCode
-from ssdserve.server.calls import Call, Outcome, Reply, Timing
+from ssdserve.server.calls import Call, Outcome, Reply, Timing, drop_frames
 from ssdserve.server.fleet import Fleet
 from ssdserve.server.intake import PILLOW_THREADS, Intake
 from ssdserve.server.jobs import Item, JobWriter
@@ -152,7 +152,8 @@ class Dispatch:
         self._tally.count("image_errors", error.code)
         extra = {"request_id": self._call.id[:LOGGED_ID], "code": error.code}
         log.debug("image %d failed: %.300s", index, error.message, extra=extra)
-        # A fresh error, because the traceback would keep the image's bytes alive.
+        drop_frames(error)
+        # A fresh one, with no cause that might hold a decoder.
         error = DetectError(error.code, error.message)
         self._outcomes[index] = Outcome(self._call.images[index].id, error=error)
 

@@ -1,5 +1,6 @@
 """What every gRPC method does around its work: the token, early refusal, parsing, statuses."""
 
+import asyncio
 from typing import NoReturn, TypeAlias, TypeVar
 
 import grpc
@@ -7,6 +8,7 @@ from google.protobuf.message import DecodeError, Message
 
 from ssdserve.errors import CODE_TRAILER, DetectError, ErrorCode, grpc_status
 from ssdserve.server.access import Tokens, bearer_token
+from ssdserve.server.calls import drop_frames
 from ssdserve.server.grpc_backlog import MARKER_PEER, Backlog
 from ssdserve.server.grpc_fields import COUNTED_FROM_BYTES, check_field_count
 from ssdserve.server.service import Service
@@ -71,5 +73,11 @@ async def abort(context: Context, error: DetectError) -> NoReturn:
     if len(details) > _DETAILS_BYTES:
         details = details[:_DETAILS_BYTES] + b" ..."
     status = grpc.StatusCode[grpc_status(error.code)]
-    await context.abort(status, details.decode(errors="ignore"), ((CODE_TRAILER, str(error.code)),))
+    trailers = ((CODE_TRAILER, str(error.code)),)
+    try:
+        await context.abort(status, details.decode(errors="ignore"), trailers)
+    except BaseException as ending:
+        # gRPC keeps this exception in the call, which the handler's frame holds in turn.
+        asyncio.get_running_loop().call_soon(drop_frames, ending)
+        raise
     raise AssertionError("abort returned")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.info import ServerInfo
-from ssdserve.server.calls import Call, Reply
+from ssdserve.server.calls import Call, Reply, drop_frames
 from ssdserve.server.dispatch import Dispatch
 from ssdserve.server.fleet import Fleets
 from ssdserve.server.intake import Intake
@@ -68,7 +68,8 @@ class Service:
             reply = await self._admit_and_run(call)
         except DetectError as error:
             raise self.refused(error, call.id) from None
-        except asyncio.CancelledError:
+        except asyncio.CancelledError as ending:
+            drop_frames(ending)
             self.tally.count("requests", "cancelled")
             raise
         except Exception as error:
@@ -83,6 +84,7 @@ class Service:
     def refused(self, error: DetectError, request_id: str = "") -> DetectError:
         """Counts and logs a failed call. Protocols use it for those that never reach `detect`."""
         self.tally.count("requests", error.code)
+        drop_frames(error)
         # Under overload the refusals are many, and a line each would cost what is short.
         level = logging.DEBUG if error.code == ErrorCode.OVERLOADED else logging.INFO
         extra = {"request_id": request_id[:LOGGED_ID], "code": error.code}

@@ -2,9 +2,11 @@
 
 import os
 import resource
+import statistics
 import threading
 from dataclasses import asdict
 
+import numpy as np
 import pytest
 
 from ssdserve import Client, DetectError
@@ -194,3 +196,21 @@ def test_headers_that_are_slow_to_walk_do_not_hold_up_the_front_end(cpu):
     replies = list(cpu.stub.DetectStream(iter(messages), timeout=PATIENCE))
     assert [len(reply.results) for reply in replies] == [16, 1]
     assert cpu.tags()[0] == "small"
+
+
+@pytest.mark.parametrize(
+    ("tag", "fields", "code"),
+    [
+        ("any", {"model": "none"}, "unknown_model"),
+        ("any", {"timeout_ms": 0}, "deadline_exceeded"),
+        ("oom", {}, "out_of_memory"),
+    ],
+)
+def test_a_failed_call_gives_its_memory_back_at_once(cpu, tag, fields, code):
+    message, sizes = request(padded(40 * MIB, tagged(tag)), **fields), []
+    for _ in range(12):
+        call = cpu.stub.Detect.future(message, timeout=PATIENCE)
+        assert code == (refusal(call)[1] if fields else call.result().results[0].error.code)
+        sizes.append(sum(process.memory_info().rss for process in cpu.frontends()))
+    # Kept, each would add its whole size; the allocator's own pools grow by less, and not for long.
+    assert statistics.median(np.diff(sizes)) < 20 * MIB
