@@ -66,7 +66,10 @@ def read_onnx_heads(original: onnx.ModelProto, settings: ImportSettings) -> Sour
     elif settings.anchors and settings.variances:
         anchors, form = read_anchors(settings.anchors, parts.width, parts.height)
         head = HeadSpec("none", order=order, variances=settings.variances)
-        note = f"Anchors are from {settings.anchors.name}, read as {form}."
+        note = (
+            f"Anchors are from {settings.anchors.name}, read as {form}. "
+            "The check cannot tell if they are this model's: look at its boxes."
+        )
         if len(anchors) != parts.count:
             raise SetupError(
                 f"{settings.anchors} gives {len(anchors)} anchors, but the model has {parts.count}"

@@ -165,9 +165,13 @@ def _start(model: onnx.ModelProto, blank: np.ndarray, background: bool) -> RunSo
     def run(photo: np.ndarray, _image: np.ndarray) -> Found:
         outputs = session(photo[None].astype(blank.dtype))
         boxes = _box_output(outputs)[0]
-        # Scores are below 1, class ids start at 1, and anchor numbers, if given, run higher.
+        # Scores are below 1. Class ids start at 1, even in unused rows; anchor numbers, if given,
+        # run higher, and are 0 in those rows.
         lists = [value[0] for value in outputs if value.shape == (1, len(boxes))]
-        scores, ids, *_ = sorted(lists, key=np.sum)
+        if len(lists) < 2:
+            raise SetupError("the file gives no scores and classes to check with; use --no-check")
+        scores, *others = sorted(lists, key=np.sum)
+        ids = min(others, key=lambda each: each.min() < 1)
         real = scores > 0
         columns = ids[real].astype(int) - (not background)
         return Found(boxes[real][:, SWAP_AXES], scores[real], columns)
