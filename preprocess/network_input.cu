@@ -107,7 +107,7 @@ struct OneAView {
 // A block owns 32 columns of a band of one view's input, and a thread every WARPS-th pixel of a
 // column. Columns and rows are those of the stored picture, so that a warp always reads along its
 // rows and a thread's horizontal arithmetic is done once.
-extern "C" __global__ void __launch_bounds__(32 * WARPS)
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 8)
     sample_inputs(const __grid_constant__ OneAView<Picture> pictures,
                   const __grid_constant__ OneAView<View> views, char* inputs, Sampling sampling,
                   Output output) {
@@ -118,12 +118,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   const bool transpose = view.transpose;
   const int columns = transpose ? sampling.height : sampling.width;
   const int rows = transpose ? sampling.width : sampling.height;
-  const int band = (rows + gridDim.y - 1) / gridDim.y;
-  const int left = blockIdx.x * 32, top = blockIdx.y * band, bottom = min(top + band, rows);
+  const int left = blockIdx.x * 32, top = blockIdx.y * BAND_ROWS, bottom = min(top + BAND_ROWS, rows);
   if (left >= columns || top >= rows) return;
 
   const int thread = threadIdx.y * 32 + threadIdx.x;
-  if (thread < 32 + band) {
+  if (thread < 32 + BAND_ROWS) {
     const bool stored_x = thread < 32, upright_x = stored_x != transpose;
     const int at = stored_x ? left + thread : top + thread - 32;
     taps[thread] = taps_of(at - (upright_x ? view.target_x : view.target_y),

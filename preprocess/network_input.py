@@ -24,8 +24,7 @@ _SAMPLING = CStruct(
     nearest="i4",
 )
 _WARPS = 4
-# Of a block. Tall bands share a column's arithmetic; a few views need short ones to fill the card.
-_BAND_ROWS, _SHORT_BAND_ROWS, _FEW_VIEWS = 64, 12, 6
+_BAND_ROWS = 20
 # Descriptors travel as kernel arguments, which is quicker than a copy. This many fit in 4 KiB.
 _LAUNCH_VIEWS = 32
 _OPAQUE_PICTURE = np.dtype((np.void, PICTURE.size))  # NumPy copies a struct field by field
@@ -60,8 +59,7 @@ def write_inputs(
         for first in range(0, len(views), _LAUNCH_VIEWS):
             some = views[first : first + _LAUNCH_VIEWS]
             theirs = pictures.view(_OPAQUE_PICTURE).take(some["picture"])
-            band = _BAND_ROWS if len(some) > _FEW_VIEWS else _SHORT_BAND_ROWS
-            grid = (-(-side // 32), -(-side // band), len(some))
+            grid = (-(-side // 32), -(-side // _BAND_ROWS), len(some))
             arguments = (
                 _padded(theirs),
                 _padded(some),

@@ -72,10 +72,12 @@ class Repeater:
             return None
         if type(images) is not ndarray:
             return None
-        last_images, last_out, state, prepared = self._last
+        last_images, last_out, last_state, prepared = self._last
         same_arrays = last_images() is images and last_out() is out is not None
+        # The default stream is another in each context.
+        state = settings, images.shape, stream.ptr or driver.ctxGetCurrent()
         try:
-            if same_arrays and state == (settings, images.shape, stream.ptr):
+            if same_arrays and state == last_state:
                 prepared[0]()
                 return out
             known = self._known[settings, images.shape, images.strides, images.dtype]
@@ -88,8 +90,8 @@ class Repeater:
                 out = empty(known.result[0], known.result[2])
         if not _suits(known, images, out):
             return None
-        if prepared := known.start(images.data.ptr, out.data.ptr, stream):
-            state = settings, images.shape, stream.ptr
+        prepared = known.start(images.data.ptr, out.data.ptr, stream)
+        if prepared and state[-1]:
             self._last = weakref.ref(images), weakref.ref(out), state, prepared
         return out
 

@@ -57,11 +57,12 @@ def _compare(bundle: Bundle, heads: list[np.ndarray], mode: Nms, threshold: floa
     copies = [[torch.from_numpy(head).cuda() for head in heads] for _ in range(COPIES)]
     candidates = len(peer.passing(copies[0][1], 0)[0])
     top_k = PEER_TOP_K if candidates > PEER_TOP_K * BATCH else 0
-    theirs, calls = min(
-        (_microseconds([partial(peer.detect, b, s, top_k, calls) for b, s in copies], 1), calls)
-        for calls in (1, 4, 16)
-    )
     boxes, scores = copies[0]
+    calls = min(
+        (1, 4, 16),
+        key=lambda n: _microseconds([partial(peer.detect, boxes, scores, top_k, n)], 1, 1),
+    )
+    theirs = _microseconds([partial(peer.detect, b, s, top_k, calls) for b, s in copies], 1)
     their_count = len(peer.detect(boxes, scores, top_k, calls)[0])
     return Row(
         f"Multibox, {mode.name.lower().replace('_', ' ')}, threshold {threshold}, batch {BATCH}",
@@ -92,10 +93,10 @@ def _time_ours(
     return _microseconds(calls, 25), int(counts.get().sum())
 
 
-def _microseconds(calls: Sequence[Callable[[], object]], laps: int) -> float:
-    """Wall time a call, launches included: the median of three runs, after one to warm up."""
+def _microseconds(calls: Sequence[Callable[[], object]], laps: int, runs: int = 3) -> float:
+    """Wall time a call, launches included: the median of `runs`, after one to warm up."""
     times = []
-    for _ in range(4):
+    for _ in range(1 + runs):
         cupy.cuda.runtime.deviceSynchronize()
         start = time.perf_counter()
         for call in list(calls) * laps:
