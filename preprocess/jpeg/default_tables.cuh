@@ -1,5 +1,5 @@
-// The example Huffman tables of ITU-T T.81, annex K, which Motion-JPEG frames use without saying so:
-// the number of codes of each length, then their symbols.
+// The example Huffman tables of ITU-T T.81, annex K, which Motion-JPEG frames use without saying
+// so: the number of codes of each length, then their symbols.
 __device__ const unsigned char DEFAULT_TABLES[4][178] = {
     // DC, luma
     {0, 1, 5, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0,
