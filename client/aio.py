@@ -151,7 +151,7 @@ class AsyncClient:
         while not batch.done:
             try:
                 with self._pool.lease() as connection:
-                    response = await connection.stub.Detect(
+                    response = await connection.detect(
                         batch.request(), timeout=batch.call.time_left(), metadata=self._metadata
                     )
                 pause = batch.answered(response)

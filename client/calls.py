@@ -107,7 +107,7 @@ class Batch:
     def results(self) -> list[Result]:
         return [item for item in self._items if isinstance(item, Result)]
 
-    def request(self) -> pb.DetectRequest:
+    def request(self) -> bytes:
         self._sent = list(self._images)[: self._most]
         return messages.request_for(self._template, [self._images[i] for i in self._sent])
 

@@ -55,24 +55,39 @@ def request_template(model: str | None, arguments: OptionArguments) -> pb.Detect
         raise _invalid(f"cannot send model={model!r} with {arguments}: {error}") from error
 
 
-def request_for(template: pb.DetectRequest, images: Sequence[Image]) -> pb.DetectRequest:
-    """Ids stay here: results come in order, and a path is none of the server's business."""
-    request = pb.DetectRequest()
-    request.CopyFrom(template)
+def request_for(template: pb.DetectRequest, images: Sequence[Image]) -> bytes:
+    """A serialised request. Ids stay here: results come in order, and paths are private.
+
+    Protobuf would copy each image several times, into buffers that it keeps regrowing, and that
+    costs more than all else a client does. So it writes only the small fields, and each image's
+    bytes are framed here and copied once.
+    """
+    parts = [template.SerializeToString()]
     for image in images:
-        message, content = request.images.add(), image.content
+        content = image.content
         if isinstance(content, RawPixels):
-            message.raw.data = content.data
-            message.raw.width, message.raw.height = content.width, content.height
-            message.raw.format = getattr(pb, f"PIXEL_FORMAT_{content.format.upper()}")
+            format = getattr(pb, f"PIXEL_FORMAT_{content.format.upper()}")
+            shape = pb.RawPixels(width=content.width, height=content.height, format=format)
+            pixels = _field(pb.RawPixels.DATA_FIELD_NUMBER, content.data)
+            body = _field(pb.Image.RAW_FIELD_NUMBER, shape.SerializeToString(), *pixels)
         else:
-            message.encoded = content
+            body = _field(pb.Image.ENCODED_FIELD_NUMBER, content)
         if image.options is not None:
             try:
-                message.options.CopyFrom(_options_message(image.options))
+                body.append(pb.Image(options=_options_message(image.options)).SerializeToString())
             except (TypeError, ValueError, AttributeError) as error:
                 raise _invalid(f"cannot send the options of image {image.id}: {error}") from error
-    return request
+        parts += _field(pb.DetectRequest.IMAGES_FIELD_NUMBER, *body)
+    return b"".join(parts)
+
+
+def _field(number: int, *parts: bytes) -> list[bytes]:
+    """A length-delimited field numbered below 16: a byte of tag, the length as a varint, parts."""
+    head, length = [number << 3 | 2], sum(map(len, parts))
+    while length > 0x7F:
+        head.append(length & 0x7F | 0x80)
+        length >>= 7
+    return [bytes([*head, length]), *parts]
 
 
 def _options_message(options: Options) -> pb.Options:

@@ -10,9 +10,11 @@ from typing import Any
 from ssdserve.client.connection import addresses_of
 from ssdserve.errors import DetectError, ErrorCode, SetupError
 from ssdserve.limits import Limits
+from ssdserve.proto.detector_pb2 import DetectResponse
 from ssdserve.proto.detector_pb2_grpc import DetectorStub
 
 SET_ASIDE_SECONDS = 2.0
+_DETECT = "/ssdserve.v1.Detector/Detect"
 
 
 @dataclass(eq=False)
@@ -20,6 +22,7 @@ class Connection:
     address: str
     channel: Any
     stub: DetectorStub
+    detect: Any  # `stub.Detect` for a request that is serialised already
     in_flight: int = 0
 
 
@@ -77,4 +80,12 @@ class Pool:
 
     def _connect(self) -> list[Connection]:
         channels = [(a, self._open_channel(a)) for a in self.addresses * self._each]
-        return [Connection(a, channel, DetectorStub(channel)) for a, channel in channels]
+        return [
+            Connection(
+                address,
+                channel,
+                DetectorStub(channel),
+                channel.unary_unary(_DETECT, response_deserializer=DetectResponse.FromString),
+            )
+            for address, channel in channels
+        ]

@@ -165,7 +165,7 @@ class Client:
         while not batch.done:
             try:
                 with self._pool.lease() as connection:
-                    response = connection.stub.Detect(
+                    response = connection.detect(
                         batch.request(), timeout=batch.call.time_left(), metadata=self._metadata
                     )
                 pause = batch.answered(response)
