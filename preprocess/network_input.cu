@@ -60,7 +60,8 @@ struct JpegReader {
   const Taps& xs;
 
   __device__ __forceinline__ const unsigned char* at(int plane, unsigned x, unsigned y) const {
-    return (const unsigned char*)picture.plane[plane] + x + (unsigned long long)y * (unsigned)picture.pitch[plane];
+    return (const unsigned char*)picture.plane[plane] + x +
+           (unsigned long long)y * (unsigned)picture.pitch[plane];
   }
 
   // Of the two pixels in row y of the chroma planes; in quarters where the planes are halved.
@@ -71,10 +72,13 @@ struct JpegReader {
 #pragma unroll
     for (int k = 0; k <= STEP_X; ++k) both[k] = __ldg(cb + k) + (__ldg(cr + k) << 16);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) pair[i] = STEP_X == 2 ? mixed(xs.quarters[i], both[0], both[1], both[2]) : both[i];
+    for (int i = 0; i < 2; ++i) {
+      pair[i] = STEP_X == 2 ? mixed(xs.quarters[i], both[0], both[1], both[2]) : both[i];
+    }
   }
 
-  static __device__ __forceinline__ unsigned mixed(const unsigned (&shares)[4], unsigned a, unsigned b, unsigned c) {
+  static __device__ __forceinline__ unsigned mixed(const unsigned (&shares)[4], unsigned a,
+                                                   unsigned b, unsigned c) {
     return shares[0] * a + shares[1] * b + shares[2] * c;
   }
 
@@ -89,7 +93,8 @@ struct JpegReader {
 #pragma unroll
       for (int x = 0; x < 2; ++x) {
         const unsigned odd = (xs.first + x) & 1, bias = STEP_Y == 2 ? 8 - odd : STEP_X == 2 ? 1 + odd : 0;
-        const unsigned sum = STEP_Y == 2 ? mixed(ys.quarters[y], rows[0][x], rows[1][x], rows[2][x]) : rows[y][x];
+        const unsigned sum =
+            STEP_Y == 2 ? mixed(ys.quarters[y], rows[0][x], rows[1][x], rows[2][x]) : rows[y][x];
         const unsigned chroma = (sum + bias * 0x10001) >> SHIFT;
         const int3 levels = ycbcr_to_levels(__ldg(luma + x), chroma & 255, chroma >> 16);
         pixels[y][x] = make_int3(__vimin_s32_relu(levels.x, 255), __vimin_s32_relu(levels.y, 255),

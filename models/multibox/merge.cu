@@ -58,7 +58,9 @@ __device__ inline float outward(float coordinate, int side) { return side < 2 ? 
 
 __device__ inline bool fits_in(const Detection& found, const Rule& tile) {
   bool fits = true;
-  for (int side = 0; side < 4; ++side) fits &= outward(found.box[side], side) <= outward(tile.window[side], side);
+  for (int side = 0; side < 4; ++side) {
+    fits &= outward(found.box[side], side) <= outward(tile.window[side], side);
+  }
   return fits;
 }
 

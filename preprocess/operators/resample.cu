@@ -98,8 +98,10 @@ __device__ __forceinline__ void blend_words(const char* top, long long pitch, in
       const bool exists = tap + k < rows.length;
       weight[k] = exists ? __ldg(weights + k * rows.count) : 0;
 #pragma unroll
-      for (int i = 0; i < SHARE; ++i)
-        words[k][i] = exists && i * THREADS < own ? __ldg((const unsigned*)(row + k * pitch) + i * THREADS) : 0;
+      for (int i = 0; i < SHARE; ++i) {
+        const unsigned* word = (const unsigned*)(row + k * pitch) + i * THREADS;
+        words[k][i] = exists && i * THREADS < own ? __ldg(word) : 0;
+      }
     }
 #pragma unroll
     for (int i = 0; i < SHARE; ++i) {
@@ -158,7 +160,8 @@ __device__ __forceinline__ void resample_run(const Resampling& job, const Output
       const char* corner = top + start * stride;
       const int offset = (unsigned long long)corner & 3, bytes = (offset + pixels * CHANNELS + 3) & ~3;
       // The last word may overhang a row's end, but not the source's.
-      const bool by_words = aligned_rows && (inner_rows || bytes - offset <= (job.source_size[1] - start) * CHANNELS);
+      const bool by_words =
+          aligned_rows && (inner_rows || bytes - offset <= (job.source_size[1] - start) * CHANNELS);
       const int skew = by_words ? offset : 0;
       if (by_words) blend_words(corner - skew, pitch, bytes, rows, y, line);
       else blend_pixels<Element, CHANNELS>(corner, pitch, stride, pixels, rows, y, line);
