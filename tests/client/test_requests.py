@@ -179,3 +179,10 @@ def test_bad_credentials_are_named_before_any_call(start, connect, tmp_path):
         with pytest.raises(SetupError, match=cause):
             connect(start().address, Security(**settings)).detect(b"x")
     assert "secret" not in repr(Security(token="secret"))
+
+
+def test_protobuf_reads_our_framing_around_each_step_of_a_varint(start, connect):
+    server = start()
+    sizes = [0, *(step + nudge for step in (1 << 7, 1 << 14) for nudge in range(-16, 2)), 1 << 21]
+    images = [*sized(sizes), *(RawPixels(data, 1, 1) for data in sized(sizes))]
+    assert widths(connect(server.address).detect(images)) == sizes * 2
