@@ -50,7 +50,7 @@ def to_image(source: Source, index: int, max_bytes: int | None = None) -> Image 
         return Result(name, error=error)
 
 
-def size_of(content: bytes | RawPixels) -> int:
+def size_of(content: bytes | memoryview | RawPixels) -> int:
     return len(content.data if isinstance(content, RawPixels) else content)
 
 

@@ -6,19 +6,20 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ssdserve.errors import DetectError
-from ssdserve.inputs import Image
+from ssdserve.inputs import Image, RawPixels
 from ssdserve.models.descriptors import DETECTION
 from ssdserve.options import Options
 from ssdserve.results import Box, Detection, Result
 from ssdserve.server.planner import ServedModel
 
+Content = bytes | memoryview | RawPixels  # a view is a file still inside the message it came in
 NO_OPTIONS = Options()
 _NOTHING = np.empty(0, DETECTION.dtype)
 
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    images: Sequence[Image]
+    images: Sequence[Image[Content]]
     options: Options = NO_OPTIONS
     model: str = ""  # empty: the default
     timeout: float | None = None  # seconds from now

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
 from ssdserve.errors import DetectError, ErrorCode
+from ssdserve.inputs import RawPixels
 from ssdserve.server.calls import Call, Outcome, Reply, Timing, drop_frames
 from ssdserve.server.fleet import Fleet
 from ssdserve.server.intake import PILLOW_THREADS, Intake
@@ -109,8 +110,9 @@ class Dispatch:
 
     async def _through_pillow(self, index: int, plan: Plan) -> None:
         began = time.monotonic()
-        data = self._call.images[index].content
-        assert isinstance(data, bytes)  # raw pixels need no decoder, and are never flagged
+        content = self._call.images[index].content
+        assert not isinstance(content, RawPixels)  # they need no decoder, and are never flagged
+        data = bytes(content)
         try:
             async with self._intake.through_pillow(index, data, self._planner, plan) as item:
                 self._tally.count("decodes", "pillow")

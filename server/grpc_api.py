@@ -7,8 +7,9 @@ import grpc
 from ssdserve.errors import DetectError
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.server.calls import Call
-from ssdserve.server.grpc_gate import Context, Gate, abort, parse
+from ssdserve.server.grpc_gate import Context, Gate, abort
 from ssdserve.server.grpc_messages import call_of, error_of, models_of, response_of
+from ssdserve.server.grpc_request import Files, read_request
 from ssdserve.server.grpc_stream import answer_in_order
 from ssdserve.server.service import Service
 
@@ -37,10 +38,10 @@ class DetectorApi:
         )
 
     async def _detect(self, _: object, context: Context) -> pb.DetectResponse:
-        request = await self._gate.receive(context, pb.DetectRequest)
+        request, files = await self._gate.receive(context, _read_and_count)
         try:
-            call = self._call_of(request, context)
-            del request  # the call has its own copy of the images
+            call = self._call_of(request, files, context)
+            del request, files  # the call holds all that is needed
             return response_of(call.id, await self._service.detect(call))
         except DetectError as error:
             await abort(context, error)
@@ -58,20 +59,25 @@ class DetectorApi:
 
     async def _answer(self, data: bytes, context: Context) -> pb.DetectResponse:
         try:
-            request = parse(data, pb.DetectRequest)
+            request, files = read_request(data)
         except DetectError as error:
             return pb.DetectResponse(error=error_of(self._service.refused(error)))
         request_id = request.id
         try:
-            call = self._call_of(request, context)
-            del data, request
+            call = self._call_of(request, files, context)
+            del data, request, files
             return response_of(request_id, await self._service.detect(call))
         except DetectError as error:
             return pb.DetectResponse(id=request_id, error=error_of(error))
 
-    def _call_of(self, request: pb.DetectRequest, context: Context) -> Call:
+    def _call_of(self, request: pb.DetectRequest, files: Files, context: Context) -> Call:
         try:
             self._service.check_size(len(request.images), 0)  # before an object is made for each
         except DetectError as error:
             raise self._service.refused(error, request.id) from None
-        return call_of(request, context.time_remaining())
+        return call_of(request, files, context.time_remaining())
+
+
+def _read_and_count(data: bytes) -> tuple[tuple[pb.DetectRequest, Files], int]:
+    request, files = read_request(data)
+    return (request, files), len(request.images)

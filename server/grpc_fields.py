@@ -1,49 +1,84 @@
-"""Counts a large message's fields before it is parsed.
+"""Parses messages, and walks their fields on the wire where parsing alone would cost too much."""
 
-A field can take two bytes on the wire and fifty once parsed, so a message of empty images or
-labels would spend gigabytes before any limit on their number was looked at.
-"""
+from typing import Any, TypeVar
 
-from typing import Any
+from google.protobuf.message import DecodeError, Message
 
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import MIB
 
-COUNTED_FROM_BYTES = 8 * MIB  # below this the worst is bearable, and the walk is not free
+M = TypeVar("M", bound=Message)
+
+_VARINT, DELIMITED = 0, 2  # wire types
+_GROUP_MARKS = 3, 4
+_FIXED_BYTES = {1: 8, 5: 4}
+_BEYOND = 1 << 62  # any message's end
+_COUNTED_FROM_BYTES = 8 * MIB  # below this the worst is bearable, and the walk is not free
 _MOST_FIELDS = 250_000
-_VARINT, _DELIMITED = 0, 2
-_FIXED_BYTES = {1: 8, 5: 4}  # by wire type; the marks around a group have none
+
+
+def parse(data: bytes, kind: type[M]) -> M:
+    if len(data) > _COUNTED_FROM_BYTES:
+        check_field_count(data, kind.DESCRIPTOR)
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        message = f"the bytes sent are not a {kind.DESCRIPTOR.name}"
+        raise DetectError(ErrorCode.INVALID_ARGUMENT, message) from None
+
+
+def varint(data: bytes, at: int) -> tuple[int, int]:
+    """Its value, and where it ends. One that is cut short or too long ends beyond the data."""
+    value = shift = 0
+    for byte in data[at : at + 10]:
+        at += 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, at
+        shift += 7
+    return 0, _BEYOND
+
+
+def skip_value(data: bytes, tag: int, at: int) -> int:
+    """Where the field ends. A group, which no message of ours has, ends beyond the data."""
+    if tag & 7 == _VARINT:
+        return varint(data, at)[1]
+    if tag & 7 == DELIMITED:
+        return sum(varint(data, at))
+    return at + _FIXED_BYTES.get(tag & 7, _BEYOND)
+
+
+def delimited(tag: int, body: bytes) -> bytes:
+    """A whole field, for a tag of one byte."""
+    head, length = [tag], len(body)
+    while length >= 0x80:
+        head.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*head, length]) + body
 
 
 def check_field_count(data: bytes, kind: Any) -> None:
-    """`kind` is a message descriptor. Bytes that are no message pass, for the parser to refuse."""
+    """A field can take two bytes on the wire and fifty once parsed, so a message of empty images
+    or labels would spend gigabytes before any limit on their number was looked at.
+
+    `kind` is a message descriptor. Bytes that are no message pass, for the parser to refuse.
+    """
     left, waiting = _MOST_FIELDS, [(kind, 0, len(data))]
     while waiting:
         kind, at, end = waiting.pop()
         while at < end:
-            tag, at = _varint(data, at)
+            tag, at = varint(data, at)
             left -= 1
-            if tag & 7 == _VARINT:
-                _, at = _varint(data, at)
-            elif tag & 7 == _DELIMITED:
-                length, at = _varint(data, at)
+            if tag & 7 == DELIMITED:
+                length, at = varint(data, at)
                 field = kind.fields_by_number.get(tag >> 3)
                 if field and field.message_type:
                     waiting.append((field.message_type, at, min(at + length, end)))
                 elif field and field.type not in (field.TYPE_BYTES, field.TYPE_STRING):
                     left -= length  # packed numbers, of a byte each at least
                 at += length
-            else:
-                at += _FIXED_BYTES.get(tag & 7, 0)
+            elif tag & 7 not in _GROUP_MARKS:  # the parser passes over a group, and so must this
+                at = skip_value(data, tag, at)
             if left < 0:
                 message = f"the request has over {_MOST_FIELDS:,} images, labels and other fields"
                 raise DetectError(ErrorCode.TOO_LARGE, message)
-
-
-def _varint(data: bytes, at: int) -> tuple[int, int]:
-    value = length = 0
-    for length, byte in enumerate(data[at : at + 10], 1):
-        value |= (byte & 0x7F) << 7 * (length - 1)
-        if byte < 0x80:
-            break
-    return value & 0xFFFF_FFFF, at + length

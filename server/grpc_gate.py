@@ -1,20 +1,19 @@
 """What every gRPC method does around its work: the token, early refusal, parsing, statuses."""
 
 import asyncio
+from collections.abc import Callable
 from typing import NoReturn, TypeAlias, TypeVar
 
 import grpc
-from google.protobuf.message import DecodeError, Message
 
 from ssdserve.errors import CODE_TRAILER, DetectError, ErrorCode, grpc_status
 from ssdserve.server.access import Tokens, bearer_token
 from ssdserve.server.calls import drop_frames
 from ssdserve.server.grpc_backlog import MARKER_PEER, Backlog
-from ssdserve.server.grpc_fields import COUNTED_FROM_BYTES, check_field_count
 from ssdserve.server.service import Service
 from ssdserve.server.settings import Access
 
-M = TypeVar("M", bound=Message)
+M = TypeVar("M")
 Context: TypeAlias = grpc.aio.ServicerContext
 
 _DETAILS_BYTES = 2000  # percent-encoded, they must still fit in 8 kB of trailers
@@ -38,8 +37,8 @@ class Gate:
             except DetectError as error:
                 await abort(context, self._service.refused(error))
 
-    async def receive(self, context: Context, kind: type[M]) -> M:
-        """The one message of a call that brings images.
+    async def receive(self, context: Context, read: Callable[[bytes], tuple[M, int]]) -> M:
+        """The one message of a call that brings images. `read` also counts them.
 
         Such a method is registered as client-streaming, which is the same on the wire as unary
         but starts on the headers: a call that will be refused is refused before it is read.
@@ -51,21 +50,11 @@ class Gate:
             data = await context.read()
             if data is grpc.aio.EOF:
                 raise DetectError(ErrorCode.INVALID_ARGUMENT, "the call has no request")
-            request = parse(data, kind)
-            self._backlog.took(len(getattr(request, "images", ())) or 1, len(data))
+            request, images = read(data)
+            self._backlog.took(images or 1, len(data))
             return request
         except DetectError as error:
             await abort(context, self._service.refused(error))
-
-
-def parse(data: bytes, kind: type[M]) -> M:
-    if len(data) > COUNTED_FROM_BYTES:
-        check_field_count(data, kind.DESCRIPTOR)
-    try:
-        return kind.FromString(data)
-    except DecodeError:
-        message = f"the bytes sent are not a {kind.DESCRIPTOR.name}"
-        raise DetectError(ErrorCode.INVALID_ARGUMENT, message) from None
 
 
 async def abort(context: Context, error: DetectError) -> NoReturn:

@@ -8,7 +8,8 @@ from ssdserve.info import ServerInfo
 from ssdserve.inputs import Image, RawPixels
 from ssdserve.options import Options, Region, Tiles
 from ssdserve.proto import detector_pb2 as pb
-from ssdserve.server.calls import NO_OPTIONS, Call, Outcome, Reply
+from ssdserve.server.calls import NO_OPTIONS, Call, Content, Outcome, Reply
+from ssdserve.server.grpc_request import Files
 from ssdserve.server.grpc_rows import encode_detections
 
 _NMS_MODES = {number: name.removeprefix("NMS_MODE_").lower() for name, number in pb.NmsMode.items()}
@@ -17,12 +18,12 @@ _FORMATS: dict[int, Any] = {
 }
 
 
-def call_of(request: pb.DetectRequest, timeout: float | None) -> Call:
-    """`timeout` is what is left of the gRPC deadline."""
+def call_of(request: pb.DetectRequest, files: Files, timeout: float | None) -> Call:
+    """`files` were left out of the message. `timeout` is what is left of the gRPC deadline."""
     if request.HasField("timeout_ms") and (timeout is None or request.timeout_ms < timeout * 1e3):
         timeout = request.timeout_ms / 1e3
     options = _options_of(request.options) if request.HasField("options") else NO_OPTIONS
-    images = [_image_of(image) for image in request.images]
+    images = [_image_of(image, files.get(index)) for index, image in enumerate(request.images)]
     return Call(images, options, request.model, timeout, request.id)
 
 
@@ -52,8 +53,7 @@ def error_of(error: DetectError) -> pb.Error:
 def models_of(info: ServerInfo) -> pb.ListModelsResponse:
     return pb.ListModelsResponse(
         models=[
-            pb.Model(**asdict(model) | {"defaults": _defaults_of(model.defaults)})
-            for model in info.models
+            asdict(model) | {"defaults": _defaults_of(model.defaults)} for model in info.models
         ],
         default_model=info.default_model,
         device=info.device,
@@ -63,8 +63,10 @@ def models_of(info: ServerInfo) -> pb.ListModelsResponse:
     )
 
 
-def _image_of(image: pb.Image) -> Image:
+def _image_of(image: pb.Image, file: memoryview | None) -> Image[Content]:
     options = _options_of(image.options) if image.HasField("options") else None
+    if file is not None:
+        return Image(file, image.id, options)
     if not image.HasField("raw"):
         return Image(image.encoded, image.id, options)
     raw = image.raw

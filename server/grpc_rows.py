@@ -2,7 +2,8 @@
 
 Setting fields one by one costs several microseconds a detection, which is more than the GPU
 spends on it. A detection's floats have a fixed size on the wire, so all that comes before them
-depends only on its class and region, and protobuf writes that part once.
+depends only on its class and region. protobuf writes that part once, as a template, and one
+formatting call fills in a whole image's floats.
 """
 
 import struct
@@ -12,20 +13,26 @@ from ssdserve.proto import detector_pb2 as pb
 from ssdserve.server.calls import Outcome
 from ssdserve.server.planner import ServedModel
 
-_ROW = struct.Struct("=4s4s4s4s4sHH")  # a DETECTION, its floats left as bytes
-# Detection.score, then Detection.box with its four fields: each a tag and four bytes.
-_FLOATS = b"\x1d%b\x22\x14\x0d%b\x15%b\x1d%b%%%b"  # the last tag is 0x25, "%"
+# Detection.box with its four fields, then Detection.score: each a tag and four bytes.
+_FLOATS = b"\x22\x14\x0d%b\x15%b\x1d%b%%%b\x1d%b"  # the tag 0x25 is "%"
 _PLACEHOLDER = _FLOATS % ((struct.pack("<f", 1),) * 5)
 
 
 def encode_detections(outcome: Outcome, model: ServedModel) -> bytes:
-    regions = outcome.regions
-    return b"".join(
-        [
-            _template(model, column, regions[crop] if regions else "") % (score, x1, y1, x2, y2)
-            for x1, y1, x2, y2, score, column, crop in _ROW.iter_unpack(outcome.rows.tobytes())
-        ]
-    )
+    rows, regions = outcome.rows, outcome.regions
+    columns = rows["column"].tolist()
+    if regions:
+        crops = zip(columns, rows["crop"].tolist(), strict=True)
+        templates = [_template(model, column, regions[crop]) for column, crop in crops]
+    else:
+        templates = [_template(model, column, "") for column in columns]
+    return b"".join(templates) % _floats_of(len(rows)).unpack(rows.tobytes())
+
+
+@lru_cache(maxsize=256)
+def _floats_of(count: int) -> struct.Struct:
+    """Of that many DETECTIONs, left as bytes."""
+    return struct.Struct("4s4s4s4s4s4x" * count)
 
 
 @lru_cache(maxsize=8192)

@@ -10,7 +10,8 @@ from google.protobuf.message import Message
 from ssdserve import __version__
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.proto import inference_pb2 as pb
-from ssdserve.server.grpc_gate import Context, Gate, abort, parse
+from ssdserve.server.grpc_fields import parse
+from ssdserve.server.grpc_gate import Context, Gate, abort
 from ssdserve.server.grpc_stream import answer_in_order
 from ssdserve.server.inference_tensors import INPUT, OUTPUTS, call_of, response_of, wanted_outputs
 from ssdserve.server.option_checks import quoted
@@ -123,7 +124,7 @@ class InferenceApi:
 
     async def _infer(self, _: object, context: Context) -> Message:
         try:
-            return await self._run(await self._gate.receive(context, pb.ModelInferRequest), context)
+            return await self._run(await self._gate.receive(context, _read), context)
         except DetectError as error:
             await abort(context, error)
 
@@ -152,6 +153,11 @@ class InferenceApi:
             raise self._service.refused(error, request.id) from None
         del request  # the call has its own copy of the images
         return response_of(call.id, await self._service.detect(call), wanted)
+
+
+def _read(data: bytes) -> tuple[pb.ModelInferRequest, int]:
+    """Counts as one image, since only its bytes are known before the tensor is opened."""
+    return parse(data, pb.ModelInferRequest), 1
 
 
 def _failure(request_id: str, error: DetectError) -> Message:

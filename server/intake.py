@@ -15,6 +15,7 @@ from ssdserve.preprocess.descriptors import Layout
 from ssdserve.preprocess.host_decode import decode_on_host, probe
 from ssdserve.preprocess.host_image import check_sides
 from ssdserve.preprocess.jpeg.header import parse_header
+from ssdserve.server.calls import Content
 from ssdserve.server.jobs import ENCODED, HUGE_PIXELS, Item
 from ssdserve.server.planner import Plan, Planner
 from ssdserve.server.settings import PipelineSettings
@@ -41,9 +42,7 @@ class Intake:
         for lane in (self._small, self._large, self._huge):
             lane.threads.shutdown(wait=False, cancel_futures=True)
 
-    def direct(
-        self, index: int, content: bytes | RawPixels, planner: Planner, plan: Plan
-    ) -> Item | None:
+    def direct(self, index: int, content: Content, planner: Planner, plan: Plan) -> Item | None:
         """None if the file has to go through Pillow."""
         if (size := size_of(content)) > self._limits.max_image_bytes:
             raise DetectError(

@@ -103,7 +103,7 @@ class _Replica:
     async def _detect(self, request: pb.DetectRequest) -> pb.DetectResponse:
         self._service.check_size(len(request.images), 0)  # before an object is made for each
         # No deadline is passed on: when the caller's runs out, Ray cancels the call.
-        return response_of(request.id, await self._service.detect(call_of(request, None)))
+        return response_of(request.id, await self._service.detect(call_of(request, {}, None)))
 
     def _authenticate(self, context: RayServegRPCContext) -> None:
         header = dict(context.invocation_metadata()).get("authorization", "")

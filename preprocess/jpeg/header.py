@@ -40,10 +40,10 @@ class JpegHeader(NamedTuple):
     scratch_bytes: int
 
 
-def parse_header(data: bytes, limits: Limits) -> JpegHeader | None:
+def parse_header(data: bytes | memoryview, limits: Limits) -> JpegHeader | None:
     """None for anything but a sound 8-bit sequential Huffman JPEG of one or three components."""
     size = len(data)
-    if size > _MAX_FILE_BYTES or not data.startswith(b"\xff\xd8\xff"):
+    if size > _MAX_FILE_BYTES or data[:3] != b"\xff\xd8\xff":
         return None
     frame = b""
     width = height = orientation = restart_interval = table_count = missing = 0
@@ -92,22 +92,22 @@ def parse_header(data: bytes, limits: Limits) -> JpegHeader | None:
             if scans:
                 continue
             if marker == _APP0:
-                jfif = jfif or (length >= 16 and data.startswith(b"JFIF\0", start))
-            elif marker == _APP1 and not orientation and data.startswith(b"Exif\0\0", start, end):
-                orientation = orientation_of(data[start + 6 : end])
-            elif marker == _APP14 and length >= 14 and data.startswith(b"Adobe", start):
+                jfif = jfif or (length >= 16 and data[start : start + 5] == b"JFIF\0")
+            elif marker == _APP1 and not orientation and data[start:end][:6] == b"Exif\0\0":
+                orientation = orientation_of(bytes(data[start + 6 : end]))
+            elif marker == _APP14 and length >= 14 and data[start : start + 5] == b"Adobe":
                 adobe_transform = data[start + 11]
         elif marker <= _EXTENDED:
             if frame or length not in (11, 17):
                 return None
-            frame = data[start:end]
+            frame = bytes(data[start:end])
             bits, height, width, components = _FRAME(frame)
             if bits != 8 or length != 8 + 3 * components or not (width and height):
                 return None
             check_pixels(width, height, limits)
             missing = (1 << components) - 1
         elif marker == _SOS:
-            header, index = data[start:end], len(scans)
+            header, index = bytes(data[start:end]), len(scans)
             scan = scan_of(frame, header) if frame and length <= 12 else None
             if scan is None or scan.components & ~missing or index >= limits.max_jpeg_scans:
                 return None
@@ -146,7 +146,7 @@ def parse_header(data: bytes, limits: Limits) -> JpegHeader | None:
     return JpegHeader(width, height, orientation or 1, record, scratch)
 
 
-def _next_segment(data: bytes, start: int) -> int:
+def _next_segment(data: bytes | memoryview, start: int) -> int:
     """Past junk, fill bytes, entropy-coded data and restart markers; `len(data)` if there is none.
 
     In NumPy, because a regular expression takes seconds over a large file made of FF bytes.
