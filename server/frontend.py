@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 
 import uvloop
 
-from ssdserve.server.calls import Reply
 from ssdserve.server.control import Beat, Control, Listening, NewRoster, Retire, Serving, Suspects
 from ssdserve.server.grpc_server import GrpcServer
-from ssdserve.server.linger import GAP_SECONDS, Linger
+from ssdserve.server.linger import LoopLinger
 from ssdserve.server.quarantine import Quarantine
 from ssdserve.server.service import Service
 from ssdserve.server.settings import ServerSettings
@@ -37,10 +36,12 @@ class _Frontend:
         self._stop = asyncio.Event()
         self._quarantine = Quarantine(lambda changes: control.send(Suspects(changes)))
         self._service = Service(
-            settings.pipeline, self._tally, self._quarantine, self._changed.set, self._replied
+            settings.pipeline,
+            self._tally,
+            self._quarantine,
+            self._changed.set,
+            LoopLinger().replied,
         )
-        self._linger = Linger()
-        self._polling = False
         self._grpc = GrpcServer(settings, self._service)
         self._servers: list[GrpcServer | HttpServer] = [self._grpc]
         if settings.http_port is not None:
@@ -77,19 +78,6 @@ class _Frontend:
                 self._quarantine.learn(changes)
             case Retire():
                 self._stop.set()
-
-    def _replied(self, reply: Reply) -> None:
-        # Beside a slower call, such as any on the CPU, the time to wake up is nothing.
-        if reply.timing.total < GAP_SECONDS / 2:
-            self._linger.worked()
-            if not self._polling:
-                self._poll()
-
-    def _poll(self) -> None:
-        """A loop with a callback due looks at its sockets without sleeping."""
-        self._polling = self._linger.polling
-        if self._polling:
-            asyncio.get_running_loop().call_soon(self._poll)
 
     async def _beat(self) -> None:
         while True:

@@ -5,6 +5,7 @@ if work follows soon, so a process polls only while work keeps coming at short g
 mostly busy anyway.
 """
 
+import asyncio
 import math
 import time
 
@@ -28,3 +29,23 @@ class Linger:
         if self._allowed and now - self._last < GAP_SECONDS:
             self._until = now + GAP_SECONDS
         self._last = now
+
+
+class LoopLinger:
+    """The same for an event loop, which does not sleep while it has a callback due."""
+
+    def __init__(self) -> None:
+        self._linger = Linger()
+        self._polling = False
+
+    def replied(self, seconds: float) -> None:
+        """Beside a slow call, such as any on the CPU, the time to wake up is nothing."""
+        if seconds < GAP_SECONDS / 2:
+            self._linger.worked()
+            if not self._polling:
+                self._poll()
+
+    def _poll(self) -> None:
+        self._polling = self._linger.polling
+        if self._polling:
+            asyncio.get_running_loop().call_soon(self._poll)

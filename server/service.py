@@ -34,9 +34,10 @@ class Service:
         tally: Tally,
         quarantine: Quarantine,
         on_change: Callable[[], None] = lambda: None,
-        on_reply: Callable[[Reply], None] = lambda _: None,
+        on_reply: Callable[[float], None] = lambda _: None,
     ) -> None:
-        """`on_change` is called when `ready` or `info` may have changed."""
+        """`on_change` is called when `ready` or `info` may have changed, and `on_reply` with
+        the seconds that a call took."""
         self.limits = settings.limits
         self.tally = tally
         self._ring = Ring(settings.ring_bytes)
@@ -78,7 +79,7 @@ class Service:
             message = "the server failed on this request; its log has the cause"
             raise DetectError(ErrorCode.INTERNAL, message) from error
         self._record(call, reply)
-        self._on_reply(reply)
+        self._on_reply(reply.timing.total)
         return reply
 
     def refused(self, error: DetectError, request_id: str = "") -> DetectError:
