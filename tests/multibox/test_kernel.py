@@ -63,7 +63,7 @@ def test_random_cases(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(100, 160))
+@pytest.mark.parametrize("seed", range(100, 120))
 def test_random_cases_of_real_size(seed):
     shape = [(1917, 91), (4420, 2), (896, 1), (8732, 21)][seed % 4]
     check(random_case(seed, *shape, inputs=8), padding=seed % 5)

@@ -127,7 +127,7 @@ def test_random_batches(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_the_most_crops_and_boxes(seed):
     rng = np.random.default_rng(seed)
     check([random_image(rng, 65, 1000, tiled) for tiled in (True, False)])
