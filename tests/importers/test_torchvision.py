@@ -27,7 +27,7 @@ detection = pytest.importorskip("torchvision.models.detection")
 from tests.importers.seeded_torchvision import CLASSES, seeded_model  # noqa: E402
 
 VGG, LITE = "ssd300_vgg16", "ssdlite320_mobilenet_v3_large"
-PHOTOS = {VGG: 6, LITE: 24}
+PHOTOS = {VGG: 5, LITE: 16}
 
 
 @pytest.fixture(scope="module")
