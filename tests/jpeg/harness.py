@@ -1,5 +1,7 @@
 """Runs files through the parser and the kernels, and compares them with Pillow."""
 
+from math import prod
+
 import cupy
 import numpy as np
 from cupy.cuda import runtime
@@ -42,11 +44,16 @@ def upload_files(files, workspace):
     return offsets + workspace.holding(b"".join(pieces))
 
 
-def read_back(picture):
-    pixels = np.empty((picture["height"], picture["width"], 3), np.uint8)
-    address = int(picture["plane"][0])
-    runtime.memcpy(pixels.ctypes.data, address, pixels.nbytes, runtime.memcpyDeviceToHost)
-    return pixels
+def read_back(pictures):
+    """In one copy, because each waits its turn on a card that other tests are using."""
+    addresses = pictures["plane"][:, 0].tolist()
+    shapes = [(int(picture["height"]), int(picture["width"]), 3) for picture in pictures]
+    host = np.empty(addresses[-1] - addresses[0] + prod(shapes[-1]), np.uint8)
+    runtime.memcpy(host.ctypes.data, addresses[0], host.nbytes, runtime.memcpyDeviceToHost)
+    return [
+        host[address - addresses[0] :][: prod(shape)].reshape(shape)
+        for address, shape in zip(addresses, shapes, strict=True)
+    ]
 
 
 def kernel_pixels(files, dirt=b"\xa5"):
@@ -64,8 +71,8 @@ def kernel_pixels(files, dirt=b"\xa5"):
     pictures = to_rgb(decoded.pictures, workspace, stream)
     flags = workspace.download(decoded.flags, len(headers), np.dtype(np.int32), stream)
     stream.synchronize()
-    for index, flag, picture in zip(headers, flags, pictures, strict=True):
-        results[index] = None if flag else read_back(picture)
+    for index, flag, pixels in zip(headers, flags, read_back(pictures), strict=True):
+        results[index] = None if flag else pixels
     return results
 
 
