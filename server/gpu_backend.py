@@ -25,6 +25,7 @@ from ssdserve.server.tally import Tally
 from ssdserve.workspace import Workspace
 
 _BYTE, _INT32 = np.dtype(np.uint8), np.dtype(np.int32)
+_NOT_READY = 600  # cudaErrorNotReady
 _BATCH_SLACK = 4 << 20  # of workspace, for what the stages take once a batch
 
 
@@ -92,7 +93,8 @@ class _Flight:
     rows: np.ndarray
 
     def done(self) -> bool:
-        return bool(self.lane.finished.done)
+        # Not Event.done, which takes a CUDA error for "not yet", for ever. `land` raises it.
+        return bool(runtime.eventQuery(self.lane.finished.ptr) != _NOT_READY)
 
     def land(self) -> Answers:
         lane = self.lane

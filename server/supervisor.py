@@ -22,7 +22,7 @@ from ssdserve.server.shelf import Shelf, read_in_background
 
 log = logging.getLogger(__name__)
 
-_FRONTENDS_A_GPU = 10  # more than these find the card already busy
+_FRONTENDS_A_GPU = 16  # more than these would find the card already busy
 
 
 class Supervisor:
@@ -112,7 +112,7 @@ class Supervisor:
             workers, frontends = self._settings.workers or self._cores, self._cores // 8
             crew.posts += [WorkerPost() for _ in range(workers - len(crew.posts))]
         else:
-            frontends = min(self._cores // 2, _FRONTENDS_A_GPU * len(crew.posts))
+            frontends = min(self._cores * 2 // 3, _FRONTENDS_A_GPU * len(crew.posts))
         frontends = self._settings.frontends or frontends
         self._frontends += [Post() for _ in range(frontends - len(self._frontends))]
 

@@ -101,6 +101,10 @@ def runtimeGetVersion():
 driverGetVersion = runtimeGetVersion
 
 
+def eventQuery(event):
+    return 0
+
+
 def streamSynchronize(stream):
     ExternalStream(stream).synchronize()
 
