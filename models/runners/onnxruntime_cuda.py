@@ -71,6 +71,7 @@ def _open(bundle: Bundle, dtype: type, device: int, stream: Stream) -> onnxrunti
         "user_compute_stream": str(stream.ptr),
         "enable_cuda_graph": "1",  # which also refuses a network with work left on the CPU
         "prefer_nhwc": "1",
+        "use_tf32": "0",  # it has no more digits than fp16, and fp32 is for models that need more
         "cudnn_conv_algo_search": "HEURISTIC",
         "arena_extend_strategy": "kSameAsRequested",
     }

@@ -15,9 +15,8 @@ from ssdserve.preprocess.device_cache import DeviceCache
 from ssdserve.preprocess.jpeg.decoder import decode
 from ssdserve.preprocess.jpeg.header import JPEG, parse_header
 from ssdserve.scripts.bench.rows import Row, Setup
-from ssdserve.scripts.bench.through_grpc import BATCH, describe, harness_for, measure
+from ssdserve.scripts.bench.through_grpc import describe, harness_for, measure, streamed
 from ssdserve.scripts.loadtest.measurement import Measurement
-from ssdserve.scripts.loadtest.plan import Load
 from ssdserve.server.launch import local_server
 from ssdserve.workspace import Workspace
 
@@ -77,4 +76,5 @@ def _gpu_microseconds(enqueue: Callable[[], object], stream: Stream) -> float:
 def _through_grpc(setup: Setup, cache_mib: int) -> Measurement:
     flags = "--model", str(setup.model), "--use-gpu", "yes", "--cache-mib", str(cache_mib)
     with local_server(*flags) as server, harness_for(server.address, setup.camera) as harness:
-        return measure(harness, Load(24, batch=BATCH, seconds=setup.seconds / 2, warmup=0.3))
+        harness.run(streamed(setup.camera, 45, 0.3))  # fills the cache
+        return measure(harness, streamed(setup.camera, 45, setup.seconds / 2))

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ssdserve.client.sync import Client
@@ -13,11 +14,11 @@ from ssdserve.scripts.bench.idle_server import idle_server
 from ssdserve.scripts.bench.peer_figures import PeerFigure
 from ssdserve.scripts.bench.rows import Curve, Row, Setup
 from ssdserve.scripts.bench.through_grpc import (
-    BATCH,
     best_throughput,
     describe,
     harness_for,
     measure,
+    streamed,
 )
 from ssdserve.scripts.bench.workloads import OPTIONS, workloads_of
 from ssdserve.scripts.loadtest.harness import Harness, default_processes
@@ -64,9 +65,15 @@ def _server_rows(setup: Setup, peers: dict[str, PeerFigure]) -> Iterator[Row | C
             with harness_for(server.address, photos) as harness:
                 if workload == "standard":
                     yield from _latency_rows(harness, setup.seconds / 2, peers.get(_LATENCY))
-                step, sweep = best_throughput(harness, setup.seconds)
+                step, sweep = best_throughput(harness, photos, setup.seconds)
+                unary = measure(
+                    harness, replace(step.load, stream=False, seconds=setup.seconds / 3)
+                )
             case, peer = f"Through gRPC, {workload} workload", peers.get(workload)
             yield _row(case, "images/s", step.images_per_second, peer, describe(step))
+            yield _row(
+                "The same, unary", "images/s", unary.images_per_second, peer, describe(unary)
+            )
             yield Curve(workload, tuple(sweep), peer.value if peer else None)
         used = (free - _free_gpu_bytes()) / MIB
         yield Row("Server's GPU memory", "MiB", used, note="after the load; CUDA context included")
@@ -82,7 +89,7 @@ def _latency_rows(harness: Harness, seconds: float, peer: PeerFigure | None) -> 
 def _idle_row(setup: Setup) -> Row:
     processes = 2 * default_processes()
     with idle_server(processes) as address, harness_for(address, setup.standard) as harness:
-        step = measure(harness, Load(48, batch=BATCH, seconds=setup.seconds / 2, warmup=0.3))
+        step = measure(harness, streamed(setup.standard, 60, setup.seconds / 2))
     details = f"{processes} processes; {describe(step)}"
     return Row("A server that does nothing", "images/s", step.images_per_second, note=details)
 

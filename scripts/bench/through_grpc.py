@@ -13,14 +13,19 @@ from ssdserve.scripts.loadtest.reference import take_reference
 from ssdserve.scripts.terminal import note
 
 MAX_P99_MS = 50
-BATCH = 16
-_CONCURRENCIES = (1, 4, 12, 24, 36, 48)
+_REQUEST_BYTES = 2_000_000  # smaller requests cost more an image, and larger ones lengthen the tail
+_CONCURRENCIES = (1, 10, 30, 45, 60, 80)
 _WARMUP = 0.2
 
 
 def harness_for(address: str, photos: Sequence[Path]) -> Harness:
     target = Target(address, options=OPTIONS)
     return Harness(target, take_reference(target, photos, note), default_processes(), CONNECTIONS)
+
+
+def streamed(photos: Sequence[Path], concurrency: int, seconds: float) -> Load:
+    batch = _REQUEST_BYTES * len(photos) // sum(path.stat().st_size for path in photos)
+    return Load(concurrency, None, min(max(batch, 1), 32), True, seconds, _WARMUP)
 
 
 def measure(harness: Harness, load: Load) -> Measurement:
@@ -43,20 +48,17 @@ def describe(step: Measurement) -> str:
     return text + failures + (f"; {step.harness_limit}" if step.harness_limit else "")
 
 
-def best_throughput(harness: Harness, seconds: float) -> tuple[Measurement, list[Measurement]]:
+def best_throughput(
+    harness: Harness, photos: Sequence[Path], seconds: float
+) -> tuple[Measurement, list[Measurement]]:
     """The full-length run of the best load that meets the bound, and the brief sweep before it."""
-    sweep: list[Measurement] = []
-    for concurrency in _CONCURRENCIES:
-        sweep.append(measure(harness, Load(concurrency, None, BATCH, False, seconds / 4, _WARMUP)))
-        if len(sweep) > 1 and not any(step.meets(MAX_P99_MS) for step in sweep[-2:]):
-            break
-    if unary := _best_first(sweep):
-        streamed = measure(harness, replace(unary[0].load, stream=True))
-        for candidate in _best_first([*sweep, streamed]):
-            step = measure(harness, replace(candidate.load, seconds=seconds))
-            if step.meets(MAX_P99_MS):
-                return step, sweep
-    raise SetupError(f"no load at batch {BATCH} keeps p99 under {MAX_P99_MS} ms")
+    harness.run(streamed(photos, max(_CONCURRENCIES), seconds / 8))  # the processes' heaps grow
+    sweep = [measure(harness, streamed(photos, each, seconds / 4)) for each in _CONCURRENCIES]
+    for candidate in _best_first(sweep):
+        step = measure(harness, replace(candidate.load, seconds=seconds))
+        if step.meets(MAX_P99_MS):
+            return step, sweep
+    raise SetupError(f"no load keeps p99 under {MAX_P99_MS} ms")
 
 
 def _best_first(steps: Sequence[Measurement]) -> list[Measurement]:

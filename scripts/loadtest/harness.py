@@ -15,11 +15,11 @@ from ssdserve.scripts.loadtest.sender import run_sender
 from ssdserve.server.cpu_limit import cpu_limit
 
 # The kernel deals connections to a server's front ends by hash, so a few would fall unevenly.
-CONNECTIONS = 64
+CONNECTIONS = 96
 
 
 def default_processes() -> int:
-    return max(1, cpu_limit() // 4)
+    return max(1, cpu_limit() // 3)
 
 
 class Harness:
