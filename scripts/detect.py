@@ -81,7 +81,7 @@ def report(
 def _drew(gallery: "Gallery", result: Result) -> bool:
     try:
         gallery.add(result)
-    except (DetectError, OSError) as error:  # the file has changed since it was sent
+    except (DetectError, OSError) as error:  # the file has changed, or its name is too long
         note(f"cannot draw {result.id}: {error}")
         return False
     return True

@@ -1,6 +1,7 @@
 """Pictures with their boxes drawn."""
 
 import colorsys
+import errno
 import os
 from collections.abc import Sequence
 from functools import cache, cached_property
@@ -45,6 +46,8 @@ class Gallery:
             path.parent.mkdir(parents=True, exist_ok=True)
             picture.save(path, "JPEG", quality=90, comment=_MARK)
         except OSError as error:
+            if error.errno == errno.ENAMETOOLONG:
+                raise  # only this photo's trouble
             raise SetupError(f"cannot write a picture in {self._folder}: {error}") from error
         return path
 
@@ -66,7 +69,7 @@ class Gallery:
 
     @cached_property
     def _inputs(self) -> set[tuple[int, int]]:
-        return {_identity(path) for path in map(Path, self._photos) if path.is_file()}
+        return {_identity(Path(photo)) for photo in filter(os.path.isfile, self._photos)}
 
 
 def draw_boxes(picture: Image.Image, detections: Sequence[Detection]) -> None:

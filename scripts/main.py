@@ -1,5 +1,6 @@
 """The `ssdserve` command. Each subcommand is a module with a click `command`, loaded on use."""
 
+import io
 import signal
 import sys
 from importlib import import_module
@@ -35,11 +36,15 @@ class _Commands(click.Group):
         return import_module(f"ssdserve.scripts.{_MODULES[cmd_name]}").command
 
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the output's code page
+            sys.stdout.reconfigure(errors="backslashreplace")
         # Unwinding stops a server that the command started, and removes a partial download.
         previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         try:
             return super().invoke(ctx)
-        except (DetectError, SetupError) as error:
+        except BrokenPipeError:
+            raise  # the reader has had enough, and click leaves in silence
+        except (DetectError, SetupError, OSError) as error:
             lines = [plain(line) for line in str(error).split("\n")]
             raise click.ClickException("\n".join(lines)) from error
         finally:

@@ -21,7 +21,8 @@ def find_photos(names: Sequence[str], skip: Path | None = None) -> list[str]:
     photos: list[str] = []
     skipped = skip and skip.resolve()
     for name in names:
-        photos += _below(name, skipped) if Path(name).is_dir() else [name]
+        # Path.is_dir raises for a name that may not be looked at, which must fail alone.
+        photos += _below(name, skipped) if os.path.isdir(name) else [name]  # noqa: PTH112
     if not photos:
         raise SetupError(f"there is no photo in {', '.join(names)}")
     return photos

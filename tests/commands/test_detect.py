@@ -206,3 +206,42 @@ def test_the_token_comes_from_a_file_or_else_the_environment(run, photo, tmp_pat
             assert server.metadata["authorization"] == f"Bearer {token}"
     finally:
         server.stop()
+
+
+def test_names_too_long_to_read_or_to_draw_fail_alone(detect, photo):
+    longest = "a" * 251
+    names = ["b" * 300, photo(f"{longest}.jpg"), photo(f"{longest}.png"), photo("last.jpg")]
+    for _ in range(2):  # the second run finds pictures in its way
+        outcome = detect(*names, "--json", "--draw", "out", status=1)
+        assert ["error" in row for row in rows(outcome)] == [True, False, False, False]
+        assert "2 of 4 photos failed" in outcome.stderr
+    assert sorted(os.listdir("out")) == [f"{longest}.jpg", "last.jpg"]  # noqa: PTH208
+
+
+def test_a_name_outside_the_outputs_code_page_is_escaped(photo, tiny_server):
+    command = [
+        sys.executable,
+        "-m",
+        "ssdserve",
+        "detect",
+        photo("é猫.jpg"),
+        "--server",
+        tiny_server,
+    ]
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert "é\\u732b.jpg" in printed.decode("cp1252")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_full_disk_is_an_error_and_a_closed_pipe_is_not_mentioned(photo, tiny_server):
+    command = [sys.executable, "-m", "ssdserve", "detect", photo("a.jpg"), "--server", tiny_server]
+    reader, writer = os.pipe()
+    os.close(reader)
+    said = []
+    for output in (os.open("/dev/full", os.O_WRONLY), writer):
+        done = subprocess.run(command, stdout=output, stderr=subprocess.PIPE, text=True)
+        os.close(output)
+        assert done.returncode != 0
+        said.append(done.stderr)
+    assert "Error: [Errno 28] No space left" in said[0]
+    assert ("Traceback" in said[0], "Broken pipe" in said[1]) == (False, False)
