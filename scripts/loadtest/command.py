@@ -1,6 +1,7 @@
 """`ssdserve loadtest`."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,13 @@ _COUNT = click.IntRange(min=1)
 
 @click.command()
 @click.argument("photos", nargs=-1, required=True, type=click.Path(exists=True))
-@click.option("--server", default=DEFAULT_ADDRESS, help="HOST:PORT, or several with commas.")
+@click.option(
+    "--server",
+    default=DEFAULT_ADDRESS,
+    envvar="SSDSERVE_SERVER",
+    show_envvar=True,
+    help="HOST:PORT, or several with commas.",
+)
 @click.option("--model", help="A model's name on the server.")
 @click.option("--concurrency", type=ListOf(_COUNT), help="Closed loop: requests in flight. [8]")
 @click.option("--rate", type=ListOf(Positive()), help="Open loop: images a second, Poisson.")
@@ -89,7 +96,8 @@ def command(
     target = Target(server, security, model, options, timeout)
     paths = [Path(name) for name in find_photos(photos)[:max_photos]]
     reference = take_reference(target, paths, _warn)
-    note(f"{reference.model} on {reference.device}, {len(reference.photos)} photos")
+    title = f"{reference.model} on {reference.device}"
+    note(f"{title}, {len(reference.photos)} photos")
     processes = min(processes or default_processes(), connections)
     steps: list[Measurement] = []
     best = None
@@ -107,14 +115,17 @@ def command(
                     run(step_load)
     finally:  # an interrupted sweep keeps its finished steps
         if steps:
-            Console().print(*report.tables(steps))
-            if json_file:
-                report.write_json(json_file, _about(server, reference, max_p99, best), steps)
-            if csv_file:
-                report.write_csv(csv_file, steps)
-            if plot:
-                title = f"{reference.model} on {reference.device}"
-                report.write_plot(plot, title, _curves(steps, search), max_p99)
+            with ExitStack() as outputs:  # tries each, whichever of the others fails
+                if plot:
+                    outputs.callback(
+                        report.write_plot, plot, title, _curves(steps, search), max_p99
+                    )
+                if csv_file:
+                    outputs.callback(report.write_csv, csv_file, steps)
+                if json_file:
+                    about = _about(server, reference, max_p99, best)
+                    outputs.callback(report.write_json, json_file, about, steps)
+                Console().print(*report.tables(steps))
 
     if best:
         click.echo(f"Highest rate with p99 under {max_p99:g} ms: {best.load.rate:,.0f} images/s")

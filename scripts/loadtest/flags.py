@@ -38,7 +38,7 @@ class Output(click.Path):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         path = Path(os.fsdecode(super().convert(value, param, ctx)))
-        if not path.exists() and not os.access(path.parent, os.W_OK):
+        if not path.exists() and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
             self.fail(f"cannot write in the folder {str(path.parent)!r}", param, ctx)
         if self._plot and path.suffix.lower() not in _PLOT_SUFFIXES:
             self.fail(f"the name must end in one of {', '.join(_PLOT_SUFFIXES)}", param, ctx)

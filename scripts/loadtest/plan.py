@@ -27,4 +27,6 @@ class Load:
     warmup: float = 2.0
 
     def __str__(self) -> str:
-        return f"{self.concurrency} in flight" if self.rate is None else f"{self.rate:,.0f}/s"
+        if self.rate is None:
+            return f"{self.concurrency} in flight"
+        return f"{self.rate:.2g}/s" if self.rate < 10 else f"{self.rate:,.0f}/s"

@@ -7,11 +7,13 @@ from pathlib import Path
 import grpc
 
 from ssdserve.client import messages
+from ssdserve.client.calls import read
 from ssdserve.client.connection import addresses_of
 from ssdserve.errors import SetupError
 from ssdserve.options import Options
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.proto.detector_pb2_grpc import DetectorStub
+from ssdserve.results import Result
 from ssdserve.scripts.loadtest.checks import Reference
 from ssdserve.scripts.loadtest.plan import Target
 
@@ -27,12 +29,10 @@ def take_reference(
     settings = {"metadata": target.security.metadata, "timeout": target.timeout}
 
     def ask(photo: Path) -> pb.DetectResponse:
-        request = pb.DetectRequest()
-        request.CopyFrom(template)
-        try:
-            request.images.add(encoded=photo.read_bytes())
-        except OSError as error:
-            return pb.DetectResponse(results=[pb.Result(error=pb.Error(message=str(error)))])
+        image = read(photo, 0, info.limits)
+        if isinstance(image, Result):
+            return pb.DetectResponse(results=[pb.Result(error=pb.Error(message=str(image.error)))])
+        request = pb.DetectRequest.FromString(messages.request_for(template, [image]))
         return stub.Detect(request, **settings)
 
     with target.security.channel(address) as channel, ThreadPoolExecutor(_AT_ONCE) as threads:

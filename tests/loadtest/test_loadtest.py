@@ -2,6 +2,7 @@ import csv
 import json
 import shutil
 import subprocess
+import sys
 import time
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 from ssdserve.scripts.loadtest.command import MISSED
+from ssdserve.scripts.loadtest.plan import Load
 from ssdserve.scripts.main import main
 from tests.loadtest.fake_server import FakeDetector, refuse, serving
 
@@ -147,9 +149,38 @@ def test_mutual_tls_and_a_token(loadtest, tmp_path, monkeypatch):
         "--concurrency 1,0",
         "--plot out.doc",
         "--csv missing/folder/out.csv",
+        "--csv /dev/null/out.csv",
     ],
 )
 def test_wrong_flags_are_refused_before_any_load(loadtest, flags):
     server = FakeDetector()
     assert loadtest(server, flags).status == 2
     assert not server.arrivals
+
+
+def test_a_photo_too_large_to_send_is_left_out(loadtest, tmp_path):
+    with (tmp_path / "photos" / "huge.jpg").open("wb") as file:
+        file.truncate(200 << 20)
+    run = loadtest(FakeDetector(), "")
+    assert (run.status, run.photos) == (0, 5)
+    assert "huge.jpg: the image is larger than the limit" in run.output
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_an_output_that_fails_loses_no_other(loadtest, tmp_path):
+    run = loadtest(FakeDetector(), "--csv /dev/full --plot", tmp_path / "out.svg")
+    assert (run.status, len(run.steps), (tmp_path / "out.svg").exists()) == (1, 1, True)
+    assert "No space left" in run.output and "Latency, ms" in run.output
+
+
+def test_the_server_of_the_environment_is_the_one_asked(tmp_path):
+    (tmp_path / "empty.jpg").touch()
+    with serving(FakeDetector(), None) as address:
+        outcome = CliRunner(env={"SSDSERVE_SERVER": address}).invoke(
+            main, ["loadtest", str(tmp_path)]
+        )
+    assert "empty.jpg: it is empty" in outcome.output
+
+
+def test_slow_rates_keep_their_fractions():
+    assert [str(Load(rate=rate)) for rate in (0.4, 2.5, 8000)] == ["0.4/s", "2.5/s", "8,000/s"]
