@@ -21,6 +21,7 @@ from ssdserve.scripts.coco_scoring import (
     read_json,
     score,
 )
+from ssdserve.scripts.loadtest.flags import Output
 from ssdserve.scripts.option_flags import option_flags
 from ssdserve.scripts.target import Target, target_flags
 from ssdserve.scripts.terminal import note, plain, show_notices, with_progress
@@ -36,11 +37,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 )
 @click.option("--annotations", type=_FILE, required=True, help="A COCO instances file.")
 @click.option("--skip-missing", is_flag=True, help="Leave out listed photos that are not there.")
-@click.option(
-    "--save-detections",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="Write a COCO results file.",
-)
+@click.option("--save-detections", type=Output(), help="Write a COCO results file.")
 @click.option("--no-score", is_flag=True, help="Only save the detections.")
 @click.option(
     "--detections",
@@ -75,8 +72,6 @@ def command(
         raise click.UsageError("--no-score needs --save-detections")
     if save_detections and save_detections.resolve() == annotations.resolve():
         raise click.UsageError("--save-detections would overwrite the annotations")
-    if save_detections and not save_detections.parent.is_dir():
-        raise click.UsageError(f"there is no folder {save_detections.parent} to save in")
     truth = read_json(annotations, Annotations, "annotations")
     if not truth.images or not truth.categories:
         raise SetupError(f"{annotations} lists no photos, or no categories")
@@ -91,13 +86,14 @@ def command(
     else:
         with target.connect() as client:
             found, failures = _detect(client, target.model_name, _DEFAULTS | options, truth, paths)
-    if save_detections is not None:
-        try:
+    try:
+        if save_detections is not None:
             save_detections.write_bytes(msgspec.json.encode(found))
-        except OSError as error:
-            raise SetupError(f"cannot write {save_detections}: {error.strerror}") from error
-    if not no_score:
-        _print(score(truth, photos, found), len(photos), failures, as_json)
+    except OSError as error:
+        raise SetupError(f"cannot write {save_detections}: {error.strerror}") from error
+    finally:  # a full disk must not cost the scores too
+        if not no_score:
+            _print(score(truth, photos, found), len(photos), failures, as_json)
     if failures:
         note(f"{failures:,} of {len(photos):,} photos failed, and count as empty")
         sys.exit(1)

@@ -1,6 +1,7 @@
 """`ssdserve evaluate`, against pycocotools used directly."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -140,3 +141,10 @@ def test_the_default_model_reaches_its_reference_accuracy(run, cache):
         (cache / "downloads" / file.name).symlink_to(file.resolve())
     flags = ("--images", coco / "images", "--annotations", coco / "instances.json")
     assert 19.3 <= scores(run("evaluate", *flags, "--json"))["mAP"] <= 20.6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_detections_that_cannot_be_saved_are_still_scored(evaluate):
+    outcome = evaluate("--json", "--save-detections", "/dev/full", status=1)
+    assert (scores(outcome)["mAP"], "cannot write /dev/full" in outcome.stderr) == (100, True)
+    assert "cannot write" in evaluate("--save-detections", "absent/found.json", status=2).stderr
