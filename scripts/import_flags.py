@@ -28,7 +28,16 @@ def _numbers(text: str, counts: tuple[int, ...], example: str, positive: bool) -
 
 def _levels(_context: Any, flag: click.Parameter, text: str | None) -> tuple[float, ...] | None:
     example = "127.5, or for R, G and B as 123,117,104"
-    return None if text is None else _numbers(text, (1, 3), example, flag.name == "std")
+    if text is None:
+        return None
+    levels = _numbers(text, (1, 3), example, flag.name == "std")
+    # The check would pass such a bundle, since the source gets the same wrong input.
+    if flag.name == "std" and min(levels) < 1:
+        raise click.BadParameter(
+            "it is in pixel levels, so at least 1. If your --mean and --std are for pixels in "
+            "0 to 1, as PyTorch's are, multiply both by 255."
+        )
+    return levels
 
 
 def _variances(_context: Any, _flag: Any, text: str | None) -> tuple[float, ...] | None:

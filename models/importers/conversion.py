@@ -48,6 +48,8 @@ def convert(
     """`photos` gives the user's as network inputs, to be tried for overflow with the samples."""
     if (settings.mean is None) != (settings.std is None):
         raise SetupError("--mean and --std go together: give both")
+    if not (name := settings.name or path.stem).isprintable():
+        raise SetupError(f"{name!r} cannot be a model's name; give another with --name")
     labels = _given_labels(settings)
     source = _read_for_rgb(path, settings)
     if not (labels := labels or source.labels):
@@ -60,7 +62,7 @@ def convert(
     resize = _with(source.input.resize, fit=settings.fit)
     manifest = Manifest(
         format_version=FORMAT_VERSION,
-        name=settings.name or path.stem,
+        name=name,
         input=_with(source.input, resize=resize),
         head=source.head,
         classes=classes,

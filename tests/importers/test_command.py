@@ -136,7 +136,15 @@ def test_a_checkpoint_without_torch_names_the_extra(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--mean 1,2", "--mean nan", "--std 0", "--size 0x9", "--variances 0.1", "--min-score 50"],
+    [
+        "--mean 1,2",
+        "--mean nan",
+        "--std 0",
+        "--std 0.229,0.224,0.225",
+        "--size 0x9",
+        "--variances 0.1",
+        "--min-score 50",
+    ],
 )
 def test_a_bad_value_names_its_flag(flags, source):
     result = run_import(source, *flags.split())
@@ -148,3 +156,7 @@ def test_the_manual_names_every_flag():
     flags = set(re.findall(r"^  (--[a-z-]+)", run_import("--help").stdout, re.MULTILINE))
     assert len(flags) > 20
     assert [flag for flag in flags - {"--help"} if f"`{flag}" not in manual] == []
+
+
+def test_a_name_that_is_not_text_is_refused(source, labels, tmp_path):
+    assert "--name" in refused(source, tmp_path, *labels, "--name", os.fsdecode(b"caf\xe9"))
