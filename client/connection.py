@@ -1,6 +1,7 @@
 """How a client reaches a server: addresses, TLS and tokens."""
 
 import os
+import re
 import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -102,6 +103,10 @@ def addresses_of(given: str | Sequence[str]) -> list[str]:
     for address in addresses:
         if address.startswith(("http://", "https://", "grpc://")):
             raise SetupError(f"{address!r} is a URL; give the server's gRPC address as HOST:PORT")
+        # gRPC would look a lone port up as a name, and wrap one that is too high round to another.
+        match = re.fullmatch(r"(?:([^:]*|\[.*\]):)?([0-9]+)", address)
+        if not address.isprintable() or (match and (not match[1] or int(match[2]) > 65535)):
+            raise SetupError(f"{address!r} is not HOST:PORT, such as {DEFAULT_ADDRESS}")
     return [a if ":" in a and not a.endswith("]") else f"{a}:{DEFAULT_PORT}" for a in addresses]
 
 

@@ -75,7 +75,7 @@ def request_for(template: pb.DetectRequest, images: Sequence[Image]) -> bytes:
         if image.options is not None:
             try:
                 body.append(pb.Image(options=_options_message(image.options)).SerializeToString())
-            except (TypeError, ValueError, AttributeError) as error:
+            except (TypeError, ValueError) as error:
                 raise _invalid(f"cannot send the options of image {image.id}: {error}") from error
         parts += _field(pb.DetectRequest.IMAGES_FIELD_NUMBER, *body)
     return b"".join(parts)

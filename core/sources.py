@@ -9,6 +9,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.inputs import Image, RawPixels
+from ssdserve.options import Options
 from ssdserve.results import Result
 
 if TYPE_CHECKING:
@@ -44,6 +45,8 @@ def to_image(source: Source, index: int, max_bytes: int | None = None) -> Image 
     try:
         if isinstance(source, Image):
             name = str(source.id) or name
+            if not isinstance(source.options, Options | None):
+                raise _invalid("an Image's options must be an ssdserve.Options")
             return replace(source, content=_content(source.content, max_bytes), id=name)
         return Image(_content(source, max_bytes), name)
     except DetectError as error:

@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from ssdserve import DetectError, ErrorCode, Image, Options, RawPixels, Security, SetupError
+from ssdserve.client.connection import addresses_of
 from ssdserve.proto import detector_pb2 as pb
 from tests.client.scripted_server import echo, refuse
 
@@ -186,3 +187,14 @@ def test_protobuf_reads_our_framing_around_each_step_of_a_varint(start, connect)
     sizes = [0, *(step + nudge for step in (1 << 7, 1 << 14) for nudge in range(-16, 2)), 1 << 21]
     images = [*sized(sizes), *(RawPixels(data, 1, 1) for data in sized(sizes))]
     assert widths(connect(server.address).detect(images)) == sizes * 2
+
+
+@pytest.mark.parametrize("address", ["50051", ":50051", "a:99999", "[::1]:65536", "a\udcff:1"])
+def test_what_is_no_address_is_refused(address):
+    with pytest.raises(SetupError, match="HOST:PORT"):
+        addresses_of(address)
+
+
+def test_only_an_address_without_a_port_is_changed():
+    whole = ["a:65535", "[::1]:1", "unix:/run/99999", "dns:///a:1", "ipv4:127.0.0.1:1,127.0.0.2:1"]
+    assert addresses_of([*whole, "10.0.0.1", "[::1]"]) == [*whole, "10.0.0.1:50051", "[::1]:50051"]

@@ -7,7 +7,7 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from ssdserve import Box, DetectError, Detection, ErrorCode, RawPixels, Result
+from ssdserve import Box, DetectError, Detection, ErrorCode, Image, RawPixels, Result
 from ssdserve.sources import each_source, to_image
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
@@ -42,6 +42,7 @@ def test_an_array_is_one_image_unless_it_is_a_stack():
         (RawPixels(b"", 1, 1, "yuyv"), "nv12"),
         (RawPixels(b"", 1.5, 1), "whole width"),
         ("nul\0.jpg", "null byte"),
+        (Image(b"x", options={"min_score": 0.5}), "ssdserve.Options"),
         (7, "int is not an image"),
     ],
 )
