@@ -10,6 +10,7 @@ from ssdserve.errors import CODE_TRAILER, DetectError, ErrorCode, grpc_status
 from ssdserve.server.access import Tokens, bearer_token
 from ssdserve.server.calls import drop_frames
 from ssdserve.server.grpc_backlog import MARKER_PEER, Backlog
+from ssdserve.server.parameters import invalid
 from ssdserve.server.service import Service
 from ssdserve.server.settings import Access
 
@@ -49,7 +50,9 @@ class Gate:
             self._service.check_room()
             data = await context.read()
             if data is grpc.aio.EOF:
-                raise DetectError(ErrorCode.INVALID_ARGUMENT, "the call has no request")
+                # As a rule it was cancelled, or expired, while it arrived, and nobody hears this.
+                self._service.tally.count("requests", "cancelled")
+                await abort(context, invalid("the call has no request"))
             request, images = read(data)
             self._backlog.took(images or 1, len(data))
             return request

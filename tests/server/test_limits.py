@@ -6,10 +6,11 @@ import statistics
 import threading
 from dataclasses import asdict
 
+import grpc
 import numpy as np
 import pytest
 
-from ssdserve import Client, DetectError
+from ssdserve import Client, DetectError, Security
 from ssdserve.limits import MIB, Limits
 from ssdserve.proto import detector_pb2 as pb
 from tests.server.rig import CPU, JPEG, PATIENCE, refusal, request, running, tagged, wait_until
@@ -123,6 +124,21 @@ def test_cancelling_is_no_way_round_the_bound(strict):
             strict.wait_for("queued_images", 1)
         assert refusal(strict.send(padded(MIB)))[1] == "overloaded"
     assert strict.client.detect(padded(MIB))[0].detections
+
+
+def test_a_call_that_ends_while_it_arrives_counts_as_cancelled_and_logs_nothing(strict):
+    cancelled, logged = strict.metric("requests_total", code="cancelled"), len(strict.events())
+    unfinished = threading.Event()
+    method = strict.channel.stream_unary("/ssdserve.v1.Detector/Detect")
+    assert refusal(method.future(iter(unfinished.wait, True), timeout=1))[0] == "DEADLINE_EXCEEDED"
+    unfinished.set()
+    for _ in range(50):  # now and then gRPC ends such a call before its handler knows
+        with Security().channel(strict.address) as channel:
+            detect = channel.unary_unary("/ssdserve.v1.Detector/Detect")
+            call = detect.future(bytes(4 * MIB), compression=grpc.Compression.Gzip)
+            assert refusal(call)[0] == "RESOURCE_EXHAUSTED"
+    wait_until(lambda: strict.metric("requests_total", code="cancelled") > cancelled)
+    assert [event for event in strict.events()[logged:] if event["level"] != "debug"] == []
 
 
 def test_a_large_request_that_keeps_finding_no_room_is_refused_unread(strict):
