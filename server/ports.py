@@ -28,6 +28,7 @@ def claim_port(host: str, port: int) -> socket.socket:
         claim.bind(address)
         # Now another server's trial fails even before our front ends listen.
         claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
-    except OSError as error:
-        raise SetupError(f"cannot listen on {address_of(host, port)}: {error.strerror}") from error
+    except (OSError, UnicodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "that is not a host's name"
+        raise SetupError(f"cannot listen on {address_of(host, port)}: {cause}") from error
     return claim

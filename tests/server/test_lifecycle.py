@@ -55,6 +55,12 @@ def test_a_port_in_use_is_an_error_even_if_ssdserve_has_it(cpu, tiny_model):
             assert f"cannot listen on 127.0.0.1:{port}: Address already in use" in message
 
 
+def test_a_host_that_is_no_name_is_an_error(tiny_model):
+    assert "cannot listen on a..b:0" in failed_start(
+        "--model", tiny_model, "--port", 0, "--host", "a..b"
+    )
+
+
 def test_a_worker_that_cannot_start_ends_the_server_with_its_cause(tiny_model):
     env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     message = failed_start("--model", tiny_model, "--port", 0, "--use-gpu", "yes", env=env)
