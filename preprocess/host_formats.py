@@ -1,5 +1,6 @@
 """Every format but JPEG, each through its one Pillow plugin. No other plugin is ever tried."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from io import BytesIO
@@ -30,6 +31,8 @@ from ssdserve.preprocess.host_tiff import check_directory, check_tiles
 
 _MAX_PNG_CHUNKS = 1 << 18  # a 100 MiB file in libpng's 8 kB chunks has 12,800
 _PNG_END = b"\0\0\0\0IEND\xae\x42\x60\x82"
+_AVIF_EXIF_ITEM = re.compile(rb"(?<=infe\x02.{7})Exif", re.DOTALL)
+_AVIF_INDEX_BYTES = 1 << 16  # the list of items is at the start
 _TURNED_BY_PLUGIN = (Format.TIFF, Format.HEIC)
 _DECODED_BY_ROW = (Format.PNG, Format.GIF, Format.BMP, Format.TIFF)
 
@@ -167,6 +170,15 @@ def _open_tiff(file: BytesIO) -> ImageFile:
     return image
 
 
+def _open_avif(file: BytesIO) -> ImageFile:
+    """With its EXIF hidden, which libavif refuses if broken. The container has the orientation."""
+    if item := _AVIF_EXIF_ITEM.search(file.getvalue(), 0, _AVIF_INDEX_BYTES):
+        file.seek(item.start())
+        file.write(b"skip")
+        file.seek(0)
+    return AvifImageFile(file)
+
+
 def _open_heic(file: BytesIO) -> ImageFile:
     try:
         from pillow_heif import HeifImageFile
@@ -184,6 +196,6 @@ _PLUGINS: dict[Format, Callable[[BytesIO], ImageFile]] = {
     Format.GIF: GifImageFile,
     Format.BMP: BmpImageFile,
     Format.TIFF: _open_tiff,
-    Format.AVIF: AvifImageFile,
+    Format.AVIF: _open_avif,
     Format.HEIC: _open_heic,
 }

@@ -12,6 +12,7 @@ from xxhash import xxh3_64_intdigest
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.inputs import RawPixels
 from ssdserve.preprocess.descriptors import Layout
+from ssdserve.preprocess.file_kinds import Format, format_of
 from ssdserve.preprocess.host_decode import decode_on_host, probe
 from ssdserve.preprocess.host_image import check_sides
 from ssdserve.preprocess.jpeg.header import parse_header
@@ -37,9 +38,11 @@ class Intake:
         self._small = _Lane(threads=PILLOW_THREADS, images=2 * PILLOW_THREADS)
         self._large = _Lane(threads=PILLOW_THREADS, images=2 * PILLOW_THREADS)
         self._huge = _Lane(threads=1, images=1)
+        # An AVIF's frames may be far larger than its header says, so none counts as small.
+        self._avif = _Lane(threads=1, images=2)
 
     def close(self) -> None:
-        for lane in (self._small, self._large, self._huge):
+        for lane in (self._small, self._large, self._huge, self._avif):
             lane.threads.shutdown(wait=False, cancel_futures=True)
 
     def direct(self, index: int, content: Content, planner: Planner, plan: Plan) -> Item | None:
@@ -78,7 +81,9 @@ class Intake:
         """The item counts against its lane until the block is left."""
         lane = self._small if len(data) <= _SMALL_BYTES else self._large
         width, height = await lane.run(lambda: probe(data, self._limits))
-        if width * height > _SMALL_PIXELS:
+        if format_of(data) is Format.AVIF:
+            lane = self._avif
+        elif width * height > _SMALL_PIXELS:
             lane = self._huge if width * height > HUGE_PIXELS else self._large
         async with lane.room:
             partial = bool(plan.options.allow_partial)

@@ -112,6 +112,18 @@ def test_other_formats_are_turned_exactly_once(format, orientation):
     assert probe(data, Limits()) == decoded.pixels.shape[1::-1]
 
 
+@pytest.mark.parametrize("format", ["WEBP", "AVIF", "HEIF"])
+def test_broken_exif_in_other_formats_changes_nothing(format):
+    if format == "HEIF":
+        pytest.importorskip("pillow_heif").register_heif_opener()
+    exif = Image.Exif()
+    exif[0x010F] = "the camera's maker"
+    clean = files.saved(PICTURE, format, exif=exif.tobytes())
+    assert clean.count(b"MM\0*") == 1
+    broken = decode(clean.replace(b"MM\0*", b"junk"))
+    assert np.array_equal(upright(broken), files.pillow_pixels(clean))
+
+
 def test_orientation_may_have_any_integer_type():
     for kind, layout in ((1, "B3x"), (3, "H2x"), (4, "I")):
         tiff = b"MM" + struct.pack(">HIHHHI" + layout, 42, 8, 1, 0x0112, kind, 1, 6)
