@@ -56,7 +56,8 @@ class _Replica:
     """Ray calls the method that is named as the RPC, and looks for the name `grpc_context`."""
 
     async def __init__(self, chosen: _Arguments) -> None:  # type: ignore[misc]
-        self._tokens = Tokens(os.environ.get("SSDSERVE_TOKEN", "").split())
+        lines = os.environ.get("SSDSERVE_TOKEN", "").splitlines()
+        self._tokens = Tokens(line.strip() for line in lines if line.strip())
         self._pipeline = await asyncio.to_thread(_warm_pipeline, chosen)
         self._service = await self._pipeline.connect()
 

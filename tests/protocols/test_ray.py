@@ -99,7 +99,7 @@ def assert_close(result, expected):
 
 WITHOUT_A_CLUSTER = """
 import asyncio, sys, pytest
-from ssdserve import SetupError
+from ssdserve import DetectError, SetupError
 from ssdserve.server import ray_serve
 
 with pytest.raises(SetupError, match="unknown field `modle`"):
@@ -108,6 +108,9 @@ with pytest.raises(SetupError, match="unknown field `modle`"):
 async def main():
     replica = object.__new__(ray_serve._Replica)
     await replica.__init__(ray_serve._Arguments(model=sys.argv[1], use_gpu="no"))
+    replica._tokens.check("a long phrase")
+    with pytest.raises(DetectError, match="token is wrong"):
+        replica._tokens.check("a")
     await replica.check_health()
     await replica._pipeline.close()
     with pytest.raises(RuntimeError, match="worker has ended"):
@@ -117,9 +120,10 @@ asyncio.run(main())
 """
 
 
-def test_bad_args_and_a_lost_worker_are_reported(tiny_model, tmp_path):
+def test_bad_args_part_of_a_token_and_a_lost_worker_are_errors(tiny_model, tmp_path):
     command = [sys.executable, "-P", "-c", WITHOUT_A_CLUSTER, tiny_model]
-    subprocess.run(command, env=environment_in(tmp_path), check=True)
+    env = environment_in(tmp_path) | {"SSDSERVE_TOKEN": "a long phrase\n"}
+    subprocess.run(command, env=env, check=True)
 
 
 def test_the_same_answers_and_errors(cluster, client):
