@@ -25,7 +25,7 @@ def encode_detections(outcome: Outcome, model: ServedModel) -> bytes:
         crops = zip(columns, rows["crop"].tolist(), strict=True)
         templates = [_template(model, column, regions[crop]) for column, crop in crops]
     else:
-        templates = [_template(model, column, "") for column in columns]
+        templates = list(map(_plain_templates(model).__getitem__, columns))
     return b"".join(templates) % _floats_of(len(rows)).unpack(rows.tobytes())
 
 
@@ -33,6 +33,13 @@ def encode_detections(outcome: Outcome, model: ServedModel) -> bytes:
 def _floats_of(count: int) -> struct.Struct:
     """Of that many DETECTIONs, left as bytes."""
     return struct.Struct("4s4s4s4s4s4x" * count)
+
+
+@lru_cache(maxsize=64)
+def _plain_templates(model: ServedModel) -> list[bytes]:
+    """By column, with no region."""
+    classes = enumerate(model.manifest.classes)
+    return [_template(model, column, "") if kind else b"" for column, kind in classes]
 
 
 @lru_cache(maxsize=8192)

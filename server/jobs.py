@@ -8,7 +8,7 @@ it replies or dies; meanwhile the front end only ever sets the `cancelled` byte.
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import accumulate, pairwise
 from typing import Any
@@ -64,13 +64,12 @@ class Item:
     decoder_bytes: int = 0
     digest: int = 0  # of the payload, when the decoder cache is on
     partial: bool = False
+    cost: int = field(init=False)  # an upper bound on the GPU workspace that it takes
 
-    @property
-    def cost(self) -> int:
-        """An upper bound on the GPU workspace that it takes."""
+    def __post_init__(self) -> None:
         rules = self.framing.count * (len(self.plan.thresholds) + RULE.size + VIEW.size)
         scratch = self.decoder_bytes + self.framing.scratch_bytes
-        return len(self.payload) + scratch + rules + _STAGE_SLACK
+        self.cost = len(self.payload) + scratch + rules + _STAGE_SLACK
 
 
 class JobWriter:
