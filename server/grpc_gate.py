@@ -68,8 +68,6 @@ async def abort(context: Context, error: DetectError) -> NoReturn:
     trailers = ((CODE_TRAILER, str(error.code)),)
     try:
         await context.abort(status, details.decode(errors="ignore"), trailers)
-    except grpc.aio.InternalError:  # the call has just expired or been cancelled: nobody to tell
-        raise asyncio.CancelledError from None
     except BaseException as ending:
         # gRPC keeps this exception in the call, which the handler's frame holds in turn.
         asyncio.get_running_loop().call_soon(drop_frames, ending)

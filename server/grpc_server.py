@@ -1,6 +1,7 @@
 """One front end's gRPC server, with the standard health and reflection services."""
 
 import asyncio
+import logging
 
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
@@ -16,6 +17,11 @@ from ssdserve.server.service import Service
 from ssdserve.server.settings import Access, ServerSettings
 
 _ENVELOPE_BYTES = 1 << 20  # ids and options; the request limit itself counts only images
+
+# gRPC logs a traceback when it cannot answer a call that it has itself just ended.
+logging.getLogger("grpc._cython.cygrpc").addFilter(
+    lambda r: not (r.exc_info and isinstance(r.exc_info[1], grpc.aio.InternalError))
+)
 
 
 class GrpcServer:
