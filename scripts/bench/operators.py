@@ -81,7 +81,7 @@ def _resize(stream: Stream) -> Row:
         for dtype in (torch.float32, torch.float16)
         for layout in (torch.contiguous_format, torch.channels_last)
     ]
-    settings = {"size": (300, 300), "mode": "bilinear", "antialias": True}
+    settings: dict[str, Any] = {"size": (300, 300), "mode": "bilinear", "antialias": True}
     peers = [partial(functional.interpolate, form, **settings) for form in forms]
     ours, *theirs = _microseconds([partial(resize, images, (300, 300), out=out), *peers], stream)
     _check_agrees("torch", peers[0]().permute(0, 2, 3, 1), torch.from_dlpack(out))
