@@ -14,6 +14,7 @@ from ssdserve.preprocess.cache import CacheSettings
 from ssdserve.preprocess.device_cache import DeviceCache
 from ssdserve.preprocess.jpeg.decoder import decode
 from ssdserve.preprocess.jpeg.header import JPEG, parse_header
+from ssdserve.scripts.bench import gpu_clock
 from ssdserve.scripts.bench.rows import Row, Setup
 from ssdserve.scripts.bench.through_grpc import describe, harness_for, measure, streamed
 from ssdserve.scripts.loadtest.measurement import Measurement
@@ -58,19 +59,8 @@ def _gpu_rows(files: list[bytes]) -> Iterator[Row]:
 
 
 def _gpu_microseconds(enqueue: Callable[[], object], stream: Stream) -> float:
-    """Replays the work as a graph, so that the host's time to enqueue it is left out."""
-    stream.begin_capture()
-    enqueue()
-    graph = stream.end_capture()
-    times = []
-    for _ in range(_ROUNDS):
-        graph.launch(stream)  # keeps the card busy while the timed one is enqueued
-        start = stream.record()
-        graph.launch(stream)
-        end = stream.record()
-        end.synchronize()
-        times.append(1000 * cupy.cuda.get_elapsed_time(start, end))
-    return statistics.median(times)
+    replay = gpu_clock.as_graph(enqueue, stream)
+    return statistics.median(gpu_clock.microseconds(replay, stream, 1) for _ in range(_ROUNDS))
 
 
 def _through_grpc(setup: Setup, cache_mib: int) -> Measurement:

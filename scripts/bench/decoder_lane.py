@@ -12,6 +12,7 @@ from ssdserve.limits import Limits
 from ssdserve.preprocess.jpeg.decoder import decode
 from ssdserve.preprocess.jpeg.header import JPEG, JpegHeader, parse_header
 from ssdserve.preprocess.rgb import to_rgb
+from ssdserve.scripts.bench import gpu_clock
 from ssdserve.workspace import Workspace
 
 _LIMITS = Limits()
@@ -83,16 +84,8 @@ class Lane:
         described, stream = self._upload(files), self._stream
         self.workspace.reset()
         self._flags = self._flags[:0]
-        stream.begin_capture()
-        decode(*described, self.workspace, stream)
-        graph = stream.end_capture()
-        graph.launch(stream)
-        start = stream.record()
-        for _ in range(_GPU_TIME_RUNS):
-            graph.launch(stream)
-        end = stream.record()
-        end.synchronize()
-        return float(1000 * cupy.cuda.get_elapsed_time(start, end) / _GPU_TIME_RUNS)
+        replay = gpu_clock.as_graph(lambda: decode(*described, self.workspace, stream), stream)
+        return gpu_clock.microseconds(replay, stream, _GPU_TIME_RUNS)
 
     def _decode(self, records: np.ndarray, addresses: np.ndarray) -> None:
         self.workspace.reset()

@@ -1,6 +1,7 @@
 """The network alone: the engine that the server would use, beside ONNX Runtime."""
 
 import statistics
+from functools import partial
 
 import cupy
 import numpy as np
@@ -10,6 +11,7 @@ from ssdserve.kernels import Stream
 from ssdserve.models.bundle_store import load_bundle
 from ssdserve.models.runners.gpu import GpuRunner, open_runner, run_from_host
 from ssdserve.models.runners.onnxruntime_cuda import OnnxRuntimeRunner
+from ssdserve.scripts.bench import gpu_clock
 from ssdserve.scripts.bench.rows import Row, Setup
 from ssdserve.specs import InputSpec
 
@@ -52,13 +54,6 @@ def _inputs(setup: Setup, spec: InputSpec) -> np.ndarray:
 
 def _seconds(runner: GpuRunner, count: int, stream: Stream) -> float:
     """The median time of one run among others back to back, by the GPU's clock."""
-    rounds = []
-    for _ in range(_ROUNDS):
-        runner.run(count)
-        start = stream.record()
-        for _ in range(_RUNS_A_ROUND):
-            runner.run(count)
-        end = stream.record()
-        end.synchronize()
-        rounds.append(cupy.cuda.get_elapsed_time(start, end) / 1000 / _RUNS_A_ROUND)
-    return statistics.median(rounds)
+    run = partial(runner.run, count)
+    rounds = [gpu_clock.microseconds(run, stream, _RUNS_A_ROUND) for _ in range(_ROUNDS)]
+    return statistics.median(rounds) / 1e6
