@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import grpc
 
-from ssdserve.errors import CODE_TRAILER, DetectError, ErrorCode
+from ssdserve.errors import CODE_TRAILER, DetectError, ErrorCode, invalid
 from ssdserve.info import LoadFailure, ModelInfo, ServerInfo
 from ssdserve.inputs import Image, RawPixels
 from ssdserve.limits import Limits
@@ -52,7 +52,7 @@ def request_template(model: str | None, arguments: OptionArguments) -> pb.Detect
     try:
         return pb.DetectRequest(model=model, options=_options_message(Options.of(arguments)))
     except (TypeError, ValueError) as error:
-        raise _invalid(f"cannot send model={model!r} with {arguments}: {error}") from error
+        raise invalid(f"cannot send model={model!r} with {arguments}: {error}") from error
 
 
 def request_for(template: pb.DetectRequest, images: Sequence[Image]) -> bytes:
@@ -76,7 +76,7 @@ def request_for(template: pb.DetectRequest, images: Sequence[Image]) -> bytes:
             try:
                 body.append(pb.Image(options=_options_message(image.options)).SerializeToString())
             except (TypeError, ValueError) as error:
-                raise _invalid(f"cannot send the options of image {image.id}: {error}") from error
+                raise invalid(f"cannot send the options of image {image.id}: {error}") from error
         parts += _field(pb.DetectRequest.IMAGES_FIELD_NUMBER, *body)
     return b"".join(parts)
 
@@ -94,7 +94,7 @@ def _options_message(options: Options) -> pb.Options:
     message = pb.Options(**{name: getattr(options, name) for name in _SCALARS})
     if options.nms is not None:
         if options.nms not in _NMS_MODES:
-            raise _invalid(f"nms is {options.nms!r}; choose from {', '.join(_NMS_MODES)}")
+            raise invalid(f"nms is {options.nms!r}; choose from {', '.join(_NMS_MODES)}")
         message.nms = _NMS_MODES[options.nms]
     if options.labels is not None:
         message.labels.CopyFrom(pb.LabelList(labels=options.labels))
@@ -193,7 +193,3 @@ def _model_of(model: pb.Model) -> ModelInfo:
         defaults=Options(**defaults, nms=nms),
         engine=model.engine,
     )
-
-
-def _invalid(message: str) -> DetectError:
-    return DetectError(ErrorCode.INVALID_ARGUMENT, message)

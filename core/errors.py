@@ -59,6 +59,10 @@ class DetectError(Exception):
         return self.code in _RETRYABLE
 
 
+def invalid(message: str) -> DetectError:
+    return DetectError(ErrorCode.INVALID_ARGUMENT, message)
+
+
 def grpc_status(code: ErrorCode) -> str:
     return _STATUSES.get(code, ("INVALID_ARGUMENT", 400))[0]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, NamedTuple, TypedDict
 
-from ssdserve.errors import DetectError, ErrorCode
+from ssdserve.errors import invalid
 
 NmsMode = Literal["per_class", "best_class", "agnostic", "weighted"]
 
@@ -71,23 +71,19 @@ class Options:
             try:
                 object.__setattr__(self, name, freeze(value))
             except (TypeError, ValueError) as error:
-                raise _invalid(f"{name} is {value!r:.200}; write it as {_FORMS[name]}") from error
+                raise invalid(f"{name} is {value!r:.200}; write it as {_FORMS[name]}") from error
 
     @staticmethod
     def of(arguments: OptionArguments) -> "Options":
         if unknown := arguments.keys() - OptionArguments.__annotations__.keys():
             valid = ", ".join(OptionArguments.__annotations__)
-            raise _invalid(f"there is no option {min(unknown)!r}; the options are {valid}")
+            raise invalid(f"there is no option {min(unknown)!r}; the options are {valid}")
         return Options(**arguments)  # type: ignore[arg-type]
 
     def over(self, base: "Options") -> "Options":
         """These options, with whatever is unset taken from `base`."""
         given = {field.name: getattr(self, field.name) for field in fields(self)}
         return replace(base, **{name: v for name, v in given.items() if v is not None})
-
-
-def _invalid(message: str) -> DetectError:
-    return DetectError(ErrorCode.INVALID_ARGUMENT, message)
 
 
 def _regions(value: Any) -> tuple[Region, ...]:

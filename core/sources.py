@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
-from ssdserve.errors import DetectError, ErrorCode
+from ssdserve.errors import DetectError, ErrorCode, invalid
 from ssdserve.inputs import Image, RawPixels
 from ssdserve.options import Options
 from ssdserve.results import Result
@@ -46,7 +46,7 @@ def to_image(source: Source, index: int, max_bytes: int | None = None) -> Image 
         if isinstance(source, Image):
             name = str(source.id) or name
             if not isinstance(source.options, Options | None):
-                raise _invalid("an Image's options must be an ssdserve.Options")
+                raise invalid("an Image's options must be an ssdserve.Options")
             return replace(source, content=_content(source.content, max_bytes), id=name)
         return Image(_content(source, max_bytes), name)
     except DetectError as error:
@@ -72,7 +72,7 @@ def _content(source: Any, max_bytes: int | None) -> bytes | RawPixels:
     elif (pillow := sys.modules.get("PIL.Image")) and isinstance(source, pillow.Image):
         content = _from_pillow(source)
     else:
-        raise _invalid(
+        raise invalid(
             f"a {type(source).__name__} is not an image; pass a path, a file's bytes, "
             "a binary file, a Pillow image, a NumPy array or RawPixels"
         )
@@ -125,22 +125,22 @@ def _check_size(size: int, max_bytes: int | None) -> None:
 def _checked(raw: RawPixels) -> RawPixels:
     """Only what a message could not carry is refused here; the server checks the rest."""
     if raw.format not in ("rgb", "bgr", "grey", "nv12"):
-        raise _invalid(f"pixel format {raw.format!r} is not one of rgb, bgr, grey, nv12")
+        raise invalid(f"pixel format {raw.format!r} is not one of rgb, bgr, grey, nv12")
     try:
         data = raw.data if isinstance(raw.data, bytes) else memoryview(raw.data).tobytes()
         sides = range(1, 1 << 32)
         width, height = raw.width.__index__(), raw.height.__index__()
     except (TypeError, AttributeError) as error:
-        raise _invalid("RawPixels takes bytes or an array, and a whole width and height") from error
+        raise invalid("RawPixels takes bytes or an array, and a whole width and height") from error
     if width not in sides or height not in sides:
-        raise _invalid(f"{width} × {height} is not the size of an image")
+        raise invalid(f"{width} × {height} is not the size of an image")
     return RawPixels(data, width, height, raw.format)
 
 
 def _from_array(array: Any) -> bytes | RawPixels:
     channels = array.shape[2] if array.ndim == 3 else 1
     if array.dtype != "uint8" or array.ndim not in (1, 2, 3) or channels not in (1, 3, 4):
-        raise _invalid(
+        raise invalid(
             f"an array of {array.dtype} shaped {array.shape} is not an image; pass uint8 shaped "
             "(height, width) or (height, width, 3) in RGB order"
         )
@@ -173,7 +173,3 @@ def _from_pillow(picture: "PIL.Image.Image") -> RawPixels:
         raise DetectError(
             ErrorCode.CORRUPT_IMAGE, f"Pillow cannot give this image's pixels: {error}"
         ) from error
-
-
-def _invalid(message: str) -> DetectError:
-    return DetectError(ErrorCode.INVALID_ARGUMENT, message)

@@ -6,7 +6,7 @@ from typing import Any
 
 from aiohttp import web
 
-from ssdserve.errors import DetectError
+from ssdserve.errors import DetectError, invalid
 from ssdserve.limits import Limits
 from ssdserve.options import Options
 from ssdserve.results import Detection, Result
@@ -14,7 +14,7 @@ from ssdserve.server.calls import Call
 from ssdserve.server.http_api import NO_IMAGE, with_query
 from ssdserve.server.http_uploads import Upload, Uploads
 from ssdserve.server.option_checks import quoted
-from ssdserve.server.parameters import amount_of, invalid, options_of
+from ssdserve.server.parameters import amount_of, options_of
 from ssdserve.server.service import Service
 
 PREFIX = "/v1/vision/"

@@ -6,11 +6,10 @@ from typing import NoReturn, TypeAlias, TypeVar
 
 import grpc
 
-from ssdserve.errors import CODE_TRAILER, DetectError, ErrorCode, grpc_status
+from ssdserve.errors import CODE_TRAILER, DetectError, ErrorCode, grpc_status, invalid
 from ssdserve.server.access import Tokens, bearer_token
 from ssdserve.server.calls import drop_frames
 from ssdserve.server.grpc_backlog import MARKER_PEER, Backlog
-from ssdserve.server.parameters import invalid
 from ssdserve.server.service import Service
 from ssdserve.server.settings import Access
 

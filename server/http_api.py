@@ -5,12 +5,12 @@ from typing import Any
 
 from aiohttp import web
 
-from ssdserve.errors import DetectError, http_status
+from ssdserve.errors import DetectError, http_status, invalid
 from ssdserve.info import ModelInfo
 from ssdserve.server.calls import Call
 from ssdserve.server.http_uploads import Upload, Uploads
 from ssdserve.server.option_checks import quoted
-from ssdserve.server.parameters import amount_of, invalid, options_of
+from ssdserve.server.parameters import amount_of, options_of
 from ssdserve.server.service import Service
 
 NO_IMAGE = (

@@ -10,12 +10,11 @@ from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from ssdserve.errors import DetectError, ErrorCode, http_status
+from ssdserve.errors import DetectError, ErrorCode, http_status, invalid
 from ssdserve.server import deepstack_api, http_api
 from ssdserve.server.access import Tokens
 from ssdserve.server.http_uploads import Uploads
 from ssdserve.server.option_checks import quoted
-from ssdserve.server.parameters import invalid
 from ssdserve.server.service import Service
 from ssdserve.server.settings import ServerSettings
 

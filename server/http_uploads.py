@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 from aiohttp import HttpVersion11, hdrs, web
 from multipart import MultipartError, MultipartSegment, PushMultipartParser, parse_options_header
 
-from ssdserve.errors import DetectError, ErrorCode
+from ssdserve.errors import DetectError, ErrorCode, invalid
 from ssdserve.inputs import Image
 from ssdserve.limits import MIB
 from ssdserve.server.access import Tokens, bearer_token
 from ssdserve.server.option_checks import quoted
-from ssdserve.server.parameters import invalid
 from ssdserve.server.service import Service
 
 _IMAGE = "image"

@@ -7,13 +7,13 @@ from functools import lru_cache
 
 import numpy as np
 
-from ssdserve.errors import DetectError
+from ssdserve.errors import DetectError, invalid
 from ssdserve.inputs import Image
 from ssdserve.models.descriptors import DETECTION
 from ssdserve.proto import inference_pb2 as pb
 from ssdserve.server.calls import Call, Reply
 from ssdserve.server.option_checks import quoted
-from ssdserve.server.parameters import Value, amount_of, invalid, options_of
+from ssdserve.server.parameters import Value, amount_of, options_of
 from ssdserve.server.planner import ServedModel
 from ssdserve.server.service import Service
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from ssdserve.errors import DetectError, ErrorCode
+from ssdserve.errors import DetectError, ErrorCode, invalid
 from ssdserve.options import Options, Tiles
 from ssdserve.server.calls import NO_OPTIONS
 from ssdserve.server.option_checks import quoted
@@ -32,10 +32,6 @@ def options_of(parameters: Mapping[str, Value]) -> Options:
 def amount_of(name: str, value: Value) -> float:
     """A parameter that is not an option, such as a time-out."""
     return _read(name, value, _amount, "a number, 0 or more")
-
-
-def invalid(message: str) -> DetectError:
-    return DetectError(ErrorCode.INVALID_ARGUMENT, message)
 
 
 def _read(name: str, value: Value, parse: Callable[[Any], Any], form: str) -> Any:
