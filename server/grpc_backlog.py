@@ -4,12 +4,16 @@ When the front end itself is the bottleneck, its own queue stays short while cal
 bytes and all. gRPC does not tell how many. So now and then the front end calls itself, and that
 marker joins the same line. All that is taken before the marker returns was waiting ahead of it;
 once that exceeds what may be queued, the rest is refused unread.
+
+A refusal costs the event loop a third as much as a small call, so a flood of them would starve the
+work. They get a share of the loop's time. What they leave fills the line, and at its end gRPC
+turns calls away on threads of its own.
 """
 
 import asyncio
 import secrets
 import sys
-from contextlib import suppress
+import time
 
 import grpc
 
@@ -18,6 +22,8 @@ from ssdserve.limits import Limits
 
 MARKER_PEER = "unix"  # how the peer of a call through the marker's socket begins
 _MARKER_SECONDS = 10
+_MARKER_PAUSE = 0.02  # after it found the line full
+_REFUSING_SHARE = 1 / 8  # of the time just spent taking calls
 
 
 class Backlog:
@@ -25,10 +31,19 @@ class Backlog:
         # Never below the defaults: a marker takes time even when nothing is ahead of it.
         self._most_images = max(limits.max_queued_images, Limits.max_queued_images)
         self._most_bytes = max(limits.max_queued_bytes, Limits.max_queued_bytes) // 2
-        self._images = self._bytes = 0  # taken since the last marker was sent
         self._channel: grpc.aio.Channel | None = None
         self._marker: asyncio.Task[None] | None = None
-        self._refusing = False
+        self._overtaken = False  # a whole queue's worth was taken ahead of the marker
+        self._take_after(0)
+
+    @property
+    def options(self) -> list[tuple[str, int]]:
+        """For the server. The line outlasts the quota, so that our own refusals come first."""
+        most_calls = min(2 * self._most_images, 2**31 - 1)
+        return [
+            ("grpc.server.max_pending_requests", most_calls),
+            ("grpc.server.max_pending_requests_hard_limit", most_calls),
+        ]
 
     def attach(self, server: grpc.aio.Server) -> None:
         """A socket of its own, since a call to the shared port might reach another front end."""
@@ -38,7 +53,7 @@ class Backlog:
             self._channel = grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
 
     def check(self) -> None:
-        if self._refusing:
+        if time.monotonic() < self._taking_from:
             raise DetectError(ErrorCode.OVERLOADED, "the server is too busy; try again shortly")
 
     def took(self, images: int, size: int) -> None:
@@ -46,19 +61,29 @@ class Backlog:
         self._bytes += size
         if self._images > self._most_images or self._bytes > self._most_bytes:
             if self._marker is not None:
-                self._refusing = True
+                self._overtaken = True
+                self._take_after(abs(time.monotonic() - self._taking_from) * _REFUSING_SHARE)
             elif self._channel is not None:
-                self._images = self._bytes = 0
+                self._take_after(0)
                 self._marker = asyncio.create_task(self._mark(self._channel))
+
+    def _take_after(self, seconds: float) -> None:
+        self._taking_from = time.monotonic() + seconds
+        self._images = self._bytes = 0
 
     async def _mark(self, channel: grpc.aio.Channel) -> None:
         """After refusals the next marker follows at once: the line has grown meanwhile."""
-        call = channel.unary_unary("/ssdserve.Backlog/Mark")
         while True:
-            with suppress(grpc.RpcError):  # there is no such method, and the refusal serves
-                await call(b"", timeout=_MARKER_SECONDS)
-            if not self._refusing:
+            while not await _pass_through_line(channel):
+                await asyncio.sleep(_MARKER_PAUSE)
+            if not self._overtaken:
                 break
-            self._refusing = False
-            self._images = self._bytes = 0
+            self._overtaken = False
+            self._take_after(0)
         self._marker = None
+
+
+async def _pass_through_line(channel: grpc.aio.Channel) -> bool:
+    """There is no such method, and the refusal serves."""
+    call = channel.unary_unary("/ssdserve.Backlog/Mark")(b"", timeout=_MARKER_SECONDS)
+    return await call.code() != grpc.StatusCode.CANCELLED

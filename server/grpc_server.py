@@ -34,7 +34,8 @@ class GrpcServer:
         handlers = [
             api(service, gate, self._draining).handler() for api in (DetectorApi, InferenceApi)
         ]
-        self._server = grpc.aio.server(handlers=handlers, options=_options(settings))
+        options = _options(settings) + backlog.options
+        self._server = grpc.aio.server(handlers=handlers, options=options)
         backlog.attach(self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]

@@ -29,7 +29,7 @@ from ssdserve.scripts.loadtest.report import record, write_plot
 from ssdserve.scripts.terminal import note, plain, show_notices
 from ssdserve.server.cpu_limit import cpu_limit
 
-SUITES = ("serving", "decoder", "network", "multibox", "operators", "cache", "cpu")
+SUITES = ("serving", "overload", "decoder", "network", "multibox", "operators", "cache", "cpu")
 _NEED_TORCH = ("serving", "decoder", "multibox")
 
 

@@ -1,13 +1,13 @@
 """Measures a server with the load harness."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ssdserve.errors import SetupError
 from ssdserve.scripts.bench.workloads import OPTIONS
 from ssdserve.scripts.loadtest.harness import CONNECTIONS, Harness, default_processes
-from ssdserve.scripts.loadtest.measurement import STAGES, Measurement
+from ssdserve.scripts.loadtest.measurement import STAGES, Measurement, Progress
 from ssdserve.scripts.loadtest.plan import Load, Target
 from ssdserve.scripts.loadtest.reference import take_reference
 from ssdserve.scripts.terminal import note
@@ -28,8 +28,10 @@ def streamed(photos: Sequence[Path], concurrency: int, seconds: float) -> Load:
     return Load(concurrency, None, min(max(batch, 1), 32), True, seconds, _WARMUP)
 
 
-def measure(harness: Harness, load: Load) -> Measurement:
-    step = harness.run(load)
+def measure(
+    harness: Harness, load: Load, watch: Callable[[Progress], None] = lambda _: None
+) -> Measurement:
+    step = harness.run(load, watch)
     stages = ", ".join(f"{name} {ms:.2f}" for name, ms in zip(STAGES, step.stages, strict=True))
     note(f"{step.images_per_second:,.0f} images/s: {describe(step)}; server ms: {stages}")
     if step.wrong_images:
@@ -40,7 +42,7 @@ def measure(harness: Harness, load: Load) -> Measurement:
 def describe(step: Measurement) -> str:
     load = step.load
     text = (
-        f"{load.concurrency} × batch {load.batch} {'on streams' if load.stream else 'unary'}, "
+        f"{load}, batch {load.batch} {'on streams' if load.stream else 'unary'}, "
         f"p50 {step.latency.p50:.2f} ms, p99 {step.latency.p99:.1f} ms, "
         f"harness {step.harness_cpu_us:.0f} µs an image"
     )
