@@ -39,7 +39,7 @@ _STATUS_CODES = {
     grpc.StatusCode.PERMISSION_DENIED: ErrorCode.UNAUTHENTICATED,
     grpc.StatusCode.RESOURCE_EXHAUSTED: ErrorCode.OVERLOADED,
     grpc.StatusCode.UNAVAILABLE: ErrorCode.UNAVAILABLE,
-    grpc.StatusCode.CANCELLED: ErrorCode.UNAVAILABLE,
+    grpc.StatusCode.CANCELLED: ErrorCode.OVERLOADED,  # how gRPC turns away what finds its line full
     # Ours always name their code. One that does not is a proxy's, such as Ray's for a dead node.
     grpc.StatusCode.INTERNAL: ErrorCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED: ErrorCode.DEADLINE_EXCEEDED,
@@ -162,6 +162,8 @@ def error_of_call(failure: Any, address: str) -> DetectError:
         )
     elif status == grpc.StatusCode.UNIMPLEMENTED:
         text = f"the gRPC server at {address} is not ssdserve: {text}"
+    elif status == grpc.StatusCode.CANCELLED:
+        text = f"the server at {address} turned the call away, most likely as too busy: {text}"
     elif code == ErrorCode.OVERLOADED and "larger than max" in text:
         code = ErrorCode.TOO_LARGE
     return _coded(_named_code(failure), text, code)

@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING
 
 import uvloop
 
-from ssdserve.server.control import Beat, Control, Listening, NewRoster, Retire, Serving, Suspects
+from ssdserve.server.control import (
+    Beat,
+    Control,
+    Failed,
+    Listening,
+    NewRoster,
+    Retire,
+    Serving,
+    Suspects,
+)
 from ssdserve.server.grpc_server import GrpcServer
 from ssdserve.server.linger import LoopLinger
 from ssdserve.server.quarantine import Quarantine
@@ -59,7 +68,8 @@ class _Frontend:
         gc.freeze()
         self._control.send(Listening())
         async with asyncio.TaskGroup() as group:
-            chores = [group.create_task(self._beat()), group.create_task(self._follow_health())]
+            duties = self._beat(), self._follow_health(), self._watch_memory()
+            chores = [group.create_task(duty) for duty in duties]
             await self._stop.wait()
             await asyncio.gather(*(server.drain() for server in self._servers))
             for chore in chores:
@@ -84,6 +94,10 @@ class _Frontend:
             self._tally.set(self._service.queued_images, "queued_images")
             self._control.send(Beat(self._tally.drain()))
             await asyncio.sleep(BEAT_SECONDS)
+
+    async def _watch_memory(self) -> None:
+        self._control.send(Failed(await self._grpc.reader.watch()))
+        os._exit(1)  # a drain would wait for those very calls
 
     async def _follow_health(self) -> None:
         while await self._changed.wait():

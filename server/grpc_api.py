@@ -1,26 +1,23 @@
 """The `ssdserve.v1.Detector` service."""
 
-import asyncio
-
 import grpc
 
 from ssdserve.errors import DetectError
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.server.calls import Call
-from ssdserve.server.grpc_gate import Context, Gate, abort
+from ssdserve.server.grpc_gate import Gate, abort
 from ssdserve.server.grpc_messages import call_of, error_of, models_of, response_of
+from ssdserve.server.grpc_reader import Context
 from ssdserve.server.grpc_request import Files, read_request
-from ssdserve.server.grpc_stream import answer_in_order
 from ssdserve.server.service import Service
 
 SERVICE_NAME = "ssdserve.v1.Detector"
 
 
 class DetectorApi:
-    def __init__(self, service: Service, gate: Gate, draining: asyncio.Event) -> None:
+    def __init__(self, service: Service, gate: Gate) -> None:
         self._service = service
         self._gate = gate
-        self._draining = draining
 
     def handler(self) -> grpc.GenericRpcHandler:
         serialise = pb.DetectResponse.SerializeToString
@@ -31,7 +28,7 @@ class DetectorApi:
                 "DetectStream": grpc.stream_stream_rpc_method_handler(
                     self._stream, None, serialise
                 ),
-                "ListModels": grpc.unary_unary_rpc_method_handler(
+                "ListModels": grpc.stream_unary_rpc_method_handler(
                     self._list_models, None, pb.ListModelsResponse.SerializeToString
                 ),
             },
@@ -46,16 +43,16 @@ class DetectorApi:
         except DetectError as error:
             await abort(context, error)
 
-    async def _list_models(self, _: bytes, context: Context) -> pb.ListModelsResponse:
+    async def _list_models(self, _: object, context: Context) -> pb.ListModelsResponse:
         await self._gate.authenticate(context)
+        await self._gate.question(context)
         try:
             return models_of(self._service.info)
         except DetectError as error:
             await abort(context, error)
 
     async def _stream(self, _: object, context: Context) -> None:
-        await self._gate.authenticate(context)
-        await answer_in_order(context, self._answer, self._draining)
+        await self._gate.stream(context, self._answer)
 
     async def _answer(self, data: bytes, context: Context) -> pb.DetectResponse:
         try:

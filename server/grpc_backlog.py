@@ -24,6 +24,7 @@ MARKER_PEER = "unix"  # how the peer of a call through the marker's socket begin
 _MARKER_SECONDS = 10
 _MARKER_PAUSE = 0.02  # after it found the line full
 _REFUSING_SHARE = 1 / 8  # of the time just spent taking calls
+_LONGEST_REFUSAL = 0.0005  # the rest of a longer gap between two went to work that was under way
 
 
 class Backlog:
@@ -34,15 +35,16 @@ class Backlog:
         self._channel: grpc.aio.Channel | None = None
         self._marker: asyncio.Task[None] | None = None
         self._overtaken = False  # a whole queue's worth was taken ahead of the marker
-        self._take_after(0)
+        self._images = self._bytes = 0  # taken since the last refusal or marker, at `_since`
+        self._since = time.monotonic()
+        self._refusing_seconds = 0.0
 
     @property
     def options(self) -> list[tuple[str, int]]:
-        """For the server. The line outlasts the quota, so that our own refusals come first."""
-        most_calls = min(2 * self._most_images, 2**31 - 1)
+        """For the server. A line of more calls than this holds more images than may be queued."""
         return [
-            ("grpc.server.max_pending_requests", most_calls),
-            ("grpc.server.max_pending_requests_hard_limit", most_calls),
+            ("grpc.server.max_pending_requests", self._most_images),
+            ("grpc.server.max_pending_requests_hard_limit", self._most_images),
         ]
 
     def attach(self, server: grpc.aio.Server) -> None:
@@ -53,22 +55,24 @@ class Backlog:
             self._channel = grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
 
     def check(self) -> None:
-        if time.monotonic() < self._taking_from:
+        if self._refusing_seconds > 0:
+            before, self._since = self._since, time.monotonic()
+            self._refusing_seconds -= min(self._since - before, _LONGEST_REFUSAL)
             raise DetectError(ErrorCode.OVERLOADED, "the server is too busy; try again shortly")
 
     def took(self, images: int, size: int) -> None:
-        self._images += images
+        self._images += max(images, 2)  # so that our refusals begin before the line is full
         self._bytes += size
         if self._images > self._most_images or self._bytes > self._most_bytes:
             if self._marker is not None:
                 self._overtaken = True
-                self._take_after(abs(time.monotonic() - self._taking_from) * _REFUSING_SHARE)
+                self._take_after((time.monotonic() - self._since) * _REFUSING_SHARE)
             elif self._channel is not None:
                 self._take_after(0)
                 self._marker = asyncio.create_task(self._mark(self._channel))
 
-    def _take_after(self, seconds: float) -> None:
-        self._taking_from = time.monotonic() + seconds
+    def _take_after(self, refusing_seconds: float) -> None:
+        self._refusing_seconds, self._since = refusing_seconds, time.monotonic()
         self._images = self._bytes = 0
 
     async def _mark(self, channel: grpc.aio.Channel) -> None:

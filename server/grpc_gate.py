@@ -2,29 +2,34 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import NoReturn, TypeAlias, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import grpc
 
 from ssdserve.errors import CODE_TRAILER, DetectError, ErrorCode, grpc_status, invalid
 from ssdserve.server.access import Tokens, bearer_token
 from ssdserve.server.calls import drop_frames
+from ssdserve.server.grpc_arrivals import Arrivals
 from ssdserve.server.grpc_backlog import MARKER_PEER, Backlog
+from ssdserve.server.grpc_reader import Context, Reader
+from ssdserve.server.grpc_stream import Answer, answer_in_order
 from ssdserve.server.service import Service
 from ssdserve.server.settings import Access
 
 M = TypeVar("M")
-Context: TypeAlias = grpc.aio.ServicerContext
 
 _DETAILS_BYTES = 2000  # percent-encoded, they must still fit in 8 kB of trailers
 
 
 class Gate:
-    def __init__(self, service: Service, access: Access, backlog: Backlog) -> None:
+    def __init__(self, service: Service, access: Access, backlog: Backlog, reader: Reader) -> None:
+        self.draining = asyncio.Event()
         self._service = service
         self._tokens = Tokens(access.tokens)
         self._mutual_tls = access.client_ca is not None
         self._backlog = backlog
+        self._reader = reader
+        self._arrivals = Arrivals(service)
 
     async def authenticate(self, context: Context) -> None:
         if self._mutual_tls and context.peer().startswith(MARKER_PEER):  # that socket has no TLS
@@ -46,17 +51,38 @@ class Gate:
         await self.authenticate(context)
         try:
             self._backlog.check()
+            self._reader.check()
             self._service.check_room()
-            data = await context.read()
-            if data is grpc.aio.EOF:
+            with self._arrivals.admitted(peer := context.peer()):
+                data = await self._reader.read(context)
+            if data is None:
                 # As a rule it was cancelled, or expired, while it arrived, and nobody hears this.
                 self._service.tally.count("requests", "cancelled")
                 await abort(context, invalid("the call has no request"))
             request, images = read(data)
-            self._backlog.took(images or 1, len(data))
+            self._backlog.took(images, len(data))
+            self._arrivals.learn(peer, images, len(data))
             return request
         except DetectError as error:
             await abort(context, self._service.refused(error))
+
+    async def question(self, context: Context) -> Any:
+        """The next message of a call that brings no images, or None. Its method is client-streaming
+        too, since gRPC would otherwise do the reading, out of our reach."""
+        try:
+            return await self._reader.read(context)
+        except DetectError as error:
+            await abort(context, self._service.refused(error))
+
+    async def stream(self, context: Context, answer: Answer) -> None:
+        await self.authenticate(context)
+        try:
+            self._reader.check()
+            finished = await answer_in_order(context, self._reader, answer, self.draining)
+        except DetectError as error:
+            await abort(context, self._service.refused(error))
+        if not finished:
+            await abort(context, DetectError(ErrorCode.UNAVAILABLE, "the server is stopping"))
 
 
 async def abort(context: Context, error: DetectError) -> NoReturn:

@@ -8,18 +8,26 @@ from collections.abc import Iterable
 
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
-from grpc_health.v1.health_pb2_grpc import HealthServicer
 
-from ssdserve.server.grpc_gate import Context
+from ssdserve.server.grpc_gate import Gate
+from ssdserve.server.grpc_reader import Context
 
 _LIVENESS = "liveness"  # SERVING whenever the front end answers at all
 
 
-class HealthApi(HealthServicer):
-    def __init__(self, services: Iterable[str]) -> None:
+class HealthApi:
+    def __init__(self, services: Iterable[str], gate: Gate) -> None:
+        self._gate = gate
         self._services = {"", *services}
         self._ready = self._stopping = False
         self._changed = asyncio.Event()
+
+    def probes(self) -> dict[str, grpc.RpcMethodHandler]:
+        codecs = HealthCheckRequest.FromString, HealthCheckResponse.SerializeToString
+        return {
+            "Check": grpc.stream_unary_rpc_method_handler(self._check, *codecs),
+            "Watch": grpc.stream_stream_rpc_method_handler(self._watch, *codecs),
+        }
 
     def set_ready(self, ready: bool) -> None:
         self._ready = ready
@@ -30,12 +38,14 @@ class HealthApi(HealthServicer):
         self._stopping = True
         self.set_ready(False)
 
-    async def Check(self, request: HealthCheckRequest, context: Context) -> HealthCheckResponse:
+    async def _check(self, _: object, context: Context) -> HealthCheckResponse:
+        request = await self._gate.question(context) or HealthCheckRequest()
         if (status := self._status(request.service)) == HealthCheckResponse.SERVICE_UNKNOWN:
             await context.abort(grpc.StatusCode.NOT_FOUND, "there is no such service")
         return HealthCheckResponse(status=status)
 
-    async def Watch(self, request: HealthCheckRequest, context: Context) -> None:
+    async def _watch(self, _: object, context: Context) -> None:
+        request = await self._gate.question(context) or HealthCheckRequest()
         told = None
         while True:
             if (status := self._status(request.service)) != told:

@@ -1,17 +1,19 @@
 """One front end's gRPC server, with the standard health and reflection services."""
 
-import asyncio
 import logging
 
 import grpc
-from grpc_health.v1 import health, health_pb2_grpc
+from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha.reflection_pb2_grpc import add_ServerReflectionServicer_to_server
 
+from ssdserve.server import inference_api
 from ssdserve.server.grpc_api import SERVICE_NAME, DetectorApi
 from ssdserve.server.grpc_backlog import Backlog
 from ssdserve.server.grpc_gate import Gate
 from ssdserve.server.grpc_health_api import HealthApi
-from ssdserve.server.inference_api import InferenceApi
+from ssdserve.server.grpc_reader import Reader
+from ssdserve.server.grpc_reflection_api import ReflectionApi
 from ssdserve.server.ports import address_of
 from ssdserve.server.service import Service
 from ssdserve.server.settings import Access, ServerSettings
@@ -27,19 +29,21 @@ logging.getLogger("grpc._cython.cygrpc").addFilter(
 class GrpcServer:
     def __init__(self, settings: ServerSettings, service: Service) -> None:
         self._settings = settings
-        self._draining = asyncio.Event()
-        self._health = HealthApi([SERVICE_NAME])
         backlog = Backlog(service.limits)
-        gate = Gate(service, settings.access, backlog)
-        handlers = [
-            api(service, gate, self._draining).handler() for api in (DetectorApi, InferenceApi)
-        ]
-        options = _options(settings) + backlog.options
-        self._server = grpc.aio.server(handlers=handlers, options=options)
-        backlog.attach(self._server)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        self.reader = Reader(service.limits, service.held_bytes)
+        self._gate = gate = Gate(service, settings.access, backlog, self.reader)
+        self._health = HealthApi([SERVICE_NAME], gate)
+        inference = inference_api.InferenceApi(service, gate)
+        self._server = server = grpc.aio.server(
+            handlers=[DetectorApi(service, gate).handler(), inference.handler()],
+            options=_options(settings) + backlog.options,
+        )
+        backlog.attach(server)
+        # A registered method has a line of its own, so no probe waits behind an overload.
+        server.add_registered_method_handlers(health.SERVICE_NAME, self._health.probes())
+        server.add_registered_method_handlers(inference_api.SERVICE_NAME, inference.probes())
         names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(names, self._server)
+        add_ServerReflectionServicer_to_server(ReflectionApi(names, gate), server)
 
     async def start(self) -> None:
         address, access = (
@@ -57,7 +61,7 @@ class GrpcServer:
 
     async def drain(self) -> None:
         self._health.stop()
-        self._draining.set()
+        self._gate.draining.set()
         await self._server.stop(self._settings.drain_timeout)
 
 

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-import grpc
 from google.protobuf.message import Message
 
-from ssdserve.errors import DetectError, ErrorCode
-from ssdserve.server.grpc_gate import Context, abort
+from ssdserve.server.grpc_reader import Context, Reader
+
+Answer = Callable[[bytes, Context], Coroutine[Any, Any, Message]]
 
 # Messages of one stream that are read and not yet written back. Beyond them, HTTP/2's flow
 # control holds the sender.
@@ -16,16 +16,18 @@ _WINDOW = 16
 
 
 async def answer_in_order(
-    context: Context,
-    answer: Callable[[bytes, Context], Coroutine[Any, Any, Message]],
-    draining: asyncio.Event,
-) -> None:
-    """`answer` puts a bad message's error in its reply, so that the stream goes on."""
+    context: Context, messages: Reader, answer: Answer, draining: asyncio.Event
+) -> bool:
+    """False if `draining` cut it short. `answer` puts a bad message's error in its reply, so that
+    the stream goes on."""
     answers: asyncio.Queue[asyncio.Task[Message] | None] = asyncio.Queue()
     window = asyncio.Semaphore(_WINDOW)
 
     async def read() -> None:
-        while await window.acquire() and (data := await context.read()) is not grpc.aio.EOF:
+        while (
+            await window.acquire()
+            and (data := await messages.read(context, stream=True)) is not None
+        ):
             answers.put_nowait(asyncio.create_task(answer(data, context)))
             del data
 
@@ -39,8 +41,9 @@ async def answer_in_order(
             await context.write(await reply)
             window.release()
         if reader.cancelled():
-            await abort(context, DetectError(ErrorCode.UNAVAILABLE, "the server is stopping"))
+            return False
         reader.result()
+        return True
     finally:
         stopper.cancel()
         reader.cancel()

@@ -1,6 +1,5 @@
 """The Open Inference Protocol (KServe v2), with the extensions that Triton's clients lean on."""
 
-import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -11,29 +10,32 @@ from ssdserve import __version__
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.proto import inference_pb2 as pb
 from ssdserve.server.grpc_fields import parse
-from ssdserve.server.grpc_gate import Context, Gate, abort
-from ssdserve.server.grpc_stream import answer_in_order
+from ssdserve.server.grpc_gate import Gate, abort
+from ssdserve.server.grpc_reader import Context
 from ssdserve.server.inference_tensors import INPUT, OUTPUTS, call_of, response_of, wanted_outputs
 from ssdserve.server.option_checks import quoted
 from ssdserve.server.planner import ServedModel
 from ssdserve.server.service import Service
 
-_SERVICE_NAME = "inference.GRPCInferenceService"
+SERVICE_NAME = "inference.GRPCInferenceService"
 _PLATFORM = "ssdserve"
 _ANY_VERSION = ("", "1")  # Triton numbers versions from 1, and its users' code often says so
 
 
 class InferenceApi:
-    def __init__(self, service: Service, gate: Gate, draining: asyncio.Event) -> None:
+    def __init__(self, service: Service, gate: Gate) -> None:
         self._service = service
         self._gate = gate
-        self._draining = draining
+
+    def probes(self) -> dict[str, grpc.RpcMethodHandler]:
+        """Like the health service, they need no token."""
+        return {
+            "ServerLive": self._question(self._live, public=True),
+            "ServerReady": self._question(self._server_ready, public=True),
+        }
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods = {
-            # Like the health service, the first two are for probes, which have no token.
-            "ServerLive": self._question(self._live, public=True),
-            "ServerReady": self._question(self._server_ready, public=True),
             "ServerMetadata": self._question(self._server_metadata),
             "ModelReady": self._question(self._model_ready),
             "ModelMetadata": self._question(self._metadata),
@@ -44,7 +46,7 @@ class InferenceApi:
                 self._stream, None, _serialise
             ),
         }
-        return grpc.method_handlers_generic_handler(_SERVICE_NAME, methods)
+        return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
     def _question(
         self, answer: Callable[[bytes], Message], public: bool = False
@@ -55,9 +57,9 @@ class InferenceApi:
             if public:
                 return answer(b"")
             await self._gate.authenticate(context)
-            data = await context.read()
+            data = await self._gate.question(context)
             try:
-                return answer(b"" if data is grpc.aio.EOF else data)
+                return answer(data or b"")
             except DetectError as error:
                 await abort(context, error)
 
@@ -65,7 +67,7 @@ class InferenceApi:
 
     @property
     def _ready(self) -> bool:
-        return self._service.ready and not self._draining.is_set()
+        return self._service.ready and not self._gate.draining.is_set()
 
     def _live(self, _: bytes) -> Message:
         return pb.ServerLiveResponse(live=True)
@@ -129,8 +131,7 @@ class InferenceApi:
             await abort(context, error)
 
     async def _stream(self, _: object, context: Context) -> None:
-        await self._gate.authenticate(context)
-        await answer_in_order(context, self._answer, self._draining)
+        await self._gate.stream(context, self._answer)
 
     async def _answer(self, data: bytes, context: Context) -> Message:
         try:

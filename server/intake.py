@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 PILLOW_THREADS = 4
 _SMALL_PIXELS, _SMALL_BYTES = 2_200_000, 8 << 20  # a 1080p frame, in any format
+_DECODING_BYTES_A_PIXEL = 10  # the worst: Pillow's 4, and a progressive JPEG's coefficients
 _HALF_BYTES_A_PIXEL = {"rgb": 6, "bgr": 6, "grey": 2, "nv12": 3}
 
 
@@ -33,6 +34,7 @@ class Intake:
     def __init__(self, settings: PipelineSettings) -> None:
         self._limits = settings.limits
         self._hashing = settings.cache.size_bytes > 0
+        self.decoding_bytes = 0
         # A few bytes of PNG can hold gigabytes of pixels, so it is the pixels waiting for a
         # worker that are bounded. Each size queues apart, so slow images hold up no quick ones.
         self._small = _Lane(threads=PILLOW_THREADS, images=2 * PILLOW_THREADS)
@@ -85,7 +87,7 @@ class Intake:
             lane = self._avif
         elif width * height > _SMALL_PIXELS:
             lane = self._huge if width * height > HUGE_PIXELS else self._large
-        async with lane.room:
+        async with lane.room, self._decoding(width * height):
             partial = bool(plan.options.allow_partial)
             image = await lane.run(lambda: decode_on_host(data, self._limits, partial))
             height, width, _ = image.pixels.shape
@@ -94,6 +96,14 @@ class Intake:
             yield Item(
                 index, pixels, Layout.RGB, width, height, plan, framing, partial=image.partial
             )
+
+    @asynccontextmanager
+    async def _decoding(self, pixels: int) -> AsyncIterator[None]:
+        self.decoding_bytes += pixels * _DECODING_BYTES_A_PIXEL
+        try:
+            yield
+        finally:
+            self.decoding_bytes -= pixels * _DECODING_BYTES_A_PIXEL
 
     def _check_raw(self, raw: RawPixels) -> None:
         shape = f"{raw.width} x {raw.height} {raw.format}"

@@ -60,6 +60,10 @@ class Service:
             raise DetectError(ErrorCode.UNAVAILABLE, "the server is still starting")
         return self.fleets.current.info
 
+    def held_bytes(self) -> int:
+        """About what the accepted calls take of this process's heap."""
+        return self._queued_bytes + self._intake.decoding_bytes
+
     def close(self) -> None:
         self._intake.close()
         self._ring.close()
@@ -98,12 +102,15 @@ class Service:
         It is taken to be like the last one that found no room: else a queue that is nearly full
         would have every large request read in full and then refused.
         """
-        images, size = self._expected
-        limits = self.limits
+        busy = self.queued_images or self._queued_bytes or self.fleets.abandoned_bytes
+        if busy:  # an idle server takes anything
+            self.check_room_for(*self._expected)
+
+    def check_room_for(self, images: int, size: int) -> None:
         held = self._queued_bytes + self.fleets.abandoned_bytes
-        if (self.queued_images or held) and (  # an idle server takes anything
-            self.queued_images + images > limits.max_queued_images
-            or held + size > limits.max_queued_bytes
+        if (
+            self.queued_images + images > self.limits.max_queued_images
+            or held + size > self.limits.max_queued_bytes
         ):
             raise DetectError(ErrorCode.OVERLOADED, "the server's queue is full; try again shortly")
 

@@ -61,6 +61,14 @@ def test_a_proxys_internal_error_is_retried_and_the_servers_own_is_not(start, co
     assert (caught.value.code, len(server.requests)) == (ErrorCode.INTERNAL, 2)
 
 
+def test_a_call_that_grpc_turns_away_is_overload_and_no_lost_connection(start, connect):
+    server = start()
+    server.handler = lambda _, context: context.abort(grpc.StatusCode.CANCELLED, "CANCELLED")
+    with pytest.raises(DetectError, match="too busy") as caught:
+        connect(server.address, retry_seconds=0.3).detect(b"x")
+    assert (caught.value.code, len(server.requests) > 1) == (ErrorCode.OVERLOADED, True)
+
+
 def test_only_the_images_that_failed_are_sent_again(start, connect):
     server = start()
     server.script = [failing_second("unavailable")]

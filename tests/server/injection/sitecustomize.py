@@ -103,7 +103,7 @@ def _patch_frontend(folder):
     parse_header, decode_on_host = intake.parse_header, intake.decode_on_host
 
     def slow_parse_header(data, limits):
-        if b"<tag heavy>" in data[:96]:
+        if b"<tag heavy>" in bytes(data[:96]):
             time.sleep(0.001)
         return parse_header(data, limits)
 

@@ -1,0 +1,85 @@
+"""Reads messages, and gives some up if those that are still arriving outgrow their memory.
+
+gRPC holds a message until it is whole, for any number of calls at once, and from Python it can be
+given no quota. The heap tells how much they hold together, though not which holds it.
+"""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import grpc
+
+from ssdserve.allocator import heap_bytes
+from ssdserve.errors import DetectError, ErrorCode
+from ssdserve.limits import MIB, Limits
+
+log = logging.getLogger(__name__)
+
+Context: TypeAlias = grpc.aio.ServicerContext
+
+_TICK_SECONDS = 0.1
+_STUCK_SECONDS = 5
+_LEAST_BYTES = 512 * MIB
+
+
+class Reader:
+    def __init__(self, limits: Limits, accounted_bytes: Callable[[], int]) -> None:
+        """`accounted_bytes` is the part of the heap that other limits bound."""
+        self._most_bytes = max(
+            8 * limits.max_queued_bytes, 4 * limits.max_request_bytes, _LEAST_BYTES
+        )
+        self._accounted_bytes = accounted_bytes
+        self._full = False
+        # When each read began: those of single calls, and those of streams.
+        self._reads: tuple[dict[asyncio.Timeout, float], ...] = {}, {}
+
+    def check(self) -> None:
+        if self._full:
+            raise _too_many()
+
+    async def read(self, context: Context, stream: bool = False) -> Any:
+        """None at the end of the call's messages. Raises OVERLOADED if it is given up."""
+        reads, cut = self._reads[stream], asyncio.timeout(None)
+        try:
+            async with cut:
+                reads[cut] = time.monotonic()
+                data = await context.read()
+        except TimeoutError:
+            raise _too_many() from None
+        finally:
+            reads.pop(cut, None)
+        return None if data is grpc.aio.EOF else data
+
+    async def watch(self) -> str:
+        """Returns, with the cause, if the memory cannot be won back: gRPC cannot end a call whose
+        replies go unread. Refusing new calls comes first, since it empties the line in gRPC."""
+        at_rest, ticks = heap_bytes(), 0
+        while ticks * _TICK_SECONDS < _STUCK_SECONDS:
+            await asyncio.sleep(_TICK_SECONDS)
+            self._full = heap_bytes() - at_rest - self._accounted_bytes() > self._most_bytes
+            ticks = ticks + 1 if self._full else 0
+            if ticks > 1:
+                self._give_up_some()
+        return f"unfinished calls held over {self._most_bytes // MIB} MiB and could not be ended"
+
+    def _give_up_some(self) -> None:
+        """By lot: the oldest may be stalled or nearly done. Streams go last, as most are idle."""
+        before = time.monotonic() - _TICK_SECONDS
+        for reads in self._reads:
+            if slow := [cut for cut, began in reads.items() if began < before]:
+                chosen = random.sample(slow, (len(slow) + 1) // 2)
+                for cut in chosen:
+                    del reads[cut]
+                    cut.reschedule(0)
+                log.warning(
+                    "uploads hold over %d MiB; ending %d", self._most_bytes // MIB, len(chosen)
+                )
+                return
+
+
+def _too_many() -> DetectError:
+    return DetectError(ErrorCode.OVERLOADED, "too many uploads are under way; try again shortly")

@@ -1,0 +1,101 @@
+"""Messages that are still arriving."""
+
+import ctypes
+import time
+
+import pytest
+
+from ssdserve.limits import MIB
+from tests.server.rig import CPU, JPEG, request, running, wait_until
+from tests.server.uploader import DETECT, STREAM, Uploader, framed
+
+LIMITS = "--max-request-bytes", 64 * MIB, "--max-queued-bytes", 64 * MIB, "--max-queued-images", 8
+ALLOWED = 512 * MIB  # the least that arriving messages are ever given
+LARGE = framed(request(JPEG.ljust(48 * MIB, b"\0")).SerializeToString())
+FOUR = framed(request(*[JPEG] * 4).SerializeToString())
+
+needs_heap_size = pytest.mark.skipif(
+    not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33"
+)
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory, tiny_model):
+    with running(tmp_path_factory.mktemp("uploads"), "--model", tiny_model, *CPU, *LIMITS) as rig:
+        yield rig
+
+
+def stalled(uploader, message, path=DETECT):
+    call = uploader.begin(path)
+    uploader.send(call, memoryview(message)[:-1])
+    return call
+
+
+def test_arriving_calls_count_against_the_queue_and_shut_no_other_caller_out(rig):
+    with Uploader(rig.address) as uploader:
+        assert [uploader.finish(uploader.begin(), FOUR) for _ in range(2)] == ["ok"] * 2
+        *fitting, excess = [stalled(uploader, FOUR) for _ in range(3)]
+        assert wait_until(lambda: uploader.outcome(excess)) == "overloaded"
+        for _ in range(3):
+            assert len(rig.send(*[JPEG] * 8).result().results) == 8
+        assert [uploader.finish(call, FOUR[-1:]) for call in fitting] == ["ok"] * 2
+        again = [stalled(uploader, FOUR) for _ in range(2)]
+        assert [uploader.finish(call, FOUR[-1:]) for call in again] == ["ok"] * 2
+
+
+def test_one_large_call_is_not_held_against_the_small_ones_after_it(rig):
+    one = framed(request(JPEG).SerializeToString())
+    with Uploader(rig.address) as uploader:
+        assert [uploader.finish(uploader.begin(), each) for each in (one, FOUR)] == ["ok"] * 2
+        calls = [stalled(uploader, one) for _ in range(8)]
+        assert [uploader.finish(call, one[-1:]) for call in calls] == ["ok"] * 8
+
+
+@needs_heap_size
+def test_slow_uploads_within_the_bound_are_left_alone(rig):
+    with Uploader(rig.address) as uploader:
+        calls = [stalled(uploader, LARGE) for _ in range(6)]
+        time.sleep(0.5)
+        assert [uploader.finish(call, LARGE[-1:]) for call in calls] == ["ok"] * 6
+
+
+@needs_heap_size
+@pytest.mark.parametrize(
+    "path",
+    [
+        DETECT,
+        STREAM,
+        "/ssdserve.v1.Detector/ListModels",
+        "/grpc.health.v1.Health/Check",
+        "/grpc.health.v1.Health/Watch",
+        "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+        "/inference.GRPCInferenceService/ModelInfer",
+        "/inference.GRPCInferenceService/ModelStreamInfer",
+        "/inference.GRPCInferenceService/ModelMetadata",
+    ],
+)
+def test_unfinished_messages_hold_bounded_memory(rig, path):
+    (frontend,) = rig.frontends()
+    with Uploader(rig.address) as uploader, Uploader(rig.address) as camera:
+        idle = camera.begin(STREAM)
+        calls = [stalled(uploader, LARGE, path) for _ in range(20)]
+        wait_until(lambda: [*map(uploader.outcome, calls)].count(None) * len(LARGE) < ALLOWED)
+        assert set(map(uploader.outcome, calls)) <= {None, "overloaded"}
+        assert rig.client.detect(JPEG)[0].detections
+        if "Stream" not in path:
+            assert camera.finish(idle, FOUR) == "ok"
+    assert rig.frontends() == [frontend]
+
+
+@needs_heap_size
+def test_a_front_end_whose_memory_cannot_be_won_back_is_replaced(rig):
+    with Uploader(rig.address, deaf=True) as uploader:
+        streams = [uploader.begin(STREAM) for _ in range(13)]
+        for stream in streams:
+            uploader.send(stream, FOUR)
+            rig.wait_for("queued_images", 0)
+        for stream in streams:
+            uploader.send(stream, memoryview(LARGE)[:-1])
+        rig.wait_for("restarts_total", 1, process="frontend")
+    assert "died: unfinished calls held over 512 MiB" in rig.log_text()
+    assert rig.client.detect(JPEG)[0].detections
