@@ -11,6 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.inputs import RawPixels
+from ssdserve.preprocess.avif_process import AvifProcess
 from ssdserve.preprocess.descriptors import Layout
 from ssdserve.preprocess.file_kinds import Format, format_of
 from ssdserve.preprocess.host_decode import decode_on_host, probe
@@ -40,12 +41,13 @@ class Intake:
         self._small = _Lane(threads=PILLOW_THREADS, images=2 * PILLOW_THREADS)
         self._large = _Lane(threads=PILLOW_THREADS, images=2 * PILLOW_THREADS)
         self._huge = _Lane(threads=1, images=1)
-        # An AVIF's frames may be far larger than its header says, so none counts as small.
         self._avif = _Lane(threads=1, images=2)
+        self._avif_process = AvifProcess()
 
     def close(self) -> None:
         for lane in (self._small, self._large, self._huge, self._avif):
             lane.threads.shutdown(wait=False, cancel_futures=True)
+        self._avif_process.close()
 
     def direct(self, index: int, content: Content, planner: Planner, plan: Plan) -> Item | None:
         """None if the file has to go through Pillow."""
@@ -83,13 +85,14 @@ class Intake:
         """The item counts against its lane until the block is left."""
         lane = self._small if len(data) <= _SMALL_BYTES else self._large
         width, height = await lane.run(lambda: probe(data, self._limits))
+        decode = decode_on_host
         if format_of(data) is Format.AVIF:
-            lane = self._avif
+            lane, decode = self._avif, self._avif_process.decode
         elif width * height > _SMALL_PIXELS:
             lane = self._huge if width * height > HUGE_PIXELS else self._large
         async with lane.room, self._decoding(width * height):
             partial = bool(plan.options.allow_partial)
-            image = await lane.run(lambda: decode_on_host(data, self._limits, partial))
+            image = await lane.run(lambda: decode(data, self._limits, partial))
             height, width, _ = image.pixels.shape
             framing = planner.frame(plan, width, height, image.orientation)
             pixels = image.pixels.reshape(-1)

@@ -84,8 +84,6 @@ def test_slow_decodes_on_the_host_hold_up_no_small_file(cpu):
     small = files.saved(files.picture(), progressive=True)
     sizes = [(2000, 1500)] * 9 + [(4100, 4000)] * 2
     slow = [tagged("stall", files.with_frame_header(small, size=size)) for size in sizes]
-    avif = files.saved(files.picture(), "AVIF")  # its size vouches for nothing
-    slow += [avif[:20] + b"<tag stall>" + avif[31:]] * 9  # over its compatible brands
     with cpu.flag("hold"):
         calls = [cpu.send(data) for data in slow]
         cpu.wait_for("queued_images", len(slow))
