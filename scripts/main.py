@@ -35,6 +35,12 @@ class _Commands(click.Group):
             return None
         return import_module(f"ssdserve.scripts.{_MODULES[cmd_name]}").command
 
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] == "serve":  # a reload asked for during the start waits for the supervisor
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+            ctx.call_on_close(lambda: signal.pthread_sigmask(signal.SIG_SETMASK, mask))
+        return super().resolve_command(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the output's code page
             sys.stdout.reconfigure(errors="backslashreplace")

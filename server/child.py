@@ -11,7 +11,7 @@ from contextlib import suppress
 from ssdserve.allocator import keep_freed_memory
 from ssdserve.errors import SetupError
 from ssdserve.server.backend import ModelFailure
-from ssdserve.server.control import Control, Failed, WorkerOrder
+from ssdserve.server.control import GROUP_SIGNALS, Control, Failed, WorkerOrder
 from ssdserve.server.logs import configure_logging
 
 log = logging.getLogger("ssdserve.server.child")
@@ -20,9 +20,9 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main(role: str, descriptor: int, parent: int) -> int:
-    # A terminal or a service manager signals the whole group; the supervisor sets the order.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in GROUP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, GROUP_SIGNALS)
     if sys.platform == "linux":  # elsewhere a child ends when it next reads its control socket
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:

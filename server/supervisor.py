@@ -43,6 +43,7 @@ class Supervisor:
     def run(self, on_ready: Callable[[str], None]) -> None:
         """Until SIGTERM or SIGINT. `on_ready` gets the device's name, once."""
         signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_reload_asked", True))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(self, "_stopping", True))
         try:

@@ -27,6 +27,7 @@ from tests.server.rig import (
     running,
     wait_until,
 )
+from tests.support.image_files import picture, saved
 
 SERVE = [sys.executable, "-P", "-m", "ssdserve", "serve"]
 
@@ -93,6 +94,28 @@ def test_it_listens_on_loopback_and_is_not_healthy_until_warm(tmp_path, tiny_mod
     assert process.returncode == 0
 
 
+@pytest.mark.parametrize(
+    ("role", "number"),
+    [("serve", "SIGHUP"), ("worker", "SIGHUP"), ("worker", "SIGINT"), ("frontend", "SIGTERM")],
+)
+def test_a_signal_harms_no_process_that_is_still_loading(tmp_path, tiny_model, role, number):
+    command = [*SERVE, "--model", tiny_model, *map(str, CPU), "--frontends", "1", "--port", "0"]
+    env = faulty_environment(tmp_path) | {"FAULTS_LOADING": role}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, env=env, **pipes) as process:
+        try:
+            wait_until((tmp_path / "loading").exists)
+            (loading,) = children(process.pid, role) or [process]
+            loading.send_signal(signal.Signals[number])
+            (tmp_path / "loading").unlink()
+            awaited = "reloaded" if role == "serve" else "ready on"
+            assert any(awaited in line for line in process.stdout)
+        finally:
+            process.terminate()
+            process.stdout.read()
+    assert process.returncode == 0
+
+
 @pytest.mark.parametrize("whole_group", [False, True])
 def test_sigterm_answers_every_accepted_request(tmp_path, tiny_model, whole_group):
     # The drain's limit is beyond our patience: nothing that idles may be waited for.
@@ -136,6 +159,7 @@ def test_a_drain_has_an_end_and_the_port_is_free_at_once(tmp_path, tiny_model):
 
 def test_kill_9_leaves_nothing_and_dev_shm_is_never_used(tmp_path, tiny_model):
     with running(tmp_path, "--model", tiny_model, *CPU, "--frontends", 2) as rig:
+        assert rig.client.detect(saved(picture(), "AVIF"))[0].detections
         family = psutil.Process(rig.process.pid).children(recursive=True)
         with rig.held():
             large = {"data": bytes(90_000_000), "format": "PIXEL_FORMAT_RGB"}
@@ -144,14 +168,13 @@ def test_kill_9_leaves_nothing_and_dev_shm_is_never_used(tmp_path, tiny_model):
             call = rig.stub.Detect.future(message)
             rig.wait_for("queued_images", 2)
             # Shared memory with no name needs no /dev/shm, and ends with its last process.
-            for process in family:
-                maps = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
-                writable = [line for line in maps if line.split()[1] == "rw-s"]
-                assert {line.split()[5] for line in writable if "/" in line} == {"/memfd:ssdserve"}
+            maps = "".join(Path(f"/proc/{each.pid}/maps").read_text() for each in family)
+            writable = [line for line in maps.splitlines() if line.split()[1] == "rw-s"]
+            assert {line.split()[5] for line in writable if "/" in line} == {"/memfd:ssdserve"}
             rig.process.kill()
             wait_until(lambda: all(map(is_gone, family)))
         assert refusal(call)[0] == "UNAVAILABLE"
-    assert len(family) == 3
+    assert len(family) == 4
 
 
 def cgroups(root, files):

@@ -13,6 +13,8 @@ While warming, a worker crashes on a model named `crasher`, fails on one named `
 waits for as long as the folder has a file named `cold`.
 A front end's event loop stands still for 1 ms on each image tagged `heavy`. Its Pillow thread
 waits for the file `hold` to go on one tagged `stall`.
+A process whose arguments include the word in FAULTS_LOADING touches the file `loading` as it
+imports NumPy, and waits for that file to go.
 FAULTS_START_SECONDS is the time allowed for warming.
 FAULTS_ROOT stands in for / where the cgroup files are read.
 """
@@ -115,6 +117,14 @@ def _patch_frontend(folder):
     intake.parse_header, intake.decode_on_host = slow_parse_header, slow_decode_on_host
 
 
+def _pause_in_imports(event, arguments):
+    if event == "import" and arguments[0] == "numpy":
+        (loading := Path(os.environ["FAULTS_FOLDER"], "loading")).touch()
+        _wait_while(loading)
+
+
+if os.environ.get("FAULTS_LOADING") in sys.orig_argv:
+    sys.addaudithook(_pause_in_imports)
 if "FAULTS_FOLDER" in os.environ and "frontend" in sys.orig_argv:
     _patch_frontend(Path(os.environ["FAULTS_FOLDER"]))
 if "FAULTS_START_SECONDS" in os.environ and "serve" in sys.orig_argv:
