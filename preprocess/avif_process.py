@@ -18,11 +18,13 @@ from PIL import AvifImagePlugin
 
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import MIB, Limits
+from ssdserve.offspring import follow_parent, group_signals_held
 from ssdserve.preprocess.file_kinds import Format
 from ssdserve.preprocess.host_decode import decode_on_host, probe
 from ssdserve.preprocess.host_image import HostImage, corrupt
 
 _THREADS = 4
+_CRASHES = signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE
 # Each is over twice what 12-bit 4:4:4 with alpha takes.
 _SPARE_BYTES, _BYTES_A_PIXEL = 32 * MIB, 64
 _SPARE_SECONDS, _SECONDS_A_UNIT = 2, 1e-6  # of CPU time; a unit is a pixel, or a byte of the file
@@ -31,7 +33,7 @@ _ENVIRONMENT = {"MALLOC_ARENA_MAX": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class AvifProcess:
-    """Starts on first use, and again after a death. One thread at a time may decode."""
+    """Starts on first use, and again after a death. For one thread, with which it ends."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -62,13 +64,13 @@ class AvifProcess:
     def _running(self) -> subprocess.Popen[bytes]:
         if self._process is None or self._process.poll() is not None:
             self.close()
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=os.environ | _ENVIRONMENT,
-                start_new_session=True,
-            )
+            with group_signals_held():
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", __name__, str(os.getpid())],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    env=os.environ | _ENVIRONMENT,
+                )
         return self._process
 
 
@@ -77,7 +79,7 @@ def _error_of_death(status: int) -> DetectError:
         return DetectError(ErrorCode.OUT_OF_MEMORY, "the process decoding the AVIF was killed")
     if status == -signal.SIGPROF:
         return corrupt(Format.AVIF, "it takes far longer to decode than its stated size can")
-    if status < 0:
+    if -status in _CRASHES:
         return corrupt(Format.AVIF, f"its decoder crashed with signal {-status}")
     return DetectError(ErrorCode.INTERNAL, "the process for AVIFs failed; the log has the cause")
 
@@ -109,7 +111,7 @@ def _answer_one() -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a draining server still needs us
+    follow_parent(int(sys.argv[1]))
     AvifImagePlugin.DEFAULT_MAX_THREADS = _THREADS
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):  # the parent has gone
         while True:

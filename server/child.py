@@ -1,32 +1,23 @@
 """Where the supervisor's children start: `python -m ssdserve.server.child ROLE FD PARENT`."""
 
-import ctypes
 import logging
 import os
 import pickle
-import signal
 import sys
 from contextlib import suppress
 
 from ssdserve.allocator import keep_freed_memory
 from ssdserve.errors import SetupError
+from ssdserve.offspring import follow_parent
 from ssdserve.server.backend import ModelFailure
-from ssdserve.server.control import GROUP_SIGNALS, Control, Failed, WorkerOrder
+from ssdserve.server.control import Control, Failed, WorkerOrder
 from ssdserve.server.logs import configure_logging
 
 log = logging.getLogger("ssdserve.server.child")
 
-_PR_SET_PDEATHSIG = 1
-
 
 def main(role: str, descriptor: int, parent: int) -> int:
-    for number in GROUP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, GROUP_SIGNALS)
-    if sys.platform == "linux":  # elsewhere a child ends when it next reads its control socket
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        return 1
+    follow_parent(parent)
     keep_freed_memory()
     control = Control(descriptor)
     with sys.stdin.buffer as orders:

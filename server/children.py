@@ -6,24 +6,16 @@ import math
 import os
 import pickle
 import selectors
-import signal
 import socket
 import struct
 import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
-from ssdserve.server.control import (
-    GROUP_SIGNALS,
-    Acquired,
-    Beat,
-    Control,
-    Failed,
-    FrontendOrder,
-    WorkerOrder,
-)
+from ssdserve.offspring import group_signals_held
+from ssdserve.server.control import Acquired, Beat, Control, Failed, FrontendOrder, WorkerOrder
 from ssdserve.server.ring import nameless_file
 
 log = logging.getLogger(__name__)
@@ -36,16 +28,6 @@ _STUCK = struct.pack("ll", 2, 0)  # a timeval
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
 _ids = itertools.count(1)
-
-
-@contextmanager
-def _group_signals_held() -> Iterator[None]:
-    """A child inherits the mask, so none reaches it before it has begun to ignore them."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, GROUP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class Child:
@@ -61,7 +43,7 @@ class Child:
             pickle.dump(order, orders)
             orders.seek(0)
             arguments = [self.role, str(theirs.fileno()), str(os.getpid())]
-            with _group_signals_held():
+            with group_signals_held():
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "ssdserve.server.child", *arguments],
                     stdin=orders,

@@ -1,6 +1,5 @@
 """What the supervisor and its children tell each other, each child over a private socket."""
 
-import signal
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,9 +14,6 @@ from ssdserve.server.fleet import Roster
 from ssdserve.server.quarantine import Strikes
 from ssdserve.server.settings import ServerSettings
 from ssdserve.server.tally import Readings
-
-# A terminal or a service manager signals the whole group; the supervisor sets the order.
-GROUP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import os
 import signal
 import struct
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
@@ -15,7 +16,7 @@ from ssdserve import DetectError, Detector
 from ssdserve.limits import Limits
 from ssdserve.preprocess.avif_process import AvifProcess
 from ssdserve.preprocess.host_decode import decode_on_host
-from tests.server.rig import children, is_gone, wait_until
+from tests.server.rig import children, faulty_environment, is_gone, wait_until
 from tests.support import image_files as files
 
 PICTURE = files.picture()
@@ -103,3 +104,15 @@ def test_it_outlasts_sigterm_and_a_death_between_images_costs_none(decoder):
     helper.kill()
     wait_until(lambda: is_gone(helper))
     assert np.array_equal(decoder(AVIF).pixels, expected)
+
+
+def test_sigterm_does_no_harm_while_it_loads(decoder, tmp_path, monkeypatch):
+    for name, value in faulty_environment(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("FAULTS_LOADING", AvifProcess.__module__)
+    with ThreadPoolExecutor(1) as thread:
+        decoding = thread.submit(decoder, AVIF)
+        wait_until((tmp_path / "loading").exists)
+        helpers()[0].terminate()
+        (tmp_path / "loading").unlink()
+        assert np.array_equal(decoding.result().pixels, files.pillow_pixels(AVIF))

@@ -171,6 +171,8 @@ def test_kill_9_leaves_nothing_and_dev_shm_is_never_used(tmp_path, tiny_model):
             maps = "".join(Path(f"/proc/{each.pid}/maps").read_text() for each in family)
             writable = [line for line in maps.splitlines() if line.split()[1] == "rw-s"]
             assert {line.split()[5] for line in writable if "/" in line} == {"/memfd:ssdserve"}
+            for process in family:
+                process.suspend()  # as if busy: none may need to notice anything
             rig.process.kill()
             wait_until(lambda: all(map(is_gone, family)))
         assert refusal(call)[0] == "UNAVAILABLE"
