@@ -41,10 +41,11 @@ class Backlog:
 
     @property
     def options(self) -> list[tuple[str, int]]:
-        """For the server. A line of more calls than this holds more images than may be queued."""
+        """For the server. Long enough that our refusals come first; each call more holds memory."""
+        most_calls = min(self._most_images * 5 // 4, 2**31 - 1)
         return [
-            ("grpc.server.max_pending_requests", self._most_images),
-            ("grpc.server.max_pending_requests_hard_limit", self._most_images),
+            ("grpc.server.max_pending_requests", most_calls),
+            ("grpc.server.max_pending_requests_hard_limit", most_calls),
         ]
 
     def attach(self, server: grpc.aio.Server) -> None:
@@ -61,7 +62,7 @@ class Backlog:
             raise DetectError(ErrorCode.OVERLOADED, "the server is too busy; try again shortly")
 
     def took(self, images: int, size: int) -> None:
-        self._images += max(images, 2)  # so that our refusals begin before the line is full
+        self._images += images or 1
         self._bytes += size
         if self._images > self._most_images or self._bytes > self._most_bytes:
             if self._marker is not None:

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 Context: TypeAlias = grpc.aio.ServicerContext
 
 _TICK_SECONDS = 0.1
+_STREAMS_SECONDS = 1  # by when a burst of single calls has passed
 _STUCK_SECONDS = 5
 _LEAST_BYTES = 512 * MIB
 
@@ -63,13 +64,13 @@ class Reader:
             self._full = heap_bytes() - at_rest - self._accounted_bytes() > self._most_bytes
             ticks = ticks + 1 if self._full else 0
             if ticks > 1:
-                self._give_up_some()
+                self._give_up_some(streams_too=ticks * _TICK_SECONDS > _STREAMS_SECONDS)
         return f"unfinished calls held over {self._most_bytes // MIB} MiB and could not be ended"
 
-    def _give_up_some(self) -> None:
+    def _give_up_some(self, streams_too: bool) -> None:
         """By lot: the oldest may be stalled or nearly done. Streams go last, as most are idle."""
         before = time.monotonic() - _TICK_SECONDS
-        for reads in self._reads:
+        for reads in self._reads[: 1 + streams_too]:
             if slow := [cut for cut, began in reads.items() if began < before]:
                 chosen = random.sample(slow, (len(slow) + 1) // 2)
                 for cut in chosen:

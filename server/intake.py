@@ -1,9 +1,9 @@
 """Makes an image ready for a worker: by its header if the kernels take it, else through Pillow."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -15,7 +15,7 @@ from ssdserve.preprocess.avif_process import AvifProcess
 from ssdserve.preprocess.descriptors import Layout
 from ssdserve.preprocess.file_kinds import Format, format_of
 from ssdserve.preprocess.host_decode import decode_on_host, probe
-from ssdserve.preprocess.host_image import check_sides
+from ssdserve.preprocess.host_image import HostImage, check_sides
 from ssdserve.preprocess.jpeg.header import parse_header
 from ssdserve.server.calls import Content
 from ssdserve.server.jobs import ENCODED, HUGE_PIXELS, Item
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 PILLOW_THREADS = 4
 _SMALL_PIXELS, _SMALL_BYTES = 2_200_000, 8 << 20  # a 1080p frame, in any format
-_DECODING_BYTES_A_PIXEL = 10  # the worst: Pillow's 4, and a progressive JPEG's coefficients
+_DECODING_BYTES_A_PIXEL = 24  # above the worst, which is WebP's
 _HALF_BYTES_A_PIXEL = {"rgb": 6, "bgr": 6, "grey": 2, "nv12": 3}
 
 
@@ -35,7 +35,7 @@ class Intake:
     def __init__(self, settings: PipelineSettings) -> None:
         self._limits = settings.limits
         self._hashing = settings.cache.size_bytes > 0
-        self.decoding_bytes = 0
+        self._held: dict[object, int] = {}  # bytes, by the loop and by Pillow's threads
         # A few bytes of PNG can hold gigabytes of pixels, so it is the pixels waiting for a
         # worker that are bounded. Each size queues apart, so slow images hold up no quick ones.
         self._small = _Lane(threads=PILLOW_THREADS, images=2 * PILLOW_THREADS)
@@ -43,6 +43,11 @@ class Intake:
         self._huge = _Lane(threads=1, images=1)
         self._avif = _Lane(threads=1, images=2)
         self._avif_process = AvifProcess()
+
+    @property
+    def held_bytes(self) -> int:
+        """At most, for the pixels of files in Pillow and after it."""
+        return sum(self._held.copy().values())
 
     def close(self) -> None:
         for lane in (self._small, self._large, self._huge, self._avif):
@@ -90,23 +95,28 @@ class Intake:
             lane, decode = self._avif, self._avif_process.decode
         elif width * height > _SMALL_PIXELS:
             lane = self._huge if width * height > HUGE_PIXELS else self._large
-        async with lane.room, self._decoding(width * height):
-            partial = bool(plan.options.allow_partial)
-            image = await lane.run(lambda: decode(data, self._limits, partial))
-            height, width, _ = image.pixels.shape
-            framing = planner.frame(plan, width, height, image.orientation)
-            pixels = image.pixels.reshape(-1)
-            yield Item(
-                index, pixels, Layout.RGB, width, height, plan, framing, partial=image.partial
-            )
 
-    @asynccontextmanager
-    async def _decoding(self, pixels: int) -> AsyncIterator[None]:
-        self.decoding_bytes += pixels * _DECODING_BYTES_A_PIXEL
+        def work() -> HostImage:  # a thread goes on after its caller has left
+            with self._holding(width * height * _DECODING_BYTES_A_PIXEL + 2 * len(data)):
+                return decode(data, self._limits, bool(plan.options.allow_partial))
+
+        async with lane.room:
+            with self._holding(width * height * 3):
+                image = await lane.run(work)
+                height, width, _ = image.pixels.shape
+                framing = planner.frame(plan, width, height, image.orientation)
+                pixels = image.pixels.reshape(-1)
+                yield Item(
+                    index, pixels, Layout.RGB, width, height, plan, framing, partial=image.partial
+                )
+
+    @contextmanager
+    def _holding(self, size: int) -> Iterator[None]:
+        self._held[key := object()] = size
         try:
             yield
         finally:
-            self.decoding_bytes -= pixels * _DECODING_BYTES_A_PIXEL
+            del self._held[key]
 
     def _check_raw(self, raw: RawPixels) -> None:
         shape = f"{raw.width} x {raw.height} {raw.format}"

@@ -62,7 +62,7 @@ class Service:
 
     def held_bytes(self) -> int:
         """About what the accepted calls take of this process's heap."""
-        return self._queued_bytes + self._intake.decoding_bytes
+        return self._queued_bytes + self._intake.held_bytes
 
     def close(self) -> None:
         self._intake.close()

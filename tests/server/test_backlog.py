@@ -7,7 +7,8 @@ from ssdserve import DetectError
 from ssdserve.limits import Limits
 from ssdserve.proto import inference_pb2
 from ssdserve.server import grpc_backlog
-from tests.server.rig import PATIENCE, refusal, tagged
+from tests.server.rig import PATIENCE, refusal, request, tagged, wait_until
+from tests.server.uploader import Uploader, framed
 
 # Slow to take in, and then refused, so that the worker and its queue play no part.
 HEAVY = tagged("heavy", b"\xff\xd8\xff\xc0\x00\x0b\x08\xff\xff\xff\xff\x01\x01\x11\x00")
@@ -30,6 +31,16 @@ def test_a_busy_front_end_with_a_short_line_refuses_nothing(cpu):
     assert not any(call.exception() for call in calls)
 
 
+def test_a_burst_that_fits_the_queue_is_answered_whole(cpu):
+    cpu.wait_for("queued_images", 0)
+    message = framed(request(HEAVY).SerializeToString())
+    with Uploader(cpu.address) as uploader:
+        assert uploader.finish(uploader.begin(), message) == "ok"
+        calls = uploader.burst(message, 500)
+        wait_until(lambda: all(map(uploader.outcome, calls)))
+        assert set(map(uploader.outcome, calls)) == {"ok"}
+
+
 def test_a_flood_meets_a_line_of_bounded_length_and_probes_do_not_wait_in_it(cpu):
     ask = cpu.channel.unary_unary("/inference.GRPCInferenceService/ServerLive")
     calls = [cpu.send(*[HEAVY] * 64) for _ in range(1000)]
@@ -39,7 +50,7 @@ def test_a_flood_meets_a_line_of_bounded_length_and_probes_do_not_wait_in_it(cpu
     assert not all(call.done() for call in calls)
     outcomes = Counter(refusal(call)[0] if call.exception(PATIENCE) else "OK" for call in calls)
     assert outcomes.keys() == {"OK", "UNAVAILABLE", "CANCELLED"}
-    assert outcomes["CANCELLED"] <= 1000 - 512
+    assert outcomes["CANCELLED"] <= 1000 - 640
     assert outcomes["OK"] < 200
 
 

@@ -6,12 +6,14 @@ import time
 import pytest
 
 from ssdserve.limits import MIB
-from tests.server.rig import CPU, JPEG, request, running, wait_until
+from tests.server.rig import CPU, JPEG, request, running, tagged, wait_until
 from tests.server.uploader import DETECT, STREAM, Uploader, framed
+from tests.support import image_files as files
 
 LIMITS = "--max-request-bytes", 64 * MIB, "--max-queued-bytes", 64 * MIB, "--max-queued-images", 8
 ALLOWED = 512 * MIB  # the least that arriving messages are ever given
 LARGE = framed(request(JPEG.ljust(48 * MIB, b"\0")).SerializeToString())
+ONE = framed(request(JPEG).SerializeToString())
 FOUR = framed(request(*[JPEG] * 4).SerializeToString())
 
 needs_heap_size = pytest.mark.skipif(
@@ -38,17 +40,20 @@ def test_arriving_calls_count_against_the_queue_and_shut_no_other_caller_out(rig
         assert wait_until(lambda: uploader.outcome(excess)) == "overloaded"
         for _ in range(3):
             assert len(rig.send(*[JPEG] * 8).result().results) == 8
+        with Uploader(rig.address) as other:
+            assert [other.finish(other.begin(), ONE) for _ in range(2)] == ["ok"] * 2
+            overlapping = [stalled(other, ONE) for _ in range(4)]
+            assert [other.finish(call, ONE[-1:]) for call in overlapping] == ["ok"] * 4
         assert [uploader.finish(call, FOUR[-1:]) for call in fitting] == ["ok"] * 2
         again = [stalled(uploader, FOUR) for _ in range(2)]
         assert [uploader.finish(call, FOUR[-1:]) for call in again] == ["ok"] * 2
 
 
 def test_one_large_call_is_not_held_against_the_small_ones_after_it(rig):
-    one = framed(request(JPEG).SerializeToString())
     with Uploader(rig.address) as uploader:
-        assert [uploader.finish(uploader.begin(), each) for each in (one, FOUR)] == ["ok"] * 2
-        calls = [stalled(uploader, one) for _ in range(8)]
-        assert [uploader.finish(call, one[-1:]) for call in calls] == ["ok"] * 8
+        assert [uploader.finish(uploader.begin(), each) for each in (ONE, FOUR)] == ["ok"] * 2
+        calls = [stalled(uploader, ONE) for _ in range(8)]
+        assert [uploader.finish(call, ONE[-1:]) for call in calls] == ["ok"] * 8
 
 
 @needs_heap_size
@@ -85,6 +90,22 @@ def test_unfinished_messages_hold_bounded_memory(rig, path):
         if "Stream" not in path:
             assert camera.finish(idle, FOUR) == "ok"
     assert rig.frontends() == [frontend]
+
+
+@needs_heap_size
+def test_a_huge_photo_in_pillow_is_not_taken_for_uploads_even_after_its_caller_left(rig):
+    photo = files.with_frame_header(
+        files.saved(files.picture(), progressive=True), size=(12000, 9000)
+    )
+    with Uploader(rig.address) as uploader:
+        slow = stalled(uploader, ONE)
+        with rig.flag("hold"):
+            call = rig.send(tagged("hoard", photo))
+            wait_until((rig.folder / "hoarding").exists)
+            assert call.cancel()
+            rig.wait_for("queued_images", 0)
+            time.sleep(0.5)
+        assert uploader.finish(slow, ONE[-1:]) == "ok"
 
 
 @needs_heap_size

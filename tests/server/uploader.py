@@ -44,14 +44,20 @@ class Uploader:
         self._socket.close()
 
     def begin(self, path=DETECT):
-        request = {":method": "POST", ":scheme": "http", ":path": path, ":authority": "test"}
-        request |= {"content-type": "application/grpc", "te": "trailers"}
         with self._changed:
-            call = self._h2.get_next_available_stream_id()
-            self._headers[call] = {}
-            self._h2.send_headers(call, list(request.items()))
+            call = self._headers_for(path)
             self._flush()
         return call
+
+    def burst(self, message, count):
+        """Whole calls, all in one write."""
+        calls = []
+        with self._changed:
+            for _ in range(count):
+                calls.append(self._headers_for(DETECT))
+                self._h2.send_data(calls[-1], message, end_stream=True)
+            self._flush()
+        return calls
 
     def send(self, call, data):
         """As much as the server takes before it ends the call."""
@@ -81,6 +87,14 @@ class Uploader:
                 "ok" if headers[b"grpc-status"] == b"0" else headers[CODE_TRAILER.encode()].decode()
             )
         return None
+
+    def _headers_for(self, path):
+        request = {":method": "POST", ":scheme": "http", ":path": path, ":authority": "test"}
+        request |= {"content-type": "application/grpc", "te": "trailers"}
+        call = self._h2.get_next_available_stream_id()
+        self._headers[call] = {}
+        self._h2.send_headers(call, list(request.items()))
+        return call
 
     def _listen(self):
         with suppress(OSError):

@@ -12,7 +12,8 @@ tag (see `rig.tagged`) is one of these words does this to its batch:
 While warming, a worker crashes on a model named `crasher`, fails on one named `unrunnable`, and
 waits for as long as the folder has a file named `cold`.
 A front end's event loop stands still for 1 ms on each image tagged `heavy`. Its Pillow thread
-waits for the file `hold` to go on one tagged `stall`.
+waits for the file `hold` to go on one tagged `stall`; on `hoard` it first takes 1 GiB and touches
+the file `hoarding`.
 A process whose arguments include the word in FAULTS_LOADING touches the file `loading` as it
 imports NumPy, and waits for that file to go.
 FAULTS_START_SECONDS is the time allowed for warming.
@@ -112,6 +113,11 @@ def _patch_frontend(folder):
     def slow_decode_on_host(data, *rest):
         if b"<tag stall>" in data[:96]:
             _wait_while(folder / "hold")
+        if b"<tag hoard>" in data[:96]:
+            hoard = bytes(1 << 30)
+            (folder / "hoarding").touch()
+            _wait_while(folder / "hold")
+            raise MemoryError(len(hoard))
         return decode_on_host(data, *rest)
 
     intake.parse_header, intake.decode_on_host = slow_parse_header, slow_decode_on_host
