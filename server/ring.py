@@ -1,5 +1,6 @@
 """Memory that a front end shares with the workers. It has no name, so it dies with them."""
 
+import ctypes
 import mmap
 import os
 import sys
@@ -10,6 +11,9 @@ import numpy as np
 
 from ssdserve.extents import Extents
 
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC = 1
+
 
 def map_shared(descriptor: int) -> np.ndarray:
     """The whole file as bytes. It stays mapped for as long as any view of it lives."""
@@ -19,7 +23,9 @@ def map_shared(descriptor: int) -> np.ndarray:
 def nameless_file(size: int) -> int:
     """A descriptor. On Linux it takes no room in /dev/shm or /tmp."""
     if sys.platform == "linux":
-        descriptor = os.memfd_create("ssdserve")
+        # Python has no os.memfd_create if it was built for an old glibc, as conda's can be.
+        if (descriptor := _LIBC.memfd_create(b"ssdserve", _MFD_CLOEXEC)) < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     else:
         descriptor, path = tempfile.mkstemp()
         os.unlink(path)  # noqa: PTH108
