@@ -14,7 +14,7 @@ from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.server.jobs import CANCELLED, HUGE_PIXELS, REPLY, STARTED, WAKE, JobWriter, Verdict
 from ssdserve.server.ring import Ring, Slot
 
-# Few enough that their messages fit the socket's buffer, so neither side ever blocks in a send.
+# Few enough that their messages fit the socket's buffer, so neither side ever finds it full.
 _MAX_JOBS = 192
 # The worker takes its queues in turn, so no one of them may fill the way there.
 _MAX_JOBS_A_QUEUE = 64
@@ -61,6 +61,7 @@ class Link:
         self._sent: dict[int, _Sent] = {}
         self._unread = b""
         self._closing = False
+        channel.setblocking(False)
         self._loop.add_reader(channel, self._read)
         self._send(b"\0", ring.descriptor)
 
@@ -125,14 +126,21 @@ class Link:
             return  # the worker died; the next read sees that
 
     def _read(self) -> None:
-        try:
-            data = self._channel.recv(REPLY.size * _MAX_JOBS)
-        except ConnectionError:
-            data = b""
-        if not data:
-            self._lose()
-            return
-        data = self._unread + data
+        """All that there is. If the worker died with a job unread, the socket is in error, and
+        uvloop then calls its reader one last time: the end may lie behind some replies."""
+        while self.alive:
+            try:
+                data = self._channel.recv(REPLY.size * _MAX_JOBS)
+            except BlockingIOError:
+                return
+            except ConnectionError:
+                data = b""
+            if data:
+                self._take_replies(self._unread + data)
+            else:
+                self._lose()
+
+    def _take_replies(self, data: bytes) -> None:
         whole = len(data) - len(data) % REPLY.size
         self._unread = data[whole:]
         for generation, verdict, *seconds in REPLY.iter_unpack(data[:whole]):

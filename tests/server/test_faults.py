@@ -64,6 +64,26 @@ def test_a_killed_worker_fails_its_calls_shows_in_health_and_is_replaced(fragile
     assert deaths(fragile)[-1] == ("worker", "died: killed by signal 9")
 
 
+def test_a_death_is_noticed_behind_a_reply_that_was_not_yet_read(fragile_cpu):
+    rig = fragile_cpu
+    (worker,), frontends = rig.workers(), rig.frontends()
+    try:
+        with rig.flag("hold"):
+            answered = rig.send(tagged("last"))
+            wait_until(lambda: "last" in rig.tags())
+            unread = rig.send(JPEG)
+            rig.wait_for("queued_images", 2)
+            for frontend in frontends:
+                frontend.suspend()
+        wait_until(lambda: not worker.is_running())  # reaped, so its sockets are closed
+    finally:
+        for frontend in frontends:
+            frontend.resume()
+    assert answered.result().results[0].detections.detections
+    assert refusal(unread)[:2] == ("UNAVAILABLE", "unavailable")
+    assert rig.client.detect(JPEG)[0].detections
+
+
 def test_a_killed_front_end_is_replaced_and_the_worker_lives_on(fragile):
     (expected,) = fragile.client.detect(JPEG)
     workers, frontends = fragile.workers(), fragile.frontends()

@@ -5,6 +5,7 @@ tag (see `rig.tagged`) is one of these words does this to its batch:
 
     hold    waits for as long as the folder has a file named `hold`
     crash   a segmentation fault
+    last    waits like `hold`, and is answered; the worker then crashes before it reads on
     sticky  an assertion fails in a kernel, which breaks the CUDA context for good
     hang    never lands
     oom     an allocation fails
@@ -58,6 +59,8 @@ def _break_context():
 
 
 def _sabotage(backend, folder):
+    from ssdserve.server.worker import BEAT_SECONDS
+
     launch = backend.launch
     journal = (folder / "journal").open("ab", buffering=0)
 
@@ -67,6 +70,10 @@ def _sabotage(backend, folder):
         journal.write(json.dumps([os.getpid(), tags]).encode() + b"\n")
         if "hold" in tags:
             _wait_while(folder / "hold")
+        if "last" in tags:
+            _wait_while(folder / "hold")
+            time.sleep(BEAT_SECONDS)  # so that readings are due as it lands
+            backend.take_readings = _crash
         if "crash" in tags:
             _crash()
         if "sticky" in tags:
