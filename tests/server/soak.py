@@ -105,7 +105,10 @@ class Traffic:
         async with Security().aio_channel(self._address) as channel:
             chance = random.Random(seed)
             while not self.stopping:
-                await kind(channel, chance)
+                try:
+                    await kind(channel, chance)
+                except grpc.aio.AioRpcError as error:
+                    self._fault("missing", f"a stream ended in {error.code()}: {error.details()}")
 
     def _request(self, chance):
         count = chance.choice((1, 1, 2, chance.randint(1, self._most_images)))
