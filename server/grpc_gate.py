@@ -19,6 +19,7 @@ from ssdserve.server.settings import Access
 M = TypeVar("M")
 
 _DETAILS_BYTES = 2000  # percent-encoded, they must still fit in 8 kB of trailers
+_CANCELLING_SECONDS = 0.1
 
 
 class Gate:
@@ -56,13 +57,17 @@ class Gate:
             with self._arrivals.admitted(peer := context.peer()):
                 data = await self._reader.read(context)
             if data is None:
-                # As a rule it was cancelled, or expired, while it arrived, and nobody hears this.
-                self._service.tally.count("requests", "cancelled")
-                await abort(context, invalid("the call has no request"))
+                # As a rule it was cancelled, or expired, while it arrived, and gRPC is about to
+                # cancel this task. It would never free a status that it could not send.
+                await asyncio.sleep(_CANCELLING_SECONDS)
+                raise invalid("the call has no request")
             request, images = read(data)
             self._backlog.took(images, len(data))
             self._arrivals.learn(peer, images, len(data))
             return request
+        except asyncio.CancelledError:
+            self._service.tally.count("requests", "cancelled")
+            raise
         except DetectError as error:
             await abort(context, self._service.refused(error))
 

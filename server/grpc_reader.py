@@ -16,6 +16,7 @@ import grpc
 from ssdserve.allocator import heap_bytes
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import MIB, Limits
+from ssdserve.server.grpc_operations import seen_through
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class Reader:
         self._accounted_bytes = accounted_bytes
         self._full = False
         # When each read began: those of single calls, and those of streams.
-        self._reads: tuple[dict[asyncio.Timeout, float], ...] = {}, {}
+        self._reads: tuple[dict[asyncio.Future[Any], float], ...] = {}, {}
 
     def check(self) -> None:
         if self._full:
@@ -44,15 +45,12 @@ class Reader:
 
     async def read(self, context: Context, stream: bool = False) -> Any:
         """None at the end of the call's messages. Raises OVERLOADED if it is given up."""
-        reads, cut = self._reads[stream], asyncio.timeout(None)
+        reads, arrival = self._reads[stream], seen_through(context.read())
+        reads[arrival] = time.monotonic()
         try:
-            async with cut:
-                reads[cut] = time.monotonic()
-                data = await context.read()
-        except TimeoutError:
-            raise _too_many() from None
+            data = await arrival
         finally:
-            reads.pop(cut, None)
+            del reads[arrival], arrival  # an error's frames would hold it, and it the error
         return None if data is grpc.aio.EOF else data
 
     async def watch(self) -> str:
@@ -71,11 +69,11 @@ class Reader:
         """By lot: the oldest may be stalled or nearly done. Streams go last, as most are idle."""
         before = time.monotonic() - _TICK_SECONDS
         for reads in self._reads[: 1 + streams_too]:
-            if slow := [cut for cut, began in reads.items() if began < before]:
+            slow = [read for read, began in reads.items() if began < before and not read.done()]
+            if slow:
                 chosen = random.sample(slow, (len(slow) + 1) // 2)
-                for cut in chosen:
-                    del reads[cut]
-                    cut.reschedule(0)
+                for read in chosen:
+                    read.set_exception(_too_many())
                 log.warning(
                     "uploads hold over %d MiB; ending %d", self._most_bytes // MIB, len(chosen)
                 )

@@ -1,11 +1,18 @@
 """Messages that are still arriving."""
 
+import asyncio
 import ctypes
+import signal
 import time
+from contextlib import suppress
 
+import grpc
 import pytest
 
-from ssdserve.limits import MIB
+from ssdserve import Security
+from ssdserve.allocator import heap_bytes
+from ssdserve.limits import MIB, Limits
+from ssdserve.server.grpc_reader import Reader
 from tests.server.rig import CPU, JPEG, request, running, tagged, wait_until
 from tests.server.uploader import DETECT, STREAM, Uploader, framed
 from tests.support import image_files as files
@@ -106,6 +113,53 @@ def test_a_huge_photo_in_pillow_is_not_taken_for_uploads_even_after_its_caller_l
             rig.wait_for("queued_images", 0)
             time.sleep(0.5)
         assert uploader.finish(slow, ONE[-1:]) == "ok"
+
+
+@needs_heap_size
+def test_calls_that_end_before_their_message_leave_no_memory_behind(rig):
+    def heap_after_abandoning(calls):
+        cancelled = rig.metric("requests_total", code="cancelled")
+        for _ in range(calls // 200):
+            with Uploader(rig.address) as uploader:
+                for _ in range(200):
+                    uploader.begin()
+                assert uploader.finish(uploader.begin(), ONE) == "ok"  # so all have been taken
+        rig.wait_for("requests_total", cancelled + calls, code="cancelled")
+        (heap := rig.folder / "heap").write_text("")
+        rig.frontends()[0].send_signal(signal.SIGUSR1)
+        return int(wait_until(heap.read_text))
+
+    before = heap_after_abandoning(1000)
+    assert heap_after_abandoning(8000) - before < 8000 * 100  # an unsent status takes 288 bytes
+
+
+@needs_heap_size
+def test_a_message_that_arrives_after_its_read_was_cancelled_is_freed():
+    reader, size = Reader(Limits(), lambda: 0), 16 * MIB
+
+    async def impatient(_, context):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(reader.read(context), 0.01)
+        await context.write(b"gave up")
+        await asyncio.sleep(0.3)  # in which the message arrives
+
+    async def growth():
+        method = {"Read": grpc.stream_stream_rpc_method_handler(impatient)}
+        handlers = [grpc.method_handlers_generic_handler("test", method)]
+        server = grpc.aio.server(None, handlers, None, [("grpc.max_receive_message_length", -1)])
+        address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+        await server.start()
+        before = heap_bytes()
+        for _ in range(8):
+            async with Security().aio_channel(address) as channel:
+                call = channel.stream_stream("/test/Read")()
+                assert await call.read() == b"gave up"
+                await call.write(bytes(size))
+                assert await call.code() == grpc.StatusCode.OK
+        await server.stop(None)
+        return heap_bytes() - before
+
+    assert asyncio.run(growth()) < 3 * size
 
 
 @needs_heap_size

@@ -14,7 +14,7 @@ While warming, a worker crashes on a model named `crasher`, fails on one named `
 waits for as long as the folder has a file named `cold`.
 A front end's event loop stands still for 1 ms on each image tagged `heavy`. Its Pillow thread
 waits for the file `hold` to go on one tagged `stall`; on `hoard` it first takes 1 GiB and touches
-the file `hoarding`.
+the file `hoarding`. On SIGUSR1 it writes the size of its heap to the file `heap`.
 A process whose arguments include the word in FAULTS_LOADING touches the file `loading` as it
 imports NumPy, and waits for that file to go.
 FAULTS_START_SECONDS is the time allowed for warming.
@@ -108,8 +108,10 @@ def _patch_worker(folder):
 
 
 def _patch_frontend(folder):
+    from ssdserve.allocator import heap_bytes
     from ssdserve.server import intake
 
+    signal.signal(signal.SIGUSR1, lambda *_: (folder / "heap").write_text(str(heap_bytes())))
     parse_header, decode_on_host = intake.parse_header, intake.decode_on_host
 
     def slow_parse_header(data, limits):
