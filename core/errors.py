@@ -1,6 +1,7 @@
 """Every way a request or an image can fail, and the status each protocol gives it."""
 
 from enum import StrEnum
+from reprlib import Repr
 from typing import Any
 
 
@@ -73,3 +74,10 @@ def http_status(code: ErrorCode) -> int:
 
 class SetupError(Exception):
     """A model, device, port or setting cannot be used. The message says how to mend it."""
+
+
+_short = Repr()
+
+_short.maxstring = 80
+
+quoted = _short.repr

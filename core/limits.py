@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ssdserve.errors import DetectError, ErrorCode
+
 MIB = 1 << 20
 
 
@@ -18,3 +20,22 @@ class Limits:
     # Work accepted and not yet answered, in each front end.
     max_queued_images: int = 512
     max_queued_bytes: int = 256 * MIB
+
+
+_LONGEST_SIDE = 65_535
+
+
+def check_pixels(width: int, height: int, limits: Limits) -> None:
+    if width * height > limits.max_pixels:
+        raise DetectError(
+            ErrorCode.TOO_LARGE,
+            f"the image is {width}×{height}, over the limit of {limits.max_pixels:,} pixels "
+            "(max_pixels)",
+        )
+
+
+def check_sides(width: int, height: int) -> None:
+    """JPEG's own bound. Beyond it, what is spent on each row outweighs the pixels."""
+    if max(width, height) > _LONGEST_SIDE:
+        message = f"the image is {width}×{height}; a side may be {_LONGEST_SIDE:,} at most"
+        raise DetectError(ErrorCode.TOO_LARGE, message)

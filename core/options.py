@@ -104,3 +104,7 @@ _FORMS = {
     "regions": '{"door": (x1, y1, x2, y2)}',
     "tiles": "(rows, columns) or (rows, columns, overlap)",
 }
+
+
+def is_tiled(options: Options) -> bool:
+    return options.tiles is not None and options.tiles.rows * options.tiles.columns > 1

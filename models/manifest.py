@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from ssdserve import __version__
 from ssdserve.errors import SetupError
-from ssdserve.specs import Defaults, HeadSpec, InputSpec, Spec
+from ssdserve.model_spec import Defaults, HeadSpec, InputSpec, Spec
 
 FORMAT_VERSION = 1
 

@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from ssdserve.structs import CStruct
+from ssdserve.gpu.structs import CStruct
 
 
 class Layout(IntEnum):

@@ -10,20 +10,10 @@ import click
 
 from ssdserve import __version__
 from ssdserve.errors import DetectError, SetupError
-from ssdserve.scripts.terminal import plain
+from ssdserve.scripts.output.terminal import plain
 
-_MODULES = {
-    "demo": "demo",
-    "serve": "serve",
-    "detect": "detect",
-    "import": "import_model",
-    "download": "download",
-    "evaluate": "evaluate",
-    "loadtest": "loadtest.command",
-    "bench": "bench.command",
-    "doctor": "doctor",
-    "health": "health",
-}
+_COMMANDS = "demo serve detect import download evaluate loadtest bench doctor health"
+_MODULES = {name: name for name in _COMMANDS.split()} | {"import": "import_model"}
 
 
 class _Commands(click.Group):
@@ -33,7 +23,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
-        return import_module(f"ssdserve.scripts.{_MODULES[cmd_name]}").command
+        return import_module(f"ssdserve.scripts.commands.{_MODULES[cmd_name]}").command
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         if args[0] == "serve":  # a reload asked for during the start waits for the supervisor

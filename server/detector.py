@@ -9,16 +9,16 @@ from collections.abc import Coroutine, Iterator
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar, Unpack, get_args
 
-from ssdserve.device import UseGpu
 from ssdserve.errors import DetectError, ErrorCode, SetupError
+from ssdserve.gpu.device import UseGpu
 from ssdserve.info import ServerInfo
 from ssdserve.inputs import Image
 from ssdserve.limits import MIB, Limits
 from ssdserve.models.catalogue import resolve_model
 from ssdserve.options import OptionArguments, Options
 from ssdserve.results import Result
-from ssdserve.server.calls import Call, Reply
-from ssdserve.server.local_pipeline import LocalPipeline
+from ssdserve.server.frontend.call import Call, Reply
+from ssdserve.server.in_process import LocalPipeline
 from ssdserve.server.settings import Engine, PipelineSettings
 from ssdserve.sources import Sources, each_source, size_of, to_image
 

@@ -11,13 +11,13 @@ import ray
 from ray import serve
 from ray.serve.grpc_util import RayServegRPCContext
 
-from ssdserve.device import UseGpu
 from ssdserve.errors import CODE_TRAILER, DetectError, SetupError, grpc_status
+from ssdserve.gpu.device import UseGpu
 from ssdserve.models.catalogue import resolve_model
 from ssdserve.proto import detector_pb2 as pb
-from ssdserve.server.access import Tokens, bearer_token
-from ssdserve.server.grpc_messages import call_of, error_of, models_of, response_of
-from ssdserve.server.local_pipeline import LocalPipeline
+from ssdserve.server.in_process import LocalPipeline
+from ssdserve.server.protocols.auth import Tokens, bearer_token
+from ssdserve.server.protocols.grpc.messages import call_of, error_of, models_of, response_of
 from ssdserve.server.settings import Engine, PipelineSettings
 
 _REQUESTS_A_REPLICA = 64  # Ray's default of 5 would starve the batcher

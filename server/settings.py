@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from ssdserve.device import UseGpu
+from ssdserve.gpu.device import UseGpu
 from ssdserve.limits import MIB, Limits
-from ssdserve.preprocess.cache import CacheSettings
+from ssdserve.preprocess.cache.index import CacheSettings
 
 Engine = Literal["auto", "fused", "onnxruntime"]
 
@@ -20,7 +20,7 @@ class PipelineSettings:
     engine: Engine = "auto"
     max_batch: int = 64
     gpu_pool_bytes: int = 1536 * MIB
-    ring_bytes: int = 64 * MIB
+    arena_bytes: int = 64 * MIB
     cache: CacheSettings = field(default_factory=CacheSettings)
     cpu_threads: int = 1  # of each worker's network, on the CPU
 

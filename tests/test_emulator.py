@@ -6,8 +6,8 @@ import sys
 import numpy as np
 import pytest
 
-from ssdserve.kernels import Program
-from ssdserve.structs import CStruct
+from ssdserve.gpu.kernels import Program
+from ssdserve.gpu.structs import CStruct
 
 cupy = pytest.importorskip("cupy")
 pytestmark = pytest.mark.kernels

@@ -4,7 +4,7 @@ import importlib
 
 import pytest
 
-from ssdserve.kernels import Program
+from ssdserve.gpu.kernels import Program
 from tests.support.launch_check import CompileError, Usage, check_launchable, usage
 from tests.support.material import ROOT
 

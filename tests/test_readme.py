@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from ssdserve.models.bundle_store import load_bundle
-from ssdserve.server.launch import local_server
+from ssdserve.scripts.local_server import local_server
 from tests.support.image_files import picture
 from tests.support.material import ROOT, shared
 

@@ -8,7 +8,7 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from ssdserve.kernels import DeviceArray, Program, Stream
+from ssdserve.gpu.kernels import DeviceArray, Program, Stream
 from ssdserve.models.bundle import Bundle
 from ssdserve.models.fused import launchers
 from ssdserve.models.fused.cost import choose_tiles, tuned_batches

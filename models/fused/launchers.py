@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ssdserve.kernels import Program, Stream
+from ssdserve.gpu.kernels import Program, Stream
 from ssdserve.models.fused.layers import Layer
 from ssdserve.models.fused.plan import Step
 from ssdserve.models.fused.tiles import Shape, Tile, ceil_div

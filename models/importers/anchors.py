@@ -12,7 +12,7 @@ import numpy as np
 from msgspec import Meta
 
 from ssdserve.errors import SetupError
-from ssdserve.specs import Positive, Side, Spec
+from ssdserve.model_spec import Positive, Side, Spec
 
 SWAP_AXES = [1, 0, 3, 2]
 

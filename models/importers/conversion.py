@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from ssdserve.errors import SetupError
+from ssdserve.model_spec import Defaults, InputSpec, Spec
 from ssdserve.models.bundle import Bundle
 from ssdserve.models.bundle_check import check_bundle
 from ssdserve.models.importers import graph
@@ -20,7 +21,6 @@ from ssdserve.models.importers.recognise import read_source
 from ssdserve.models.importers.settings import ASK_LABELS, ImportSettings, ask_for
 from ssdserve.models.importers.source import Reference, Source
 from ssdserve.models.manifest import FORMAT_VERSION, Manifest, decode_manifest
-from ssdserve.specs import Defaults, InputSpec, Spec
 
 _Spec = TypeVar("_Spec", bound=Spec)
 

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 
 from ssdserve.errors import SetupError
+from ssdserve.model_spec import Defaults, HeadSpec, InputSpec
 from ssdserve.models.bundle import BOXES, SCORES
 from ssdserve.models.importers import graph, structure
 from ssdserve.models.importers.anchors import read_anchors
@@ -26,7 +27,6 @@ from ssdserve.models.importers.source import (
     check_input_size,
     not_an_ssd,
 )
-from ssdserve.specs import Defaults, HeadSpec, InputSpec
 
 _ASK_ANCHORS = "--anchors FILE: a table of its {} anchors, or a prior-box specification"
 _ASK_VARIANCES = "--variances: the scale of its box offsets; most SSDs have --variances 0.1,0.2"

@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from ssdserve.model_spec import InputSpec
 from ssdserve.models.importers import graph
 from ssdserve.models.runners.sample import sample_images
-from ssdserve.specs import InputSpec
 
 # Half of fp16's largest number: room for pictures that drive the network harder than those tried.
 _LARGEST = 32752.0

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 
 from ssdserve.errors import SetupError
+from ssdserve.model_spec import MAX_SIDE, Defaults, HeadSpec, InputSpec
 from ssdserve.models.importers.label_file import LabelFile
-from ssdserve.specs import MAX_SIDE, Defaults, HeadSpec, InputSpec
 
 
 @dataclass(frozen=True)

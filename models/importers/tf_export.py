@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from ssdserve.errors import SetupError
+from ssdserve.model_spec import Defaults, HeadSpec, InputSpec, ResizeSpec
 from ssdserve.models.bundle import BOXES, SCORES
 from ssdserve.models.importers import graph, structure
 from ssdserve.models.importers.anchors import SWAP_AXES
@@ -15,7 +16,6 @@ from ssdserve.models.importers.decoder_probe import probe_decoder
 from ssdserve.models.importers.graph import Builder, Session, floats
 from ssdserve.models.importers.source import Found, Reference, RunSource, Source, not_an_ssd
 from ssdserve.models.importers.tf_nms import read_nms
-from ssdserve.specs import Defaults, HeadSpec, InputSpec, ResizeSpec
 
 
 def read_tf_export(model: onnx.ModelProto) -> Source:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ssdserve.errors import SetupError
+from ssdserve.model_spec import Defaults, HeadSpec, InputSpec, ResizeSpec
 from ssdserve.models.bundle import BOXES, SCORES
 from ssdserve.models.importers import graph
 from ssdserve.models.importers.anchors import SWAP_AXES
@@ -36,7 +37,6 @@ from ssdserve.models.importers.tflite_file import (
     read_tflite,
 )
 from ssdserve.models.importers.tflite_graph import Translation
-from ssdserve.specs import Defaults, HeadSpec, InputSpec, ResizeSpec
 
 POST_PROCESS = "TFLite_Detection_PostProcess"
 _BLAZEFACE_OUTPUTS = [(1, 896, 16), (1, 896, 1)]

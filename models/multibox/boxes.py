@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ssdserve.specs import HeadSpec
+from ssdserve.model_spec import HeadSpec
 
 
 def decode(head: HeadSpec, anchors: np.ndarray, encoded: np.ndarray) -> np.ndarray:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ssdserve.model_spec import HeadSpec
 from ssdserve.models.descriptors import DETECTION, Nms
 from ssdserve.models.multibox.boxes import decode, ious, to_pixels
 from ssdserve.models.multibox.host_merge import merge
-from ssdserve.specs import HeadSpec
 
 __all__ = ["detect", "merge"]
 

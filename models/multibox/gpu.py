@@ -8,10 +8,10 @@ import cupy
 import numpy as np
 
 from ssdserve.errors import SetupError
-from ssdserve.kernels import DeviceArray, Program, Stream
+from ssdserve.gpu.kernels import DeviceArray, Program, Stream
+from ssdserve.gpu.structs import CStruct
+from ssdserve.model_spec import HeadSpec
 from ssdserve.models.descriptors import DETECTION, RULE, Nms
-from ssdserve.specs import HeadSpec
-from ssdserve.structs import CStruct
 
 MAX_DETECTIONS = 1024  # an input's kept boxes live in one block's shared memory
 NMS_CONSTANTS = {f"NMS_{mode.name}": mode.value for mode in Nms}

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ssdserve.kernels import Program, Stream
+from ssdserve.gpu.kernels import Program, Stream
+from ssdserve.gpu.workspace import Workspace
 from ssdserve.models.descriptors import DETECTION, GROUP, RULE
 from ssdserve.models.multibox.gpu import MAX_DETECTIONS, NMS_CONSTANTS
 from ssdserve.models.multibox.host_merge import CUT_MARGIN, GROWTH_SCORE
-from ssdserve.workspace import Workspace
 
 _PROGRAM = Program(
     Path(__file__).with_suffix(".cu"),

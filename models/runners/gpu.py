@@ -7,7 +7,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from ssdserve.errors import SetupError
-from ssdserve.kernels import DeviceArray, Stream
+from ssdserve.gpu.kernels import DeviceArray, Stream
 from ssdserve.models.bundle import Bundle
 from ssdserve.models.fused.engine import FusedRunner
 from ssdserve.models.fused.layers import NotCovered

@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 
 from ssdserve.errors import SetupError
-from ssdserve.kernels import Stream
+from ssdserve.gpu.kernels import Stream
 from ssdserve.models.bundle import BOXES, INPUT, SCORES, Bundle
 from ssdserve.models.runners.cpu import open_session, session_options
 from ssdserve.models.runners.half import to_half

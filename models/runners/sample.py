@@ -3,9 +3,9 @@
 import numpy as np
 from PIL import Image
 
+from ssdserve.model_spec import InputSpec
 from ssdserve.models.bundle import Bundle
 from ssdserve.models.runners.cpu import CpuRunner
-from ssdserve.specs import InputSpec
 
 # The largest error allowed, as a share of the largest output. Half precision stays well within it,
 # and a wrong or overflowing layer does not.

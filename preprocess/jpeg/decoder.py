@@ -6,13 +6,13 @@ from struct import Struct
 
 import numpy as np
 
-from ssdserve.kernels import Program, Stream
+from ssdserve.gpu.kernels import Program, Stream
+from ssdserve.gpu.structs import CStruct
+from ssdserve.gpu.workspace import Workspace
 from ssdserve.preprocess.descriptors import PICTURE
 from ssdserve.preprocess.jpeg import record
 from ssdserve.preprocess.jpeg.record import GROUP_BLOCKS, GROUP_PIXELS, JPEG
-from ssdserve.preprocess.jpeg.shares import Shares, SoleShare
-from ssdserve.structs import CStruct
-from ssdserve.workspace import Workspace
+from ssdserve.preprocess.jpeg.work_offsets import SingleWorkOffsets, WorkOffsets
 
 # Device addresses, but for the count. Each scratch array is shared out by a row of `firsts`.
 _BATCH = CStruct(
@@ -85,15 +85,15 @@ def decode(
     if not count:
         return Decoded(np.zeros(0, PICTURE.dtype), np.zeros(0, np.int64), take(0))
     jpegs = records.tobytes()
-    shares = SoleShare(jpegs) if count == 1 else Shares(records)
-    description = jpegs + addresses.tobytes() + shares.firsts
+    offsets = SingleWorkOffsets(jpegs) if count == 1 else WorkOffsets(records)
+    description = jpegs + addresses.tobytes() + offsets.firsts
     if count <= _FEW_IMAGES:
         described, few = take(_FEW_BYTES), description.ljust(_FEW_BYTES)
     else:
         described = workspace.upload(np.frombuffer(description, np.uint8), stream)
         few = bytes(_FEW_BYTES)
 
-    tiles, intervals, groups, chunks = shares.totals
+    tiles, intervals, groups, chunks = offsets.totals
     subsequences, blocks = tiles * record.TILE_SUBSEQUENCES, groups * GROUP_BLOCKS
     flags, planes = take(4 * count), take(groups * GROUP_PIXELS)
     batch = _pack_batch(
@@ -114,7 +114,7 @@ def decode(
         take(chunks * 4),
     )
 
-    lookups = shares.table_sets * record.TABLE_SET_BYTES
+    lookups = offsets.table_sets * record.TABLE_SET_BYTES
     _DESTUFF.launch("survey", 3 * count + tiles, _DESTUFF_THREADS, batch, few, stream=stream)
     for program, name, grid, threads, shared_bytes in (
         (_DESTUFF, "destuff", tiles, _DESTUFF_THREADS, 0),
@@ -125,4 +125,4 @@ def decode(
         (_IDCT, "decode_blocks", groups, GROUP_BLOCKS, 0),
     ):
         program.launch(name, grid, threads, batch, stream=stream, shared_bytes=shared_bytes)
-    return Decoded(*shares.pictures_at(planes), flags)
+    return Decoded(*offsets.pictures_at(planes), flags)

@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ssdserve.errors import DetectError, ErrorCode
-from ssdserve.limits import Limits
+from ssdserve.limits import Limits, check_pixels
 from ssdserve.preprocess.exif import orientation_of
-from ssdserve.preprocess.host_image import check_pixels
 from ssdserve.preprocess.jpeg.geometry import AC, NO_TABLE, QUANTISER, geometry_of, scan_of
 from ssdserve.preprocess.jpeg.record import JPEG, TILE_BYTES, TILE_SCRATCH
 

@@ -1,7 +1,7 @@
 """The struct that describes one JPEG to the kernels, and the sizes of their scratch memory."""
 
+from ssdserve.gpu.structs import CStruct
 from ssdserve.preprocess.descriptors import PICTURE
-from ssdserve.structs import CStruct
 
 # Arrays of 3 are by scan or by component, as marked; unused entries are 0.
 JPEG = CStruct(

@@ -6,7 +6,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from ssdserve.kernels import DeviceArray, Stream
+from ssdserve.gpu.kernels import DeviceArray, Stream
 from ssdserve.preprocess.operators.arguments import Form, Images, allocate, form_of
 
 _DLPACK_CPU = 1

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ssdserve.kernels import Program
+from ssdserve.gpu.kernels import Program
+from ssdserve.gpu.structs import CStruct
 from ssdserve.preprocess.operators.arguments import Form, Images, PerImage, flips_of
 from ssdserve.preprocess.operators.batch import Batch, cupy_stream, upload
-from ssdserve.preprocess.operators.repeat import Repeater, one_launch
-from ssdserve.structs import CStruct
+from ssdserve.preprocess.operators.launch_cache import Repeater, one_launch
 
 _FLIP = CStruct(
     "Flip",

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from ssdserve.model_spec import ResizeSpec
 from ssdserve.preprocess.operators.filters import (
     NO_BLUR,
     STEPS,
@@ -13,7 +14,6 @@ from ssdserve.preprocess.operators.filters import (
     table_of,
     window_length,
 )
-from ssdserve.specs import ResizeSpec
 
 _STRIP_VALUES = 1 << 16
 

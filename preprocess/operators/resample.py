@@ -7,10 +7,10 @@ from pathlib import Path
 import cupy
 import numpy as np
 
-from ssdserve.kernels import DeviceArray, Program, Stream
+from ssdserve.gpu.kernels import DeviceArray, Program, Stream
+from ssdserve.gpu.structs import CStruct
+from ssdserve.model_spec import ResizeSpec
 from ssdserve.preprocess.operators.filters import STEPS, TABLES, Gaussian, table_of, window_length
-from ssdserve.specs import ResizeSpec
-from ssdserve.structs import CStruct
 
 # One image stretched into a rectangle of a canvas that is black elsewhere. Pairs are (y, x).
 RESAMPLING = CStruct(

@@ -8,18 +8,18 @@ import cupy
 import numpy as np
 
 from ssdserve.errors import SetupError
-from ssdserve.kernels import Stream
+from ssdserve.gpu.kernels import Stream
+from ssdserve.gpu.workspace import Workspace
 from ssdserve.limits import MIB, Limits
-from ssdserve.preprocess.cache import CacheSettings
-from ssdserve.preprocess.device_cache import DeviceCache
+from ssdserve.preprocess.cache.gpu import DeviceCache
+from ssdserve.preprocess.cache.index import CacheSettings
 from ssdserve.preprocess.jpeg.decoder import decode
 from ssdserve.preprocess.jpeg.header import JPEG, parse_header
 from ssdserve.scripts.bench import gpu_clock
 from ssdserve.scripts.bench.rows import Row, Setup
 from ssdserve.scripts.bench.through_grpc import describe, harness_for, measure, streamed
 from ssdserve.scripts.loadtest.measurement import Measurement
-from ssdserve.server.launch import local_server
-from ssdserve.workspace import Workspace
+from ssdserve.scripts.local_server import local_server
 
 _FRAMES = 64
 _CACHE_MIB = 512  # holds every frame of the workload

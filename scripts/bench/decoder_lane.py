@@ -7,13 +7,13 @@ import numpy as np
 from cupy.cuda import runtime
 
 from ssdserve.errors import SetupError
-from ssdserve.extents import aligned
+from ssdserve.free_list import aligned
+from ssdserve.gpu.workspace import Workspace
 from ssdserve.limits import Limits
 from ssdserve.preprocess.jpeg.decoder import decode
 from ssdserve.preprocess.jpeg.header import JPEG, JpegHeader, parse_header
-from ssdserve.preprocess.rgb import to_rgb
+from ssdserve.preprocess.network_input.rgb import to_rgb
 from ssdserve.scripts.bench import gpu_clock
-from ssdserve.workspace import Workspace
 
 _LIMITS = Limits()
 _INT32 = np.dtype(np.int32)

@@ -5,7 +5,7 @@ from functools import partial
 
 import cupy
 
-from ssdserve.kernels import Stream
+from ssdserve.gpu.kernels import Stream
 
 Enqueue = Callable[[], object]
 

@@ -18,8 +18,8 @@ from ssdserve.models.descriptors import DETECTION, RULE, Nms
 from ssdserve.models.multibox.gpu import Multibox
 from ssdserve.models.runners.cpu import CpuRunner
 from ssdserve.preprocess.descriptors import VIEW
-from ssdserve.preprocess.host_input import host_input
-from ssdserve.scripts.bench.multibox_peer import TorchvisionDetector
+from ssdserve.preprocess.network_input.cpu import host_input
+from ssdserve.scripts.bench.baselines.torchvision_nms import TorchvisionDetector
 from ssdserve.scripts.bench.rows import Row, Setup
 
 BATCH = 64

@@ -7,13 +7,13 @@ import cupy
 import numpy as np
 from PIL import Image
 
-from ssdserve.kernels import Stream
+from ssdserve.gpu.kernels import Stream
+from ssdserve.model_spec import InputSpec
 from ssdserve.models.bundle_store import load_bundle
 from ssdserve.models.runners.gpu import GpuRunner, open_runner, run_from_host
 from ssdserve.models.runners.onnxruntime_cuda import OnnxRuntimeRunner
 from ssdserve.scripts.bench import gpu_clock
 from ssdserve.scripts.bench.rows import Row, Setup
-from ssdserve.specs import InputSpec
 
 BATCH = 64
 PEER = "ONNX Runtime (fp16, NHWC, CUDA graph)"

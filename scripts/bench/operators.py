@@ -15,10 +15,10 @@ import torch
 from cupy.cuda import runtime
 from torch.nn import functional
 
-from ssdserve.kernels import DeviceArray, Stream
+from ssdserve.gpu.kernels import DeviceArray, Stream
 from ssdserve.preprocess import flip, gaussian_blur, resize
 from ssdserve.preprocess.operators.filters import Gaussian
-from ssdserve.scripts.bench import operators_npp as npp
+from ssdserve.scripts.bench.baselines import npp as npp
 from ssdserve.scripts.bench.rows import Row, Setup
 
 _BATCHES = [2**power for power in range(9)]

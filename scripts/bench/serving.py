@@ -9,9 +9,9 @@ from ssdserve.client.sync import Client
 from ssdserve.errors import SetupError
 from ssdserve.limits import MIB
 from ssdserve.results import Result
-from ssdserve.scripts.bench import peer_figures
-from ssdserve.scripts.bench.idle_server import idle_server
-from ssdserve.scripts.bench.peer_figures import PeerFigure
+from ssdserve.scripts.bench.baselines import best as peer_figures
+from ssdserve.scripts.bench.baselines.best import PeerFigure
+from ssdserve.scripts.bench.baselines.idle_server import idle_server
 from ssdserve.scripts.bench.rows import Curve, Row, Setup
 from ssdserve.scripts.bench.through_grpc import (
     best_throughput,
@@ -23,8 +23,8 @@ from ssdserve.scripts.bench.through_grpc import (
 from ssdserve.scripts.bench.workloads import OPTIONS, workloads_of
 from ssdserve.scripts.loadtest.harness import Harness, default_processes
 from ssdserve.scripts.loadtest.plan import Load
+from ssdserve.scripts.local_server import local_server
 from ssdserve.server.detector import Detector
-from ssdserve.server.launch import local_server
 
 _IMAGES_A_CALL = 1024
 _LATENCY = "latency"

@@ -10,7 +10,7 @@ from ssdserve.scripts.loadtest.harness import CONNECTIONS, Harness, default_proc
 from ssdserve.scripts.loadtest.measurement import STAGES, Measurement, Progress
 from ssdserve.scripts.loadtest.plan import Load, Target
 from ssdserve.scripts.loadtest.reference import take_reference
-from ssdserve.scripts.terminal import note
+from ssdserve.scripts.output.terminal import note
 
 MAX_P99_MS = 50
 _REQUEST_BYTES = 2_000_000  # smaller requests cost more an image, and larger ones lengthen the tail

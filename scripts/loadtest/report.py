@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ssdserve.scripts.loadtest.measurement import STAGES, Latency, Measurement
-from ssdserve.scripts.terminal import plain
+from ssdserve.scripts.output.terminal import plain
 
 
 def tables(steps: Sequence[Measurement]) -> tuple[Table, Table]:

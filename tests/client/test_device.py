@@ -8,8 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from ssdserve import SetupError, device
-from ssdserve.device import GIB, Device, acquire, gpu_count
+from ssdserve import SetupError
+from ssdserve.gpu import device
+from ssdserve.gpu.device import GIB, Device, acquire, gpu_count
 
 
 @dataclass

@@ -3,8 +3,8 @@ from dataclasses import replace
 import msgspec
 import pytest
 
+from ssdserve.model_spec import ResizeSpec
 from ssdserve.models.bundle_store import save_bundle
-from ssdserve.specs import ResizeSpec
 from tests.server.rig import CPU, GPU, running
 from tests.support.tiny_model import tiny_bundle
 
@@ -12,7 +12,7 @@ from tests.support.tiny_model import tiny_bundle
 @pytest.fixture(scope="session")
 def shared_flags(tmp_path_factory):
     """Two models: `tiny`, and `boxed`, which has the same network behind a letterbox."""
-    folder = tmp_path_factory.mktemp("shelf")
+    folder = tmp_path_factory.mktemp("models")
     save_bundle(tiny_bundle(), folder / "tiny")
     boxed, change = tiny_bundle("boxed"), msgspec.structs.replace
     spec = change(boxed.manifest.input, resize=ResizeSpec(fit="letterbox"))

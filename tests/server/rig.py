@@ -17,7 +17,7 @@ from ssdserve.client.connection import Security
 from ssdserve.errors import CODE_TRAILER
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.proto.detector_pb2_grpc import DetectorStub
-from ssdserve.server.launch import local_server
+from ssdserve.scripts.local_server import local_server
 from tests.support import image_files as files
 
 PATIENCE = 60  # seconds for anything that should take one

@@ -27,7 +27,7 @@ from tests.support import image_files as files
 from tests.support.material import photos, shared
 
 SECONDS = float(os.environ.get("SSDSERVE_SOAK_SECONDS", 5))
-# The C allocator's free lists and the touched part of a ring swing by this much in a process.
+# The C allocator's free lists and the touched part of an arena swing by this much in a process.
 # In a short run they are still filling.
 HOST_SWING = (12 if SECONDS >= 200 else 48) * MIB
 GPU_SWING = 4 * MIB

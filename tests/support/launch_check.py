@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from ssdserve.kernels import NVRTC_OPTIONS
+from ssdserve.gpu.kernels import NVRTC_OPTIONS
 
 # The most shared memory, static and dynamic together, that a block can opt in to.
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}

@@ -7,7 +7,7 @@ tag (see `rig.tagged`) is one of these words does this to its batch:
     crash   a segmentation fault
     last    waits like `hold`, and is answered; the worker then crashes before it reads on
     sticky  an assertion fails in a kernel, which breaks the CUDA context for good
-    hang    never lands
+    hang    never finishes
     oom     an allocation fails
 
 While warming, a worker crashes on a model named `crasher`, fails on one named `unrunnable`, and
@@ -37,7 +37,7 @@ class _Hung:
     def done(self):
         return False
 
-    def land(self):
+    def finish(self):
         time.sleep(3600)
 
 
@@ -59,7 +59,7 @@ def _break_context():
 
 
 def _sabotage(backend, folder):
-    from ssdserve.server.worker import BEAT_SECONDS
+    from ssdserve.server.ipc.control import HEARTBEAT_SECONDS
 
     launch = backend.launch
     journal = (folder / "journal").open("ab", buffering=0)
@@ -72,7 +72,7 @@ def _sabotage(backend, folder):
             _wait_while(folder / "hold")
         if "last" in tags:
             _wait_while(folder / "hold")
-            time.sleep(BEAT_SECONDS)  # so that readings are due as it lands
+            time.sleep(HEARTBEAT_SECONDS)  # so that readings are due as it finishes
             backend.take_readings = _crash
         if "crash" in tags:
             _crash()
@@ -89,10 +89,10 @@ def _sabotage(backend, folder):
 
 
 def _patch_worker(folder):
-    from ssdserve.server import backend_choice
-    from ssdserve.server.backend import loading
+    from ssdserve.server import warm_up
+    from ssdserve.server.worker.backend import loading
 
-    open_backend = backend_choice.open_backend
+    warm_backend = warm_up.warm_backend
 
     def open_faulty_backend(device, bundles, *rest):
         _wait_while(folder / "cold")
@@ -102,14 +102,14 @@ def _patch_worker(folder):
                     _crash()
                 if bundle.manifest.name == "unrunnable":
                     raise RuntimeError("no kernel for this")
-        return _sabotage(open_backend(device, bundles, *rest), folder)
+        return _sabotage(warm_backend(device, bundles, *rest), folder)
 
-    backend_choice.open_backend = open_faulty_backend
+    warm_up.warm_backend = open_faulty_backend
 
 
 def _patch_frontend(folder):
-    from ssdserve.allocator import heap_bytes
-    from ssdserve.server import intake
+    from ssdserve.server.frontend import intake
+    from ssdserve.server.system.malloc import heap_bytes
 
     signal.signal(signal.SIGUSR1, lambda *_: (folder / "heap").write_text(str(heap_bytes())))
     parse_header, decode_on_host = intake.parse_header, intake.decode_on_host
@@ -143,12 +143,12 @@ if os.environ.get("FAULTS_LOADING") in sys.orig_argv:
 if "FAULTS_FOLDER" in os.environ and "frontend" in sys.orig_argv:
     _patch_frontend(Path(os.environ["FAULTS_FOLDER"]))
 if "FAULTS_START_SECONDS" in os.environ and "serve" in sys.orig_argv:
-    from ssdserve.server import children
+    from ssdserve.server.supervisor import children
 
     children.START_SECONDS = float(os.environ["FAULTS_START_SECONDS"])
 if "FAULTS_FOLDER" in os.environ and "worker" in sys.orig_argv:
     _patch_worker(Path(os.environ["FAULTS_FOLDER"]))
 if "FAULTS_ROOT" in os.environ and "serve" in sys.orig_argv:
-    from ssdserve.server.cpu_limit import cpu_limit
+    from ssdserve.server.system.cpu_limit import cpu_limit
 
     cpu_limit.__defaults__ = (Path(os.environ["FAULTS_ROOT"]),)

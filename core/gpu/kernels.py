@@ -1,0 +1,140 @@
+"""Loads `.cu` files. CuPy compiles each with NVRTC on first use and caches it on disk."""
+
+import re
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import addressof, c_char_p
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ssdserve.gpu.structs import CStruct
+
+# CuPy objects. Importing CuPy takes a second and only the GPU worker needs it.
+DeviceArray = Any
+Stream = Any
+Extent = int | tuple[int, ...]
+Prepared = tuple[Callable[[], None], object]  # a launch, and the memory that holds its arguments
+
+NVRTC_OPTIONS = ("--std=c++17",)
+_LOCAL_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+_NOT_LOADED = (0, -1)
+_NUMPY_TYPES = (np.ndarray, np.generic)
+_pack_int64 = struct.Struct("q").pack
+
+
+class Program:
+    """One `.cu` file, with the structs and constants that it shares with Python."""
+
+    def __init__(
+        self,
+        path: Path,
+        structs: Sequence[CStruct] = (),
+        constants: Mapping[str, int | str] | None = None,
+    ) -> None:
+        self.path = path
+        self.structs = structs
+        self.constants = dict(constants or {})
+        self._kernels: dict[str, Any] = {}
+        # By name and context: the driver's handle, and the shared memory it has opted in to.
+        self._functions: dict[tuple[str, int], tuple[int, int]] = {}
+
+    @cached_property
+    def source(self) -> str:
+        """The whole text. Our headers are pasted in, because CuPy's cache key ignores includes."""
+        defines = [f"#define {name} {value}\n" for name, value in self.constants.items()]
+        declarations = [record.declaration() for record in self.structs]
+        return "".join([*defines, *declarations, _paste_includes(self.path, set())])
+
+    @cached_property
+    def _module(self) -> Any:
+        import cupy
+
+        return cupy.RawModule(code=self.source, options=NVRTC_OPTIONS)
+
+    def kernel(self, name: str) -> Any:
+        """Compiles the file, if that has not been done."""
+        if name not in self._kernels:
+            self._kernels[name] = self._module.get_function(name)
+        return self._kernels[name]
+
+    def launch(
+        self,
+        name: str,
+        grid: Extent,
+        block: Extent,
+        *arguments: Any,
+        stream: Stream,
+        shared_bytes: int = 0,
+    ) -> None:
+        """A Python int is passed as 64 bits (an address or a `long long`), and a device array as
+        its address. Bytes and NumPy scalars and arrays go by value, as structs, `int` or `float`.
+        """
+        call, _values = self.prepare(name, grid, block, arguments, stream, shared_bytes)
+        call()
+
+    def prepare(
+        self,
+        name: str,
+        grid: Extent,
+        block: Extent,
+        arguments: Sequence[Any],
+        stream: Stream,
+        shared_bytes: int = 0,
+    ) -> Prepared:
+        """For the current context. It goes straight to the driver, in a third of CuPy's time."""
+        driver = _cuda().driver
+        function, room = self._functions.get((name, driver.ctxGetCurrent()), _NOT_LOADED)
+        if shared_bytes > room:
+            function = self._load(name, shared_bytes)
+        values = (c_char_p * (len(arguments) + 1))(*map(_as_bytes, arguments))  # ends in null
+        shape = _dimensions(grid) + _dimensions(block)
+        rest = shared_bytes, stream.ptr, addressof(values), 0
+        return partial(driver.launchKernel, function, *shape, *rest), values
+
+    def _load(self, name: str, shared_bytes: int) -> int:
+        cuda = _cuda()
+        if not cuda.driver.ctxGetCurrent():  # a thread that has not used the GPU yet
+            cuda.runtime.setDevice(cuda.runtime.getDevice())
+        kernel = self.kernel(name)
+        if shared_bytes:
+            # Never lowered: programs with the same source share one kernel.
+            most = max(shared_bytes, kernel.max_dynamic_shared_size_bytes)
+            kernel.max_dynamic_shared_size_bytes = most
+        function: int = kernel.kernel.ptr
+        self._functions[name, cuda.driver.ctxGetCurrent()] = function, shared_bytes
+        return function
+
+
+@cache
+def _cuda() -> Any:
+    import cupy
+
+    return cupy.cuda
+
+
+def _as_bytes(argument: Any) -> bytes:
+    if type(argument) is bytes:
+        return argument
+    if isinstance(argument, int):
+        return _pack_int64(argument)
+    if isinstance(argument, _NUMPY_TYPES):
+        return argument.tobytes()
+    return _pack_int64(argument.data.ptr)
+
+
+def _dimensions(extent: Extent) -> tuple[int, ...]:
+    return (*extent, 1, 1)[:3] if isinstance(extent, tuple) else (extent, 1, 1)
+
+
+def _paste_includes(path: Path, seen: set[Path]) -> str:
+    path = path.resolve()
+    if path in seen:
+        return ""
+    seen.add(path)
+    return _LOCAL_INCLUDE.sub(
+        lambda match: _paste_includes(path.parent / match[1], seen),
+        path.read_text(encoding="utf-8"),
+    )

@@ -1,0 +1,1 @@
+"""Scoring detections, and checking an import against its source."""

@@ -1,0 +1,67 @@
+"""`ssdserve download`"""
+
+import shlex
+import shutil
+from pathlib import Path
+
+import click
+
+from ssdserve.models import catalogue
+from ssdserve.models.bundle_store import load_bundle, save_bundle
+from ssdserve.models.fetching import cache_folder, fetch, staged
+from ssdserve.scripts.data import datasets
+from ssdserve.scripts.output.terminal import note, show_notices
+
+_DATASETS = {
+    "photos": "the demo's four photos (public domain and CC0)",
+    "coco": "COCO val2017 for `ssdserve evaluate`: 5,000 photos, 1.1 GB (CC BY 4.0 annotations)",
+}
+
+
+@click.command()
+@click.argument(
+    "names", nargs=-1, type=click.Choice([*catalogue.CATALOGUE, *_DATASETS]), metavar="[NAME]..."
+)
+@click.option("--first", type=click.IntRange(1), metavar="N", help="Only N photos of coco.")
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Put each in a folder of its name in here, rather than in the cache.",
+)
+def command(names: tuple[str, ...], first: int | None, out: Path | None) -> None:
+    """Fetch models and photos, or list them.
+
+    Prints the folder of each. SSDSERVE_CACHE_DIR moves the cache.
+    """
+    show_notices()
+    if first and "coco" not in names:
+        raise click.UsageError("--first goes with coco")
+    if not names:
+        _list()
+    for name in names:
+        folder = (out or cache_folder()) / name
+        if name == "coco":
+            images, annotations = datasets.fetch_coco(folder, first)
+            flags = ["--images", str(images), "--annotations", str(annotations)]
+            note(f"Next: ssdserve evaluate {shlex.join(flags)}")
+        elif name == "photos":
+            for photo in (*datasets.PORTRAITS, *datasets.OBJECTS):
+                with staged(folder / photo.name) as temporary:
+                    shutil.copyfile(fetch(photo), temporary)
+        elif out is None:
+            folder = catalogue.install(name)
+        else:
+            save_bundle(load_bundle(catalogue.install(name)), folder)
+        click.echo(folder)
+
+
+def _list() -> None:
+    click.echo("Models (* is in the cache)")
+    for name, entry in catalogue.CATALOGUE.items():
+        mark = "*" if catalogue.is_installed(name) else " "
+        default = "; the default" if name == catalogue.DEFAULT_MODEL else ""
+        click.echo(f"{mark} {name:<30} {entry.summary}{default} (licence: {entry.licence})")
+    click.echo("\nPhotos")
+    for name, summary in _DATASETS.items():
+        click.echo(f"  {name:<30} {summary}")
+    click.echo(f"\nThe cache is {cache_folder()}")

@@ -1,0 +1,119 @@
+"""`ssdserve import`"""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ssdserve.errors import SetupError
+from ssdserve.scripts.data.photos import find_photos
+from ssdserve.scripts.flags.importing import import_flags
+from ssdserve.scripts.output.terminal import plain
+
+if TYPE_CHECKING:
+    from ssdserve.models.importers import Conversion
+
+_MOST_PHOTOS = 50
+# Fewer than half of this many boxes matched is a wrong import, not bad luck.
+_ENOUGH_TO_REFUSE = 10
+
+
+@click.command()
+@click.argument("source", type=click.Path(path_type=Path))
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The bundle's folder.  [default: SOURCE's name, in this folder]",
+)
+@import_flags
+@click.option(
+    "--photos",
+    multiple=True,
+    metavar="PATH",
+    help=f"Check on up to {_MOST_PHOTOS} of these photos or folders, not on samples. Repeats.",
+)
+@click.option("--no-check", is_flag=True, help="Do not run the source to compare with it.")
+def command(
+    source: Path, out: Path | None, photos: tuple[str, ...], no_check: bool, **flags: Any
+) -> None:
+    """Make a bundle of a TFLite, ONNX or torchvision SSD, and check it against its source.
+
+    Start with no flags: the import names those that it needs.
+    """
+    # Imported here, so that `ssdserve --help` does not wait for ONNX.
+    from ssdserve.models.bundle_store import save_bundle
+    from ssdserve.models.importers import ImportSettings, convert
+
+    if photos and no_check:
+        raise click.UsageError("--photos are for the check, and --no-check skips it")
+    paths = find_photos(photos) if photos else []
+    paths = paths[:: -(-len(paths) // _MOST_PHOTOS) or 1]
+    out = out or Path(source.stem)
+    flags["name"] = flags["name"] or out.resolve().name
+    conversion = convert(source, ImportSettings(**flags), _inputs_of(paths))
+    _show(*_describe(conversion))
+    _show("Not checked against the source." if no_check else _check(conversion, paths))
+    save_bundle(conversion.bundle, out)
+    _show(f"Wrote {out}. Next: ssdserve detect PHOTOS --model {shlex.quote(str(out))} --draw drawn")
+
+
+def _inputs_of(paths: list[str]) -> Any:
+    from ssdserve.scripts.accuracy.import_check import network_input, read_pictures
+
+    return lambda spec: (network_input(spec, picture) for picture in read_pictures(paths))
+
+
+def _check(conversion: "Conversion", paths: list[str]) -> str:
+    from ssdserve.scripts.accuracy.import_check import check_import, read_pictures, sample_pictures
+
+    runtime = conversion.reference.runtime
+    try:
+        run_source = conversion.reference.start()
+    except ModuleNotFoundError:
+        return f"Not checked against the source: that needs {runtime}."
+    found = check_import(
+        conversion, run_source, read_pictures(paths) if paths else sample_pictures()
+    )
+    pictures = f"{found.pictures} {'of your photos' if paths else 'sample pictures'}"
+    if not found.boxes:
+        return (
+            f"Not checked: neither {runtime} nor the bundle finds anything in {pictures}. "
+            "Give --photos that show its classes."
+        )
+    figures = (
+        f"{found.matched} of {found.boxes} boxes ({found.share:.1%}) agree with {runtime} on "
+        f"{pictures}, at IoU {found.tolerance.iou} and within {found.tolerance.score} in score."
+    )
+    if found.share >= found.tolerance.expected:
+        return f"Checked: {figures}"
+    if found.share < 0.5 and found.boxes >= _ENOUGH_TO_REFUSE:
+        raise SetupError(f"only {figures} Nothing was written; --no-check writes it all the same.")
+    return f"WARNING: only {figures} Look at its boxes before you rely on them."
+
+
+def _describe(conversion: "Conversion") -> list[str]:
+    manifest = conversion.bundle.manifest
+    spec, defaults = manifest.input, manifest.defaults
+    classes = [f"{entry.id} {entry.label}" for entry in manifest.classes if entry]
+    listed = classes if len(classes) <= 5 else [*classes[:3], "...", classes[-1]]
+    return [
+        f"{manifest.name}: {conversion.kind}",
+        f"  input      {spec.width}×{spec.height} {'BGR' if conversion.bgr else 'RGB'}, "
+        f"{spec.resize.fit}, mean {_levels(spec.mean)}, std {_levels(spec.std)}",
+        f"  classes    {len(classes)}: {', '.join(listed)}",
+        f"  anchors    {len(conversion.bundle.anchors)}",
+        f"  defaults   score {defaults.min_score:g}, {defaults.nms} NMS at IoU "
+        f"{defaults.iou_threshold:g}, {defaults.max_detections} boxes",
+        f"  precision  {manifest.precision} on the GPU",
+        *conversion.notes,
+        "Requests can override the defaults; --max-detections, --min-score and --nms set others.",
+    ]
+
+
+def _levels(values: tuple[float, ...]) -> str:
+    return ",".join(f"{value:g}" for value in (values if len(set(values)) > 1 else values[:1]))
+
+
+def _show(*lines: str) -> None:
+    click.echo("\n".join(map(plain, lines)))

@@ -1,0 +1,178 @@
+"""`ssdserve serve`."""
+
+import os
+import re
+import ssl
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from ssdserve.errors import SetupError
+from ssdserve.gpu.device import UseGpu, gpu_count
+from ssdserve.limits import MIB, Limits
+from ssdserve.models.catalogue import resolve_model
+from ssdserve.preprocess.cache.index import CacheSettings, Policy
+from ssdserve.server.serve import serve
+from ssdserve.server.settings import Access, Engine, PipelineSettings, ServerSettings
+
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
+_PORT = click.IntRange(0, 65535)
+_COUNT = click.IntRange(min=1)
+_SECONDS = click.IntRange(1, 86_400)
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_DEFAULTS = PipelineSettings()
+
+_LIMIT_HELP = {
+    "max_image_bytes": "Bytes of one image.",
+    "max_request_bytes": "Bytes of one request's images.",
+    "max_request_images": "Images in one request.",
+    "max_pixels": "Pixels of one image.",
+    "max_detections": "The most that a request's max_detections may be.",
+    "max_crops": "Regions, or tiles plus the whole frame, of one image.",
+    "max_jpeg_segments": "Segments of one JPEG.",
+    "max_jpeg_scans": "Scans of one JPEG.",
+    "max_queued_images": "Images waiting in each front end.",
+    "max_queued_bytes": "Bytes waiting in each front end.",
+}
+# What the kernels, and the fields of ListModels, can hold.
+_LIMIT_CEILINGS = {"max_detections": 1000, "max_crops": 65, "max_queued_bytes": 1 << 50}
+
+
+def _flag(name: str, kind: Any, default: Any, text: str, *aliases: str, **more: Any) -> Decorator:
+    variable = "SSDSERVE_" + name.removeprefix("--").replace("-", "_").upper()
+    return click.option(
+        name,
+        *aliases,
+        type=kind,
+        default=default,
+        help=text,
+        envvar=variable,
+        show_envvar=True,
+        **more,
+    )
+
+
+def _choice(literal: Any) -> click.Choice[str]:
+    return click.Choice(get_args(literal))
+
+
+def _limit_flags(function: Callable[..., None]) -> Callable[..., None]:
+    for limit in reversed(fields(Limits)):
+        kind = click.IntRange(1, _LIMIT_CEILINGS.get(limit.name, 2**31 - 1))
+        name = "--" + limit.name.replace("_", "-")
+        function = _flag(name, kind, limit.default, _LIMIT_HELP[limit.name])(function)
+    return function
+
+
+@click.command("serve")
+@_flag(
+    "--model",
+    click.Path(),
+    None,
+    "A bundle, a folder of bundles or a catalogue name; repeats.",
+    "models",
+    multiple=True,
+)
+@_flag("--default-model", str, None, "For requests that name none, when there are several.")
+@_flag("--host", str, "127.0.0.1", "The address to listen on; 0.0.0.0 for all.")
+@_flag("--port", _PORT, 50051, "For gRPC; 0 picks a free one.")
+@_flag("--http-port", _PORT, None, "Also serve HTTP and the page.")
+@_flag("--metrics-port", _PORT, None, "Also serve Prometheus metrics.")
+@_flag("--use-gpu", _choice(UseGpu), "optional", "Require a GPU, refuse, prefer or wait for one.")
+@_flag("--gpus", str, None, "A worker for each of these cards: 0,1 or all.")
+@_flag("--engine", _choice(Engine), "auto", "What runs the network on the GPU.")
+@_flag("--frontends", _COUNT, None, "Front-end processes; by default from the CPU limit.")
+@_flag("--workers", _COUNT, None, "Worker processes on the CPU; by default one a core.")
+@_flag("--max-batch", click.IntRange(1, 256), _DEFAULTS.max_batch, "Network inputs a GPU batch.")
+@_flag(
+    "--gpu-pool-mib",
+    click.IntRange(min=64),
+    _DEFAULTS.gpu_pool_bytes // MIB,
+    "GPU memory for images.",
+)
+@_flag("--cache-mib", click.IntRange(min=0), 0, "Each worker's decoder cache; 0 is off.")
+@_flag("--cache-min-pixels", click.IntRange(min=0), 0, "Smaller images are not cached.")
+@_flag("--cache-policy", _choice(Policy), "lru", "What a full cache keeps.")
+@_flag("--cache-batch-copy", bool, True, "One kernel for all hits, or one copy each.")
+@_limit_flags
+@_flag("--tls-cert", _FILE, None, "The server's certificate chain, as PEM.")
+@_flag("--tls-key", _FILE, None, "Its private key.")
+@_flag("--tls-client-ca", _FILE, None, "Require client certificates signed by this authority.")
+@_flag("--token-file", _FILE, None, "Accepted tokens, one a line. SSDSERVE_TOKEN adds one.")
+@_flag("--hang-timeout", _SECONDS, 30, "Seconds after which a silent process is replaced.")
+@_flag("--drain-timeout", _SECONDS, 25, "Seconds that accepted requests get after SIGTERM.")
+@_flag("--max-connection-age", _SECONDS, None, "Have clients reconnect, to find new replicas.")
+@_flag(
+    "--log-level",
+    click.Choice(["debug", "info", "warning", "error"]),
+    "info",
+    "debug logs each request.",
+)
+@_flag("--log-format", click.Choice(["json", "text"]), "json", "Of standard error.")
+def command(**flags: Any) -> None:
+    """Serve models over gRPC. SIGHUP reloads them; SIGTERM drains and stops."""
+    cache = CacheSettings(
+        flags.pop("cache_mib") * MIB,
+        flags.pop("cache_min_pixels"),
+        flags.pop("cache_policy"),
+        flags.pop("cache_batch_copy"),
+    )
+    pipeline = PipelineSettings(
+        limits=Limits(**{limit.name: flags.pop(limit.name) for limit in fields(Limits)}),
+        engine=flags.pop("engine"),
+        max_batch=flags.pop("max_batch"),
+        gpu_pool_bytes=flags.pop("gpu_pool_mib") * MIB,
+        cache=cache,
+    )
+    access = _access(
+        *(flags.pop(name) for name in ("tls_cert", "tls_key", "tls_client_ca", "token_file"))
+    )
+    gpus = _cards(flags.pop("gpus"), flags["use_gpu"])
+    models = tuple(resolve_model(model) for model in flags.pop("models") or [None])
+    serve(ServerSettings(models=models, pipeline=pipeline, access=access, gpus=gpus, **flags))
+
+
+def _cards(text: str | None, use_gpu: UseGpu) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    if use_gpu == "no":
+        raise click.UsageError("--gpus and --use-gpu no contradict each other")
+    if text == "all":
+        return tuple(range(gpu_count())) or (0,)  # with none, the worker says why
+    try:
+        return tuple(int(number) for number in text.split(","))
+    except ValueError:
+        raise click.UsageError(f"--gpus takes numbers such as 0,1, or all; not {text!r}") from None
+
+
+def _tokens(text: str, source: object) -> list[str]:
+    """A space is refused: a comment or a phrase must not pass for a token that anyone can guess."""
+    tokens = [line.strip() for line in text.split("\n") if line.strip()]
+    if not all(re.fullmatch("[!-~]+", token) for token in tokens):
+        raise SetupError(f"{source} must hold one token a line, in ASCII with no spaces")
+    return tokens
+
+
+def _access(
+    cert: Path | None, key: Path | None, client_ca: Path | None, token_file: Path | None
+) -> Access:
+    tokens = _tokens(os.environ.get("SSDSERVE_TOKEN", ""), "SSDSERVE_TOKEN")
+    if token_file is not None:
+        text = token_file.read_text(encoding="utf-8-sig", errors="replace")
+        if not (listed := _tokens(text, token_file)):
+            raise SetupError(f"{token_file} holds no token")
+        tokens += listed
+    if not (cert or key or client_ca):
+        return Access(tokens=tuple(tokens))
+    if not (cert and key):
+        raise click.UsageError("TLS needs both --tls-cert and --tls-key")
+    access = Access(cert, key, client_ca, tuple(tokens))
+    try:
+        access.tls_context()
+    except ssl.SSLError as error:
+        raise SetupError(f"the TLS files are not a PEM certificate and its key: {error}") from error
+    return access

@@ -1,0 +1,1 @@
+"""From a `Call` to jobs: admission, intake, planning and dispatch."""

@@ -1,0 +1,96 @@
+"""The workers that a front end may use, and the models that they all hold."""
+
+import socket
+from collections.abc import Callable, Mapping, Sequence
+
+from ssdserve import __version__
+from ssdserve.errors import DetectError, ErrorCode, quoted
+from ssdserve.info import ServerInfo
+from ssdserve.limits import Limits
+from ssdserve.server.frontend.planner import Planner
+from ssdserve.server.frontend.worker_link import OnLost, WorkerLink
+from ssdserve.server.ipc.pool_state import PoolState
+from ssdserve.server.ipc.shared_memory import SharedArena
+
+
+class WorkerPool:
+    """A PoolState with its links. A call keeps the pool it began with, so a reload cannot fail it."""
+
+    def __init__(self, state: PoolState, links: Sequence[WorkerLink], limits: Limits) -> None:
+        self.state = state
+        self.links = list(links)
+        self.calls = 0
+        self._planners = {model.manifest.name: Planner(model, limits) for model in state.models}
+        self.info = ServerInfo(
+            models=tuple(planner.info for planner in self._planners.values()),
+            default_model=state.default_model,
+            device=state.device,
+            limits=limits,
+            server_version=__version__,
+            load_failures=state.load_failures,
+        )
+
+    def planner(self, name: str) -> Planner:
+        if not self._planners:
+            raise DetectError(ErrorCode.UNAVAILABLE, "the server is still starting")
+        name = name or self.state.default_model or ""  # a reload may have dropped the default
+        if planner := self._planners.get(name):
+            return planner
+        models = ", ".join(self._planners)
+        if name:
+            message = f"unknown model {quoted(name)}; the server has {models}"
+            raise DetectError(ErrorCode.UNKNOWN_MODEL, message)
+        message = f"name a model, since the server has no --default-model: {models}"
+        raise DetectError(ErrorCode.INVALID_ARGUMENT, message)
+
+    def least_loaded(self) -> WorkerLink:
+        # Rotating breaks ties: otherwise every front end would favour the same idle worker.
+        self.links = self.links[1:] + self.links[:1]
+        link = min((link for link in self.links if link.alive), key=_load, default=None)
+        if link is None:
+            raise DetectError(ErrorCode.UNAVAILABLE, "no worker is running; one is being started")
+        return link
+
+
+class WorkerPools:
+    """The current pool, and older ones for as long as calls still use them."""
+
+    def __init__(
+        self, arena: SharedArena, limits: Limits, on_change: Callable[[], None], on_lost: OnLost
+    ) -> None:
+        self.current = WorkerPool(PoolState(), [], limits)
+        self._arena = arena
+        self._limits = limits
+        self._on_change = on_change
+        self._on_lost = on_lost
+        self._older: list[WorkerPool] = []
+        self._links: dict[int, WorkerLink] = {}
+
+    @property
+    def ready(self) -> bool:
+        return any(link.alive for link in self.current.links)
+
+    @property
+    def abandoned_bytes(self) -> int:
+        return sum(link.abandoned_bytes for link in self._links.values())
+
+    def update(self, state: PoolState, channels: Mapping[int, socket.socket]) -> None:
+        """`channels` lead to the workers that are new to this front end."""
+        for worker, channel in channels.items():
+            self._links[worker] = WorkerLink(channel, self._arena, self._on_lost)
+        self._older.append(self.current)
+        self.current = WorkerPool(state, [self._links[w] for w in state.workers], self._limits)
+        self.tidy()
+        self._on_change()
+
+    def tidy(self) -> None:
+        """Hang up on workers that no pool in use has."""
+        if self._older:
+            self._older = [pool for pool in self._older if pool.calls]
+            used = {w for pool in (self.current, *self._older) for w in pool.state.workers}
+            for worker in self._links.keys() - used:
+                self._links.pop(worker).close()
+
+
+def _load(link: WorkerLink) -> int:
+    return link.load

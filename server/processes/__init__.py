@@ -1,0 +1,1 @@
+"""What each of the supervisor's children runs."""

@@ -1,0 +1,30 @@
+"""A worker as the supervisor's child."""
+
+import gc
+
+from ssdserve.gpu.device import acquire
+from ssdserve.server.ipc.control import Acquired, Control, Heartbeat, Retire, Warm, WorkerConfig
+from ssdserve.server.telemetry.recorder import MetricsRecorder
+from ssdserve.server.warm_up import warm_backend
+from ssdserve.server.worker.loop import Worker
+
+
+def run_worker(config: WorkerConfig, control: Control) -> None:
+    device = acquire(config.use_gpu, config.gpu)
+    control.send(Acquired(device))
+    recorder = MetricsRecorder()
+    backend = warm_backend(device, config.bundles, config.settings.pipeline, recorder)
+    worker = Worker(backend, recorder, heartbeat=lambda: control.send(Heartbeat(recorder.drain())))
+
+    def on_message() -> None:
+        message, sockets = control.receive()
+        if isinstance(message, Retire):
+            worker.retire()
+        for channel in sockets:
+            worker.connect(channel)
+
+    worker.watch(control, on_message)
+    gc.freeze()  # or each full collection would walk the libraries' objects, between two batches
+    control.send(Warm(backend.capacity, tuple(backend.engines)))
+    worker.run()
+    control.send(Heartbeat(recorder.drain()))

@@ -1,0 +1,154 @@
+"""Between Open Inference tensors and the internal call."""
+
+import math
+import struct
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+
+import numpy as np
+
+from ssdserve.errors import DetectError, invalid, quoted
+from ssdserve.inputs import Image
+from ssdserve.models.descriptors import DETECTION
+from ssdserve.proto import inference_pb2 as pb
+from ssdserve.server.frontend.call import Call, Reply
+from ssdserve.server.frontend.service import Service
+from ssdserve.server.ipc.pool_state import ServedModel
+from ssdserve.server.protocols.parameters import Value, amount_of, options_of
+
+INPUT = "images"
+# Datatype and shape. The first axis is the images, and a second -1 is their longest answer.
+OUTPUTS = {
+    "boxes": ("FP32", (-1, -1, 4)),
+    "scores": ("FP32", (-1, -1)),
+    "classes": ("INT32", (-1, -1)),
+    "labels": ("BYTES", (-1, -1)),
+    "counts": ("INT32", (-1,)),
+    "errors": ("BYTES", (-1,)),
+    "sizes": ("INT32", (-1, 2)),
+    "regions": ("BYTES", (-1, -1)),
+    "partial": ("BOOL", (-1,)),
+}
+
+_LENGTH = struct.Struct("<I")  # before each element of a raw BYTES tensor
+_TRITONS_OWN = ("sequence_id", "sequence_start", "sequence_end", "priority")  # hints, all ignored
+
+
+def call_of(request: pb.ModelInferRequest, timeout: float | None, service: Service) -> Call:
+    """`timeout` is what is left of the gRPC deadline."""
+    parameters: dict[str, Value] = {
+        name: getattr(value, value.WhichOneof("choice") or "string_param")
+        for name, value in request.parameters.items()
+        if name not in _TRITONS_OWN and not name.startswith("triton_")
+    }
+    if microseconds := amount_of("timeout", parameters.pop("timeout", 0)):
+        timeout = min(microseconds / 1e6, math.inf if timeout is None else timeout)
+    images = [Image(file, str(index)) for index, file in enumerate(_files(request, service))]
+    return Call(images, options_of(parameters), request.model_name, timeout, request.id)
+
+
+def wanted_outputs(request: pb.ModelInferRequest) -> list[str]:
+    for output in request.outputs:
+        if output.name not in OUTPUTS:
+            raise invalid(f"unknown output {quoted(output.name)}; there are {', '.join(OUTPUTS)}")
+        _refuse_shared_memory(output.parameters)
+    return list(dict.fromkeys(output.name for output in request.outputs) or OUTPUTS)
+
+
+def response_of(request_id: str, reply: Reply, wanted: list[str]) -> pb.ModelInferResponse:
+    """Raises an image's error if the outputs would hide it, or have nothing else to tell."""
+    failed = [outcome for outcome in reply.outcomes if outcome.error is not None]
+    if failed and (len(failed) == len(reply.outcomes) or not {"counts", "errors"} & {*wanted}):
+        first = failed[0]
+        assert first.error is not None
+        raise DetectError(first.error.code, f"image {first.id}: {first.error.message}")
+    model, tensors = reply.model, _tensors(reply)
+    response = pb.ModelInferResponse(
+        model_name=model.manifest.name, model_version=model.version, id=request_id
+    )
+    for name in wanted:
+        tensor = tensors[name]
+        response.outputs.add(name=name, datatype=OUTPUTS[name][0], shape=tensor.shape)
+        # Always raw: tritonclient does not read numbers from `contents`.
+        raw = b"".join(tensor.ravel().tolist()) if tensor.dtype == object else tensor.tobytes()
+        response.raw_output_contents.append(raw)
+    return response
+
+
+def _files(request: pb.ModelInferRequest, service: Service) -> list[bytes]:
+    if [(tensor.name, tensor.datatype) for tensor in request.inputs[:2]] != [(INPUT, "BYTES")]:
+        given = [f"{tensor.name}: {tensor.datatype}" for tensor in request.inputs[:8]]
+        raise invalid(f"send one input, {INPUT!r}, of datatype BYTES; not {quoted(given)}")
+    tensor, raw = request.inputs[0], request.raw_input_contents
+    _refuse_shared_memory(tensor.parameters)
+    shape = tensor.shape[:3]
+    if not shape or shape[0] < 0 or shape[1:] not in ([], [1]):
+        raise invalid(f"{INPUT!r} has shape {quoted(tensor.shape[:8])}; send [N] or [N, 1]")
+    count = shape[0]
+    service.check_size(count, 0)  # before an object is made for each
+    listed = tensor.contents.bytes_contents
+    if len(raw) > 1 or (raw and listed):
+        raise invalid("send the images in one raw_input_contents entry, or in bytes_contents")
+    files = list(_unpack(raw[0], count + 1)) if raw else listed[: count + 1]
+    if len(files) != count:
+        held = "more" if len(files) > count else len(files)
+        raise invalid(f"the shape of {INPUT!r} says {count} elements, but it holds {held}")
+    return files
+
+
+def _unpack(raw: bytes, most: int) -> Iterator[bytes]:
+    end = 0
+    for _ in range(most):
+        if end == len(raw):
+            return
+        start = end + _LENGTH.size
+        end = start + int.from_bytes(raw[end:start], "little")
+        if end > len(raw):
+            raise invalid(
+                f"an element of {INPUT!r} runs past the tensor's end; in raw BYTES each file "
+                "follows its length, as 4 little-endian bytes"
+            )
+        yield raw[start:end]
+
+
+def _refuse_shared_memory(parameters: Iterable[str]) -> None:
+    if "shared_memory_region" in parameters:
+        raise invalid("Triton's shared memory is not supported; send the tensors in the request")
+
+
+def _tensors(reply: Reply) -> dict[str, np.ndarray]:
+    """Padded with zeros, class -1 and empty text. BYTES elements already bear their lengths."""
+    outcomes = reply.outcomes
+    shape = len(outcomes), max((len(outcome.rows) for outcome in outcomes), default=0)
+    rows = np.zeros(shape, DETECTION.dtype)
+    columns = np.full(shape, -1)
+    regions = np.full(shape, _texts([""]), object)
+    for index, outcome in enumerate(outcomes):
+        found = index, slice(len(outcome.rows))
+        rows[found], columns[found] = outcome.rows, outcome.rows["column"]
+        if outcome.regions:
+            regions[found] = _texts(outcome.regions)[outcome.rows["crop"]]
+    ids, labels = _classes(reply.model)
+    return {
+        "boxes": rows["box"],
+        "scores": rows["score"],
+        "classes": ids[columns],
+        "labels": labels[columns],
+        "counts": np.array([-1 if o.error else len(o.rows) for o in outcomes], "<i4"),
+        "errors": _texts(f"{o.error.code}: {o.error.message}" if o.error else "" for o in outcomes),
+        "sizes": np.array([(o.width, o.height) for o in outcomes], "<i4").reshape(-1, 2),
+        "regions": regions,
+        "partial": np.array([o.partial for o in outcomes], bool),
+    }
+
+
+@lru_cache(maxsize=64)
+def _classes(model: ServedModel) -> tuple[np.ndarray, np.ndarray]:
+    """Ids and labels by score column, then the padding's."""
+    kinds = [*model.manifest.classes, None]
+    ids = np.array([kind.id if kind else -1 for kind in kinds], "<i4")
+    return ids, _texts(kind.label if kind else "" for kind in kinds)
+
+
+def _texts(texts: Iterable[str]) -> np.ndarray:
+    return np.array([_LENGTH.pack(len(data)) + data for data in map(str.encode, texts)], object)

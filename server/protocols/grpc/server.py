@@ -1,0 +1,87 @@
+"""One front end's gRPC server, with the standard health and reflection services."""
+
+import logging
+
+import grpc
+from grpc_health.v1 import health
+from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha.reflection_pb2_grpc import add_ServerReflectionServicer_to_server
+
+from ssdserve.server.frontend.service import Service
+from ssdserve.server.protocols.grpc import kserve
+from ssdserve.server.protocols.grpc.backlog import Backlog
+from ssdserve.server.protocols.grpc.detector import SERVICE_NAME, DetectorApi
+from ssdserve.server.protocols.grpc.rpc import Gate
+from ssdserve.server.protocols.grpc.standard import HealthApi, ReflectionApi
+from ssdserve.server.protocols.grpc.workarounds import Reader
+from ssdserve.server.settings import Access, ServerSettings
+from ssdserve.server.system.ports import address_of
+
+_ENVELOPE_BYTES = 1 << 20  # ids and options; the request limit itself counts only images
+
+# gRPC logs a traceback when it cannot answer a call that it has itself just ended.
+logging.getLogger("grpc._cython.cygrpc").addFilter(
+    lambda r: not (r.exc_info and isinstance(r.exc_info[1], grpc.aio.InternalError))
+)
+
+
+class GrpcServer:
+    def __init__(self, settings: ServerSettings, service: Service) -> None:
+        self._settings = settings
+        backlog = Backlog(service.limits)
+        self.reader = Reader(service.limits, service.held_bytes)
+        self._gate = gate = Gate(service, settings.access, backlog, self.reader)
+        self._health = HealthApi([SERVICE_NAME], gate)
+        inference = kserve.InferenceApi(service, gate)
+        self._server = server = grpc.aio.server(
+            handlers=[DetectorApi(service, gate).handler(), inference.handler()],
+            options=_options(settings) + backlog.options,
+        )
+        backlog.attach(server)
+        # A registered method has a line of its own, so no probe waits behind an overload.
+        server.add_registered_method_handlers(health.SERVICE_NAME, self._health.probes())
+        server.add_registered_method_handlers(kserve.SERVICE_NAME, inference.probes())
+        names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        add_ServerReflectionServicer_to_server(ReflectionApi(names, gate), server)
+
+    async def start(self) -> None:
+        address, access = (
+            address_of(self._settings.host, self._settings.port),
+            self._settings.access,
+        )
+        if access.certificate is None:
+            self._server.add_insecure_port(address)
+        else:
+            self._server.add_secure_port(address, _credentials(access))
+        await self._server.start()
+
+    def set_ready(self, ready: bool) -> None:
+        self._health.set_ready(ready)
+
+    async def drain(self) -> None:
+        self._health.stop()
+        self._gate.draining.set()
+        await self._server.stop(self._settings.drain_timeout)
+
+
+def _credentials(access: Access) -> grpc.ServerCredentials:
+    key, certificate, client_ca = (
+        path and path.read_bytes() for path in (access.key, access.certificate, access.client_ca)
+    )
+    return grpc.ssl_server_credentials([(key, certificate)], client_ca, client_ca is not None)
+
+
+def _options(settings: ServerSettings) -> list[tuple[str, int]]:
+    most_bytes = settings.pipeline.limits.max_request_bytes + _ENVELOPE_BYTES
+    options = [
+        ("grpc.so_reuseport", 1),  # the supervisor has made sure that the port is ours alone
+        ("grpc.max_receive_message_length", min(most_bytes, 2**31 - 1)),
+        ("grpc.http2.max_frame_size", 2**24 - 1),
+        # A camera that loses power never says goodbye; clients may ping as well.
+        ("grpc.keepalive_time_ms", 60_000),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    ]
+    if settings.max_connection_age is not None:
+        options.append(("grpc.max_connection_age_ms", int(settings.max_connection_age * 1e3)))
+    return options

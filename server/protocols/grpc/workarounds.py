@@ -1,0 +1,105 @@
+"""Reads messages, and gives some up if those that are still arriving outgrow their memory.
+
+gRPC holds a message until it is whole, for any number of calls at once, and from Python it can be
+given no quota. The heap tells how much they hold together, though not which holds it.
+"""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias, TypeVar
+
+import grpc
+
+from ssdserve.errors import DetectError, ErrorCode
+from ssdserve.limits import MIB, Limits
+from ssdserve.server.system.malloc import heap_bytes
+
+log = logging.getLogger(__name__)
+
+Context: TypeAlias = grpc.aio.ServicerContext
+
+_TICK_SECONDS = 0.1
+_STREAMS_SECONDS = 1  # by when a burst of single calls has passed
+_STUCK_SECONDS = 5
+_LEAST_BYTES = 512 * MIB
+
+
+class Reader:
+    def __init__(self, limits: Limits, accounted_bytes: Callable[[], int]) -> None:
+        """`accounted_bytes` is the part of the heap that other limits bound."""
+        self._most_bytes = max(
+            8 * limits.max_queued_bytes, 4 * limits.max_request_bytes, _LEAST_BYTES
+        )
+        self._accounted_bytes = accounted_bytes
+        self._full = False
+        # When each read began: those of single calls, and those of streams.
+        self._reads: tuple[dict[asyncio.Future[Any], float], ...] = {}, {}
+
+    def check(self) -> None:
+        if self._full:
+            raise _too_many()
+
+    async def read(self, context: Context, stream: bool = False) -> Any:
+        """None at the end of the call's messages. Raises OVERLOADED if it is given up."""
+        reads, arrival = self._reads[stream], uncancellable(context.read())
+        reads[arrival] = time.monotonic()
+        try:
+            data = await arrival
+        finally:
+            del reads[arrival], arrival  # an error's frames would hold it, and it the error
+        return None if data is grpc.aio.EOF else data
+
+    async def watch(self) -> str:
+        """Returns, with the cause, if the memory cannot be won back: gRPC cannot end a call whose
+        replies go unread. Refusing new calls comes first, since it empties the line in gRPC."""
+        at_rest, ticks = heap_bytes(), 0
+        while ticks * _TICK_SECONDS < _STUCK_SECONDS:
+            await asyncio.sleep(_TICK_SECONDS)
+            self._full = heap_bytes() - at_rest - self._accounted_bytes() > self._most_bytes
+            ticks = ticks + 1 if self._full else 0
+            if ticks > 1:
+                self._give_up_some(streams_too=ticks * _TICK_SECONDS > _STREAMS_SECONDS)
+        return f"unfinished calls held over {self._most_bytes // MIB} MiB and could not be ended"
+
+    def _give_up_some(self, streams_too: bool) -> None:
+        """By lot: the oldest may be stalled or nearly done. Streams go last, as most are idle."""
+        before = time.monotonic() - _TICK_SECONDS
+        for reads in self._reads[: 1 + streams_too]:
+            slow = [read for read, began in reads.items() if began < before and not read.done()]
+            if slow:
+                chosen = random.sample(slow, (len(slow) + 1) // 2)
+                for read in chosen:
+                    read.set_exception(_too_many())
+                log.warning(
+                    "uploads hold over %d MiB; ending %d", self._most_bytes // MIB, len(chosen)
+                )
+                return
+
+
+def _too_many() -> DetectError:
+    return DetectError(ErrorCode.OVERLOADED, "too many uploads are under way; try again shortly")
+
+
+T = TypeVar("T")
+
+
+def uncancellable(operation: Awaitable[T]) -> asyncio.Future[T]:
+    """Unlike a shield, the future may also be failed from outside. The operation goes on."""
+    loop = asyncio.get_running_loop()
+    outcome: asyncio.Future[T] = loop.create_future()
+    loop.create_task(_relay(operation, outcome))  # noqa: RUF006  gRPC holds what it waits for
+    return outcome
+
+
+async def _relay(operation: Awaitable[T], outcome: asyncio.Future[T]) -> None:
+    try:
+        result = await operation
+    except Exception as error:
+        if not outcome.done():
+            outcome.set_exception(error)
+    else:
+        if not outcome.done():
+            outcome.set_result(result)

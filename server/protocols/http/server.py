@@ -1,0 +1,164 @@
+"""One front end's HTTP server: the routes, the page, errors as JSON, and the drain."""
+
+import asyncio
+import logging
+import socket
+from contextlib import suppress
+from importlib.resources import files
+
+from aiohttp import hdrs, web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from ssdserve.errors import DetectError, ErrorCode, http_status, invalid, quoted
+from ssdserve.server.frontend.service import Service
+from ssdserve.server.protocols.auth import Tokens
+from ssdserve.server.protocols.http import deepstack, detect
+from ssdserve.server.protocols.http.uploads import Uploads
+from ssdserve.server.settings import ServerSettings
+
+log = logging.getLogger(__name__)
+# Bytes that are not HTTP get a 400 from aiohttp. Its traceback for them is no fault of ours.
+log.addFilter(lambda r: not (r.exc_info and isinstance(r.exc_info[1], HttpProcessingError)))
+
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/snippets.js": ("snippets.js", "text/javascript"),
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src blob: data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+_STATUS_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+
+
+class HttpServer:
+    def __init__(self, settings: ServerSettings, service: Service) -> None:
+        self._settings = settings
+        self._service = service
+        self._draining = False
+        self._requests = 0
+        self._idle = asyncio.Event()
+        self._idle.set()
+        app = web.Application(middlewares=[self._attend])
+        app.add_routes(self._routes())
+        self._runner = web.AppRunner(
+            app,
+            logger=log,
+            access_log=None,
+            handler_cancellation=True,  # a caller that hangs up, as Frigate does, frees its work
+            auto_decompress=False,
+            shutdown_timeout=0.2,  # `drain` has done the waiting
+        )
+
+    async def start(self) -> None:
+        await self._runner.setup()
+        host = self._settings.host
+        listener = socket.create_server(
+            (host, self._settings.http_port),
+            family=socket.AF_INET6 if ":" in host else socket.AF_INET,
+            reuse_port=True,  # the supervisor has made sure that the port is ours alone
+            dualstack_ipv6=host == "::",  # as the gRPC port is
+        )
+        tls = self._settings.access.tls_context()
+        self._site = web.SockSite(self._runner, listener, ssl_context=tls, backlog=1024)
+        await self._site.start()
+
+    async def drain(self) -> None:
+        # aiohttp's own shutdown stops reading, which would lose the uploads under way.
+        self._draining = True
+        await self._site.stop()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._idle.wait(), self._settings.drain_timeout)
+        await self._runner.cleanup()
+
+    def _routes(self) -> list[web.RouteDef]:
+        uploads = Uploads(self._service, Tokens(self._settings.access.tokens))
+        ours = detect.HttpApi(self._service, uploads, self._settings.port)
+        theirs = deepstack.DeepStackApi(self._service, uploads)
+        posts = {
+            "/": ours.detect,
+            "/v1/detect": ours.detect,
+            "/v1/vision/detection": theirs.detect,
+            "/v1/vision/custom/list": theirs.models,
+            "/v1/vision/custom/{model}": theirs.detect,
+        }
+        return [
+            *(web.get(path, _page_file(*file)) for path, file in _PAGE.items()),
+            *(web.post(path, run, expect_handler=_not_yet) for path, run in posts.items()),
+            web.get("/v1/models", ours.models),
+            web.get("/v1/vision/custom/list", theirs.models),
+            web.get("/health/live", _live),
+            web.get("/health/ready", self._ready),
+        ]
+
+    async def _ready(self, _: web.Request) -> web.Response:
+        if not self._service.ready:
+            raise DetectError(ErrorCode.UNAVAILABLE, "no worker is running yet")
+        return web.json_response({"ready": True})
+
+    @web.middleware
+    async def _attend(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        self._requests += 1
+        self._idle.clear()
+        try:
+            response = await self._respond(request, handler)
+            # A caller that was never told to continue sends no body, and the next request's
+            # bytes would be taken for it.
+            if self._draining or (hdrs.EXPECT in request.headers and not request.content.is_eof()):
+                response.force_close()
+            with suppress(ConnectionError):
+                await response.prepare(request)
+                await response.write_eof()
+            return response
+        finally:
+            self._requests -= 1
+            if not self._requests:
+                self._idle.set()
+
+    async def _respond(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Every failure is JSON: Frigate raises on anything else."""
+        try:
+            if self._draining:
+                raise DetectError(ErrorCode.UNAVAILABLE, "the server is stopping")
+            return await handler(request)
+        except DetectError as error:
+            return _failure(request, error, http_status(error.code))
+        except web.HTTPClientError as error:
+            message = f"there is no {request.method} {quoted(request.path)}; try POST /v1/detect"
+            response = _failure(request, invalid(message), error.status)
+            if allowed := error.headers.get(hdrs.ALLOW):
+                response.headers[hdrs.ALLOW] = allowed
+            return response
+        except ConnectionError:
+            raise asyncio.CancelledError from None  # the caller has hung up
+        except Exception:
+            log.exception("request failed")
+            message = "the server failed on this request; its log has the cause"
+            return _failure(request, DetectError(ErrorCode.INTERNAL, message), 500)
+
+
+def _failure(request: web.Request, error: DetectError, status: int) -> web.Response:
+    theirs = request.path.startswith(deepstack.PREFIX)
+    body = deepstack.error_body(error) if theirs else detect.error_body(error)
+    return web.json_response(body, status=status, headers=_STATUS_HEADERS.get(status))
+
+
+def _page_file(name: str, kind: str) -> Handler:
+    body = files(__package__).joinpath("page", name).read_bytes()
+
+    async def send(_: web.Request) -> web.Response:
+        return web.Response(body=body, content_type=kind, charset="utf-8", headers=_PAGE_HEADERS)
+
+    return send
+
+
+async def _live(_: web.Request) -> web.Response:
+    return web.json_response({"live": True})
+
+
+async def _not_yet(_: web.Request) -> None:
+    """`Expect: 100-continue` is answered when the body is wanted, after the checks."""

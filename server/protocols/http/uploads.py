@@ -1,0 +1,168 @@
+"""Reads a request's images and fields, and refuses it as early as it can be refused."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing
+from dataclasses import dataclass, field
+
+from aiohttp import HttpVersion11, hdrs, web
+from multipart import MultipartError, MultipartSegment, PushMultipartParser, parse_options_header
+
+from ssdserve.errors import DetectError, ErrorCode, invalid, quoted
+from ssdserve.inputs import Image
+from ssdserve.limits import MIB
+from ssdserve.server.frontend.service import Service
+from ssdserve.server.protocols.auth import Tokens, bearer_token
+
+_IMAGE = "image"
+_KEY = "api_key"
+_ENVELOPE_BYTES = MIB  # part headers and fields; the request limit itself counts only images
+_MOST_FIELDS = 64
+_BYTES_BEFORE_KEY = 16 * MIB  # some DeepStack clients send their key after the image
+_STALL_SECONDS = 30
+
+
+@dataclass
+class Upload:
+    images: list[Image] = field(default_factory=list)
+    fields: dict[str, str] = field(default_factory=dict)
+
+
+class Uploads:
+    """A front end's uploads in progress, which together hold no more than its queue may."""
+
+    def __init__(self, service: Service, tokens: Tokens) -> None:
+        self._service = service
+        self._tokens = tokens
+        # Bytes, by whether they began with no token: strangers cannot crowd out its holders.
+        self._arriving = {False: 0, True: 0}
+
+    def authenticate(self, request: web.Request) -> None:
+        self._tokens.check(bearer_token(request.headers.get(hdrs.AUTHORIZATION, "")))
+
+    async def read(self, request: web.Request, key_in_form: bool = False) -> Upload:
+        """`key_in_form` lets the field `api_key` stand in for the Authorization header."""
+        awaits_key = (
+            key_in_form and bool(self._tokens) and hdrs.AUTHORIZATION not in request.headers
+        )
+        if not awaits_key:
+            self.authenticate(request)
+        self._check_length(request.content_length or 0)
+        self._service.check_room()
+        if request.headers.get(hdrs.CONTENT_ENCODING, "identity").lower() != "identity":
+            raise invalid("send the body as it is, with no Content-Encoding")
+        kind, details = parse_options_header(request.headers.get(hdrs.CONTENT_TYPE, ""))
+        try:
+            async with aclosing(self._chunks(request, awaits_key)) as chunks:
+                if kind == "multipart/form-data":
+                    form = _Form(details.get("boundary", ""), self._service)
+                    return await self._read_form(form, chunks, awaits_key)
+                if awaits_key:
+                    raise _no_key()
+                body = b"".join([chunk async for chunk in chunks])
+                return Upload([Image(body, "0")] if body else [])
+        except (MultipartError, UnicodeError) as error:
+            raise invalid(f"the body is not valid multipart/form-data: {error}") from None
+        except web.RequestPayloadError:
+            raise invalid("the body breaks HTTP's chunked encoding") from None
+
+    async def _read_form(
+        self, form: "_Form", chunks: AsyncIterator[bytes], awaits_key: bool
+    ) -> Upload:
+        async for chunk in chunks:
+            for name, value in form.feed(chunk):
+                if name != _KEY:
+                    form.upload.fields[name] = value
+                elif awaits_key and value:
+                    self._tokens.check(value)
+                    awaits_key = False
+            if awaits_key and form.size > _BYTES_BEFORE_KEY:
+                raise _no_key()
+        if awaits_key:
+            raise _no_key()
+        return form.finish()
+
+    async def _chunks(self, request: web.Request, stranger: bool) -> AsyncGenerator[bytes, None]:
+        if request.version == HttpVersion11 and hdrs.EXPECT in request.headers:
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            request.writer.output_size = 0  # else aiohttp takes the reply to have begun
+        size = 0
+        try:
+            while chunk := await _next_chunk(request):
+                size += len(chunk)
+                self._arriving[stranger] += len(chunk)
+                self._check_length(size)
+                # As in the queue, a request that is alone may take more.
+                if self._arriving[stranger] > max(size, self._service.limits.max_queued_bytes):
+                    message = "too many uploads are under way; try again shortly"
+                    raise DetectError(ErrorCode.OVERLOADED, message)
+                yield chunk
+        finally:
+            self._arriving[stranger] -= size
+
+    def _check_length(self, length: int) -> None:
+        if length > self._service.limits.max_request_bytes + _ENVELOPE_BYTES:
+            self._service.check_size(0, length)
+
+
+class _Form:
+    def __init__(self, boundary: str, service: Service) -> None:
+        # Latin-1 keeps a header's bytes as they are, so no file's name can fail its request.
+        self._parser = PushMultipartParser(boundary, header_charset="latin-1")
+        self._service = service
+        self._pieces: list[bytes] = []
+        self._names: set[str] = set()
+        self.upload = Upload()
+        self.size = 0
+
+    def feed(self, chunk: bytes) -> Iterator[tuple[str, str]]:
+        """Keeps the images, and gives each field that `chunk` completes."""
+        self.size += len(chunk)
+        for event in self._parser.parse(chunk):
+            if isinstance(event, MultipartSegment):
+                self._begin(event)
+            elif event is not None:
+                self._pieces.append(event)
+                if self._name != _IMAGE and self._part.bytes_received > _ENVELOPE_BYTES:
+                    message = f"the field {quoted(self._name)} is over {_ENVELOPE_BYTES:,} bytes"
+                    raise DetectError(ErrorCode.TOO_LARGE, message)
+            else:
+                data, self._pieces = b"".join(self._pieces), []
+                if self._name == _IMAGE:
+                    name = _text(self._part.filename or "") or str(len(self.upload.images))
+                    self.upload.images.append(Image(data, name))
+                else:
+                    yield self._name, data.decode(errors="replace")
+
+    def finish(self) -> Upload:
+        self._parser.close()
+        return self.upload
+
+    def _begin(self, part: MultipartSegment) -> None:
+        self._part, self._name = part, _text(part.name or "")
+        if self._name == _IMAGE:
+            self._service.check_size(len(self.upload.images) + 1, 0)
+        elif self._name in self._names:
+            raise invalid(f"the field {quoted(self._name)} is given twice")
+        elif len(self._names) == _MOST_FIELDS:
+            raise invalid(f"the form has over {_MOST_FIELDS} fields")
+        else:
+            self._names.add(self._name)
+
+
+async def _next_chunk(request: web.Request) -> bytes:
+    try:
+        async with asyncio.timeout(_STALL_SECONDS):
+            return await request.content.readany()
+    except TimeoutError:
+        message = f"no more of the body came for {_STALL_SECONDS} seconds"
+        raise DetectError(ErrorCode.DEADLINE_EXCEEDED, message) from None
+
+
+def _text(header_value: str) -> str:
+    return header_value.encode("latin-1").decode(errors="replace")
+
+
+def _no_key() -> DetectError:
+    message = f"the token is missing: send it as the form's `{_KEY}`, before the image"
+    return DetectError(ErrorCode.UNAUTHENTICATED, message)

@@ -1,0 +1,1 @@
+"""Starts the front ends and workers, and replaces those that die."""

@@ -1,0 +1,1 @@
+"""Cores, ports and the C allocator."""

@@ -1,0 +1,79 @@
+"""Each catalogue entry's import, from a file put where its download would go."""
+
+import shutil
+from dataclasses import replace
+from hashlib import sha256
+
+import pytest
+
+from ssdserve.model_spec import Defaults
+from ssdserve.models import catalogue, fetching
+from ssdserve.models.bundle_store import load_bundle
+from tests.models.importers.harness import made
+from tests.support import material
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv(fetching.CACHE_VARIABLE, str(tmp_path))
+    monkeypatch.setattr(fetching, "download", lambda file, *_, **__: pytest.fail(file.url))
+    (tmp_path / "downloads").mkdir()
+
+
+def installed(name, *files):
+    """The entry's checksums must be these files'."""
+    entry = catalogue.CATALOGUE[name]
+    for file, place in zip(files, (entry.source, entry.labels), strict=False):
+        shutil.copyfile(file, fetching.cached_path(place))
+    manifest = load_bundle(catalogue.resolve_model(name)).manifest
+    assert manifest.name == name
+    return manifest, {each.id: each.label for each in manifest.classes if each}
+
+
+def test_the_default_model():
+    folder = material.shared("models/ssd_mobilenet_v1_coco")
+    files = folder / "detect.tflite", folder / "labelmap.txt"
+    manifest, labels = installed(catalogue.DEFAULT_MODEL, *files)
+    assert manifest.defaults == Defaults(max_detections=100, iou_threshold=0.6, nms="agnostic")
+    assert (len(labels), labels[1], labels[13]) == (80, "person", "stop sign")
+
+
+def test_ultraface():
+    manifest, labels = installed(
+        "ultraface", material.shared("models/ultraface/version-RFB-320.onnx")
+    )
+    assert (labels, manifest.input.mean, manifest.input.std) == (
+        {1: "face"},
+        (127,) * 3,
+        (128,) * 3,
+    )
+    assert manifest.defaults == Defaults(min_score=0.7, iou_threshold=0.3, nms_topk=200)
+
+
+def test_blazeface():
+    manifest, labels = installed("blazeface", made("blazeface.tflite"))
+    assert (labels, manifest.defaults.nms) == ({0: "face"}, "weighted")
+
+
+@pytest.mark.parametrize("name", ["ssd300_vgg16", "ssdlite320_mobilenet_v3_large"])
+def test_torchvision_entries_have_torchvisions_address_and_labels(name):
+    models = pytest.importorskip("torchvision.models")
+    weights, entry = models.get_model_weights(name).DEFAULT, catalogue.CATALOGUE[name]
+    assert entry.source.url == weights.url
+    assert weights.url.endswith(f"-{entry.source.sha256}.pth")
+    assert [label or "N/A" for label in entry.labels[1:]] == weights.meta["categories"][1:]
+
+
+def test_a_checkpoint_shaped_as_torchvisions_own_installs(tmp_path, monkeypatch):
+    torch, name = pytest.importorskip("torch"), "ssdlite320_mobilenet_v3_large"
+    model = pytest.importorskip("torchvision.models").get_model(name, weights_backbone=None)
+    torch.save(model.state_dict(), tmp_path / "seeded")
+    entry, digest = (
+        catalogue.CATALOGUE[name],
+        sha256((tmp_path / "seeded").read_bytes()).hexdigest(),
+    )
+    entry = replace(entry, source=replace(entry.source, sha256=digest[:8]))
+    monkeypatch.setitem(catalogue.CATALOGUE, name, entry)
+    manifest, labels = installed(name, tmp_path / "seeded")
+    assert (len(labels), labels[90]) == (80, "toothbrush")
+    assert manifest.defaults == Defaults(max_detections=300, iou_threshold=0.55, nms_topk=300)

@@ -1,0 +1,142 @@
+"""Several passes over a shuffled set give the same bits with the cache off, on, and thrashing."""
+
+import math
+import random
+from collections import deque
+
+import numpy as np
+import pytest
+
+from ssdserve.gpu.device import acquire
+from ssdserve.limits import MIB, Limits
+from ssdserve.models.descriptors import DETECTION
+from ssdserve.options import Options
+from ssdserve.preprocess.cache.index import CacheSettings
+from ssdserve.server.frontend.intake import Intake
+from ssdserve.server.frontend.planner import Planner
+from ssdserve.server.ipc.job import FLAGGED, Job, JobWriter
+from ssdserve.server.ipc.pool_state import served_models
+from ssdserve.server.settings import PipelineSettings
+from ssdserve.server.telemetry.recorder import Tally
+from ssdserve.server.worker.batcher import Batch
+from ssdserve.server.worker.open import open_backend
+from tests.support.image_files import picture, pillow_pixels, saved
+from tests.support.tiny_model import tiny_bundle
+
+PASSES, BATCH = 3, 4
+FILES = [
+    saved(
+        picture(60 + 7 * n, 90 - 5 * n, seed=n).convert("RGB" if n % 5 else "L"), subsampling=n % 3
+    )
+    for n in range(11)
+]
+CUT_SHORT = FILES[1][:-300]
+BACK_ENDS = ["no", pytest.param("yes", marks=pytest.mark.kernels)]
+
+
+class Pipeline:
+    """A back end with as many batches in flight as a worker would keep."""
+
+    def __init__(self, use_gpu, cache):
+        settings = PipelineSettings(
+            engine="fused", max_batch=BATCH, gpu_pool_bytes=64 * MIB, cache=cache
+        )
+        bundles = [tiny_bundle(), tiny_bundle("other", seed=1)]
+        self.tally = Tally()
+        self.backend = open_backend(acquire(use_gpu), bundles, settings, self.tally)
+        self.intake = Intake(settings)
+        models = served_models(bundles, self.backend.engines)
+        self.planners = [Planner(model, Limits()) for model in models]
+
+    def launch(self, files, model):
+        planner = self.planners[model]
+        plan = planner.plan(Options(min_score=0.05))
+        items = [self.intake.direct(0, file, planner, plan) for file in files]
+        writer = JobWriter(items, model, math.inf, solo=False)
+        memory = np.zeros(writer.size, np.uint8)
+        writer.write(memory, generation=0, now=0)
+        batch = Batch([Job(memory, sender=None)], alone=False)
+        return batch, self.backend.launch(batch)
+
+    def answers(self, batches):
+        """Each image's rows as bytes, or None if it was flagged. The models take turns."""
+        flights, found = deque(), []
+        for number, files in enumerate([*batches, None]):
+            if files:
+                flights.append(self.launch(files, number % 2))
+            while len(flights) >= (self.backend.capacity.depth if files else 1):
+                answers = flights.popleft()[1].land()
+                found += [
+                    None if count == FLAGGED else rows[: count * DETECTION.size].tobytes()
+                    for count, rows in zip(answers.counts, answers.rows, strict=True)
+                ]
+        return found
+
+    def hits(self):
+        return self.tally.drain().counts["decodes", "cache"]
+
+
+def shuffled_batches():
+    chooser, files = random.Random(0), [*FILES, CUT_SHORT]
+    order = [file for _ in range(PASSES) for file in chooser.sample(files, len(files))]
+    return [order[first : first + BATCH] for first in range(0, len(order), BATCH)]
+
+
+@pytest.fixture(scope="module", params=BACK_ENDS)
+def uncached(request):
+    pipeline = Pipeline(request.param, CacheSettings())
+    found = pipeline.answers(shuffled_batches())
+    assert pipeline.hits() == 0
+    assert found.count(None) == PASSES and all(rows != b"" for rows in found)
+    return request.param, found
+
+
+@pytest.mark.parametrize(
+    ("cache", "least_hits"),
+    [
+        (CacheSettings(MIB), len(FILES) * (PASSES - 1) - BATCH),
+        (CacheSettings(MIB, batch_copy=False), len(FILES) * (PASSES - 1) - BATCH),
+        (CacheSettings(120_000), 1),
+        (CacheSettings(120_000, policy="largest", batch_copy=False), 1),
+        (CacheSettings(120_000, policy="threshold"), 1),
+    ],
+    ids=["batch copy", "one copy each", "small lru", "small largest", "small threshold"],
+)
+def test_boxes_are_bit_identical(uncached, cache, least_hits):
+    use_gpu, expected = uncached
+    pipeline = Pipeline(use_gpu, cache)
+    assert pipeline.answers(shuffled_batches()) == expected
+    assert pipeline.hits() >= least_hits
+    pipeline.backend.take_readings()
+    assert 0 < pipeline.tally.drain().gauges["cache_bytes",] <= cache.size_bytes
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    "cache", [CacheSettings(), CacheSettings(120_000), CacheSettings(120_000, batch_copy=False)]
+)
+def test_images_are_bit_identical(cache):
+    import cupy
+
+    from ssdserve.preprocess.network_input.rgb import to_rgb
+
+    pipeline = Pipeline("yes", cache)
+    for files in shuffled_batches():
+        _batch, flight = pipeline.launch(files, 0)
+        flight.land()
+        workspace, stream = flight.lane.workspace, cupy.cuda.Stream()
+        pictures = to_rgb(flight.decoding.pictures, workspace, stream)
+        for file, each in zip(files, pictures, strict=True):
+            if file is not CUT_SHORT:
+                height, width, pitch = (
+                    int(each["height"]),
+                    int(each["width"]),
+                    int(each["pitch"][0]),
+                )
+                rows = workspace.download(
+                    int(each["plane"][0]), height * pitch, np.dtype("u1"), stream
+                )
+                stream.synchronize()
+                pixels = rows.reshape(height, pitch)[:, : 3 * width].reshape(height, width, 3)
+                np.testing.assert_array_equal(pixels, pillow_pixels(file))
+    assert (pipeline.hits() > 0) == (cache.size_bytes > 0)

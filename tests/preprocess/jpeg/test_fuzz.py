@@ -1,0 +1,63 @@
+"""Damaged files in batches with good ones: the kernels flag them or give Pillow's pixels."""
+
+import random
+
+import numpy as np
+import pytest
+
+from ssdserve.errors import DetectError
+from ssdserve.limits import Limits
+from ssdserve.preprocess.jpeg.header import parse_header
+from ssdserve.preprocess.pillow.decode import decode_on_host
+from tests.preprocess.jpeg.harness import kernel_pixels
+from tests.preprocess.jpeg.mutation import mutated, originals
+from tests.support.image_files import pillow_pixels
+
+pytestmark = pytest.mark.kernels
+
+LIMITS = Limits(max_pixels=300_000)  # a damaged size can ask for gigabytes
+MUTANTS_A_BATCH = 250
+
+
+def mutants_that_reach_the_kernels(rng, good):
+    while True:
+        data = mutated(rng, rng.choice(good))
+        try:
+            if data not in good and parse_header(data, LIMITS):
+                yield data
+        except DetectError:
+            continue
+
+
+def fuzz(seed, batches):
+    """The workspace holds other random bytes for each batch, so a pixel that no kernel wrote
+    cannot equal Pillow's."""
+    rng, good = random.Random(seed), originals()
+    expected = {data: pillow_pixels(data) for data in good}
+    mutants = mutants_that_reach_the_kernels(rng, good)
+    unflagged = 0
+    for batch in range(batches):
+        files = [next(mutants) for _ in range(MUTANTS_A_BATCH)] + good
+        rng.shuffle(files)
+        results = kernel_pixels(files, dirt=rng.randbytes(4099))
+        for index, (data, pixels) in enumerate(zip(files, results, strict=True)):
+            where = f"seed {seed}, batch {batch}, file {index}"
+            if data in expected:
+                assert np.array_equal(pixels, expected[data]), where
+            elif pixels is not None:
+                unflagged += 1
+                on_host = decode_on_host(data, LIMITS, allow_partial=False)
+                assert np.array_equal(pixels, on_host.pixels), where
+    total = batches * MUTANTS_A_BATCH
+    print(f"{total} mutants, of which {unflagged} were not flagged and equal Pillow")
+    assert total / 20 < unflagged < total * 0.9
+
+
+def test_a_sample_of_mutants():
+    fuzz("sample", batches=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(4))
+def test_25_000_mutants(seed):
+    fuzz(seed, batches=100)

@@ -1,0 +1,133 @@
+"""The header parser on any bytes: it declines, refuses as the host would, or describes the file."""
+
+import contextlib
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from ssdserve.errors import DetectError, ErrorCode
+from ssdserve.limits import Limits
+from ssdserve.preprocess.jpeg.header import JPEG, parse_header
+from ssdserve.preprocess.pillow.decode import decode_on_host, probe
+from tests.preprocess.jpeg.mutation import mutated, originals
+from tests.support.image_files import picture, saved, segment, turned_jpeg, with_segments
+
+LIMITS = Limits(max_pixels=300_000)
+ORIGINALS = originals()
+PLAIN = saved(picture())
+seeded = settings(max_examples=400, derandomize=True, database=None, deadline=None)
+
+
+def segments_of(data):
+    """Those of a file from Pillow, the last with the scan's data."""
+    found, start = [], 2
+    while data[start + 1] != 0xDA:
+        end = start + 2 + int.from_bytes(data[start + 2 : start + 4])
+        found.append(data[start:end])
+        start = end
+    return [*found, data[start:]]
+
+
+def check(data):
+    """Whether the parser took the file. The kernels index the file by the record unchecked."""
+    try:
+        header = parse_header(data, LIMITS)
+    except DetectError as error:
+        assert error.code is ErrorCode.TOO_LARGE
+        with pytest.raises(DetectError) as on_host:
+            probe(data, LIMITS)
+        assert str(on_host.value) == str(error)
+        return False
+    if header is None:
+        return False
+    (record,) = np.frombuffer(header.record, JPEG.dtype)
+    for scan in range(record["scans"]):
+        assert 2 < record["scan_start"][scan] <= record["scan_end"][scan] <= len(data)
+        assert 1 <= record["mcu_blocks"][scan] <= 10
+    for component in np.flatnonzero(record["across"]):
+        *huffman_at, at = record["table_at"][component].tolist()
+        assert at + (129 if data[at] >> 4 else 65) <= len(data)
+        for at in huffman_at:
+            symbols = sum(data[at : at + 16])
+            assert at < 2 or (symbols <= 256 and at + 16 + symbols <= len(data))
+    with contextlib.suppress(DetectError):  # then the kernels must flag it: see test_fuzz.py
+        assert (header.width, header.height) == probe(data, LIMITS)
+    return True
+
+
+def test_mutants():
+    rng = random.Random(0)
+    taken = sum(check(mutated(rng, rng.choice(ORIGINALS))) for _ in range(10_000))
+    assert 2000 < taken < 9000
+
+
+@seeded
+@given(st.binary(max_size=200))
+def test_any_bytes_after_the_signature(tail):
+    check(b"\xff\xd8\xff" + tail)
+
+
+any_segment = st.builds(
+    segment,
+    st.sampled_from([0xC0, 0xC1, 0xC4, 0xDA, 0xDB, 0xDD, 0xE0, 0xE1, 0xEE]) | st.integers(0, 255),
+    st.builds(
+        bytes.__add__,
+        st.sampled_from([b"", b"JFIF\0", b"Adobe", b"Exif\0\0II*\0", b"\x08\0\x10\0\x10\x01"]),
+        st.binary(max_size=20),
+    ),
+)
+
+
+@seeded
+@given(st.lists(st.tuples(st.integers(0, 9), any_segment | st.sampled_from(segments_of(PLAIN)))))
+def test_any_segments_among_the_right_ones(insertions):
+    segments = segments_of(PLAIN)
+    for index, inserted in insertions:
+        segments.insert(index, inserted)
+    check(b"".join([b"\xff\xd8", *segments]))
+
+
+def test_a_file_cut_inside_its_header_is_declined():
+    scan = PLAIN.index(b"\xff\xda") + 14
+    assert [check(PLAIN[:end]) for end in range(scan + 1)] == [False] * scan + [True]
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("order", "<>")
+def test_orientation_is_the_hosts(orientation, order):
+    data = turned_jpeg(picture(), orientation, order)
+    on_host = decode_on_host(data, LIMITS, allow_partial=False)
+    assert parse_header(data, LIMITS).orientation == on_host.orientation == orientation
+
+
+def test_limits_are_refused_by_name():
+    with pytest.raises(DetectError, match="pixels"):
+        parse_header(PLAIN, Limits(max_pixels=96 * 64 - 1))
+    assert parse_header(PLAIN, Limits(max_pixels=96 * 64))
+    count = len(segments_of(PLAIN))
+    assert parse_header(PLAIN, Limits(max_jpeg_segments=count))
+    with pytest.raises(DetectError, match="max_jpeg_segments"):
+        parse_header(with_segments(PLAIN, segment(0xFE, b"")), Limits(max_jpeg_segments=count))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [saved(picture(), progressive=True), saved(picture().convert("CMYK")), saved(picture(), "PNG")],
+    ids=["progressive", "CMYK", "PNG"],
+)
+def test_other_kinds_are_left_to_pillow(data):
+    assert parse_header(data, LIMITS) is None
+
+
+def test_scratch_memory_grows_with_the_pixels():
+    tile = np.asarray(picture(320, 240))
+    per_pixel = []
+    for repeats in (5, 16):  # 2 and 20 megapixels
+        pixels = np.tile(tile, (repeats, repeats, 1))
+        header = parse_header(saved(Image.fromarray(pixels)), Limits())
+        per_pixel.append(header.scratch_bytes / (header.width * header.height))
+    assert per_pixel[1] <= per_pixel[0] < 2

@@ -1,0 +1,118 @@
+"""AVIFs that understate their size, and the process that bounds what they cost."""
+
+import os
+import signal
+import struct
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+from ssdserve import DetectError, Detector
+from ssdserve.limits import Limits
+from ssdserve.preprocess.pillow.avif_process import AvifProcess
+from ssdserve.preprocess.pillow.decode import decode_on_host
+from tests.server.rig import children, faulty_environment, is_gone, wait_until
+from tests.support import image_files as files
+
+PICTURE = files.picture()
+AVIF = files.saved(PICTURE, "AVIF")
+
+
+def understated(format, side, **settings):
+    data = files.saved(Image.new("RGB", (side, side), "teal"), format, **settings)
+    at = data.index(b"ispe") + 8
+    return data[:at] + struct.pack(">II", 64, 64) + data[at + 8 :]
+
+
+def helpers():
+    return children(os.getpid(), AvifProcess.__module__)
+
+
+@pytest.fixture
+def decoder():
+    with closing(AvifProcess()) as process:
+        yield lambda data: process.decode(data, Limits(), False)
+    assert not helpers()
+
+
+def test_it_gives_pillows_pixels_and_verdicts(decoder):
+    large = PICTURE.resize((2000, 1500)).convert("RGBA")
+    large.putalpha(large.convert("L"))
+    for data in (
+        files.saved(PICTURE.resize((1, 1)), "AVIF"),
+        files.saved(large, "AVIF", subsampling="4:4:4", speed=10),
+        files.saved(PICTURE, "AVIF", save_all=True, append_images=[PICTURE.rotate(90)] * 3),
+    ):
+        assert np.array_equal(decoder(data).pixels, files.pillow_pixels(data))
+    assert decoder(files.saved(PICTURE, "AVIF", exif=files.exif(6))).orientation == 6
+    with pytest.raises(DetectError, match="truncated"):
+        decoder(AVIF[:-100])
+    assert len(helpers()) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="memory is capped only there")
+def test_an_understated_avif_is_refused_and_its_neighbours_answered(tiny_model):
+    liar = understated("AVIF", 5000, speed=10, subsampling="4:4:4")
+    assert decode_on_host(liar, Limits(max_pixels=5000), False).pixels.shape == (64, 64, 3)
+    with Detector(tiny_model, use_gpu="no") as detector:
+        before, bad, after = detector.detect([AVIF, liar, AVIF])
+    assert bad.error.code == "corrupt_image"
+    assert before.detections == after.detections != ()
+    assert not helpers()
+
+
+def test_libheif_itself_refuses_an_understated_heic():
+    pytest.importorskip("pillow_heif").register_heif_opener()
+    with pytest.raises(DetectError, match="Security limit"):
+        decode_on_host(understated("HEIF", 1024), Limits(), False)
+
+
+@pytest.mark.parametrize(
+    ("number", "code", "words"),
+    [
+        (signal.SIGPROF, "corrupt_image", "longer to decode"),
+        (signal.SIGBUS, "corrupt_image", "crashed"),
+        (signal.SIGKILL, "out_of_memory", "killed"),
+    ],
+)
+def test_a_death_fails_one_image_only(decoder, number, code, words):
+    class Fatal:
+        """In place of a file, has the helper signal itself as it reads the order."""
+
+        def __reduce__(self):
+            return signal.raise_signal, (number,)
+
+    expected = decoder(AVIF).pixels
+    helpers()[0].rlimit(psutil.RLIMIT_CORE, (0, 0))
+    with pytest.raises(DetectError, match=words) as caught:
+        decoder(Fatal())
+    assert caught.value.code == code
+    assert np.array_equal(decoder(AVIF).pixels, expected)
+
+
+def test_it_outlasts_sigterm_and_a_death_between_images_costs_none(decoder):
+    expected = decoder(AVIF).pixels
+    (helper,) = helpers()
+    helper.terminate()
+    assert np.array_equal(decoder(AVIF).pixels, expected)
+    assert helpers() == [helper]
+    helper.kill()
+    wait_until(lambda: is_gone(helper))
+    assert np.array_equal(decoder(AVIF).pixels, expected)
+
+
+def test_sigterm_does_no_harm_while_it_loads(decoder, tmp_path, monkeypatch):
+    for name, value in faulty_environment(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("FAULTS_LOADING", AvifProcess.__module__)
+    with ThreadPoolExecutor(1) as thread:
+        decoding = thread.submit(decoder, AVIF)
+        wait_until((tmp_path / "loading").exists)
+        helpers()[0].terminate()
+        (tmp_path / "loading").unlink()
+        assert np.array_equal(decoding.result().pixels, files.pillow_pixels(AVIF))

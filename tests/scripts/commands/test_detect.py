@@ -1,0 +1,247 @@
+"""`ssdserve detect` against real servers."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import PIL.Image
+import psutil
+import pytest
+
+from ssdserve import Client, Result
+from ssdserve.scripts.commands import detect as detect_module
+from ssdserve.scripts.output import terminal
+from tests.client.scripted_server import ScriptedServer
+
+
+@pytest.fixture
+def detect(run, tiny_server):
+    return lambda *arguments, **more: run("detect", "--server", tiny_server, *arguments, **more)
+
+
+def rows(outcome):
+    return [json.loads(line) for line in outcome.stdout.splitlines()]
+
+
+def test_the_table_and_json_hold_the_clients_answer(detect, photo, tiny_server):
+    path = photo("a.jpg")
+    with Client(tiny_server) as client:
+        [result] = client.detect(path)
+    [row] = rows(detect(path, "--json"))
+    header, title, *lines = detect(path).stdout.splitlines()
+    assert header.split() == ["label", "score", "x1", "y1", "x2", "y2"]
+    assert (title, row["width"], row["height"]) == (f"{path}  (160×120)", 160, 120)
+    assert result.detections
+    for found, line, entry in zip(result.detections, lines, row["detections"], strict=True):
+        label, *numbers = line.split()
+        assert found.label == label == entry["label"]
+        assert list(map(float, numbers)) == pytest.approx([found.score, *found.box], abs=0.051)
+        assert [entry["score"], *entry["box"]] == pytest.approx([found.score, *found.box], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("--min-score 0.1 --iou-threshold 0.1", {"min_score": 0.1, "iou_threshold": 0.1}),
+        ("--labels cat,dog --max-detections 2", {"labels": ["cat", "dog"], "max_detections": 2}),
+        ("--nms agnostic --nms-topk 3", {"nms": "agnostic", "nms_topk": 3}),
+        ("--label-min-score cat=0.01", {"label_min_scores": {"cat": 0.01}}),
+        ("--flip-vertical", {"flip_vertical": True}),
+        ("--region door=0,0,0.5,1", {"regions": {"door": (0, 0, 0.5, 1)}}),
+        ("--tiles 2x3:0.25", {"tiles": (2, 3, 0.25)}),
+    ],
+)
+def test_flags_are_the_clients_options(detect, photo, tiny_server, flags, options):
+    path = photo("a.jpg")
+    with Client(tiny_server) as client:
+        [plain], [wanted] = client.detect(path), client.detect(path, **options)
+    assert rows(detect(path, "--json", *flags.split())) == [wanted.to_dict()] != [plain.to_dict()]
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "cause"),
+    [
+        ("--tiles many", 2, "2x3"),
+        ("--region door=1,2", 2, "door=0.1,0,0.5,1"),
+        ("--label-min-score cat", 2, "person=0.6"),
+        ("--min-score nan", 1, "from 0 to 1"),
+        ("--labels unicorn", 1, "cat, dog, bird"),
+        ("--model yolo", 1, "tiny"),
+    ],
+)
+def test_bad_flags_say_what_is_valid(detect, photo, flags, status, cause):
+    outcome = detect(photo("a.jpg"), *flags.split(), status=status)
+    assert (cause in outcome.stderr, outcome.stdout) == (True, "")
+
+
+def test_a_folder_is_searched_and_bad_files_fail_alone(detect, photo, tmp_path):
+    whole = photo("in/a.JPG").read_bytes()
+    for name in ("in/deep/z.png", "in/.thumbnails/a.jpg", "in/._a.jpg"):
+        photo(name)
+    bad = {"b.jpg": b"", "c.jpg": whole[: len(whole) // 2], "d.jpg": b"<html>", "notes.txt": b""}
+    for name, data in bad.items():
+        (tmp_path / "in" / name).write_bytes(data)
+    (tmp_path / "in/e.jpg").symlink_to("nowhere")
+    (tmp_path / "in/loop").symlink_to(".")
+    os.mkfifo(tmp_path / "in/pipe.jpg")
+
+    outcome = detect("in", "--json", status=1)
+    assert [(row["id"], row.get("error", {}).get("code")) for row in rows(outcome)] == [
+        ("in/a.JPG", None),
+        ("in/b.jpg", "empty_image"),
+        ("in/c.jpg", "truncated_image"),
+        ("in/d.jpg", "not_an_image"),
+        ("in/e.jpg", "unreadable_file"),
+        ("in/deep/z.png", None),
+    ]
+    assert "4 of 6 photos failed" in outcome.stderr
+
+
+def test_a_folder_without_photos_is_an_error(detect):
+    assert "no photo in ." in detect(".", status=1).stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs file names that are not UTF-8")
+def test_file_names_stay_text(detect, photo):
+    path = photo(os.fsdecode(b"in/\x1b[2J\n\xff\xc3\xa9.jpg"))
+    assert "in/\\x1b[2J\\n\\udcffé.jpg  (160×120)" in detect("in", "--draw", "out").stdout
+    assert os.path.samefile(rows(detect("in", "--json"))[0]["id"], path)  # noqa: PTH121
+
+
+def test_boxes_are_drawn_where_they_are_on_the_upright_photo(detect, photo, tmp_path):
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6
+    path = photo("a.png", size=(1200, 900), exif=exif)
+    [row] = rows(detect(path, "--json", "--max-detections", 1, "--draw", "out"))
+    upright = np.rot90(np.asarray(PIL.Image.open(path).convert("L"), int), -1)
+    drawn = np.asarray(PIL.Image.open(tmp_path / "out/a.jpg").convert("L"), int)
+    changed = abs(drawn - upright) > 20
+    x1, y1, x2, y2 = map(round, row["detections"][0]["box"])
+    assert changed[y1:y2, x1 + 2].mean() > 0.5 < changed[y1:y2, x2 - 3].mean()
+    assert changed[y2 - 3, x1:x2].mean() > 0.5
+    assert changed.mean() < 0.03
+
+
+def test_drawing_replaces_only_its_own_earlier_pictures(detect, photo, tmp_path):
+    originals = {path: path.read_bytes() for path in (photo("in/a.jpg"), photo("in/a.png", 1))}
+    for _ in range(2):
+        detect(*originals, "--draw", "in")
+    assert sorted(os.listdir("in")) == ["a-2.jpg", "a-3.jpg", "a.jpg", "a.png"]  # noqa: PTH208
+    assert {path: path.read_bytes() for path in originals} == originals
+
+
+def test_the_drawn_folder_is_not_searched(detect, photo):
+    photo("in/a.jpg")
+    assert [len(rows(detect("in", "--json", "--draw", "in/out"))) for _ in range(2)] == [1, 1]
+
+
+def test_a_long_run_shows_progress_and_keeps_no_result(monkeypatch, capfd):
+    class Endless:
+        def detect_iter(self, photos, model):
+            return (Result(name, model="x" * (1000 + i % 2)) for i, name in enumerate(photos))
+
+    photos = ["a.jpg"] * 10_000
+    monkeypatch.setattr(terminal, "_QUIET_SECONDS", 0)
+    list(terminal.with_progress([], 0, shown=False))  # loads its library
+    tracemalloc.start()
+    detect_module.report(Endless(), photos, None, {}, None)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3_000_000  # the results come to 11 MB
+    assert "10000/10000" in capfd.readouterr().err
+
+
+def test_an_absent_server_is_named(run, photo):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        assert address in run("detect", photo("a.jpg"), "--server", address, status=1).stderr
+        assert address in run("health", "--server", address, status=1).stderr
+
+
+def test_health_asks_the_port_of_the_environment(run, tiny_server, monkeypatch):
+    monkeypatch.setenv("SSDSERVE_PORT", tiny_server.rpartition(":")[2])
+    assert "is serving" in run("health", "--timeout", 60).stdout
+
+
+def test_an_unknown_model_lists_the_catalogue(run, photo):
+    assert "ultraface" in run("detect", photo("a.jpg"), "--model", "yolo", status=1).stderr
+
+
+def test_its_own_server_is_private_and_ends_with_it(tiny_model, tiny_server, photo, tmp_path):
+    standing = {
+        "SSDSERVE_TOKEN": "secret",
+        "SSDSERVE_METRICS_PORT": tiny_server.rpartition(":")[2],
+        "SSDSERVE_DEFAULT_MODEL": "another",
+        "SSDSERVE_GPUS": "all",
+    }
+    # More output than a pipe holds, so it is still at work when the signal comes.
+    names = [photo("a.jpg").name] * 3000
+    command = [sys.executable, "-m", "ssdserve", "detect", *names, "--json"]
+    command += ["--model", tiny_model, "--use-gpu", "no"]
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=os.environ | standing, stdout=subprocess.PIPE
+    ) as process:
+        assert json.loads(process.stdout.readline())["detections"]
+        server = psutil.Process(process.pid).children(recursive=True)
+        process.terminate()
+        process.communicate(timeout=120)
+    assert process.returncode == 128 + signal.SIGTERM
+    assert server
+    assert psutil.wait_procs(server, timeout=60)[1] == []
+
+
+def test_the_token_comes_from_a_file_or_else_the_environment(run, photo, tmp_path, monkeypatch):
+    server = ScriptedServer()
+    (tmp_path / "token").write_bytes(b"\xef\xbb\xbffirst\r\nsecond\r\n")
+    monkeypatch.setenv("SSDSERVE_TOKEN", "third")
+    try:
+        for flags, token in [(["--token-file", "token"], "first"), ([], "third")]:
+            run("detect", photo("a.jpg"), "--server", server.address, *flags)
+            assert server.metadata["authorization"] == f"Bearer {token}"
+    finally:
+        server.stop()
+
+
+def test_names_too_long_to_read_or_to_draw_fail_alone(detect, photo):
+    longest = "a" * 251
+    names = ["b" * 300, photo(f"{longest}.jpg"), photo(f"{longest}.png"), photo("last.jpg")]
+    for _ in range(2):  # the second run finds pictures in its way
+        outcome = detect(*names, "--json", "--draw", "out", status=1)
+        assert ["error" in row for row in rows(outcome)] == [True, False, False, False]
+        assert "2 of 4 photos failed" in outcome.stderr
+    assert sorted(os.listdir("out")) == [f"{longest}.jpg", "last.jpg"]  # noqa: PTH208
+
+
+def test_a_name_outside_the_outputs_code_page_is_escaped(photo, tiny_server):
+    command = [
+        sys.executable,
+        "-m",
+        "ssdserve",
+        "detect",
+        photo("é猫.jpg"),
+        "--server",
+        tiny_server,
+    ]
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert "é\\u732b.jpg" in printed.decode("cp1252")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_full_disk_is_an_error_and_a_closed_pipe_is_not_mentioned(photo, tiny_server):
+    command = [sys.executable, "-m", "ssdserve", "detect", photo("a.jpg"), "--server", tiny_server]
+    reader, writer = os.pipe()
+    os.close(reader)
+    said = []
+    for output in (os.open("/dev/full", os.O_WRONLY), writer):
+        done = subprocess.run(command, stdout=output, stderr=subprocess.PIPE, text=True)
+        os.close(output)
+        assert done.returncode != 0
+        said.append(done.stderr)
+    assert "Error: [Errno 28] No space left" in said[0]
+    assert ("Traceback" in said[0], "Broken pipe" in said[1]) == (False, False)

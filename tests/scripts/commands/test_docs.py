@@ -1,0 +1,64 @@
+"""The manual's pages on the API and the commands agree with the code."""
+
+import re
+import subprocess
+import sys
+from dataclasses import fields, is_dataclass
+
+import numpy as np
+import pytest
+
+import ssdserve
+from ssdserve import DetectError, ErrorCode
+from ssdserve.errors import grpc_status
+from ssdserve.models.catalogue import CATALOGUE
+from ssdserve.scripts.main import main
+from tests.scripts.commands.test_install import PROJECT
+from tests.support.material import ROOT
+
+API, COMMANDS, INSTALL = (
+    (ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("api", "commands", "install")
+)
+
+
+@pytest.mark.parametrize(
+    "code", re.findall(r"```python\n(.*?)```", API, re.S), ids=lambda code: code.split()[1]
+)
+def test_the_examples_run(code, tiny_server, photo, tmp_path):
+    photo("a.jpg")
+    if "cv2" in code:
+        cv2 = pytest.importorskip("cv2")
+        clip = cv2.VideoWriter(tmp_path / "clip.avi", cv2.VideoWriter.fourcc(*"MJPG"), 5, (64, 48))
+        clip.write(np.zeros((48, 64, 3), np.uint8))
+        clip.release()
+    code = code.replace("localhost:50051", tiny_server)
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert "[" in printed.splitlines()[0]  # a list or an array, and not an error
+
+
+def test_every_public_name_is_documented():
+    names = set(ssdserve.__all__)
+    for kind in (getattr(ssdserve, name) for name in ssdserve.__all__):
+        if is_dataclass(kind):
+            names |= {field.name for field in fields(kind)}
+        if kind not in (ErrorCode, ssdserve.Options, ssdserve.Security):
+            names |= set(vars(kind))
+    assert {name for name in names if name[0] != "_"} - set(re.findall(r"\w+", API)) == set()
+
+
+@pytest.mark.parametrize("code", ErrorCode)
+def test_every_error_code_is_documented(code):
+    status, retryable = re.search(rf"\| `{code}` \|.*\| ?(\w*) \| (\w+) \|", API).groups()
+    assert status in ("", grpc_status(code))
+    assert (retryable == "yes") == DetectError(code, "").retryable
+
+
+def test_every_command_flag_download_and_extra_is_documented():
+    names = {*main.list_commands(None), *CATALOGUE}
+    for name in ("demo", "detect", "evaluate", "download", "health"):
+        flags = (flag for item in main.get_command(None, name).params for flag in item.opts)
+        names |= {flag for flag in flags if flag.startswith("--")}
+    assert names - set(re.findall(r"[\w-]+", COMMANDS)) == set()
+    assert [
+        extra for extra in PROJECT["optional-dependencies"] if f"`{extra}`" not in INSTALL
+    ] == []

@@ -1,0 +1,186 @@
+import csv
+import json
+import shutil
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import grpc
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from PIL import Image
+
+from ssdserve.scripts.commands.loadtest import MISSED
+from ssdserve.scripts.loadtest.plan import Load
+from ssdserve.scripts.main import main
+from tests.scripts.loadtest.fake_server import FakeDetector, refuse, serving
+
+
+@pytest.fixture
+def loadtest(tmp_path):
+    photos, report = tmp_path / "photos", tmp_path / "report.json"
+    photos.mkdir()
+    for index in range(5):
+        (photos / f"{index}.jpg").write_bytes(bytes([index]) * 1000)
+
+    def run(detector, flags, *more, credentials=None):
+        usual = ["--processes=1", "--connections=2", "--seconds=0.5", "--warmup=0.1"]
+        report.unlink(missing_ok=True)
+        with serving(detector, credentials) as address:
+            places = [photos, "--server", address, "--json", report]
+            arguments = ["loadtest", *map(str, [*places, *usual, *flags.split(), *more])]
+            outcome = CliRunner().invoke(main, arguments, catch_exceptions=False)
+        document = json.loads(report.read_text()) if report.exists() else {"steps": []}
+        return SimpleNamespace(status=outcome.exit_code, output=outcome.output, **document)
+
+    return run
+
+
+def test_a_sweep_reports_every_step_in_every_form(loadtest, tmp_path):
+    (tmp_path / "photos" / "empty.jpg").touch()
+    server, table, plot = FakeDetector(), tmp_path / "out.csv", tmp_path / "out.png"
+    flags = "--concurrency 1,4 --batch 3 --processes 2 --connections 4 --max-p99 5000"
+    run = loadtest(server, flags, "--csv", table, "--plot", plot)
+    assert run.status == 0
+    assert "empty.jpg: it is empty" in run.output
+    assert "fake on [x], 5 photos" in run.output
+    assert len(server.peers) == 4
+    rows = list(csv.DictReader(table.read_text().splitlines()))
+    assert [row["concurrency"] for row in rows] == ["1", "4"]
+    for step, row in zip(run.steps, rows, strict=True):
+        assert (step["errors"], step["server_queue_ms"]) == ({}, 2)
+        assert 0 < step["p50_ms"] <= step["p99_ms"] <= step["p99_9_ms"] == float(row["p99_9_ms"])
+        assert abs(step["images_per_second"] * 0.5 / 3 - step["requests"]) <= 4
+    assert Image.open(plot).width > 500
+
+
+@pytest.mark.parametrize("transport", ["", "--stream"])
+def test_an_open_loop_shows_a_stall_in_its_tail(loadtest, transport):
+    server = FakeDetector(lambda reply, number, context: number == 40 and time.sleep(0.6))
+    run = loadtest(server, f"--rate 100 --seconds 1.5 --max-p99 200 {transport}")
+    # Arrivals go on during the stall, so a tenth of all requests wait for over half of it.
+    assert run.steps[0]["p90_ms"] > 250
+    assert run.steps[0]["p99_ms"] > 450
+    assert 100 < run.steps[0]["requests"] < 200
+    assert run.status == MISSED
+    assert bool(server.streams) == bool(transport)
+
+
+def test_arrivals_are_poisson_and_the_warm_up_is_left_out(loadtest):
+    def refuse_at_first(reply, number, context):
+        if number < 10:
+            refuse(context, grpc.StatusCode.UNAVAILABLE, "overloaded")
+
+    server = FakeDetector(refuse_at_first)
+    run = loadtest(server, "--rate 200 --batch 2 --seconds 1.5 --warmup 0.7 --processes 2")
+    assert run.steps[0]["errors"] == {}
+    assert 100 < run.steps[0]["requests"] < min(200, len(server.arrivals) - 30)
+    gaps = np.diff(server.arrivals)
+    assert gaps.std() / gaps.mean() > 0.7  # 1 for exponential gaps, 0 for even ones
+
+
+@pytest.mark.parametrize("transport", ["", "--stream"])
+def test_errors_are_counted_by_kind_and_count_against_the_bound(loadtest, transport):
+    def spoil(reply, number, context):
+        if number == 3:
+            refuse(context, grpc.StatusCode.UNAVAILABLE, "overloaded")
+        elif number == 5:
+            reply.results[1].error.code = "out_of_memory"
+        elif number == 7:
+            reply.results[0].detections.detections[0].box.x2 += 500
+
+    flags = f"--concurrency 1 --batch 2 --warmup 0 --seconds 1 {transport}"
+    run = loadtest(FakeDetector(spoil), flags)
+    assert run.steps[0]["errors"] == {"overloaded": 2, "out_of_memory": 1, "wrong_boxes": 1}
+    assert run.steps[0]["p99_9_ms"] is None
+    assert run.status == MISSED
+    assert "got a wrong answer" in run.output
+
+
+@pytest.mark.parametrize("transport", ["", "--stream"])
+def test_a_server_that_hangs_times_out(loadtest, transport):
+    server = FakeDetector(lambda reply, number, context: number == 1 and time.sleep(2))
+    run = loadtest(server, f"--concurrency 2 --warmup 0 --timeout 0.7 {transport}")
+    assert run.steps[0]["errors"] == {"deadline_exceeded": 2}
+    assert run.status == MISSED
+
+
+def test_a_rate_that_the_harness_cannot_send_draws_a_warning(loadtest):
+    run = loadtest(FakeDetector(), "--rate 1e9 --seconds 0.05 --warmup 0 --timeout 1")
+    assert "the harness may be the limit" in run.output
+
+
+def test_a_search_stays_under_a_known_capacity(loadtest):
+    server = FakeDetector(lambda *_: time.sleep(0.01))
+    run = loadtest(server, "--search --max-p99 120 --seconds 0.5 --warmup 0")
+    assert run.status == 0
+    assert 10 <= run.highest_rate < 150
+    assert run.steps[-1]["p99_ms"] <= 120
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_mutual_tls_and_a_token(loadtest, tmp_path, monkeypatch):
+    key, cert = tmp_path / "key.pem", tmp_path / "cert.pem"
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", cert]
+    subprocess.run([*make.split(), *names], check=True, capture_output=True)
+    pair = (key.read_bytes(), cert.read_bytes())
+    credentials = grpc.ssl_server_credentials([pair], pair[1], require_client_auth=True)
+
+    def run():
+        flags = ("--ca", cert, "--cert", cert, "--key", key)
+        return loadtest(FakeDetector(token="secret"), "--stream", *flags, credentials=credentials)
+
+    refused = run()
+    assert (refused.status, "unauthenticated" in refused.output) == (1, True)
+    monkeypatch.setenv("SSDSERVE_TOKEN", "secret")
+    accepted = run()
+    assert (accepted.status, accepted.steps[0]["errors"]) == (0, {})
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--search",
+        "--rate 5 --concurrency 2",
+        "--rate nan",
+        "--concurrency 1,0",
+        "--plot out.doc",
+        "--csv missing/folder/out.csv",
+        "--csv /dev/null/out.csv",
+    ],
+)
+def test_wrong_flags_are_refused_before_any_load(loadtest, flags):
+    server = FakeDetector()
+    assert loadtest(server, flags).status == 2
+    assert not server.arrivals
+
+
+def test_a_photo_too_large_to_send_is_left_out(loadtest, tmp_path):
+    with (tmp_path / "photos" / "huge.jpg").open("wb") as file:
+        file.truncate(200 << 20)
+    run = loadtest(FakeDetector(), "")
+    assert (run.status, run.photos) == (0, 5)
+    assert "huge.jpg: the image is larger than the limit" in run.output
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_an_output_that_fails_loses_no_other(loadtest, tmp_path):
+    run = loadtest(FakeDetector(), "--csv /dev/full --plot", tmp_path / "out.svg")
+    assert (run.status, len(run.steps), (tmp_path / "out.svg").exists()) == (1, 1, True)
+    assert "No space left" in run.output and "Latency, ms" in run.output
+
+
+def test_the_server_of_the_environment_is_the_one_asked(tmp_path):
+    (tmp_path / "empty.jpg").touch()
+    with serving(FakeDetector(), None) as address:
+        outcome = CliRunner(env={"SSDSERVE_SERVER": address}).invoke(
+            main, ["loadtest", str(tmp_path)]
+        )
+    assert "empty.jpg: it is empty" in outcome.output
+
+
+def test_slow_rates_keep_their_fractions():
+    assert [str(Load(rate=rate)) for rate in (0.4, 2.5, 8000)] == ["0.4/s", "2.5/s", "8,000/s"]

@@ -1,0 +1,73 @@
+"""Overload of a front end itself, where calls wait inside gRPC and its own queue stays short."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+from ssdserve import DetectError
+from ssdserve.limits import Limits
+from ssdserve.proto import inference_pb2
+from ssdserve.server.protocols.grpc import backlog as grpc_backlog
+from tests.server.protocols.grpc.uploader import Uploader, framed
+from tests.server.rig import PATIENCE, refusal, request, tagged, wait_until
+
+# Slow to take in, and then refused, so that the worker and its queue play no part.
+HEAVY = tagged("heavy", b"\xff\xd8\xff\xc0\x00\x0b\x08\xff\xff\xff\xff\x01\x01\x11\x00")
+
+
+def test_calls_that_pile_up_before_the_front_end_are_refused(cpu):
+    calls = [cpu.send(*[HEAVY] * 16) for _ in range(400)]
+    assert cpu.health() == "SERVING"
+    outcomes = Counter(refusal(call)[:2] if call.exception(PATIENCE) else "ok" for call in calls)
+    assert outcomes.keys() == {"ok", ("UNAVAILABLE", "overloaded")}
+    assert 32 < outcomes["ok"] < 300
+    assert cpu.send(HEAVY).result().results[0].error.code == "too_large"
+
+
+def test_a_busy_front_end_with_a_short_line_refuses_nothing(cpu):
+    calls = [cpu.send(*[HEAVY] * 16) for _ in range(8)]
+    for _ in range(100):
+        assert len(calls.pop(0).result().results) == 16
+        calls.append(cpu.send(*[HEAVY] * 16))
+    assert not any(call.exception() for call in calls)
+
+
+def test_a_burst_that_fits_the_queue_is_answered_whole(cpu):
+    cpu.wait_for("queued_images", 0)
+    message = framed(request(HEAVY).SerializeToString())
+    with Uploader(cpu.address) as uploader:
+        assert uploader.finish(uploader.begin(), message) == "ok"
+        calls = uploader.burst(message, 500)
+        wait_until(lambda: all(map(uploader.outcome, calls)))
+        assert set(map(uploader.outcome, calls)) == {"ok"}
+
+
+def test_a_flood_meets_a_line_of_bounded_length_and_probes_do_not_wait_in_it(cpu):
+    ask = cpu.channel.unary_unary("/inference.GRPCInferenceService/ServerLive")
+    calls = [cpu.send(*[HEAVY] * 64) for _ in range(1000)]
+    for _ in range(3):
+        assert cpu.health("liveness") == "SERVING"
+        assert inference_pb2.ServerLiveResponse.FromString(ask(b"", timeout=PATIENCE)).live
+    assert not all(call.done() for call in calls)
+    outcomes = Counter(refusal(call)[0] if call.exception(PATIENCE) else "OK" for call in calls)
+    assert outcomes.keys() == {"OK", "UNAVAILABLE", "CANCELLED"}
+    assert outcomes["CANCELLED"] <= 1000 - 640
+    assert outcomes["OK"] < 200
+
+
+def test_refusals_take_turns_with_work(monkeypatch):
+    """On a clock of our own, with a marker that stays in the line."""
+    now = [0.0]
+    monkeypatch.setattr(grpc_backlog, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    backlog, spent = grpc_backlog.Backlog(Limits()), Counter()
+    backlog._marker = object()
+    for _ in range(20_000):
+        try:
+            backlog.check()
+        except DetectError:
+            kind, seconds = "refusing", 0.0003
+        else:
+            kind, seconds = "working", 0.002
+            backlog.took(16, 2_000_000)
+        spent[kind] += seconds
+        now[0] += seconds
+    assert 0.85 < spent["working"] / spent.total() < 0.95

@@ -1,0 +1,77 @@
+"""Reading a request around its files gives what protobuf gives, whatever the bytes."""
+
+import random
+
+import pytest
+from google.protobuf.message import DecodeError
+
+from ssdserve import DetectError
+from ssdserve.proto import detector_pb2 as pb
+from ssdserve.server.protocols.grpc.wire import delimited, read_request
+
+IMAGES_TAG = 0x1A
+UNKNOWN_FIELDS = [b"\x78\x05", b"\x79" + bytes(8), b"\x7d" + bytes(4), b"\x7b\x1a\x02\x12\x00\x7c"]
+
+
+def image_of(chooser):
+    image = pb.Image(id="é" * chooser.choice([0, 1, 200]))
+    if chooser.random() < 0.8:
+        image.encoded = chooser.randbytes(chooser.choice([0, 5, 127, 128, 3000, 20_000]))
+    elif chooser.random() < 0.5:
+        image.raw.CopyFrom(pb.RawPixels(data=b"abc", width=1, height=1))
+    if chooser.random() < 0.3:
+        image.options.min_score = 0.5
+    return image.SerializeToString()
+
+
+def request_of(chooser):
+    """With repeated, reordered and unknown fields, as protobuf allows and few clients send."""
+    fields = [pb.DetectRequest(id="a", timeout_ms=300).SerializeToString(), b"\x22\x02\x10\x07"]
+    fields += chooser.sample(UNKNOWN_FIELDS, chooser.choice([0, 0, 2]))
+    for _ in range(chooser.randrange(6)):
+        pieces = [image_of(chooser) for _ in range(chooser.choice([1, 1, 1, 2]))]
+        fields.append(delimited(IMAGES_TAG, b"".join(pieces)))
+    chooser.shuffle(fields)
+    return b"".join(fields)
+
+
+def rejoined(data):
+    request, files = read_request(data)
+    for index, file in files.items():
+        assert request.images[index].WhichOneof("content") is None
+        request.images[index].encoded = bytes(file)
+    return request, len(files)
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_it_agrees_with_protobuf(damaged):
+    chooser, views = random.Random(damaged), 0
+    for _ in range(2000):
+        data = request_of(chooser)
+        if damaged:
+            at = chooser.choice([chooser.randrange(len(data)), chooser.randrange(10)])
+            rest = chooser.choice([b"", data[at:], data[at + 1 :], data[at + 1 :]])
+            data = data[:at] + chooser.randbytes(1) + rest
+        try:
+            expected = pb.DetectRequest.FromString(data)
+        except DecodeError:
+            with pytest.raises(DetectError, match="not a DetectRequest"):
+                read_request(data)
+        else:
+            request, count = rejoined(data)
+            assert request == expected
+            views += count
+    assert views > 500
+
+
+def test_an_ordinary_request_is_not_copied():
+    images = [pb.Image(id=f"{n}.jpg", encoded=bytes([n]) * 1000) for n in range(256)]
+    data = pb.DetectRequest(id="a", images=images, options={"min_score": 0.5}).SerializeToString()
+    _, files = read_request(data)
+    assert [file.obj is data for file in files.values()] == [True] * 256
+
+
+def test_a_small_file_does_not_keep_a_large_message_alive():
+    data = pb.DetectRequest(images=[pb.Image(encoded=b"tiny")]).SerializeToString()
+    request, files = read_request(data + delimited(0x7A, bytes(1000)))
+    assert (files, request.images[0].encoded) == ({}, b"tiny")

@@ -1,0 +1,176 @@
+"""Messages that are still arriving."""
+
+import asyncio
+import ctypes
+import signal
+import time
+from contextlib import suppress
+
+import grpc
+import pytest
+
+from ssdserve import Security
+from ssdserve.limits import MIB, Limits
+from ssdserve.server.protocols.grpc.workarounds import Reader
+from ssdserve.server.system.malloc import heap_bytes
+from tests.server.protocols.grpc.uploader import DETECT, STREAM, Uploader, framed
+from tests.server.rig import CPU, JPEG, request, running, tagged, wait_until
+from tests.support import image_files as files
+
+LIMITS = "--max-request-bytes", 64 * MIB, "--max-queued-bytes", 64 * MIB, "--max-queued-images", 8
+ALLOWED = 512 * MIB  # the least that arriving messages are ever given
+LARGE = framed(request(JPEG.ljust(48 * MIB, b"\0")).SerializeToString())
+ONE = framed(request(JPEG).SerializeToString())
+FOUR = framed(request(*[JPEG] * 4).SerializeToString())
+
+needs_heap_size = pytest.mark.skipif(
+    not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33"
+)
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory, tiny_model):
+    with running(tmp_path_factory.mktemp("uploads"), "--model", tiny_model, *CPU, *LIMITS) as rig:
+        yield rig
+
+
+def stalled(uploader, message, path=DETECT):
+    call = uploader.begin(path)
+    uploader.send(call, memoryview(message)[:-1])
+    return call
+
+
+def test_arriving_calls_count_against_the_queue_and_shut_no_other_caller_out(rig):
+    with Uploader(rig.address) as uploader:
+        assert [uploader.finish(uploader.begin(), FOUR) for _ in range(2)] == ["ok"] * 2
+        *fitting, excess = [stalled(uploader, FOUR) for _ in range(3)]
+        assert wait_until(lambda: uploader.outcome(excess)) == "overloaded"
+        for _ in range(3):
+            assert len(rig.send(*[JPEG] * 8).result().results) == 8
+        with Uploader(rig.address) as other:
+            assert [other.finish(other.begin(), ONE) for _ in range(2)] == ["ok"] * 2
+            overlapping = [stalled(other, ONE) for _ in range(4)]
+            assert [other.finish(call, ONE[-1:]) for call in overlapping] == ["ok"] * 4
+        assert [uploader.finish(call, FOUR[-1:]) for call in fitting] == ["ok"] * 2
+        again = [stalled(uploader, FOUR) for _ in range(2)]
+        assert [uploader.finish(call, FOUR[-1:]) for call in again] == ["ok"] * 2
+
+
+def test_one_large_call_is_not_held_against_the_small_ones_after_it(rig):
+    with Uploader(rig.address) as uploader:
+        assert [uploader.finish(uploader.begin(), each) for each in (ONE, FOUR)] == ["ok"] * 2
+        calls = [stalled(uploader, ONE) for _ in range(8)]
+        assert [uploader.finish(call, ONE[-1:]) for call in calls] == ["ok"] * 8
+
+
+@needs_heap_size
+def test_slow_uploads_within_the_bound_are_left_alone(rig):
+    with Uploader(rig.address) as uploader:
+        calls = [stalled(uploader, LARGE) for _ in range(6)]
+        time.sleep(0.5)
+        assert [uploader.finish(call, LARGE[-1:]) for call in calls] == ["ok"] * 6
+
+
+@needs_heap_size
+@pytest.mark.parametrize(
+    "path",
+    [
+        DETECT,
+        STREAM,
+        "/ssdserve.v1.Detector/ListModels",
+        "/grpc.health.v1.Health/Check",
+        "/grpc.health.v1.Health/Watch",
+        "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+        "/inference.GRPCInferenceService/ModelInfer",
+        "/inference.GRPCInferenceService/ModelStreamInfer",
+        "/inference.GRPCInferenceService/ModelMetadata",
+    ],
+)
+def test_unfinished_messages_hold_bounded_memory(rig, path):
+    (frontend,) = rig.frontends()
+    with Uploader(rig.address) as uploader, Uploader(rig.address) as camera:
+        idle = camera.begin(STREAM)
+        calls = [stalled(uploader, LARGE, path) for _ in range(20)]
+        wait_until(lambda: [*map(uploader.outcome, calls)].count(None) * len(LARGE) < ALLOWED)
+        assert set(map(uploader.outcome, calls)) <= {None, "overloaded"}
+        assert rig.client.detect(JPEG)[0].detections
+        if "Stream" not in path:
+            assert camera.finish(idle, FOUR) == "ok"
+    assert rig.frontends() == [frontend]
+
+
+@needs_heap_size
+def test_a_huge_photo_in_pillow_is_not_taken_for_uploads_even_after_its_caller_left(rig):
+    photo = files.with_frame_header(
+        files.saved(files.picture(), progressive=True), size=(12000, 9000)
+    )
+    with Uploader(rig.address) as uploader:
+        slow = stalled(uploader, ONE)
+        with rig.flag("hold"):
+            call = rig.send(tagged("hoard", photo))
+            wait_until((rig.folder / "hoarding").exists)
+            assert call.cancel()
+            rig.wait_for("queued_images", 0)
+            time.sleep(0.5)
+        assert uploader.finish(slow, ONE[-1:]) == "ok"
+
+
+@needs_heap_size
+def test_calls_that_end_before_their_message_leave_no_memory_behind(rig):
+    def heap_after_abandoning(calls):
+        cancelled = rig.metric("requests_total", code="cancelled")
+        for _ in range(calls // 200):
+            with Uploader(rig.address) as uploader:
+                for _ in range(200):
+                    uploader.begin()
+                assert uploader.finish(uploader.begin(), ONE) == "ok"  # so all have been taken
+        rig.wait_for("requests_total", cancelled + calls, code="cancelled")
+        (heap := rig.folder / "heap").write_text("")
+        rig.frontends()[0].send_signal(signal.SIGUSR1)
+        return int(wait_until(heap.read_text))
+
+    before = heap_after_abandoning(1000)
+    assert heap_after_abandoning(8000) - before < 8000 * 100  # an unsent status takes 288 bytes
+
+
+@needs_heap_size
+def test_a_message_that_arrives_after_its_read_was_cancelled_is_freed():
+    reader, size = Reader(Limits(), lambda: 0), 16 * MIB
+
+    async def impatient(_, context):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(reader.read(context), 0.01)
+        await context.write(b"gave up")
+        await asyncio.sleep(0.3)  # in which the message arrives
+
+    async def growth():
+        method = {"Read": grpc.stream_stream_rpc_method_handler(impatient)}
+        handlers = [grpc.method_handlers_generic_handler("test", method)]
+        server = grpc.aio.server(None, handlers, None, [("grpc.max_receive_message_length", -1)])
+        address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+        await server.start()
+        before = heap_bytes()
+        for _ in range(8):
+            async with Security().aio_channel(address) as channel:
+                call = channel.stream_stream("/test/Read")()
+                assert await call.read() == b"gave up"
+                await call.write(bytes(size))
+                assert await call.code() == grpc.StatusCode.OK
+        await server.stop(None)
+        return heap_bytes() - before
+
+    assert asyncio.run(growth()) < 3 * size
+
+
+@needs_heap_size
+def test_a_front_end_whose_memory_cannot_be_won_back_is_replaced(rig):
+    with Uploader(rig.address, deaf=True) as uploader:
+        streams = [uploader.begin(STREAM) for _ in range(13)]
+        for stream in streams:
+            uploader.send(stream, FOUR)
+            rig.wait_for("queued_images", 0)
+        for stream in streams:
+            uploader.send(stream, memoryview(LARGE)[:-1])
+        rig.wait_for("restarts_total", 1, process="frontend")
+    assert "died: unfinished calls held over 512 MiB" in rig.log_text()
+    assert rig.client.detect(JPEG)[0].detections

@@ -1,0 +1,181 @@
+"""The page at `/`, in Chromium."""
+
+import ast
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.server.protocols import scene
+from tests.server.protocols.scene import picture
+
+playwright = pytest.importorskip("playwright.sync_api")
+
+# Markup, and the syntax of the shell, of curl's -F and of Python.
+AWKWARD_NAME = """-<img src=x onerror=alert(1)>;type=a,b '$(touch hit)' "q" \\ 猫.jpg"""
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = scene.program("chromium")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium, args=QUIET)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens the page. It may raise nothing, open no dialog, and ask no other server."""
+    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+    context.set_default_timeout(60_000)
+    faults = []
+
+    def open_page(two_models):
+        url, page = f"http://{two_models.http_address}/", context.new_page()
+        ours = url, f"blob:{url}", "data:"
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("dialog", lambda dialog: faults.append(dialog.message))
+        page.on("request", lambda asked: asked.url.startswith(ours) or faults.append(asked.url))
+        page.on("console", lambda line: "Security" in line.text and faults.append(line.text))
+        page.goto(url)
+        return page
+
+    yield open_page
+    context.close()
+    assert faults == []
+
+
+def choose(page, files):
+    chosen = [{"name": name, "mimeType": "", "buffer": data} for name, data in files.items()]
+    page.set_input_files("#files", chosen)
+
+
+def settle(page):
+    page.wait_for_selector("article")
+    page.wait_for_selector("article[aria-busy=true]", state="detached")
+
+
+def assert_drawn(page, result, card=0):
+    """Where the browser has laid the boxes out, over the picture that it shows."""
+    settle(page)
+    article = page.locator("article").nth(card)
+    image = article.locator("img")
+    shown = image.evaluate("async i => (await i.decode(), [i.naturalWidth, i.naturalHeight])")
+    assert shown == [result.width, result.height]
+    edges = "e => (r => [r.left, r.top, r.right, r.bottom])(e.getBoundingClientRect())"
+    left, top, right, bottom = image.evaluate(edges)
+    scale = result.width / (right - left)
+    assert (bottom - top) * scale == pytest.approx(result.height, abs=1)
+    boxes = article.locator(".box")
+    drawn = np.array(boxes.evaluate_all(f"all => all.map({edges})"))[::-1]
+    np.testing.assert_allclose((drawn - [left, top] * 2) * scale, result.boxes, atol=0.5)
+    captions = [text.rsplit(" ", 1) for text in boxes.all_text_contents()[::-1]]
+    assert [label for label, _ in captions] == result.labels
+    np.testing.assert_allclose([float(score) for _, score in captions], result.scores, atol=0.0051)
+
+
+def copied(page, language):
+    page.check(f"[value={language}]")
+    page.click("#copy")
+    page.wait_for_selector("#copy:text('Copied')")
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def run_both_calls(page, folder):
+    """The results that the copied Python and the copied curl call print."""
+    environment = os.environ | {"SSDSERVE_TOKEN": scene.TOKEN, "no_proxy": "*"}
+    scene.program("curl")
+    python, curl = (
+        subprocess.check_output(command, cwd=folder, env=environment, text=True)
+        for command in (
+            [sys.executable, "-c", copied(page, "python")],
+            ["sh", "-c", copied(page, "curl")],
+        )
+    )
+    return [ast.literal_eval(line) for line in python.splitlines()], json.loads(curl)["results"]
+
+
+def test_a_dropped_photo_follows_the_controls(visit, two_models, client):
+    page, file = visit(two_models), picture(orientation=6)
+    page.wait_for_selector("#call")
+    carried = page.evaluate_handle(
+        """bytes => {
+            const carried = new DataTransfer();
+            carried.items.add(new File([new Uint8Array(bytes)], "turned.jpg"));
+            return carried;
+        }""",
+        list(file),
+    )
+    page.dispatch_event("#drop", "drop", {"dataTransfer": carried})
+    for threshold in ("0.9", "0.1", "0.25"):  # faster than the answers come
+        page.fill("#threshold", threshold)
+    assert_drawn(page, client.detect(file, min_score=0.25)[0])
+    page.select_option("#tiles", "2x2")
+    assert_drawn(page, client.detect(file, min_score=0.25, tiles=(2, 2))[0])
+    page.select_option("#most", "10")
+    page.select_option("#model", scene.ODD_MODEL)
+    options = {"min_score": 0.5, "tiles": (2, 2), "max_detections": 10}
+    assert_drawn(page, client.detect(file, scene.ODD_MODEL, **options)[0])
+
+    with page.expect_response("**/v1/detect") as answer:
+        page.fill("#threshold", "1")
+    settle(page)
+    assert page.locator(".box").count() == 0 and "Nothing" in page.inner_text(".found")
+    times = dict(text.split()[:2] for text in page.locator(".stages li").all_text_contents())
+    shown = {f"{stage}_ms": float(time) for stage, time in times.items()}
+    assert shown == pytest.approx(answer.value.json()["timing"], abs=0.051)
+
+
+def test_names_and_labels_stay_text_and_the_copied_calls_run(visit, two_models, client, tmp_path):
+    files = {AWKWARD_NAME: picture(0), "plain.jpg": picture(1)}
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    page = visit(two_models)
+    page.select_option("#model", scene.ODD_MODEL)
+    page.select_option("#tiles", "2x2")
+    page.fill("#threshold", "0.1")
+    choose(page, files)
+    results = client.detect(files.values(), scene.ODD_MODEL, min_score=0.1, tiles=(2, 2))
+    for card, result in enumerate(results):
+        assert_drawn(page, result, card)
+    assert scene.MARKUP in page.inner_text(".found")
+    assert page.locator(".name").all_text_contents() == list(files)
+    assert page.locator("img").count() == len(files)
+    for printed in run_both_calls(page, tmp_path):
+        assert [r["detections"] for r in printed] == [r.to_dict()["detections"] for r in results]
+    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(files)
+
+
+def test_files_that_fail_or_cannot_be_shown(visit, two_models):
+    page = visit(two_models)
+    page.fill("#threshold", "0.3")
+    tiff, huge = picture(kind="TIFF"), bytes(scene.MOST_BYTES + 1)
+    choose(page, {"notes.txt": b"some text", "huge.jpg": huge, "scan.tif": tiff})
+    settle(page)
+    text, large, scan = page.locator("article").all()
+    assert "not an image" in text.locator(".error").inner_text()
+    assert "the limit is 1,000,000" in large.locator(".error").inner_text()
+    scan.locator(".note").wait_for()
+    assert scan.locator(".box").count() > 0
+    text.locator(".remove").click()
+    assert page.locator(".name").all_text_contents() == ["huge.jpg", "scan.tif"]
+    assert "notes.txt" not in page.inner_text("#snippet")
+
+
+def test_a_token_is_asked_for_and_never_shown(visit, locked_server, client, tmp_path):
+    (tmp_path / "a.jpg").write_bytes(picture())
+    page = visit(locked_server)
+    choose(page, {"a.jpg": picture()})
+    page.fill("#token", "wrong")
+    page.press("#token", "Enter")
+    page.wait_for_selector("#problem:text('the token is wrong')")
+    page.fill("#token", scene.TOKEN)
+    page.press("#token", "Enter")
+    (result,) = client.detect(picture(), min_score=0.5)
+    assert_drawn(page, result)
+    for (printed,) in run_both_calls(page, tmp_path):
+        assert printed["detections"] == result.to_dict()["detections"]
+    assert scene.TOKEN not in copied(page, "python") + copied(page, "curl")

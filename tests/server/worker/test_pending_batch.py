@@ -1,0 +1,15 @@
+"""A batch that CUDA has given up on counts as done, so that finishing it raises the error."""
+
+from types import SimpleNamespace
+
+import pytest
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("status", "done"), [(0, True), (600, False), (700, True), (710, True)])
+def test_only_not_ready_means_wait(status, done, monkeypatch):
+    from ssdserve.server.worker import gpu as gpu_backend
+
+    monkeypatch.setattr(gpu_backend, "runtime", SimpleNamespace(eventQuery=lambda event: status))
+    lane = SimpleNamespace(finished=SimpleNamespace(ptr=1))
+    assert gpu_backend._PendingBatch(lane, None, None, None, None).done() == done
