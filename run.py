@@ -13,22 +13,25 @@ import platform
 import subprocess
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
-PROGRAMS = VENV / ("Scripts" if os.name == "nt" else "bin")
-PYTHON = PROGRAMS / ("python.exe" if os.name == "nt" else "python")
+PROGRAMS = VENV / "bin"
+PYTHON = PROGRAMS / "python"
 STAMP = VENV / "ssdserve-installed"
 PACKAGE_FOLDERS = ("core", "proto", "preprocess", "models", "server", "client", "scripts")
 OLDEST_PYTHON = (3, 11)
 
 
-def main(arguments: list[str]) -> int:
+def main(arguments: list[str]) -> NoReturn:
     if not arguments or arguments[0] not in ("demo", "test"):
         print(__doc__)
-        return 0 if arguments[:1] in (["-h"], ["--help"]) else 2
+        sys.exit(0 if arguments[:1] in (["-h"], ["--help"]) else 2)
     if sys.version_info < OLDEST_PYTHON:
         sys.exit(f"ssdserve needs Python 3.11 or later, and this is {platform.python_version()}.")
+    if os.name != "posix":
+        sys.exit("The server needs Linux or macOS. On Windows, run this under WSL2.")
     task, *rest = arguments
     extras = {"test"} if task == "test" else set()
     if has_suitable_gpu():
@@ -40,9 +43,7 @@ def main(arguments: list[str]) -> int:
         os.chdir(ROOT)
     program = ["pytest"] if task == "test" else ["ssdserve", "demo"]
     command = [str(PYTHON), "-P", "-m", *program, *rest]
-    if os.name == "posix":
-        os.execv(PYTHON, command)  # so that signals go straight to it
-    return subprocess.call(command)
+    os.execv(PYTHON, command)  # so that signals go straight to it
 
 
 def has_suitable_gpu() -> bool:
@@ -90,6 +91,6 @@ def fingerprint() -> str:
 
 if __name__ == "__main__":
     try:
-        sys.exit(main(sys.argv[1:]))
+        main(sys.argv[1:])
     except KeyboardInterrupt:
         sys.exit(130)

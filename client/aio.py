@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Sequence
-from typing import Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar
 
 import grpc
 
@@ -16,7 +16,6 @@ from ssdserve.errors import DetectError
 from ssdserve.info import ServerInfo
 from ssdserve.inputs import Image, RawPixels
 from ssdserve.limits import Limits
-from ssdserve.options import OptionArguments
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.results import Result
 from ssdserve.sources import Source, Sources, each_source
@@ -46,7 +45,7 @@ class AsyncClient:
         images: Sources,
         model: str | None = None,
         timeout: float | None = None,
-        **options: Unpack[OptionArguments],
+        **options: Any,
     ) -> list[Result]:
         """One result an image, in order. A bad image fails alone; a bad request raises."""
         return [result async for result in self.detect_iter(images, model, timeout, **options)]
@@ -56,7 +55,7 @@ class AsyncClient:
         images: Sources,
         model: str | None = None,
         timeout: float | None = None,
-        **options: Unpack[OptionArguments],
+        **options: Any,
     ) -> AsyncIterator[Result]:
         """As `detect`, in flat memory however many images there are."""
         template = messages.request_template(model, options)
@@ -83,7 +82,7 @@ class AsyncClient:
         *,
         max_in_flight: int = 4,
         drop_stale: bool = False,
-        **options: Unpack[OptionArguments],
+        **options: Any,
     ) -> AsyncIterator[Result]:
         """As `Client.stream`; `frames` may be asynchronous."""
         template = messages.request_template(model, options)

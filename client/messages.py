@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any, get_args
+from typing import Any
 
 import grpc
 
@@ -11,25 +11,13 @@ from ssdserve.errors import CODE_TRAILER, DetectError, ErrorCode, invalid
 from ssdserve.info import LoadFailure, ModelInfo, ServerInfo
 from ssdserve.inputs import Image, RawPixels
 from ssdserve.limits import Limits
-from ssdserve.options import NmsMode, OptionArguments, Options
+from ssdserve.options import Options
 from ssdserve.proto import detector_pb2 as pb
+from ssdserve.proto.options import options_from, options_message
+from ssdserve.proto.wire import delimited
 from ssdserve.results import Box, Detection, Result
 
 IMAGE_OVERHEAD = 32  # bytes of framing around an image's content, at most
-
-_SCALARS = (
-    "min_score",
-    "max_detections",
-    "iou_threshold",
-    "force_suppress",
-    "nms_topk",
-    "flip_horizontal",
-    "flip_vertical",
-    "allow_partial",
-)
-_NMS_MODES: dict[NmsMode, Any] = {
-    mode: pb.NmsMode.Value(f"NMS_MODE_{mode.upper()}") for mode in get_args(NmsMode)
-}
 
 # For failures that name no code: gRPC's own, a proxy's, or a newer server's.
 _STATUS_CODES = {
@@ -47,12 +35,12 @@ _STATUS_CODES = {
 _KNOWN_CODES = frozenset(ErrorCode)
 
 
-def request_template(model: str | None, arguments: OptionArguments) -> pb.DetectRequest:
+def request_template(model: str | None, arguments: dict[str, Any]) -> pb.DetectRequest:
     """A request with all but its images."""
     try:
-        return pb.DetectRequest(model=model, options=_options_message(Options.of(arguments)))
+        return pb.DetectRequest(model=model, options=options_message(Options.of(arguments)))
     except (TypeError, ValueError) as error:
-        raise invalid(f"cannot send model={model!r} with {arguments}: {error}") from error
+        raise invalid(f"cannot send model={model!r}: {error}") from error
 
 
 def request_for(template: pb.DetectRequest, images: Sequence[Image]) -> bytes:
@@ -68,45 +56,14 @@ def request_for(template: pb.DetectRequest, images: Sequence[Image]) -> bytes:
         if isinstance(content, RawPixels):
             format = getattr(pb, f"PIXEL_FORMAT_{content.format.upper()}")
             shape = pb.RawPixels(width=content.width, height=content.height, format=format)
-            pixels = _field(pb.RawPixels.DATA_FIELD_NUMBER, content.data)
-            body = _field(pb.Image.RAW_FIELD_NUMBER, shape.SerializeToString(), *pixels)
+            pixels = delimited(pb.RawPixels.DATA_FIELD_NUMBER, content.data)
+            body = delimited(pb.Image.RAW_FIELD_NUMBER, shape.SerializeToString(), *pixels)
         else:
-            body = _field(pb.Image.ENCODED_FIELD_NUMBER, content)
+            body = delimited(pb.Image.ENCODED_FIELD_NUMBER, content)
         if image.options is not None:
-            try:
-                body.append(pb.Image(options=_options_message(image.options)).SerializeToString())
-            except (TypeError, ValueError) as error:
-                raise invalid(f"cannot send the options of image {image.id}: {error}") from error
-        parts += _field(pb.DetectRequest.IMAGES_FIELD_NUMBER, *body)
+            body.append(pb.Image(options=options_message(image.options)).SerializeToString())
+        parts += delimited(pb.DetectRequest.IMAGES_FIELD_NUMBER, *body)
     return b"".join(parts)
-
-
-def _field(number: int, *parts: bytes) -> list[bytes]:
-    """A length-delimited field numbered below 16: a byte of tag, the length as a varint, parts."""
-    head, length = [number << 3 | 2], sum(map(len, parts))
-    while length > 0x7F:
-        head.append(length & 0x7F | 0x80)
-        length >>= 7
-    return [bytes([*head, length]), *parts]
-
-
-def _options_message(options: Options) -> pb.Options:
-    message = pb.Options(**{name: getattr(options, name) for name in _SCALARS})
-    if options.nms is not None:
-        if options.nms not in _NMS_MODES:
-            raise invalid(f"nms is {options.nms!r}; choose from {', '.join(_NMS_MODES)}")
-        message.nms = _NMS_MODES[options.nms]
-    if options.labels is not None:
-        message.labels.CopyFrom(pb.LabelList(labels=options.labels))
-    if options.label_min_scores is not None:
-        message.label_min_scores.CopyFrom(pb.LabelScores(scores=dict(options.label_min_scores)))
-    if options.regions is not None:
-        message.regions.SetInParent()
-        for name, x1, y1, x2, y2 in options.regions:
-            message.regions.regions.add(name=name, box=pb.Box(x1=x1, y1=y1, x2=x2, y2=y2))
-    if options.tiles is not None:
-        message.tiles.CopyFrom(pb.Tiles(**options.tiles._asdict()))
-    return message
 
 
 def results_of(response: pb.DetectResponse, ids: Sequence[str]) -> list[Result]:
@@ -182,9 +139,6 @@ def info_of(response: pb.ListModelsResponse) -> ServerInfo:
 
 
 def _model_of(model: pb.Model) -> ModelInfo:
-    given: Any = model.defaults
-    defaults = {name: getattr(given, name) for name in _SCALARS if given.HasField(name)}
-    nms = next((mode for mode, number in _NMS_MODES.items() if number == given.nms), None)
     return ModelInfo(
         name=model.name,
         version=model.version,
@@ -192,6 +146,6 @@ def _model_of(model: pb.Model) -> ModelInfo:
         class_ids=tuple(model.class_ids),
         input_width=model.input_width,
         input_height=model.input_height,
-        defaults=Options(**defaults, nms=nms),
+        defaults=options_from(model.defaults),
         engine=model.engine,
     )

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
-from typing import Self, Unpack
+from typing import Any, Self
 
 import grpc
 
@@ -19,7 +19,6 @@ from ssdserve.errors import DetectError
 from ssdserve.info import ServerInfo
 from ssdserve.inputs import Image
 from ssdserve.limits import Limits
-from ssdserve.options import OptionArguments
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.results import Result
 from ssdserve.sources import Source, Sources, each_source
@@ -49,7 +48,7 @@ class Client:
         images: Sources,
         model: str | None = None,
         timeout: float | None = None,
-        **options: Unpack[OptionArguments],
+        **options: Any,
     ) -> list[Result]:
         """One result an image, in order. A bad image fails alone; a bad request raises."""
         return list(self.detect_iter(images, model, timeout, **options))
@@ -59,7 +58,7 @@ class Client:
         images: Sources,
         model: str | None = None,
         timeout: float | None = None,
-        **options: Unpack[OptionArguments],
+        **options: Any,
     ) -> Iterator[Result]:
         """As `detect`, in flat memory however many images there are."""
         template = messages.request_template(model, options)
@@ -90,7 +89,7 @@ class Client:
         *,
         max_in_flight: int = 4,
         drop_stale: bool = False,
-        **options: Unpack[OptionArguments],
+        **options: Any,
     ) -> Iterator[Result]:
         """Each frame's result, in order and as soon as it is there. `timeout` is for each frame.
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ssdserve.errors import DetectError, ErrorCode
 
 MIB = 1 << 20
+ENVELOPE_BYTES = MIB  # of ids, options and framing; a request's limit counts only its images
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from ssdserve.options import NmsMode
 
 MAX_SIDE = 4096  # of a network's input
 
+Engine = Literal["auto", "fused", "onnxruntime"]  # what runs the network on the GPU
 Filter = Literal["nearest", "linear", "triangular", "cubic", "lanczos3", "gaussian"]
 Side = Annotated[int, Meta(ge=1, le=MAX_SIDE)]
 Share = Annotated[float, Meta(ge=0, le=1)]

@@ -1,12 +1,24 @@
-"""What a caller may ask for. `None` always means "not set here"."""
+"""What a caller may ask for, and how each option is checked and written as text.
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, NamedTuple, TypedDict
+A new option is one field of `Options` and one of `Options` in detector.proto. The clients, the
+protocols and the flags all follow from those two.
+"""
 
-from ssdserve.errors import invalid
+import json
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from numbers import Real
+from typing import Any, Literal, NamedTuple, get_args
+
+from ssdserve.errors import DetectError, invalid, quoted
 
 NmsMode = Literal["per_class", "best_class", "agnostic", "weighted"]
+
+MOST_DETECTIONS = 1000  # what the kernels can keep
+_MOST_NAME = 256  # accepted options are cached, so their size must be bounded
+_MOST_OVERLAP = 0.9
+_TILES = re.compile(r"(\d{1,9})[xX×](\d{1,9})(?::(\d*\.?\d+))?")
 
 
 class Region(NamedTuple):
@@ -25,85 +37,174 @@ class Tiles(NamedTuple):
     overlap: float = 0.2
 
 
-class OptionArguments(TypedDict, total=False):
-    """The keyword arguments of every `detect`."""
-
-    min_score: float | None
-    max_detections: int | None
-    iou_threshold: float | None
-    labels: Iterable[str] | None
-    nms: NmsMode | None
-    force_suppress: bool | None
-    nms_topk: int | None
-    label_min_scores: Mapping[str, float] | Iterable[tuple[str, float]] | None
-    flip_horizontal: bool | None
-    flip_vertical: bool | None
-    regions: Mapping[str, Sequence[float]] | Iterable[Region] | None
-    tiles: Tiles | tuple[int, int] | None
-    allow_partial: bool | None
-
-
 @dataclass(frozen=True)
-class Options:
-    """Hashable, so that work derived from a camera's options is done once.
+class Kind:
+    """Both functions raise TypeError or ValueError for what is not of this kind."""
 
-    Lists, dicts and pairs, as in `OptionArguments`, are accepted and stored as tuples.
-    """
+    form: str  # completes "it must be ..."
+    check: Callable[[Any], Any]  # gives the value as it is stored
+    parse: Callable[[str], Any]  # reads text, for `check`
+    entry: str = ""  # of a collection: an example of one entry, as a flag takes it
 
-    min_score: float | None = None
-    max_detections: int | None = None
-    iou_threshold: float | None = None
-    labels: tuple[str, ...] | None = None
-    nms: NmsMode | None = None
-    force_suppress: bool | None = None
-    nms_topk: int | None = None
-    label_min_scores: tuple[tuple[str, float], ...] | None = None
-    flip_horizontal: bool | None = None
-    flip_vertical: bool | None = None
-    regions: tuple[Region, ...] | None = None
-    tiles: Tiles | None = None
-    allow_partial: bool | None = None
+    def read(self, name: str, value: Any, text: bool = False) -> Any:
+        try:
+            return self.check(self.parse(value) if text else value)
+        except (TypeError, ValueError, OverflowError, RecursionError):
+            raise invalid(f"{name} is {quoted(value)}; it must be {self.form}") from None
 
-    def __post_init__(self) -> None:
-        for name, freeze in _FREEZERS.items():
-            if (value := getattr(self, name)) is None:
-                continue
-            try:
-                object.__setattr__(self, name, freeze(value))
-            except (TypeError, ValueError) as error:
-                raise invalid(f"{name} is {value!r:.200}; write it as {_FORMS[name]}") from error
 
-    @staticmethod
-    def of(arguments: OptionArguments) -> "Options":
-        if unknown := arguments.keys() - OptionArguments.__annotations__.keys():
-            valid = ", ".join(OptionArguments.__annotations__)
-            raise invalid(f"there is no option {min(unknown)!r}; the options are {valid}")
-        return Options(**arguments)  # type: ignore[arg-type]
+def number(least: float, most: float, form: str = "", whole: bool = False) -> Kind:
+    def check(value: Any) -> float:
+        if isinstance(value, bool) or not isinstance(value, Real):
+            raise TypeError
+        if not least <= (exact := float(value)) <= most or (whole and exact % 1):
+            raise ValueError
+        return int(exact) if whole else exact
 
-    def over(self, base: "Options") -> "Options":
-        """These options, with whatever is unset taken from `base`."""
-        given = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(base, **{name: v for name, v in given.items() if v is not None})
+    return Kind(form or f"a {'whole ' * whole}number from {least} to {most}", check, float)
+
+
+def _one_of(values: Mapping[Any, Any]) -> Callable[[Any], Any]:
+    def look_up(value: Any) -> Any:
+        if value not in values:
+            raise ValueError
+        return values[value]
+
+    return look_up
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError
+    value.encode()  # a lone surrogate fits in no message
+    return str(value)
+
+
+def _labels(value: Any) -> tuple[str, ...]:
+    return tuple(map(_text, [value] if isinstance(value, str) else value))
+
+
+def _parse_labels(text: str) -> Any:
+    if text.lstrip().startswith("["):  # for labels that hold a comma
+        return json.loads(text)
+    return [label.strip() for label in text.split(",") if label.strip()]
+
+
+def _label_scores(value: Any) -> tuple[tuple[str, float], ...]:
+    return tuple(
+        (_text(label), _SHARE.read(f"the min_score of {quoted(label)}", score))
+        for label, score in sorted(dict(value).items())
+    )
 
 
 def _regions(value: Any) -> tuple[Region, ...]:
     if isinstance(value, Mapping):
-        return tuple(Region(name, *box) for name, box in value.items())
-    return tuple(Region(*region) for region in value)
+        value = [(name, *box) for name, box in value.items()]
+    return tuple(_region(Region(*region)) for region in value)
 
 
-_FREEZERS: dict[str, Any] = {
-    "labels": lambda value: (value,) if isinstance(value, str) else tuple(value),
-    "label_min_scores": lambda value: tuple(sorted(dict(value).items())),
-    "regions": _regions,
-    "tiles": lambda value: Tiles(*value),
-}
-_FORMS = {
-    "labels": '["person", "car"]',
-    "label_min_scores": '{"person": 0.6}',
-    "regions": '{"door": (x1, y1, x2, y2)}',
-    "tiles": "(rows, columns) or (rows, columns, overlap)",
-}
+def _region(given: Region) -> Region:
+    if not (isinstance(given.name, str) and 0 < len(given.name) <= _MOST_NAME):
+        raise invalid(f"a region needs a name of 1 to {_MOST_NAME} characters")
+    name, edges = f"region {quoted(given.name)}", zip(Region._fields[1:], given[1:], strict=True)
+    region = Region(_text(given.name), *(_SHARE.read(f"{e} of {name}", at) for e, at in edges))
+    if region.x1 >= region.x2 or region.y1 >= region.y2:
+        raise invalid(f"{name} is empty; it needs x1 < x2 and y1 < y2")
+    return region
+
+
+def _tiles(value: Any) -> Tiles:
+    rows, columns, overlap = Tiles(*value)
+    return Tiles(
+        _COUNT.read("tiles.rows", rows),
+        _COUNT.read("tiles.columns", columns),
+        _OVERLAP.read("tiles.overlap", overlap),
+    )
+
+
+def _parse_tiles(text: str) -> list[float]:
+    if not (match := _TILES.fullmatch(text)):
+        raise ValueError
+    return [float(part) for part in match.groups() if part]
+
+
+_SHARE, _OVERLAP = number(0, 1), number(0, _MOST_OVERLAP)
+_COUNT = number(1, 2**31 - 1, whole=True)
+_TOP_K = number(-1, 2**31 - 1, whole=True)
+_WORDS = _one_of({"true": True, "1": True, "false": False, "0": False})
+SWITCH = Kind("true or false", _one_of({0: False, 1: True}), lambda text: _WORDS(text.lower()))
+_MODES = {mode: mode for mode in get_args(NmsMode)}
+_MODE = Kind(f"one of {', '.join(_MODES)}", _one_of(_MODES), str)
+_LABELS = Kind('names, such as ["person", "car"]', _labels, _parse_labels, "A,B")
+_SCORES = Kind('a dict or JSON such as {"person": 0.6}', _label_scores, json.loads, "person=0.6")
+_REGIONS = Kind(
+    'a dict or JSON such as {"door": [0.1, 0, 0.5, 1]}', _regions, json.loads, "door=0.1,0,0.5,1"
+)
+_GRID = Kind("(rows, columns), or as text 2x3 or with an overlap 2x3:0.25", _tiles, _parse_tiles)
+
+
+def _option(kind: Kind, help: str) -> Any:
+    return field(default=None, metadata={"kind": kind, "help": help})
+
+
+@dataclass(frozen=True)
+class Options:
+    """`None` means "not set here". Values take one form as they are set, lists and dicts becoming
+    tuples, so equal options mean the same and work derived from them can be cached. A wrong value
+    fails whatever it is used for, through `checked`."""
+
+    min_score: float | None = _option(_SHARE, "Report boxes that score at least this.")
+    max_detections: int | None = _option(
+        number(1, MOST_DETECTIONS, whole=True), "The most boxes an image."
+    )
+    iou_threshold: float | None = _option(_SHARE, "The overlap at which NMS suppresses.")
+    labels: tuple[str, ...] | None = _option(_LABELS, "Only these.")
+    nms: NmsMode | None = _option(_MODE, f"How boxes compete: {', '.join(_MODES)}.")
+    force_suppress: bool | None = _option(SWITCH, "In best_class mode, suppress across classes.")
+    nms_topk: int | None = _option(_TOP_K, "Candidates that enter NMS; 0 means all.")
+    label_min_scores: tuple[tuple[str, float], ...] | None = _option(
+        _SCORES, "One label's own threshold."
+    )
+    flip_horizontal: bool | None = _option(SWITCH, "Mirror what the network sees.")
+    flip_vertical: bool | None = _option(SWITCH, "Turn what the network sees upside down.")
+    regions: tuple[Region, ...] | None = _option(_REGIONS, "Look only in x1,y1,x2,y2, in 0 to 1.")
+    tiles: Tiles | None = _option(_GRID, "Also look in overlapping tiles: ROWSxCOLUMNS[:OVERLAP].")
+    allow_partial: bool | None = _option(SWITCH, "Detect in what there is of a damaged file.")
+
+    _fault = ""
+
+    def __post_init__(self) -> None:
+        try:
+            for name, value in self.given().items():
+                object.__setattr__(self, name, KINDS[name].read(name, value))
+        except DetectError as error:
+            object.__setattr__(self, "_fault", error.message)
+
+    def checked(self) -> "Options":
+        if self._fault:
+            raise invalid(self._fault)
+        return self
+
+    @staticmethod
+    def of(arguments: Mapping[str, Any], text: bool = False) -> "Options":
+        """From keyword arguments. With `text`, strings are read as HTTP and flags spell them."""
+        if unknown := arguments.keys() - KINDS.keys():
+            known = ", ".join(KINDS)
+            raise invalid(f"unknown option {quoted(min(unknown))}; the options are {known}")
+        spelt = {name: v for name, v in arguments.items() if text and isinstance(v, str)}
+        read = {name: KINDS[name].read(name, value, text=True) for name, value in spelt.items()}
+        return Options(**{**arguments, **read}).checked()
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name in KINDS if (value := getattr(self, name)) is not None}
+
+    def over(self, base: "Options") -> "Options":
+        """These options, with whatever is unset taken from `base`."""
+        return Options(**base.given() | self.given())
+
+
+KINDS: dict[str, Kind] = {option.name: option.metadata["kind"] for option in fields(Options)}
+NO_OPTIONS = Options()
 
 
 def is_tiled(options: Options) -> bool:

@@ -47,6 +47,8 @@ def to_image(source: Source, index: int, max_bytes: int | None = None) -> Image 
             name = str(source.id) or name
             if not isinstance(source.options, Options | None):
                 raise invalid("an Image's options must be an ssdserve.Options")
+            if source.options is not None:
+                source.options.checked()
             return replace(source, content=_content(source.content, max_bytes), id=name)
         return Image(_content(source, max_bytes), name)
     except DetectError as error:

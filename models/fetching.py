@@ -7,15 +7,19 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from tempfile import TemporaryDirectory
-from typing import Any
+from tempfile import TemporaryFile
+
+from platformdirs import user_cache_path
 
 from ssdserve.errors import SetupError
+from ssdserve.progress import with_progress
+from ssdserve.whole_file import staged
 
 CACHE_VARIABLE = "SSDSERVE_CACHE_DIR"
 RETRIES = 2
@@ -59,9 +63,7 @@ File = Download | Wheel | Member
 def cache_folder() -> Path:
     if chosen := os.environ.get(CACHE_VARIABLE):
         return Path(chosen).expanduser()
-    import pooch  # here and below: serving a local bundle should not wait for it to load
-
-    return Path(pooch.os_cache("ssdserve"))
+    return user_cache_path("ssdserve")
 
 
 def cached_path(file: File) -> Path:
@@ -81,6 +83,12 @@ def fetch(file: File) -> Path:
         return path
     if path.exists():
         log.warning("%s has the wrong checksum, so it is fetched again", path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        cause = f"{error.strerror}; {CACHE_VARIABLE} moves the cache"
+        raise SetupError(f"cannot write in {path.parent}: {cause}") from error
     if isinstance(file, Member):
         with zipfile.ZipFile(fetch(file.archive)) as archive:
             extract(archive, file.path, path, file.sha256)
@@ -97,30 +105,30 @@ def download(
     file: Download, path: Path, progress: bool = False, check: Callable[[Path], None] | None = None
 ) -> None:
     """`check` raises ValueError for a transfer that is no good, which is then tried again."""
-    import pooch
+    for retry in range(RETRIES + 1):
+        time.sleep(retry)
+        try:
+            with staged(path) as temporary:
+                _transfer(file.url, temporary, progress)
+                _verify(temporary, file.sha256)
+                if check is not None:
+                    check(temporary)
+            return
+        except (OSError, ValueError) as error:
+            failure = error
+    raise SetupError(
+        f"cannot download {file.url}: {_root_cause(failure)}.\n"
+        f"Get that file some other way and put it at {path}"
+    ) from failure
 
-    transfer = pooch.HTTPDownloader(progress, chunk_size=1 << 16, timeout=_TIMEOUTS)
 
-    def checked_transfer(url: str, target: str, owner: Any) -> None:
-        transfer(url, target, owner)
-        _verify(Path(target), file.sha256)  # pooch cannot check the start of a hash
-        if check is not None:
-            check(Path(target))
+def _transfer(url: str, path: Path, progress: bool) -> None:
+    import requests  # here and below: serving a local bundle should not wait for it to load
 
-    pooch.get_logger().setLevel(logging.WARNING)
-    try:
-        with staged(path) as temporary:
-            store = pooch.Pooch(
-                temporary.parent, "", {path.name: None}, {path.name: file.url}, RETRIES
-            )
-            store.fetch(path.name, downloader=checked_transfer)
-            # pooch's temporary files are private, and a service may read this as another user.
-            temporary.chmod(0o644)
-    except (OSError, ValueError) as error:
-        raise SetupError(
-            f"cannot download {file.url}: {_root_cause(error)}.\n"
-            f"Get that file some other way and put it at {path}"
-        ) from error
+    with requests.get(url, stream=True, timeout=_TIMEOUTS) as reply, path.open("wb") as file:
+        reply.raise_for_status()
+        total = int(reply.headers.get("Content-Length", 0)) or None
+        file.writelines(with_progress(reply.iter_content(1 << 16), total, progress, "bytes", len))
 
 
 def extract(archive: zipfile.ZipFile, member: str, path: Path, sha256: str = "") -> None:
@@ -136,33 +144,19 @@ def extract(archive: zipfile.ZipFile, member: str, path: Path, sha256: str = "")
 
 def answers_within(url: str, seconds: float) -> bool:
     """Socket timeouts cannot bound this: they skip DNS and start afresh for each address."""
-    import pooch
+    import requests
 
     answered = threading.Event()
 
     def ask() -> None:
         with suppress(OSError):
-            if pooch.HTTPDownloader(timeout=seconds)(url, None, None, check_only=True):
+            if requests.head(url, timeout=seconds, allow_redirects=True).ok:
                 answered.set()
 
     asking = threading.Thread(target=ask, daemon=True)
     asking.start()
     asking.join(seconds)
     return answered.is_set()
-
-
-@contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """A place to write, which becomes `path` only if the block ends well."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        staging = TemporaryDirectory(prefix=".partial-", dir=path.parent)
-    except OSError as error:
-        hint = f"; {CACHE_VARIABLE} moves the cache" if cache_folder() in path.parents else ""
-        raise SetupError(f"cannot write in {path.parent}: {error.strerror}{hint}") from error
-    with staging as folder:
-        yield Path(folder) / path.name
-        (Path(folder) / path.name).replace(path)
 
 
 def _pip_download(wheel: Wheel, path: Path) -> None:

@@ -7,19 +7,20 @@ import weakref
 from collections import deque
 from collections.abc import Coroutine, Iterator
 from concurrent.futures import Future
-from typing import Any, Self, TypeVar, Unpack, get_args
+from typing import Any, Self, TypeVar, get_args
 
 from ssdserve.errors import DetectError, ErrorCode, SetupError
 from ssdserve.gpu.device import UseGpu
 from ssdserve.info import ServerInfo
 from ssdserve.inputs import Image
 from ssdserve.limits import MIB, Limits
+from ssdserve.model_spec import Engine
 from ssdserve.models.catalogue import resolve_model
-from ssdserve.options import OptionArguments, Options
+from ssdserve.options import Options
 from ssdserve.results import Result
 from ssdserve.server.frontend.call import Call, Reply
 from ssdserve.server.in_process import LocalPipeline
-from ssdserve.server.settings import Engine, PipelineSettings
+from ssdserve.server.settings import PipelineSettings
 from ssdserve.sources import Sources, each_source, size_of, to_image
 
 T = TypeVar("T")
@@ -58,17 +59,15 @@ class Detector:
         self._closing = threading.Lock()
         self._service = self._submit(pipeline.connect()).result()
 
-    def detect(
-        self, images: Sources, model: str | None = None, **options: Unpack[OptionArguments]
-    ) -> list[Result]:
+    def detect(self, images: Sources, model: str | None = None, **options: Any) -> list[Result]:
         """One result an image, in order. Only a bad request raises."""
-        chosen = _options_of(options)
+        chosen = Options.of(options)
         results: list[Result] = []
         ahead: deque[tuple[list[Image | Result], Future[Reply]]] = deque()
         try:
             for items in self._chunks(images):
                 call = Call([i for i in items if isinstance(i, Image)], chosen, model or "")
-                ahead.append((items, self._submit(self._service.detect(call))))
+                ahead.append((items, self._submit(self._answer(call))))
                 if len(ahead) == _CALLS_AHEAD:
                     results += _collect(*ahead.popleft())
             while ahead:
@@ -91,6 +90,10 @@ class Detector:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    async def _answer(self, call: Call) -> Reply:
+        with self._service.request():
+            return await self._service.detect(call)
 
     def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         with self._closing:
@@ -120,16 +123,6 @@ def _run_until(
         loop.run_until_complete(pipeline.close())
     finally:
         loop.close()
-
-
-def _options_of(arguments: OptionArguments) -> Options:
-    try:
-        hash(options := Options.of(arguments))
-    except (TypeError, ValueError) as error:
-        valid = ", ".join(OptionArguments.__annotations__)
-        message = f"cannot use {arguments}: {error}. The options are {valid}"
-        raise DetectError(ErrorCode.INVALID_ARGUMENT, message) from error
-    return options
 
 
 def _collect(items: list[Image | Result], reply: Future[Reply]) -> list[Result]:

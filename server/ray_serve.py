@@ -1,28 +1,27 @@
 """`ssdserve.v1.Detector` as a Ray Serve application, with the whole pipeline in each replica."""
 
 import asyncio
-import os
 from collections.abc import AsyncIterator, Mapping
 from typing import Annotated, Any
 
-import grpc
 import msgspec
 import ray
 from ray import serve
 from ray.serve.grpc_util import RayServegRPCContext
 
-from ssdserve.errors import CODE_TRAILER, DetectError, SetupError, grpc_status
+from ssdserve.errors import DetectError, SetupError
 from ssdserve.gpu.device import UseGpu
+from ssdserve.model_spec import Engine
 from ssdserve.models.catalogue import resolve_model
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.server.in_process import LocalPipeline
-from ssdserve.server.protocols.auth import Tokens, bearer_token
+from ssdserve.server.protocols.auth import Tokens, bearer_token, environment_tokens
 from ssdserve.server.protocols.grpc.messages import call_of, error_of, models_of, response_of
-from ssdserve.server.settings import Engine, PipelineSettings
+from ssdserve.server.protocols.grpc.rpc import status_of
+from ssdserve.server.settings import PipelineSettings
 
 _REQUESTS_A_REPLICA = 64  # Ray's default of 5 would starve the batcher
 _REQUESTS_WAITING = 256  # in each proxy; beyond them Ray refuses, and the client backs off
-_DETAILS_BYTES = 2000  # percent-encoded, they must still fit in 8 kB of trailers
 
 
 class _Arguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -56,8 +55,7 @@ class _Replica:
     """Ray calls the method that is named as the RPC, and looks for the name `grpc_context`."""
 
     async def __init__(self, chosen: _Arguments) -> None:  # type: ignore[misc]
-        lines = os.environ.get("SSDSERVE_TOKEN", "").splitlines()
-        self._tokens = Tokens(line.strip() for line in lines if line.strip())
+        self._tokens = Tokens(environment_tokens())
         self._pipeline = await asyncio.to_thread(_warm_pipeline, chosen)
         self._service = await self._pipeline.connect()
 
@@ -102,9 +100,11 @@ class _Replica:
             return pb.ListModelsResponse()
 
     async def _detect(self, request: pb.DetectRequest) -> pb.DetectResponse:
-        self._service.check_size(len(request.images), 0)  # before an object is made for each
-        # No deadline is passed on: when the caller's runs out, Ray cancels the call.
-        return response_of(request.id, await self._service.detect(call_of(request, {}, None)))
+        with self._service.request() as answering:
+            answering.id = request.id
+            self._service.admission.check_size(len(request.images), 0)
+            # No deadline is passed on: when the caller's runs out, Ray cancels the call.
+            return response_of(request.id, await self._service.detect(call_of(request, {}, None)))
 
     def _authenticate(self, context: RayServegRPCContext) -> None:
         header = dict(context.invocation_metadata()).get("authorization", "")
@@ -118,6 +118,7 @@ def _warm_pipeline(chosen: _Arguments) -> LocalPipeline:
 
 
 def _fail(context: RayServegRPCContext, error: DetectError) -> None:
-    context.set_code(grpc.StatusCode[grpc_status(error.code)])
-    context.set_details(error.message.encode()[:_DETAILS_BYTES].decode(errors="ignore"))
-    context.set_trailing_metadata([(CODE_TRAILER, str(error.code))])
+    code, details, trailers = status_of(error)
+    context.set_code(code)
+    context.set_details(details)
+    context.set_trailing_metadata(list(trailers))

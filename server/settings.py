@@ -7,9 +7,8 @@ from typing import Literal
 
 from ssdserve.gpu.device import UseGpu
 from ssdserve.limits import MIB, Limits
+from ssdserve.model_spec import Engine
 from ssdserve.preprocess.cache.index import CacheSettings
-
-Engine = Literal["auto", "fused", "onnxruntime"]
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,6 @@ class PipelineSettings:
     engine: Engine = "auto"
     max_batch: int = 64
     gpu_pool_bytes: int = 1536 * MIB
-    arena_bytes: int = 64 * MIB
     cache: CacheSettings = field(default_factory=CacheSettings)
     cpu_threads: int = 1  # of each worker's network, on the CPU
 

@@ -1,20 +1,19 @@
 """Chooses the engine that runs a network on the GPU, and trusts it only after a check."""
 
 import logging
-from typing import Literal, Protocol
+from typing import Protocol
 
 import numpy as np
 from cupy.cuda import runtime
 
 from ssdserve.errors import SetupError
 from ssdserve.gpu.kernels import DeviceArray, Stream
+from ssdserve.model_spec import Engine
 from ssdserve.models.bundle import Bundle
 from ssdserve.models.fused.engine import FusedRunner
 from ssdserve.models.fused.layers import NotCovered
 from ssdserve.models.runners.onnxruntime_cuda import OnnxRuntimeRunner
 from ssdserve.models.runners.sample import Sample
-
-Engine = Literal["auto", "fused", "onnxruntime"]
 
 log = logging.getLogger(__name__)
 

@@ -3,16 +3,20 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from PIL import Image, ImageOps
 
 from ssdserve.errors import SetupError
-from ssdserve.options import OptionArguments
 from ssdserve.scripts.bench.rows import Setup
 
 PHOTOS = 96
 MIN_SCORE, IOU_THRESHOLD = 0.3, 0.6
-OPTIONS = OptionArguments(min_score=MIN_SCORE, iou_threshold=IOU_THRESHOLD, nms="agnostic")
+OPTIONS: dict[str, Any] = {
+    "min_score": MIN_SCORE,
+    "iou_threshold": IOU_THRESHOLD,
+    "nms": "agnostic",
+}
 
 
 def workloads_of(setup: Setup) -> dict[str, tuple[Path, ...]]:

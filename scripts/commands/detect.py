@@ -2,10 +2,10 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
-from ssdserve.options import OptionArguments
 from ssdserve.scripts.data.photos import find_photos
 from ssdserve.scripts.flags.options import option_flags
 from ssdserve.scripts.flags.server import Target, target_flags
@@ -29,7 +29,7 @@ def command(
     as_json: bool,
     draw: Path | None,
     target: Target,
-    options: OptionArguments,
+    options: dict[str, Any],
 ) -> None:
     """Find objects in photos.
 

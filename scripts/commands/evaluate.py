@@ -5,13 +5,14 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import click
 import msgspec
 
 from ssdserve.client.sync import Client
 from ssdserve.errors import SetupError
-from ssdserve.options import OptionArguments
+from ssdserve.progress import with_progress
 from ssdserve.scripts.accuracy.coco import (
     Annotations,
     Found,
@@ -24,10 +25,10 @@ from ssdserve.scripts.accuracy.coco import (
 from ssdserve.scripts.flags.options import option_flags
 from ssdserve.scripts.flags.server import Target, target_flags
 from ssdserve.scripts.flags.types import Output
-from ssdserve.scripts.output.terminal import note, plain, show_notices, with_progress
+from ssdserve.scripts.output.terminal import note, plain, show_notices
 
 # mAP rewards the long tail of doubtful boxes, which a model's own defaults cut off.
-_DEFAULTS = OptionArguments(min_score=0.02, max_detections=100, nms="per_class")
+_DEFAULTS: dict[str, Any] = {"min_score": 0.02, "max_detections": 100, "nms": "per_class"}
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -58,7 +59,7 @@ def command(
     saved: tuple[Path, ...],
     as_json: bool,
     target: Target,
-    options: OptionArguments,
+    options: dict[str, Any],
 ) -> None:
     """Measure COCO mAP, and AP by class, through a server.
 
@@ -134,7 +135,7 @@ def _load(files: Sequence[Path], truth: Annotations) -> list[Found]:
 def _detect(
     client: Client,
     model: str | None,
-    options: OptionArguments,
+    options: dict[str, Any],
     truth: Annotations,
     paths: dict[Photo, Path],
 ) -> tuple[list[Found], int]:

@@ -12,7 +12,6 @@ from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as ProgressBar
 
 from ssdserve.client.connection import DEFAULT_ADDRESS, Security
-from ssdserve.options import OptionArguments
 from ssdserve.scripts.data.photos import find_photos
 from ssdserve.scripts.flags.connection import security_flags
 from ssdserve.scripts.flags.options import option_flags
@@ -77,7 +76,7 @@ def command(
     csv_file: Path | None,
     plot: Path | None,
     security: Security,
-    options: OptionArguments,
+    options: dict[str, Any],
 ) -> None:
     """Measure a running server's throughput and latency with PHOTOS, files or folders.
 

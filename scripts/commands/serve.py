@@ -1,7 +1,5 @@
 """`ssdserve serve`."""
 
-import os
-import re
 import ssl
 from collections.abc import Callable
 from dataclasses import fields
@@ -13,10 +11,13 @@ import click
 from ssdserve.errors import SetupError
 from ssdserve.gpu.device import UseGpu, gpu_count
 from ssdserve.limits import MIB, Limits
+from ssdserve.model_spec import Engine
 from ssdserve.models.catalogue import resolve_model
+from ssdserve.options import MOST_DETECTIONS
 from ssdserve.preprocess.cache.index import CacheSettings, Policy
+from ssdserve.server.protocols.auth import environment_tokens, parse_tokens
 from ssdserve.server.serve import serve
-from ssdserve.server.settings import Access, Engine, PipelineSettings, ServerSettings
+from ssdserve.server.settings import Access, PipelineSettings, ServerSettings
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -39,7 +40,7 @@ _LIMIT_HELP = {
     "max_queued_bytes": "Bytes waiting in each front end.",
 }
 # What the kernels, and the fields of ListModels, can hold.
-_LIMIT_CEILINGS = {"max_detections": 1000, "max_crops": 65, "max_queued_bytes": 1 << 50}
+_LIMIT_CEILINGS = {"max_detections": MOST_DETECTIONS, "max_crops": 65, "max_queued_bytes": 1 << 50}
 
 
 def _flag(name: str, kind: Any, default: Any, text: str, *aliases: str, **more: Any) -> Decorator:
@@ -149,21 +150,13 @@ def _cards(text: str | None, use_gpu: UseGpu) -> tuple[int, ...] | None:
         raise click.UsageError(f"--gpus takes numbers such as 0,1, or all; not {text!r}") from None
 
 
-def _tokens(text: str, source: object) -> list[str]:
-    """A space is refused: a comment or a phrase must not pass for a token that anyone can guess."""
-    tokens = [line.strip() for line in text.split("\n") if line.strip()]
-    if not all(re.fullmatch("[!-~]+", token) for token in tokens):
-        raise SetupError(f"{source} must hold one token a line, in ASCII with no spaces")
-    return tokens
-
-
 def _access(
     cert: Path | None, key: Path | None, client_ca: Path | None, token_file: Path | None
 ) -> Access:
-    tokens = _tokens(os.environ.get("SSDSERVE_TOKEN", ""), "SSDSERVE_TOKEN")
+    tokens = environment_tokens()
     if token_file is not None:
         text = token_file.read_text(encoding="utf-8-sig", errors="replace")
-        if not (listed := _tokens(text, token_file)):
+        if not (listed := parse_tokens(text, token_file)):
             raise SetupError(f"{token_file} holds no token")
         tokens += listed
     if not (cert or key or client_ca):

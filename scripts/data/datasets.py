@@ -17,9 +17,9 @@ from ssdserve.models.fetching import (
     download,
     extract,
     fetch,
-    staged,
 )
-from ssdserve.scripts.output.terminal import with_progress
+from ssdserve.progress import with_progress
+from ssdserve.whole_file import staged
 
 _MANYLINUX = "cp312-cp312-manylinux_2_17_x86_64.manylinux2014_x86_64.whl"
 _SCIKIT_IMAGE = Wheel(

@@ -1,9 +1,9 @@
 """What to send, where, and how hard."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from ssdserve.client.connection import Security
-from ssdserve.options import OptionArguments
 
 
 @dataclass(frozen=True)
@@ -11,7 +11,7 @@ class Target:
     address: str  # or several, with commas
     security: Security = field(default_factory=Security)
     model: str | None = None
-    options: OptionArguments = field(default_factory=OptionArguments)
+    options: dict[str, Any] = field(default_factory=dict)
     timeout: float = 10.0  # seconds a request
 
 

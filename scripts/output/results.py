@@ -3,19 +3,18 @@
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ssdserve.client.sync import Client
 from ssdserve.errors import DetectError
-from ssdserve.options import OptionArguments
+from ssdserve.progress import with_progress
 from ssdserve.results import Result
 from ssdserve.scripts.output.terminal import (
     TABLE_HEADER,
     note,
     table_rows,
-    with_progress,
 )
 
 if TYPE_CHECKING:
@@ -26,7 +25,7 @@ def report(
     client: Client,
     photos: list[str],
     model: str | None,
-    options: OptionArguments,
+    options: dict[str, Any],
     draw: Path | None,
     as_json: bool = False,
 ) -> int:

@@ -1,17 +1,11 @@
-"""Progress, notices and tables. File names and labels are only ever shown as text."""
+"""Notices and tables. File names and labels are only ever shown as text."""
 
 import logging
-import sys
-from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 import click
 
 from ssdserve.results import Result
 
-Item = TypeVar("Item")
-
-_QUIET_SECONDS = 1.0  # a job that ends sooner shows no progress
 TABLE_HEADER = f"  {'label':<16} {'score':>5} {'x1':>7} {'y1':>7} {'x2':>7} {'y2':>7}"
 
 
@@ -28,21 +22,6 @@ def note(message: str) -> None:
 def plain(text: str) -> str:
     """With escapes for control characters, and for a file name's bytes that are not UTF-8."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def with_progress(items: Iterable[Item], total: int, shown: bool = True) -> Iterator[Item]:
-    """A bar on a terminal, a line every ten seconds in a log, and nothing for a short job."""
-    from tqdm import tqdm  # slow to load
-
-    interval = 0.2 if sys.stderr.isatty() else 10.0
-    yield from tqdm(
-        items,
-        total=total,
-        unit=" photos",
-        delay=_QUIET_SECONDS,
-        mininterval=interval,
-        disable=not shown,
-    )
 
 
 def table_rows(result: Result) -> str:

@@ -8,12 +8,12 @@ import numpy as np
 from ssdserve.errors import DetectError
 from ssdserve.inputs import Image, RawPixels
 from ssdserve.models.descriptors import DETECTION
-from ssdserve.options import Options
+from ssdserve.options import NO_OPTIONS, Options
 from ssdserve.results import Box, Detection, Result
 from ssdserve.server.ipc.pool_state import ServedModel
 
-Content = bytes | memoryview | RawPixels  # a view is a file still inside the message it came in
-NO_OPTIONS = Options()
+# A view is a file still inside its message. An error is an image that its protocol refused.
+Content = bytes | memoryview | RawPixels | DetectError
 _NOTHING = np.empty(0, DETECTION.dtype)
 
 

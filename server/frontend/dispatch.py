@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
 from ssdserve.errors import DetectError, ErrorCode
-from ssdserve.inputs import RawPixels
 from ssdserve.server.frontend.call import Call, Outcome, Reply, Timing, drop_frames
 from ssdserve.server.frontend.intake import PILLOW_THREADS, Intake
 from ssdserve.server.frontend.worker_pool import WorkerPool
@@ -115,7 +114,7 @@ class Dispatch:
     async def _through_pillow(self, index: int, plan: Plan) -> None:
         began = time.monotonic()
         content = self._call.images[index].content
-        assert not isinstance(content, RawPixels)  # they need no decoder, and are never flagged
+        assert isinstance(content, bytes | memoryview)  # pixels are never flagged
         data = bytes(content)
         try:
             async with self._intake.through_pillow(index, data, self._planner, plan) as item:

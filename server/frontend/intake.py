@@ -57,6 +57,8 @@ class Intake:
 
     def direct(self, index: int, content: Content, planner: Planner, plan: Plan) -> Item | None:
         """None if the file has to go through Pillow."""
+        if isinstance(content, DetectError):
+            raise content
         if (size := size_of(content)) > self._limits.max_image_bytes:
             raise DetectError(
                 ErrorCode.TOO_LARGE,

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ssdserve.errors import DetectError, ErrorCode
+from ssdserve.server.frontend.admission import Admission
 from ssdserve.server.ipc.job import CANCELLED, HUGE_PIXELS, REPLY, STARTED, WAKE, JobWriter, Verdict
 from ssdserve.server.ipc.shared_memory import SharedArena, Slot
 
@@ -46,10 +47,12 @@ class _Sent:
 
 
 class WorkerLink:
-    def __init__(self, channel: socket.socket, arena: SharedArena, on_lost: OnLost) -> None:
+    def __init__(
+        self, channel: socket.socket, arena: SharedArena, admission: Admission, on_lost: OnLost
+    ) -> None:
         self.alive = True
         self.load = 0  # the cost of the jobs that it has or is about to get
-        self.abandoned_bytes = 0  # in slots whose callers left, until the worker lets go of them
+        self._admission = admission
         self._channel = channel
         self._arena = arena
         self._on_lost = on_lost
@@ -76,7 +79,7 @@ class WorkerLink:
             except asyncio.CancelledError:
                 if sent.answer.cancelled() and sent in self._sent.values():
                     sent.slot.memory[CANCELLED] = sent.abandoned = True
-                    self.abandoned_bytes += job.size
+                    self._admission.hold(0, job.size)  # until the worker lets go of the slot
                 raise
         finally:
             self.load -= job.cost
@@ -172,7 +175,7 @@ class WorkerLink:
 
     def _free(self, sent: _Sent) -> None:
         if sent.abandoned:
-            self.abandoned_bytes -= sent.job.size
+            self._admission.hold(0, -sent.job.size)
         self._arena.give_back(sent.slot)
         self._room.release()
         sent.queue.release()

@@ -7,6 +7,7 @@ from ssdserve import __version__
 from ssdserve.errors import DetectError, ErrorCode, quoted
 from ssdserve.info import ServerInfo
 from ssdserve.limits import Limits
+from ssdserve.server.frontend.admission import Admission
 from ssdserve.server.frontend.planner import Planner
 from ssdserve.server.frontend.worker_link import OnLost, WorkerLink
 from ssdserve.server.ipc.pool_state import PoolState
@@ -14,7 +15,7 @@ from ssdserve.server.ipc.shared_memory import SharedArena
 
 
 class WorkerPool:
-    """A PoolState with its links. A call keeps the pool it began with, so a reload cannot fail it."""
+    """A PoolState with its links. A call keeps its pool, so a reload cannot fail it."""
 
     def __init__(self, state: PoolState, links: Sequence[WorkerLink], limits: Limits) -> None:
         self.state = state
@@ -56,11 +57,15 @@ class WorkerPools:
     """The current pool, and older ones for as long as calls still use them."""
 
     def __init__(
-        self, arena: SharedArena, limits: Limits, on_change: Callable[[], None], on_lost: OnLost
+        self,
+        arena: SharedArena,
+        admission: Admission,
+        on_change: Callable[[], None],
+        on_lost: OnLost,
     ) -> None:
-        self.current = WorkerPool(PoolState(), [], limits)
+        self.current = WorkerPool(PoolState(), [], admission.limits)
         self._arena = arena
-        self._limits = limits
+        self._admission = admission
         self._on_change = on_change
         self._on_lost = on_lost
         self._older: list[WorkerPool] = []
@@ -70,16 +75,14 @@ class WorkerPools:
     def ready(self) -> bool:
         return any(link.alive for link in self.current.links)
 
-    @property
-    def abandoned_bytes(self) -> int:
-        return sum(link.abandoned_bytes for link in self._links.values())
-
     def update(self, state: PoolState, channels: Mapping[int, socket.socket]) -> None:
         """`channels` lead to the workers that are new to this front end."""
         for worker, channel in channels.items():
-            self._links[worker] = WorkerLink(channel, self._arena, self._on_lost)
+            self._links[worker] = WorkerLink(channel, self._arena, self._admission, self._on_lost)
         self._older.append(self.current)
-        self.current = WorkerPool(state, [self._links[w] for w in state.workers], self._limits)
+        self.current = WorkerPool(
+            state, [self._links[w] for w in state.workers], self._admission.limits
+        )
         self.tidy()
         self._on_change()
 

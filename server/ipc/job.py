@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from ssdserve.free_list import aligned
+from ssdserve.gpu.structs import CStruct
 from ssdserve.models.descriptors import DETECTION, RULE
 from ssdserve.options import Options
 from ssdserve.preprocess.descriptors import VIEW
@@ -29,10 +30,16 @@ HUGE_PIXELS = 16_000_000  # larger images queue apart from the rest
 _HEADER = struct.Struct("=??? Q III QQ dd 6Q")
 CANCELLED, STARTED = 0, 1  # their places in the header
 
-_ITEM = struct.Struct("=QQQiiiii")
-ITEM = np.dtype(
-    [(name, "u8") for name in ("offset", "size", "digest")]
-    + [(name, "i4") for name in ("layout", "width", "height", "views", "tiled")]
+ITEM = CStruct(
+    "Item",
+    offset="u8",
+    size="u8",
+    digest="u8",
+    layout="i4",
+    width="i4",
+    height="i4",
+    views="i4",
+    tiled="i8",
 )
 
 # On the socket: to the worker, and back.
@@ -105,7 +112,7 @@ class JobWriter:
         self._stride = max(item.plan.max_detections for item in items)
         self._offsets = [0, *accumulate(aligned(len(i.payload) + _READ_AHEAD) for i in items)]
         self._sections = [
-            b"".join(map(_item_record, items, self._offsets)),
+            np.array(list(map(_item_record, items, self._offsets)), ITEM.dtype).tobytes(),
             b"".join([item.jpeg_record for item in items]),
             b"".join([item.view_plan.views for item in items]),
             b"".join([item.view_plan.rules for item in items]),
@@ -161,11 +168,9 @@ class Job:
         my_rows[:] = rows[:, : my_rows.shape[1]]
 
 
-def _item_record(item: Item, offset: int) -> bytes:
-    return _ITEM.pack(
-        *(offset, len(item.payload), item.digest, item.layout, item.width, item.height),
-        *(item.view_plan.count, item.plan.tiled),
-    )
+def _item_record(item: Item, offset: int) -> tuple[int, ...]:
+    place = offset, len(item.payload), item.digest
+    return *place, item.layout, item.width, item.height, item.view_plan.count, item.plan.tiled
 
 
 def _answers(memory: np.ndarray, at: int, items: int, stride: int) -> tuple[np.ndarray, np.ndarray]:

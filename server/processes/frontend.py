@@ -88,7 +88,7 @@ class _Frontend:
 
     async def _send_heartbeat(self) -> None:
         while True:
-            self._recorder.set(self._service.queued_images, "queued_images")
+            self._recorder.set(self._service.admission.images, "queued_images")
             self._control.send(Heartbeat(self._recorder.drain()))
             await asyncio.sleep(HEARTBEAT_SECONDS)
 

@@ -2,9 +2,11 @@
 
 import hashlib
 import hmac
+import os
+import re
 from collections.abc import Iterable
 
-from ssdserve.errors import DetectError, ErrorCode
+from ssdserve.errors import DetectError, ErrorCode, SetupError
 
 
 class Tokens:
@@ -31,3 +33,15 @@ def bearer_token(authorization: str) -> str:
 
 def _digest(token: str) -> bytes:
     return hashlib.sha256(token.encode(errors="surrogateescape")).digest()
+
+
+def parse_tokens(text: str, source: object) -> list[str]:
+    """A space is refused: a comment or a phrase must not pass for a token that anyone can guess."""
+    tokens = [line.strip() for line in text.split("\n") if line.strip()]
+    if not all(re.fullmatch("[!-~]+", token) for token in tokens):
+        raise SetupError(f"{source} must hold one token a line, in ASCII with no spaces")
+    return tokens
+
+
+def environment_tokens() -> list[str]:
+    return parse_tokens(os.environ.get("SSDSERVE_TOKEN", ""), "SSDSERVE_TOKEN")

@@ -22,7 +22,7 @@ class Batch:
         self.stride = max(job.stride for job in jobs)
         parts = zip(*[job.sections for job in jobs], strict=True)
         items, jpegs, views, rules, thresholds = map(bytearray().join, parts)
-        self.items = np.frombuffer(items, ITEM)
+        self.items = np.frombuffer(items, ITEM.dtype)
         self.jpegs = np.frombuffer(jpegs, JPEG.dtype)  # one for each ENCODED item
         self.views = np.frombuffer(views, VIEW.dtype)
         self.rules = np.frombuffer(rules, RULE.dtype)

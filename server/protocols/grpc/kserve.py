@@ -1,7 +1,7 @@
 """The Open Inference Protocol (KServe v2), with the extensions that Triton's clients lean on."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import grpc
 from google.protobuf.message import Message
@@ -9,7 +9,9 @@ from google.protobuf.message import Message
 from ssdserve import __version__
 from ssdserve.errors import DetectError, ErrorCode, quoted
 from ssdserve.proto import inference_pb2 as pb
-from ssdserve.server.frontend.service import Service
+from ssdserve.proto.wire import parse
+from ssdserve.server.frontend.call import Call, Reply
+from ssdserve.server.frontend.service import Request, Service
 from ssdserve.server.ipc.pool_state import ServedModel
 from ssdserve.server.protocols.grpc.kserve_tensors import (
     INPUT,
@@ -18,9 +20,7 @@ from ssdserve.server.protocols.grpc.kserve_tensors import (
     response_of,
     wanted_outputs,
 )
-from ssdserve.server.protocols.grpc.rpc import Gate, abort
-from ssdserve.server.protocols.grpc.wire import parse
-from ssdserve.server.protocols.grpc.workarounds import Context
+from ssdserve.server.protocols.grpc.rpc import Methods
 
 SERVICE_NAME = "inference.GRPCInferenceService"
 _PLATFORM = "ssdserve"
@@ -28,57 +28,39 @@ _ANY_VERSION = ("", "1")  # Triton numbers versions from 1, and its users' code 
 
 
 class InferenceApi:
-    def __init__(self, service: Service, gate: Gate) -> None:
+    def __init__(self, service: Service, methods: Methods) -> None:
         self._service = service
-        self._gate = gate
+        self._methods = methods
 
     def probes(self) -> dict[str, grpc.RpcMethodHandler]:
         """Like the health service, they need no token."""
         return {
-            "ServerLive": self._question(self._live, public=True),
-            "ServerReady": self._question(self._server_ready, public=True),
+            "ServerLive": grpc.stream_unary_rpc_method_handler(self._live),
+            "ServerReady": grpc.stream_unary_rpc_method_handler(self._server_ready),
         }
 
     def handler(self) -> grpc.GenericRpcHandler:
-        methods = {
-            "ServerMetadata": self._question(self._server_metadata),
-            "ModelReady": self._question(self._model_ready),
-            "ModelMetadata": self._question(self._metadata),
-            "ModelConfig": self._question(self._config),
-            "RepositoryIndex": self._question(self._index),
-            "ModelInfer": grpc.stream_unary_rpc_method_handler(self._infer, None, _serialise),
-            "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(
-                self._stream, None, _serialise
-            ),
+        question = self._methods.question
+        handlers = {
+            "ServerMetadata": question(self._server_metadata),
+            "ModelReady": question(self._model_ready),
+            "ModelMetadata": question(self._metadata),
+            "ModelConfig": question(self._config),
+            "RepositoryIndex": question(self._index),
+            "ModelInfer": self._methods.unary(self._translate),
+            "ModelStreamInfer": self._methods.stream(self._translate_for_stream, _failure),
         }
-        return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
-
-    def _question(
-        self, answer: Callable[[bytes], Message], public: bool = False
-    ) -> grpc.RpcMethodHandler:
-        """Client-streaming, like a call with images, so that a stranger's bytes are not read."""
-
-        async def handle(_: object, context: Context) -> Message:
-            if public:
-                return answer(b"")
-            await self._gate.authenticate(context)
-            data = await self._gate.question(context)
-            try:
-                return answer(data or b"")
-            except DetectError as error:
-                await abort(context, error)
-
-        return grpc.stream_unary_rpc_method_handler(handle, None, _serialise)
+        return grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)
 
     @property
     def _ready(self) -> bool:
-        return self._service.ready and not self._gate.draining.is_set()
+        return self._service.ready and not self._methods.draining.is_set()
 
-    def _live(self, _: bytes) -> Message:
-        return pb.ServerLiveResponse(live=True)
+    async def _live(self, *_: object) -> bytes:
+        return pb.ServerLiveResponse(live=True).SerializeToString()
 
-    def _server_ready(self, _: bytes) -> Message:
-        return pb.ReadyResponse(ready=self._ready)
+    async def _server_ready(self, *_: object) -> bytes:
+        return pb.ReadyResponse(ready=self._ready).SerializeToString()
 
     def _server_metadata(self, _: bytes) -> Message:
         extensions = ["model_configuration", "parameters"]
@@ -129,41 +111,20 @@ class InferenceApi:
             )
         return model
 
-    async def _infer(self, _: object, context: Context) -> Message:
-        try:
-            return await self._run(await self._gate.receive(context, _read), context)
-        except DetectError as error:
-            await abort(context, error)
+    def _translate(
+        self, data: bytes, request: Request, timeout: float | None
+    ) -> tuple[Call, Callable[[Reply], pb.ModelInferResponse]]:
+        message = parse(data, pb.ModelInferRequest)
+        request.id = message.id
+        self._model(message.model_name, message.model_version)
+        respond = partial(response_of, request.id, wanted=wanted_outputs(message))
+        return call_of(message, timeout, self._service), respond
 
-    async def _stream(self, _: object, context: Context) -> None:
-        await self._gate.stream(context, self._answer)
-
-    async def _answer(self, data: bytes, context: Context) -> Message:
-        try:
-            request = parse(data, pb.ModelInferRequest)
-        except DetectError as error:
-            return _failure("", self._service.refused(error))
-        request_id, running = request.id, self._run(request, context)
-        del data, request
-        try:
-            return pb.ModelStreamInferResponse(infer_response=await running)
-        except DetectError as error:
-            return _failure(request_id, error)
-
-    async def _run(self, request: pb.ModelInferRequest, context: Context) -> pb.ModelInferResponse:
-        try:
-            self._model(request.model_name, request.model_version)
-            wanted = wanted_outputs(request)
-            call = call_of(request, context.time_remaining(), self._service)
-        except DetectError as error:
-            raise self._service.refused(error, request.id) from None
-        del request  # the call has its own copy of the images
-        return response_of(call.id, await self._service.detect(call), wanted)
-
-
-def _read(data: bytes) -> tuple[pb.ModelInferRequest, int]:
-    """Counts as one image, since only its bytes are known before the tensor is opened."""
-    return parse(data, pb.ModelInferRequest), 1
+    def _translate_for_stream(
+        self, data: bytes, request: Request, timeout: float | None
+    ) -> tuple[Call, Callable[[Reply], Message]]:
+        call, respond = self._translate(data, request, timeout)
+        return call, lambda reply: pb.ModelStreamInferResponse(infer_response=respond(reply))
 
 
 def _failure(request_id: str, error: DetectError) -> Message:
@@ -171,7 +132,3 @@ def _failure(request_id: str, error: DetectError) -> Message:
         error_message=f"{error.code}: {error.message}",
         infer_response=pb.ModelInferResponse(id=request_id),
     )
-
-
-def _serialise(message: Any) -> bytes:
-    return message.SerializeToString()

@@ -85,7 +85,7 @@ def _files(request: pb.ModelInferRequest, service: Service) -> list[bytes]:
     if not shape or shape[0] < 0 or shape[1:] not in ([], [1]):
         raise invalid(f"{INPUT!r} has shape {quoted(tensor.shape[:8])}; send [N] or [N, 1]")
     count = shape[0]
-    service.check_size(count, 0)  # before an object is made for each
+    service.admission.check_size(count, 0)  # before an object is made for each
     listed = tensor.contents.bytes_contents
     if len(raw) > 1 or (raw and listed):
         raise invalid("send the images in one raw_input_contents entry, or in bytes_contents")

@@ -1,17 +1,20 @@
 """Between `ssdserve.v1` messages and the internal call."""
 
+import struct
 from dataclasses import asdict
+from functools import lru_cache
 from typing import Any
 
 from ssdserve.errors import DetectError
 from ssdserve.info import ServerInfo
 from ssdserve.inputs import Image, RawPixels
-from ssdserve.options import Options, Region, Tiles
+from ssdserve.options import NO_OPTIONS
 from ssdserve.proto import detector_pb2 as pb
-from ssdserve.server.frontend.call import NO_OPTIONS, Call, Content, Outcome, Reply
-from ssdserve.server.protocols.grpc.wire import Files, encode_detections
+from ssdserve.proto.options import options_from, options_message
+from ssdserve.proto.wire import Files, detection_template
+from ssdserve.server.frontend.call import Call, Content, Outcome, Reply
+from ssdserve.server.ipc.pool_state import ServedModel
 
-_NMS_MODES = {number: name.removeprefix("NMS_MODE_").lower() for name, number in pb.NmsMode.items()}
 _FORMATS: dict[int, Any] = {
     number: name.removeprefix("PIXEL_FORMAT_").lower() for name, number in pb.PixelFormat.items()
 }
@@ -21,7 +24,7 @@ def call_of(request: pb.DetectRequest, files: Files, timeout: float | None) -> C
     """`files` were left out of the message. `timeout` is what is left of the gRPC deadline."""
     if request.HasField("timeout_ms") and (timeout is None or request.timeout_ms < timeout * 1e3):
         timeout = request.timeout_ms / 1e3
-    options = _options_of(request.options) if request.HasField("options") else NO_OPTIONS
+    options = options_from(request.options) if request.HasField("options") else NO_OPTIONS
     images = [_image_of(image, files.get(index)) for index, image in enumerate(request.images)]
     return Call(images, options, request.model, timeout, request.id)
 
@@ -52,7 +55,7 @@ def error_of(error: DetectError) -> pb.Error:
 def models_of(info: ServerInfo) -> pb.ListModelsResponse:
     return pb.ListModelsResponse(
         models=[
-            asdict(model) | {"defaults": _defaults_of(model.defaults)} for model in info.models
+            asdict(model) | {"defaults": options_message(model.defaults)} for model in info.models
         ],
         default_model=info.default_model,
         device=info.device,
@@ -63,7 +66,10 @@ def models_of(info: ServerInfo) -> pb.ListModelsResponse:
 
 
 def _image_of(image: pb.Image, file: memoryview | None) -> Image[Content]:
-    options = _options_of(image.options) if image.HasField("options") else None
+    try:
+        options = options_from(image.options) if image.HasField("options") else None
+    except DetectError as error:
+        return Image(DetectError(error.code, error.message), image.id)
     if file is not None:
         return Image(file, image.id, options)
     if not image.HasField("raw"):
@@ -73,32 +79,6 @@ def _image_of(image: pb.Image, file: memoryview | None) -> Image[Content]:
     return Image(pixels, image.id, options)
 
 
-def _options_of(message: pb.Options) -> Options:
-    given = {field.name: value for field, value in message.ListFields()}
-    if "nms" in given:  # an unknown number is left for the checks, which list the modes
-        given["nms"] = _NMS_MODES.get(message.nms, message.nms) if message.nms else None
-    if "labels" in given:
-        given["labels"] = message.labels.labels
-    if "label_min_scores" in given:
-        given["label_min_scores"] = message.label_min_scores.scores
-    if "regions" in given:
-        given["regions"] = [
-            Region(region.name, region.box.x1, region.box.y1, region.box.x2, region.box.y2)
-            for region in message.regions.regions
-        ]
-    if "tiles" in given:
-        tiles = Tiles(message.tiles.rows, message.tiles.columns)
-        has_overlap = message.tiles.HasField("overlap")
-        given["tiles"] = tiles._replace(overlap=message.tiles.overlap) if has_overlap else tiles
-    return Options(**given)
-
-
-def _defaults_of(defaults: Options) -> pb.Options:
-    given = asdict(defaults)
-    given["nms"] = f"NMS_MODE_{str(defaults.nms).upper()}"
-    return pb.Options(**given)
-
-
 def _add_result(response: pb.DetectResponse, outcome: Outcome, reply: Reply) -> None:
     result = response.results.add(
         id=outcome.id, width=outcome.width, height=outcome.height, partial=outcome.partial
@@ -106,4 +86,25 @@ def _add_result(response: pb.DetectResponse, outcome: Outcome, reply: Reply) -> 
     if outcome.error is not None:
         result.error.CopyFrom(error_of(outcome.error))
     else:
-        result.detections.MergeFromString(encode_detections(outcome, reply.model))
+        result.detections.MergeFromString(_encode_detections(outcome, reply.model))
+
+
+def _encode_detections(outcome: Outcome, model: ServedModel) -> bytes:
+    rows, regions = outcome.rows, outcome.regions or ("",)
+    crops = rows["crop"].tolist() if outcome.regions else [0] * len(rows)
+    found = zip(rows["column"].tolist(), crops, strict=True)
+    templates = b"".join([_template(model, column, regions[crop]) for column, crop in found])
+    return templates % _floats_of(len(rows)).unpack(rows.tobytes())
+
+
+@lru_cache(maxsize=256)
+def _floats_of(count: int) -> struct.Struct:
+    """Of that many DETECTIONs, left as bytes."""
+    return struct.Struct("4s4s4s4s4s4x" * count)
+
+
+@lru_cache(maxsize=8192)
+def _template(model: ServedModel, column: int, region: str) -> bytes:
+    kind = model.manifest.classes[column]
+    assert kind is not None  # such columns are barred by their thresholds
+    return detection_template(kind.label, kind.id, region)

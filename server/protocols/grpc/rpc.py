@@ -1,29 +1,34 @@
-"""What every gRPC method does around its work: the token, early refusal, parsing, statuses."""
+"""What every gRPC method does around its work: the token, early refusal, reading, statuses."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import grpc
 from google.protobuf.message import Message
 
 from ssdserve.errors import CODE_TRAILER, DetectError, ErrorCode, grpc_status, invalid
-from ssdserve.server.frontend.call import drop_frames
-from ssdserve.server.frontend.service import Service
+from ssdserve.server.frontend.call import Call, Reply
+from ssdserve.server.frontend.service import Request, Service
 from ssdserve.server.protocols.auth import Tokens, bearer_token
-from ssdserve.server.protocols.grpc.arrivals import Arrivals
 from ssdserve.server.protocols.grpc.backlog import MARKER_PEER, Backlog
-from ssdserve.server.protocols.grpc.workarounds import Context, Reader
+from ssdserve.server.protocols.grpc.workarounds import Context, Reader, abort, wait_for_cancellation
 from ssdserve.server.settings import Access
 
-M = TypeVar("M")
-Answer = Callable[[bytes, Context], Coroutine[Any, Any, Message]]
+# A protocol's reading of one message: the call, and how to write its reply. It sets `request.id`.
+Translate = Callable[[bytes, Request, float | None], tuple[Call, Callable[[Reply], Message]]]
+Failure = Callable[[str, DetectError], Message]  # a stream's reply, from the request's id
 
 _DETAILS_BYTES = 2000  # percent-encoded, they must still fit in 8 kB of trailers
-_CANCELLING_SECONDS = 0.1
+# Messages of one stream that are read and not yet written back. Beyond them, HTTP/2's flow
+# control holds the sender.
+_WINDOW = 16
 
 
-class Gate:
+class Methods:
+    """Makes method handlers. All are client-streaming, which is the same on the wire as unary but
+    starts on the headers: a call can be refused unread, and every message goes through `Reader`."""
+
     def __init__(self, service: Service, access: Access, backlog: Backlog, reader: Reader) -> None:
         self.draining = asyncio.Event()
         self._service = service
@@ -31,88 +36,102 @@ class Gate:
         self._mutual_tls = access.client_ca is not None
         self._backlog = backlog
         self._reader = reader
-        self._arrivals = Arrivals(service)
 
-    async def authenticate(self, context: Context) -> None:
-        if self._mutual_tls and context.peer().startswith(MARKER_PEER):  # that socket has no TLS
-            error = DetectError(ErrorCode.UNAUTHENTICATED, "a client certificate is required")
-            await abort(context, self._service.refused(error))
-        if self._tokens:
-            header = dict(context.invocation_metadata() or ()).get("authorization", "")
+    def unary(self, translate: Translate) -> grpc.RpcMethodHandler:
+        async def handle(_: object, context: Context) -> Message:
             try:
-                self._tokens.check(bearer_token(header))
+                with self._service.request() as request:
+                    self._authenticate(context)
+                    self._backlog.check()
+                    self._reader.check()
+                    self._service.admission.check_room()
+                    if (data := await self._reader.read(context)) is None:
+                        await wait_for_cancellation()
+                        raise invalid("the call has no request")
+                    call, respond = translate(data, request, context.time_remaining())
+                    self._backlog.took(len(call.images), len(data))
+                    del data  # the call holds all that is needed
+                    return respond(await self._service.detect(call))
             except DetectError as error:
-                await abort(context, self._service.refused(error))
+                await fail(context, error)
 
-    async def receive(self, context: Context, read: Callable[[bytes], tuple[M, int]]) -> M:
-        """The one message of a call that brings images. `read` also counts them.
+        return grpc.stream_unary_rpc_method_handler(handle, None, _serialise)
 
-        Such a method is registered as client-streaming, which is the same on the wire as unary
-        but starts on the headers: a call that will be refused is refused before it is read.
-        """
-        await self.authenticate(context)
-        try:
-            self._backlog.check()
-            self._reader.check()
-            self._service.check_room()
-            with self._arrivals.admitted(peer := context.peer()):
-                data = await self._reader.read(context)
-            if data is None:
-                # As a rule it was cancelled, or expired, while it arrived, and gRPC is about to
-                # cancel this task. It would never free a status that it could not send.
-                await asyncio.sleep(_CANCELLING_SECONDS)
-                raise invalid("the call has no request")
-            request, images = read(data)
-            self._backlog.took(images, len(data))
-            self._arrivals.learn(peer, images, len(data))
-            return request
-        except asyncio.CancelledError:
-            self._service.recorder.count("requests", "cancelled")
-            raise
-        except DetectError as error:
-            await abort(context, self._service.refused(error))
+    def stream(self, translate: Translate, failure: Failure) -> grpc.RpcMethodHandler:
+        async def answer(data: bytes, context: Context) -> Message:
+            try:
+                with self._service.request() as request:
+                    call, respond = translate(data, request, context.time_remaining())
+                    del data
+                    return respond(await self._service.detect(call))
+            except DetectError as error:
+                return failure(request.id, error)
 
-    async def question(self, context: Context) -> Any:
-        """The next message of a call that brings no images, or None. Its method is client-streaming
-        too, since gRPC would otherwise do the reading, out of our reach."""
+        async def handle(_: object, context: Context) -> None:
+            try:
+                self._authenticate(context)
+                self._reader.check()
+                if await _answer_in_order(context, self._reader, answer, self.draining):
+                    return
+            except DetectError as error:
+                await self._refuse(context, error)
+            await fail(context, DetectError(ErrorCode.UNAVAILABLE, "the server is stopping"))
+
+        return grpc.stream_stream_rpc_method_handler(handle, None, _serialise)
+
+    def question(self, answer: Callable[[bytes], Message]) -> grpc.RpcMethodHandler:
+        """A method that brings no images."""
+
+        async def handle(_: object, context: Context) -> Message:
+            try:
+                self._authenticate(context)
+                return answer(await self._reader.read(context) or b"")
+            except DetectError as error:
+                await self._refuse(context, error)
+
+        return grpc.stream_unary_rpc_method_handler(handle, None, _serialise)
+
+    async def read(self, context: Context) -> Any:
+        """The next message of a standard service, or None."""
         try:
             return await self._reader.read(context)
         except DetectError as error:
-            await abort(context, self._service.refused(error))
+            await self._refuse(context, error)
 
-    async def stream(self, context: Context, answer: Answer) -> None:
-        await self.authenticate(context)
-        try:
-            self._reader.check()
-            finished = await answer_in_order(context, self._reader, answer, self.draining)
-        except DetectError as error:
-            await abort(context, self._service.refused(error))
-        if not finished:
-            await abort(context, DetectError(ErrorCode.UNAVAILABLE, "the server is stopping"))
+    def _authenticate(self, context: Context) -> None:
+        if self._mutual_tls and context.peer().startswith(MARKER_PEER):  # that socket has no TLS
+            raise DetectError(ErrorCode.UNAUTHENTICATED, "a client certificate is required")
+        if self._tokens:
+            header = dict(context.invocation_metadata() or ()).get("authorization", "")
+            self._tokens.check(bearer_token(header))
+
+    async def _refuse(self, context: Context, error: DetectError) -> NoReturn:
+        self._service.request().failed(error)
+        await fail(context, error)
 
 
-async def abort(context: Context, error: DetectError) -> NoReturn:
+def status_of(error: DetectError) -> tuple[grpc.StatusCode, str, tuple[tuple[str, str], ...]]:
+    """The code, details and trailers of a failed call."""
     details = error.message.encode()
     if len(details) > _DETAILS_BYTES:
         details = details[:_DETAILS_BYTES] + b" ..."
-    status = grpc.StatusCode[grpc_status(error.code)]
     trailers = ((CODE_TRAILER, str(error.code)),)
-    try:
-        await context.abort(status, details.decode(errors="ignore"), trailers)
-    except BaseException as ending:
-        # gRPC keeps this exception in the call, which the handler's frame holds in turn.
-        asyncio.get_running_loop().call_soon(drop_frames, ending)
-        raise
-    raise AssertionError("abort returned")
+    return grpc.StatusCode[grpc_status(error.code)], details.decode(errors="ignore"), trailers
 
 
-# Messages of one stream that are read and not yet written back. Beyond them, HTTP/2's flow
-# control holds the sender.
-_WINDOW = 16
+async def fail(context: Context, error: DetectError) -> NoReturn:
+    await abort(context, *status_of(error))
 
 
-async def answer_in_order(
-    context: Context, messages: Reader, answer: Answer, draining: asyncio.Event
+def _serialise(message: Any) -> bytes:
+    return message.SerializeToString()
+
+
+async def _answer_in_order(
+    context: Context,
+    messages: Reader,
+    answer: Callable[[bytes, Context], Coroutine[Any, Any, Message]],
+    draining: asyncio.Event,
 ) -> bool:
     """False if `draining` cut it short. `answer` puts a bad message's error in its reply, so that
     the stream goes on."""

@@ -1,28 +1,20 @@
 """One front end's gRPC server, with the standard health and reflection services."""
 
-import logging
-
 import grpc
 from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection
 from grpc_reflection.v1alpha.reflection_pb2_grpc import add_ServerReflectionServicer_to_server
 
+from ssdserve.limits import ENVELOPE_BYTES
 from ssdserve.server.frontend.service import Service
 from ssdserve.server.protocols.grpc import kserve
 from ssdserve.server.protocols.grpc.backlog import Backlog
-from ssdserve.server.protocols.grpc.detector import SERVICE_NAME, DetectorApi
-from ssdserve.server.protocols.grpc.rpc import Gate
+from ssdserve.server.protocols.grpc.detector import SERVICE_NAME, detector_handler
+from ssdserve.server.protocols.grpc.rpc import Methods
 from ssdserve.server.protocols.grpc.standard import HealthApi, ReflectionApi
 from ssdserve.server.protocols.grpc.workarounds import Reader
 from ssdserve.server.settings import Access, ServerSettings
 from ssdserve.server.system.ports import address_of
-
-_ENVELOPE_BYTES = 1 << 20  # ids and options; the request limit itself counts only images
-
-# gRPC logs a traceback when it cannot answer a call that it has itself just ended.
-logging.getLogger("grpc._cython.cygrpc").addFilter(
-    lambda r: not (r.exc_info and isinstance(r.exc_info[1], grpc.aio.InternalError))
-)
 
 
 class GrpcServer:
@@ -30,11 +22,11 @@ class GrpcServer:
         self._settings = settings
         backlog = Backlog(service.limits)
         self.reader = Reader(service.limits, service.held_bytes)
-        self._gate = gate = Gate(service, settings.access, backlog, self.reader)
-        self._health = HealthApi([SERVICE_NAME], gate)
-        inference = kserve.InferenceApi(service, gate)
+        self._methods = methods = Methods(service, settings.access, backlog, self.reader)
+        self._health = HealthApi([SERVICE_NAME], methods)
+        inference = kserve.InferenceApi(service, methods)
         self._server = server = grpc.aio.server(
-            handlers=[DetectorApi(service, gate).handler(), inference.handler()],
+            handlers=[detector_handler(service, methods), inference.handler()],
             options=_options(settings) + backlog.options,
         )
         backlog.attach(server)
@@ -42,7 +34,7 @@ class GrpcServer:
         server.add_registered_method_handlers(health.SERVICE_NAME, self._health.probes())
         server.add_registered_method_handlers(kserve.SERVICE_NAME, inference.probes())
         names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        add_ServerReflectionServicer_to_server(ReflectionApi(names, gate), server)
+        add_ServerReflectionServicer_to_server(ReflectionApi(names, methods), server)
 
     async def start(self) -> None:
         address, access = (
@@ -60,7 +52,7 @@ class GrpcServer:
 
     async def drain(self) -> None:
         self._health.stop()
-        self._gate.draining.set()
+        self._methods.draining.set()
         await self._server.stop(self._settings.drain_timeout)
 
 
@@ -72,7 +64,7 @@ def _credentials(access: Access) -> grpc.ServerCredentials:
 
 
 def _options(settings: ServerSettings) -> list[tuple[str, int]]:
-    most_bytes = settings.pipeline.limits.max_request_bytes + _ENVELOPE_BYTES
+    most_bytes = settings.pipeline.limits.max_request_bytes + ENVELOPE_BYTES
     options = [
         ("grpc.so_reuseport", 1),  # the supervisor has made sure that the port is ours alone
         ("grpc.max_receive_message_length", min(most_bytes, 2**31 - 1)),

@@ -1,6 +1,6 @@
-"""The standard health service. It needs no token.
+"""The standard health and reflection services. They need no token.
 
-grpcio's own servicer never ends a Watch, which would hold every drain to its time limit.
+grpcio's own health servicer never ends a Watch, which would hold every drain to its time limit.
 """
 
 import asyncio
@@ -11,15 +11,15 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_reflection.v1alpha.reflection import aio
 
-from ssdserve.server.protocols.grpc.rpc import Gate
+from ssdserve.server.protocols.grpc.rpc import Methods
 from ssdserve.server.protocols.grpc.workarounds import Context
 
 _LIVENESS = "liveness"  # SERVING whenever the front end answers at all
 
 
 class HealthApi:
-    def __init__(self, services: Iterable[str], gate: Gate) -> None:
-        self._gate = gate
+    def __init__(self, services: Iterable[str], methods: Methods) -> None:
+        self._methods = methods
         self._services = {"", *services}
         self._ready = self._stopping = False
         self._changed = asyncio.Event()
@@ -41,13 +41,13 @@ class HealthApi:
         self.set_ready(False)
 
     async def _check(self, _: object, context: Context) -> HealthCheckResponse:
-        request = await self._gate.question(context) or HealthCheckRequest()
+        request = await self._methods.read(context) or HealthCheckRequest()
         if (status := self._status(request.service)) == HealthCheckResponse.SERVICE_UNKNOWN:
             await context.abort(grpc.StatusCode.NOT_FOUND, "there is no such service")
         return HealthCheckResponse(status=status)
 
     async def _watch(self, _: object, context: Context) -> None:
-        request = await self._gate.question(context) or HealthCheckRequest()
+        request = await self._methods.read(context) or HealthCheckRequest()
         told = None
         while True:
             if (status := self._status(request.service)) != told:
@@ -65,14 +65,14 @@ class HealthApi:
 
 
 class ReflectionApi(aio.ReflectionServicer):
-    def __init__(self, services: Iterable[str], gate: Gate) -> None:
+    def __init__(self, services: Iterable[str], methods: Methods) -> None:
         super().__init__(services)
-        self._gate = gate
+        self._methods = methods
 
     async def ServerReflectionInfo(self, _: object, context: Context) -> AsyncIterator[Any]:
         async for response in super().ServerReflectionInfo(self._requests(context), context):
             yield response
 
     async def _requests(self, context: Context) -> AsyncIterator[Any]:
-        while (request := await self._gate.question(context)) is not None:
+        while (request := await self._methods.read(context)) is not None:
             yield request

@@ -1,33 +1,45 @@
-"""Reads messages, and gives some up if those that are still arriving outgrow their memory.
-
-gRPC holds a message until it is whole, for any number of calls at once, and from Python it can be
-given no quota. The heap tells how much they hold together, though not which holds it.
-"""
+"""What grpcio 1.84 makes us do. Each workaround says when it can go."""
 
 import asyncio
 import logging
 import random
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import grpc
 
-from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import MIB, Limits
+from ssdserve.server.frontend.admission import too_many_uploads
+from ssdserve.server.frontend.call import drop_frames
 from ssdserve.server.system.malloc import heap_bytes
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Context: TypeAlias = grpc.aio.ServicerContext
 
 _TICK_SECONDS = 0.1
 _STREAMS_SECONDS = 1  # by when a burst of single calls has passed
 _STUCK_SECONDS = 5
 _LEAST_BYTES = 512 * MIB
+_CANCELLING_SECONDS = 0.1
+
+# gRPC logs a traceback when it cannot answer a call that it has itself just ended. This can go
+# when tests/server/protocols/grpc/test_grpc_log.py passes without it.
+logging.getLogger("grpc._cython.cygrpc").addFilter(
+    lambda r: not (r.exc_info and isinstance(r.exc_info[1], grpc.aio.InternalError))
+)
 
 
 class Reader:
+    """Reads messages, and gives some up if those that are still arriving outgrow their memory.
+
+    gRPC holds a message until it is whole, for any number of calls at once. The heap tells how
+    much they hold together, though not which holds it. This can go when Python can give a server
+    a resource quota, as C++ can.
+    """
+
     def __init__(self, limits: Limits, accounted_bytes: Callable[[], int]) -> None:
         """`accounted_bytes` is the part of the heap that other limits bound."""
         self._most_bytes = max(
@@ -40,7 +52,7 @@ class Reader:
 
     def check(self) -> None:
         if self._full:
-            raise _too_many()
+            raise too_many_uploads()
 
     async def read(self, context: Context, stream: bool = False) -> Any:
         """None at the end of the call's messages. Raises OVERLOADED if it is given up."""
@@ -72,22 +84,20 @@ class Reader:
             if slow:
                 chosen = random.sample(slow, (len(slow) + 1) // 2)
                 for read in chosen:
-                    read.set_exception(_too_many())
+                    read.set_exception(too_many_uploads())
                 log.warning(
                     "uploads hold over %d MiB; ending %d", self._most_bytes // MIB, len(chosen)
                 )
                 return
 
 
-def _too_many() -> DetectError:
-    return DetectError(ErrorCode.OVERLOADED, "too many uploads are under way; try again shortly")
-
-
-T = TypeVar("T")
-
-
 def uncancellable(operation: Awaitable[T]) -> asyncio.Future[T]:
-    """Unlike a shield, the future may also be failed from outside. The operation goes on."""
+    """Unlike a shield, the future may also be failed from outside. The operation goes on.
+
+    grpcio frees an operation's memory only if it succeeds while it is awaited, so a cancelled read
+    loses the message that then arrives. That looks like grpc/grpc#43360. This can go when
+    `test_a_message_that_arrives_after_its_read_was_cancelled_is_freed` passes without it.
+    """
     loop = asyncio.get_running_loop()
     outcome: asyncio.Future[T] = loop.create_future()
     loop.create_task(_relay(operation, outcome))  # noqa: RUF006  gRPC holds what it waits for
@@ -103,3 +113,21 @@ async def _relay(operation: Awaitable[T], outcome: asyncio.Future[T]) -> None:
     else:
         if not outcome.done():
             outcome.set_result(result)
+
+
+async def wait_for_cancellation() -> None:
+    """For a call that ended before its message. As a rule it was cancelled or expired, and gRPC is
+    about to cancel this task; it never frees a status that it could not send. This can go with
+    `uncancellable`, whose leak it is."""
+    await asyncio.sleep(_CANCELLING_SECONDS)
+
+
+async def abort(context: Context, *status: Any) -> NoReturn:
+    """gRPC keeps the exception that ends a call in that call, which the handler's frame holds in
+    turn, images and all. This can go when `context.abort` makes no such cycle."""
+    try:
+        await context.abort(*status)
+    except BaseException as ending:
+        asyncio.get_running_loop().call_soon(drop_frames, ending)
+        raise
+    raise AssertionError("abort returned")

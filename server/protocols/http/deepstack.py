@@ -39,11 +39,8 @@ class DeepStackApi:
         self._uploads = uploads
 
     async def detect(self, request: web.Request) -> web.Response:
-        try:
-            upload = await self._uploads.read(request, key_in_form=True)
-            call = _call_of(upload, request, self._service.limits)
-        except DetectError as error:
-            raise self._service.refused(error) from None
+        upload = await self._uploads.read(request, key_in_form=True)
+        call = _call_of(upload, request, self._service.limits)
         reply = await self._service.detect(call)
         (result,) = reply.results()
         detections = result.detections
@@ -60,10 +57,7 @@ class DeepStackApi:
         return web.json_response(body)
 
     async def models(self, request: web.Request) -> web.Response:
-        try:
-            await self._uploads.read(request, key_in_form=True)
-        except DetectError as error:
-            raise self._service.refused(error) from None
+        await self._uploads.read(request, key_in_form=True)
         names = [model.name for model in self._service.info.models]
         return web.json_response({"success": True, "models": names})
 

@@ -6,12 +6,12 @@ from typing import Any
 from aiohttp import web
 
 from ssdserve.errors import DetectError, http_status, invalid, quoted
-from ssdserve.info import ModelInfo
 from ssdserve.server.frontend.call import Call
-from ssdserve.server.frontend.service import Service
+from ssdserve.server.frontend.service import Request, Service
 from ssdserve.server.protocols.http.uploads import Upload, Uploads
 from ssdserve.server.protocols.parameters import amount_of, options_of
 
+REQUEST = web.RequestKey("request", Request)
 NO_IMAGE = (
     "there is no image: send a file in the form field `image`, as `curl -F image=@a.jpg` does"
 )
@@ -24,10 +24,8 @@ class HttpApi:
         self._grpc_port = grpc_port
 
     async def detect(self, request: web.Request) -> web.Response:
-        try:
-            call = _call_of(await self._uploads.read(request), request)
-        except DetectError as error:
-            raise self._service.refused(error) from None
+        call = _call_of(await self._uploads.read(request), request)
+        request[REQUEST].id = call.id
         reply = await self._service.detect(call)
         body: dict[str, Any] = {
             "id": call.id,
@@ -45,12 +43,9 @@ class HttpApi:
         return web.json_response(body | error_body(errors[0]), status=http_status(errors[0].code))
 
     async def models(self, request: web.Request) -> web.Response:
-        try:
-            self._uploads.authenticate(request)
-        except DetectError as error:
-            raise self._service.refused(error) from None
+        self._uploads.authenticate(request)
         info = self._service.info
-        models = [asdict(model) | {"defaults": _defaults(model)} for model in info.models]
+        models = [asdict(model) | {"defaults": model.defaults.given()} for model in info.models]
         return web.json_response(asdict(info) | {"models": models, "grpc_port": self._grpc_port})
 
 
@@ -74,7 +69,3 @@ def _call_of(upload: Upload, request: web.Request) -> Call:
     model, request_id, milliseconds = (given.pop(n, "") for n in ("model", "id", "timeout_ms"))
     timeout = amount_of("timeout_ms", milliseconds) / 1e3 if milliseconds else None
     return Call(upload.images, options_of(given), model, timeout, request_id)
-
-
-def _defaults(model: ModelInfo) -> dict[str, Any]:
-    return {name: value for name, value in asdict(model.defaults).items() if value is not None}

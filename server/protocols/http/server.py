@@ -76,7 +76,7 @@ class HttpServer:
         await self._runner.cleanup()
 
     def _routes(self) -> list[web.RouteDef]:
-        uploads = Uploads(self._service, Tokens(self._settings.access.tokens))
+        uploads = Uploads(self._service.admission, Tokens(self._settings.access.tokens))
         ours = detect.HttpApi(self._service, uploads, self._settings.port)
         theirs = deepstack.DeepStackApi(self._service, uploads)
         posts = {
@@ -124,21 +124,25 @@ class HttpServer:
         try:
             if self._draining:
                 raise DetectError(ErrorCode.UNAVAILABLE, "the server is stopping")
-            return await handler(request)
+            if (unrouted := request.match_info.http_exception) is not None:
+                return _no_route(request, unrouted)
+            if request.path.startswith("/health/"):  # a probe that fails is no refusal
+                return await handler(request)
+            with self._service.request() as request[detect.REQUEST]:
+                try:
+                    return await handler(request)
+                except ConnectionError:
+                    raise asyncio.CancelledError from None  # the caller has hung up
         except DetectError as error:
             return _failure(request, error, http_status(error.code))
-        except web.HTTPClientError as error:
-            message = f"there is no {request.method} {quoted(request.path)}; try POST /v1/detect"
-            response = _failure(request, invalid(message), error.status)
-            if allowed := error.headers.get(hdrs.ALLOW):
-                response.headers[hdrs.ALLOW] = allowed
-            return response
-        except ConnectionError:
-            raise asyncio.CancelledError from None  # the caller has hung up
-        except Exception:
-            log.exception("request failed")
-            message = "the server failed on this request; its log has the cause"
-            return _failure(request, DetectError(ErrorCode.INTERNAL, message), 500)
+
+
+def _no_route(request: web.Request, error: web.HTTPException) -> web.Response:
+    message = f"there is no {request.method} {quoted(request.path)}; try POST /v1/detect"
+    response = _failure(request, invalid(message), error.status)
+    if allowed := error.headers.get(hdrs.ALLOW):
+        response.headers[hdrs.ALLOW] = allowed
+    return response
 
 
 def _failure(request: web.Request, error: DetectError, status: int) -> web.Response:

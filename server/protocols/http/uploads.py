@@ -10,13 +10,12 @@ from multipart import MultipartError, MultipartSegment, PushMultipartParser, par
 
 from ssdserve.errors import DetectError, ErrorCode, invalid, quoted
 from ssdserve.inputs import Image
-from ssdserve.limits import MIB
-from ssdserve.server.frontend.service import Service
+from ssdserve.limits import ENVELOPE_BYTES, MIB
+from ssdserve.server.frontend.admission import Admission
 from ssdserve.server.protocols.auth import Tokens, bearer_token
 
 _IMAGE = "image"
 _KEY = "api_key"
-_ENVELOPE_BYTES = MIB  # part headers and fields; the request limit itself counts only images
 _MOST_FIELDS = 64
 _BYTES_BEFORE_KEY = 16 * MIB  # some DeepStack clients send their key after the image
 _STALL_SECONDS = 30
@@ -31,11 +30,9 @@ class Upload:
 class Uploads:
     """A front end's uploads in progress, which together hold no more than its queue may."""
 
-    def __init__(self, service: Service, tokens: Tokens) -> None:
-        self._service = service
+    def __init__(self, admission: Admission, tokens: Tokens) -> None:
+        self._admission = admission
         self._tokens = tokens
-        # Bytes, by whether they began with no token: strangers cannot crowd out its holders.
-        self._arriving = {False: 0, True: 0}
 
     def authenticate(self, request: web.Request) -> None:
         self._tokens.check(bearer_token(request.headers.get(hdrs.AUTHORIZATION, "")))
@@ -48,14 +45,14 @@ class Uploads:
         if not awaits_key:
             self.authenticate(request)
         self._check_length(request.content_length or 0)
-        self._service.check_room()
+        self._admission.check_room()
         if request.headers.get(hdrs.CONTENT_ENCODING, "identity").lower() != "identity":
             raise invalid("send the body as it is, with no Content-Encoding")
         kind, details = parse_options_header(request.headers.get(hdrs.CONTENT_TYPE, ""))
         try:
             async with aclosing(self._chunks(request, awaits_key)) as chunks:
                 if kind == "multipart/form-data":
-                    form = _Form(details.get("boundary", ""), self._service)
+                    form = _Form(details.get("boundary", ""), self._admission)
                     return await self._read_form(form, chunks, awaits_key)
                 if awaits_key:
                     raise _no_key()
@@ -90,26 +87,22 @@ class Uploads:
         try:
             while chunk := await _next_chunk(request):
                 size += len(chunk)
-                self._arriving[stranger] += len(chunk)
+                self._admission.upload(len(chunk), size, stranger)
                 self._check_length(size)
-                # As in the queue, a request that is alone may take more.
-                if self._arriving[stranger] > max(size, self._service.limits.max_queued_bytes):
-                    message = "too many uploads are under way; try again shortly"
-                    raise DetectError(ErrorCode.OVERLOADED, message)
                 yield chunk
         finally:
-            self._arriving[stranger] -= size
+            self._admission.end_upload(size, stranger)
 
     def _check_length(self, length: int) -> None:
-        if length > self._service.limits.max_request_bytes + _ENVELOPE_BYTES:
-            self._service.check_size(0, length)
+        if length > self._admission.limits.max_request_bytes + ENVELOPE_BYTES:
+            self._admission.check_size(0, length)
 
 
 class _Form:
-    def __init__(self, boundary: str, service: Service) -> None:
+    def __init__(self, boundary: str, admission: Admission) -> None:
         # Latin-1 keeps a header's bytes as they are, so no file's name can fail its request.
         self._parser = PushMultipartParser(boundary, header_charset="latin-1")
-        self._service = service
+        self._admission = admission
         self._pieces: list[bytes] = []
         self._names: set[str] = set()
         self.upload = Upload()
@@ -123,8 +116,8 @@ class _Form:
                 self._begin(event)
             elif event is not None:
                 self._pieces.append(event)
-                if self._name != _IMAGE and self._part.bytes_received > _ENVELOPE_BYTES:
-                    message = f"the field {quoted(self._name)} is over {_ENVELOPE_BYTES:,} bytes"
+                if self._name != _IMAGE and self._part.bytes_received > ENVELOPE_BYTES:
+                    message = f"the field {quoted(self._name)} is over {ENVELOPE_BYTES:,} bytes"
                     raise DetectError(ErrorCode.TOO_LARGE, message)
             else:
                 data, self._pieces = b"".join(self._pieces), []
@@ -141,7 +134,7 @@ class _Form:
     def _begin(self, part: MultipartSegment) -> None:
         self._part, self._name = part, _text(part.name or "")
         if self._name == _IMAGE:
-            self._service.check_size(len(self.upload.images) + 1, 0)
+            self._admission.check_size(len(self.upload.images) + 1, 0)
         elif self._name in self._names:
             raise invalid(f"the field {quoted(self._name)} is given twice")
         elif len(self._names) == _MOST_FIELDS:

@@ -162,7 +162,7 @@ def test_only_reading_a_bundle_loads_onnx_and_nothing_loads_an_importer():
         "from ssdserve.models import bundle_store, catalogue\n"
         "assert 'onnx' not in sys.modules\n"
         "bundle_store.load_bundle(catalogue.resolve_model(sys.argv[1]))\n"
-        "assert not {'ssdserve.models.importers', 'onnxruntime', 'pooch'} & set(sys.modules)"
+        "assert not {'ssdserve.models.importers', 'onnxruntime', 'requests'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-P", "-c", program, VERSION_1], check=True)
 

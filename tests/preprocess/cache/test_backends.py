@@ -17,7 +17,7 @@ from ssdserve.server.frontend.planner import Planner
 from ssdserve.server.ipc.job import FLAGGED, Job, JobWriter
 from ssdserve.server.ipc.pool_state import served_models
 from ssdserve.server.settings import PipelineSettings
-from ssdserve.server.telemetry.recorder import Tally
+from ssdserve.server.telemetry.recorder import MetricsRecorder
 from ssdserve.server.worker.batcher import Batch
 from ssdserve.server.worker.open import open_backend
 from tests.support.image_files import picture, pillow_pixels, saved
@@ -42,8 +42,8 @@ class Pipeline:
             engine="fused", max_batch=BATCH, gpu_pool_bytes=64 * MIB, cache=cache
         )
         bundles = [tiny_bundle(), tiny_bundle("other", seed=1)]
-        self.tally = Tally()
-        self.backend = open_backend(acquire(use_gpu), bundles, settings, self.tally)
+        self.recorder = MetricsRecorder()
+        self.backend = open_backend(acquire(use_gpu), bundles, settings, self.recorder)
         self.intake = Intake(settings)
         models = served_models(bundles, self.backend.engines)
         self.planners = [Planner(model, Limits()) for model in models]
@@ -65,7 +65,7 @@ class Pipeline:
             if files:
                 flights.append(self.launch(files, number % 2))
             while len(flights) >= (self.backend.capacity.depth if files else 1):
-                answers = flights.popleft()[1].land()
+                answers = flights.popleft()[1].finish()
                 found += [
                     None if count == FLAGGED else rows[: count * DETECTION.size].tobytes()
                     for count, rows in zip(answers.counts, answers.rows, strict=True)
@@ -73,7 +73,7 @@ class Pipeline:
         return found
 
     def hits(self):
-        return self.tally.drain().counts["decodes", "cache"]
+        return self.recorder.drain().counts["decodes", "cache"]
 
 
 def shuffled_batches():
@@ -108,7 +108,7 @@ def test_boxes_are_bit_identical(uncached, cache, least_hits):
     assert pipeline.answers(shuffled_batches()) == expected
     assert pipeline.hits() >= least_hits
     pipeline.backend.take_readings()
-    assert 0 < pipeline.tally.drain().gauges["cache_bytes",] <= cache.size_bytes
+    assert 0 < pipeline.recorder.drain().gauges["cache_bytes",] <= cache.size_bytes
 
 
 @pytest.mark.kernels
@@ -123,7 +123,7 @@ def test_images_are_bit_identical(cache):
     pipeline = Pipeline("yes", cache)
     for files in shuffled_batches():
         _batch, flight = pipeline.launch(files, 0)
-        flight.land()
+        flight.finish()
         workspace, stream = flight.lane.workspace, cupy.cuda.Stream()
         pictures = to_rgb(flight.decoding.pictures, workspace, stream)
         for file, each in zip(files, pictures, strict=True):

@@ -16,7 +16,7 @@ import resource, sys
 from pathlib import Path
 from ssdserve.errors import DetectError
 from ssdserve.limits import Limits
-from ssdserve.preprocess.host_decode import decode_on_host
+from ssdserve.preprocess.pillow.decode import decode_on_host
 
 mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (mapped + int(sys.argv[1]),) * 2)

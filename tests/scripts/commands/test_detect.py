@@ -13,9 +13,8 @@ import PIL.Image
 import psutil
 import pytest
 
-from ssdserve import Client, Result
+from ssdserve import Client, Result, progress
 from ssdserve.scripts.commands import detect as detect_module
-from ssdserve.scripts.output import terminal
 from tests.client.scripted_server import ScriptedServer
 
 
@@ -69,7 +68,7 @@ def test_flags_are_the_clients_options(detect, photo, tiny_server, flags, option
         ("--tiles many", 2, "2x3"),
         ("--region door=1,2", 2, "door=0.1,0,0.5,1"),
         ("--label-min-score cat", 2, "person=0.6"),
-        ("--min-score nan", 1, "from 0 to 1"),
+        ("--min-score nan", 2, "from 0 to 1"),
         ("--labels unicorn", 1, "cat, dog, bird"),
         ("--model yolo", 1, "tiny"),
     ],
@@ -146,14 +145,13 @@ def test_a_long_run_shows_progress_and_keeps_no_result(monkeypatch, capfd):
             return (Result(name, model="x" * (1000 + i % 2)) for i, name in enumerate(photos))
 
     photos = ["a.jpg"] * 10_000
-    monkeypatch.setattr(terminal, "_QUIET_SECONDS", 0)
-    list(terminal.with_progress([], 0, shown=False))  # loads its library
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     tracemalloc.start()
     detect_module.report(Endless(), photos, None, {}, None)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 3_000_000  # the results come to 11 MB
-    assert "10000/10000" in capfd.readouterr().err
+    assert "100% of 10,000" in capfd.readouterr().err
 
 
 def test_an_absent_server_is_named(run, photo):

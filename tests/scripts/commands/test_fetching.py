@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from ssdserve import SetupError
+from ssdserve import SetupError, progress
 from ssdserve.models import fetching
 from ssdserve.models.fetching import Download, Member, Wheel, answers_within, fetch
 from tests.scripts.commands.publisher import sha256, zipped
@@ -34,6 +34,7 @@ def test_the_cache_is_in_the_usual_place(monkeypatch, tmp_path):
 
 
 def test_a_terminal_shows_progress(publisher, monkeypatch):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     terminal = io.StringIO()
     terminal.isatty = lambda: True
     monkeypatch.setattr(sys, "stderr", terminal)

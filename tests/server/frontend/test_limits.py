@@ -141,11 +141,13 @@ def test_a_call_that_ends_while_it_arrives_counts_as_cancelled_and_logs_nothing(
     assert [event for event in strict.events()[logged:] if event["level"] != "debug"] == []
 
 
-def test_a_large_request_that_keeps_finding_no_room_is_refused_unread(strict):
+def test_a_full_queue_refuses_a_request_unread(strict):
     with strict.held():
         accepted = strict.send(*[JPEG] * 4)
         strict.wait_for("queued_images", 5)
-        assert refusal(strict.send(*[JPEG] * 4))[1] == "overloaded"
+        rest = strict.client.list_models().limits.max_queued_images - 5
+        strict.send(*[JPEG] * rest).add_done_callback(lambda _: None)
+        strict.wait_for("queued_images", 5 + rest)
         unfinished = threading.Event()
         method = strict.channel.stream_unary("/ssdserve.v1.Detector/Detect")
         call = method.future(iter(unfinished.wait, True), timeout=10)

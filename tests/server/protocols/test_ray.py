@@ -108,7 +108,7 @@ with pytest.raises(SetupError, match="unknown field `modle`"):
 async def main():
     replica = object.__new__(ray_serve._Replica)
     await replica.__init__(ray_serve._Arguments(model=sys.argv[1], use_gpu="no"))
-    replica._tokens.check("a long phrase")
+    replica._tokens.check("a-long-phrase")
     with pytest.raises(DetectError, match="token is wrong"):
         replica._tokens.check("a")
     await replica.check_health()
@@ -122,7 +122,7 @@ asyncio.run(main())
 
 def test_bad_args_part_of_a_token_and_a_lost_worker_are_errors(tiny_model, tmp_path):
     command = [sys.executable, "-P", "-c", WITHOUT_A_CLUSTER, tiny_model]
-    env = environment_in(tmp_path) | {"SSDSERVE_TOKEN": "a long phrase\n"}
+    env = environment_in(tmp_path) | {"SSDSERVE_TOKEN": "a-long-phrase\n"}
     subprocess.run(command, env=env, check=True)
 
 

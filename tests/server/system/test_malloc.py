@@ -8,7 +8,7 @@ import pytest
 
 THREADS_IN_TURN = """
 import threading, psutil
-from ssdserve.allocator import keep_freed_memory
+from ssdserve.server.system.malloc import keep_freed_memory
 
 def work(done):
     buffers = [b"x" * (1 << 20) for _ in range(32)]

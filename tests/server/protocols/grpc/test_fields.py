@@ -7,9 +7,8 @@ import pytest
 
 from ssdserve import DetectError
 from ssdserve.proto import detector_pb2 as pb
-from ssdserve.proto import inference_pb2
-from ssdserve.server.protocols.grpc import wire as grpc_fields
-from ssdserve.server.protocols.grpc.wire import check_field_count
+from ssdserve.proto import inference_pb2, wire
+from ssdserve.proto.wire import check_field_count
 
 
 def count_of(message):
@@ -36,7 +35,7 @@ def test_it_counts_what_protobuf_would_build(monkeypatch):
     chance = random.Random(0)
     for _ in range(50):
         message = some_request(chance)
-        monkeypatch.setattr(grpc_fields, "_MOST_FIELDS", count_of(message))
+        monkeypatch.setattr(wire, "_MOST_FIELDS", count_of(message))
         check_field_count(message.SerializeToString(), message.DESCRIPTOR)
         message.images.add()
         with pytest.raises(DetectError, match="other fields"):

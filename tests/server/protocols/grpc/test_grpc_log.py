@@ -5,7 +5,7 @@ import logging
 import grpc
 import pytest
 
-import ssdserve.server.grpc_server  # noqa: F401
+import ssdserve.server.protocols.grpc.workarounds  # noqa: F401
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,14 @@ from google.protobuf.message import DecodeError
 
 from ssdserve import DetectError
 from ssdserve.proto import detector_pb2 as pb
-from ssdserve.server.protocols.grpc.wire import delimited, read_request
+from ssdserve.proto.wire import field_head, read_request
 
 IMAGES_TAG = 0x1A
 UNKNOWN_FIELDS = [b"\x78\x05", b"\x79" + bytes(8), b"\x7d" + bytes(4), b"\x7b\x1a\x02\x12\x00\x7c"]
+
+
+def framed(tag, body):
+    return field_head(tag, len(body)) + body
 
 
 def image_of(chooser):
@@ -30,7 +34,7 @@ def request_of(chooser):
     fields += chooser.sample(UNKNOWN_FIELDS, chooser.choice([0, 0, 2]))
     for _ in range(chooser.randrange(6)):
         pieces = [image_of(chooser) for _ in range(chooser.choice([1, 1, 1, 2]))]
-        fields.append(delimited(IMAGES_TAG, b"".join(pieces)))
+        fields.append(framed(IMAGES_TAG, b"".join(pieces)))
     chooser.shuffle(fields)
     return b"".join(fields)
 
@@ -73,5 +77,5 @@ def test_an_ordinary_request_is_not_copied():
 
 def test_a_small_file_does_not_keep_a_large_message_alive():
     data = pb.DetectRequest(images=[pb.Image(encoded=b"tiny")]).SerializeToString()
-    request, files = read_request(data + delimited(0x7A, bytes(1000)))
+    request, files = read_request(data + framed(0x7A, bytes(1000)))
     assert (files, request.images[0].encoded) == ({}, b"tiny")

@@ -14,7 +14,7 @@ from ssdserve.limits import MIB, Limits
 from ssdserve.server.protocols.grpc.workarounds import Reader
 from ssdserve.server.system.malloc import heap_bytes
 from tests.server.protocols.grpc.uploader import DETECT, STREAM, Uploader, framed
-from tests.server.rig import CPU, JPEG, request, running, tagged, wait_until
+from tests.server.rig import CPU, JPEG, refusal, request, running, tagged, wait_until
 from tests.support import image_files as files
 
 LIMITS = "--max-request-bytes", 64 * MIB, "--max-queued-bytes", 64 * MIB, "--max-queued-images", 8
@@ -40,27 +40,20 @@ def stalled(uploader, message, path=DETECT):
     return call
 
 
-def test_arriving_calls_count_against_the_queue_and_shut_no_other_caller_out(rig):
+def test_stalled_uploads_shut_no_caller_out(rig):
     with Uploader(rig.address) as uploader:
-        assert [uploader.finish(uploader.begin(), FOUR) for _ in range(2)] == ["ok"] * 2
-        *fitting, excess = [stalled(uploader, FOUR) for _ in range(3)]
-        assert wait_until(lambda: uploader.outcome(excess)) == "overloaded"
+        calls = [stalled(uploader, FOUR) for _ in range(6)]
         for _ in range(3):
             assert len(rig.send(*[JPEG] * 8).result().results) == 8
-        with Uploader(rig.address) as other:
-            assert [other.finish(other.begin(), ONE) for _ in range(2)] == ["ok"] * 2
-            overlapping = [stalled(other, ONE) for _ in range(4)]
-            assert [other.finish(call, ONE[-1:]) for call in overlapping] == ["ok"] * 4
-        assert [uploader.finish(call, FOUR[-1:]) for call in fitting] == ["ok"] * 2
-        again = [stalled(uploader, FOUR) for _ in range(2)]
-        assert [uploader.finish(call, FOUR[-1:]) for call in again] == ["ok"] * 2
+        assert [uploader.finish(call, FOUR[-1:]) for call in calls] == ["ok"] * 6
 
 
-def test_one_large_call_is_not_held_against_the_small_ones_after_it(rig):
-    with Uploader(rig.address) as uploader:
-        assert [uploader.finish(uploader.begin(), each) for each in (ONE, FOUR)] == ["ok"] * 2
-        calls = [stalled(uploader, ONE) for _ in range(8)]
-        assert [uploader.finish(call, ONE[-1:]) for call in calls] == ["ok"] * 8
+def test_a_call_that_fits_is_taken_after_a_larger_one_was_refused(rig):
+    with rig.held():
+        assert refusal(rig.send(*[JPEG] * 8))[1] == "overloaded"
+        fitting = rig.send(JPEG)
+        rig.wait_for("queued_images", 2)
+    assert len(fitting.result().results) == 1
 
 
 @needs_heap_size

@@ -1,7 +1,10 @@
-"""Parses messages, and walks their fields on the wire where parsing alone would cost too much."""
+"""All the protobuf that is read or written by hand.
 
-import struct
-from functools import lru_cache
+protobuf would copy each file twice, into its message and out again, and setting a detection's
+fields one by one costs more than the GPU spends on it. So files are framed and found here, and
+detections filled into templates; protobuf handles everything around them.
+"""
+
 from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -9,8 +12,6 @@ from google.protobuf.message import DecodeError, Message
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import MIB
 from ssdserve.proto import detector_pb2 as pb
-from ssdserve.server.frontend.call import Outcome
-from ssdserve.server.ipc.pool_state import ServedModel
 
 M = TypeVar("M", bound=Message)
 
@@ -53,13 +54,18 @@ def skip_value(data: bytes, tag: int, at: int) -> int:
     return at + _FIXED_BYTES.get(tag & 7, _BEYOND)
 
 
-def delimited(tag: int, body: bytes) -> bytes:
-    """A whole field, for a tag of one byte."""
-    head, length = [tag], len(body)
+def field_head(tag: int, length: int) -> bytes:
+    """What comes before the body of a delimited field, for a tag of one byte."""
+    head = [tag]
     while length >= 0x80:
         head.append(length & 0x7F | 0x80)
         length >>= 7
-    return bytes([*head, length]) + body
+    return bytes([*head, length])
+
+
+def delimited(number: int, *parts: bytes) -> list[bytes]:
+    """A whole field, left in parts so that a file is copied only when the message is joined."""
+    return [field_head(number << 3 | DELIMITED, sum(map(len, parts))), *parts]
 
 
 def check_field_count(data: bytes, kind: Any) -> None:
@@ -125,7 +131,7 @@ def _split(data: bytes) -> tuple[list[memoryview | bytes], Files]:
                 before, first, last = spans
                 if kept < field:
                     parts.append(view[kept:field])
-                parts.append(delimited(_IMAGES, data[start:before] + data[last:at]))
+                parts += delimited(_IMAGES >> 3, data[start:before], data[last:at])
                 files[index], kept = view[first:last], at
             index += 1
         if at >= size:
@@ -149,40 +155,11 @@ def _file_of(data: bytes, at: int, end: int) -> tuple[int, int, int] | None:
 
 # Detection.box with its four fields, then Detection.score: each a tag and four bytes.
 _FLOATS = b"\x22\x14\x0d%b\x15%b\x1d%b%%%b\x1d%b"  # the tag 0x25 is "%"
-_PLACEHOLDER = _FLOATS % ((struct.pack("<f", 1),) * 5)
+_DETECTIONS = pb.DetectionList.DETECTIONS_FIELD_NUMBER << 3 | DELIMITED
 
 
-def encode_detections(outcome: Outcome, model: ServedModel) -> bytes:
-    rows, regions = outcome.rows, outcome.regions
-    columns = rows["column"].tolist()
-    if regions:
-        crops = zip(columns, rows["crop"].tolist(), strict=True)
-        templates = [_template(model, column, regions[crop]) for column, crop in crops]
-    else:
-        templates = list(map(_plain_templates(model).__getitem__, columns))
-    return b"".join(templates) % _floats_of(len(rows)).unpack(rows.tobytes())
-
-
-@lru_cache(maxsize=256)
-def _floats_of(count: int) -> struct.Struct:
-    """Of that many DETECTIONs, left as bytes."""
-    return struct.Struct("4s4s4s4s4s4x" * count)
-
-
-@lru_cache(maxsize=64)
-def _plain_templates(model: ServedModel) -> list[bytes]:
-    """By column, with no region."""
-    classes = enumerate(model.manifest.classes)
-    return [_template(model, column, "") if kind else b"" for column, kind in classes]
-
-
-@lru_cache(maxsize=8192)
-def _template(model: ServedModel, column: int, region: str) -> bytes:
-    kind = model.manifest.classes[column]
-    assert kind is not None  # such columns are barred by their thresholds
-    detection = pb.Detection(label=kind.label, class_id=kind.id, region=region)
-    words = detection.SerializeToString()
-    detection.MergeFromString(_PLACEHOLDER)
-    entry = pb.DetectionList(detections=[detection]).SerializeToString()
-    tag_and_length = entry[: -detection.ByteSize()]
-    return (tag_and_length + words).replace(b"%", b"%%") + _FLOATS
+def detection_template(label: str, class_id: int, region: str) -> bytes:
+    """One entry of a DetectionList, with `%b` for each of its five floats."""
+    words = pb.Detection(label=label, class_id=class_id, region=region).SerializeToString()
+    head = field_head(_DETECTIONS, len(words) + len(_FLOATS % ((bytes(4),) * 5)))
+    return (head + words).replace(b"%", b"%%") + _FLOATS

@@ -1,0 +1,93 @@
+"""What users can name: Python signatures, commands and flags, and the `.proto`'s fields.
+
+`0.1.0.json` is this file's output at commit 0ca2c80. It is never regenerated.
+"""
+
+import inspect
+import json
+from dataclasses import fields, is_dataclass
+
+import ssdserve
+from ssdserve import preprocess
+from ssdserve.proto import detector_pb2
+from ssdserve.scripts.main import main
+
+
+def parameters(function):
+    """Each one's name, kind, place if it has one, and default."""
+    return [
+        f"{p.name} {p.kind.name} {'' if p.kind.name != 'POSITIONAL_OR_KEYWORD' else place} "
+        f"{'required' if p.default is p.empty else repr(p.default)}"
+        for place, p in enumerate(inspect.signature(function).parameters.values())
+    ]
+
+
+def python_names():
+    found = {f"preprocess.{n}": parameters(getattr(preprocess, n)) for n in preprocess.__all__}
+    for name in ssdserve.__all__:
+        kind = getattr(ssdserve, name)
+        members = {member for member in dir(kind) if member[0] != "_"}
+        members -= {*dir(str), *dir(Exception), *dir(tuple), "of", "over"}
+        members |= (
+            {f.name for f in fields(kind) if f.name[0] != "_"} if is_dataclass(kind) else set()
+        )
+        found[name] = sorted(members)
+        # Users only ever receive the others.
+        if name in (
+            "AsyncClient",
+            "Client",
+            "Detector",
+            "Image",
+            "RawPixels",
+            "Security",
+            "Options",
+            "Box",
+            "Region",
+            "Tiles",
+        ):
+            found[f"{name}()"] = parameters(kind)
+        for member in members:
+            if inspect.isfunction(method := getattr(kind, member, None)):
+                found[f"{name}.{member}"] = parameters(method)
+    return found
+
+
+def commands():
+    return {
+        f"ssdserve {name}": sorted(
+            word
+            for flag in main.get_command(None, name).params
+            for word in (*flag.opts, *flag.secondary_opts, flag.envvar or "")
+            if word.startswith(("-", "SSDSERVE"))
+        )
+        for name in main.list_commands(None)
+    }
+
+
+def proto():
+    file = detector_pb2.DESCRIPTOR
+    found = {
+        message.full_name: [
+            f"{f.name} = {f.number}: {'repeated ' * f.is_repeated}"
+            f"{getattr(f.message_type or f.enum_type, 'name', f.type)}"
+            for f in message.fields
+        ]
+        for message in file.message_types_by_name.values()
+    }
+    for enum in file.enum_types_by_name.values():
+        found[enum.full_name] = [f"{value.name} = {value.number}" for value in enum.values]
+    for service in file.services_by_name.values():
+        found[service.full_name] = [
+            f"{m.name}({m.input_type.name}) {m.output_type.name} "
+            f"{m.client_streaming} {m.server_streaming}"
+            for m in service.methods
+        ]
+    return found
+
+
+def surface():
+    return python_names() | commands() | proto()
+
+
+if __name__ == "__main__":
+    print(json.dumps(surface(), indent=1, sort_keys=True))
