@@ -83,10 +83,15 @@ def install(extras: set[str]) -> None:
 def fingerprint() -> str:
     """A strict editable install links each file, so it is out of date when one comes or goes."""
     files = [path for folder in PACKAGE_FOLDERS for path in (ROOT / folder).rglob("*")]
-    names = sorted(str(path) for path in files if "__pycache__" not in path.parts)
+    names = sorted(str(path) for path in files if _is_source(path))
+    compiled = [path.read_bytes() for path in sorted(files) if path.suffix in (".c", ".h")]
     links = sorted(path.name for path in ROOT.glob("build/__editable__*"))
     settings = [(ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt")]
-    return hashlib.sha256(repr((names, links, settings)).encode()).hexdigest()
+    return hashlib.sha256(repr((names, links, settings, compiled)).encode()).hexdigest()
+
+
+def _is_source(path: Path) -> bool:
+    return "__pycache__" not in path.parts and path.suffix != ".so"
 
 
 if __name__ == "__main__":

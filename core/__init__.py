@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from ssdserve.errors import DetectError, ErrorCode, SetupError
     from ssdserve.info import ModelInfo, ServerInfo
     from ssdserve.inputs import Image, RawPixels
-    from ssdserve.options import Options, Region, Tiles
-    from ssdserve.results import Box, Detection, Result
+    from ssdserve.options import Options, Region, Tiles, Zone
+    from ssdserve.results import Box, Detection, Point, Result
     from ssdserve.server.detector import Detector
 
 # ONNX Runtime reports its use to Microsoft unless this is set before it loads.
@@ -30,6 +30,7 @@ __all__ = [
     "Image",
     "ModelInfo",
     "Options",
+    "Point",
     "RawPixels",
     "Region",
     "Result",
@@ -37,6 +38,7 @@ __all__ = [
     "ServerInfo",
     "SetupError",
     "Tiles",
+    "Zone",
 ]
 
 _HOMES = {
@@ -46,8 +48,8 @@ _HOMES = {
     "errors": ("DetectError", "ErrorCode", "SetupError"),
     "info": ("ModelInfo", "ServerInfo"),
     "inputs": ("Image", "RawPixels"),
-    "options": ("Options", "Region", "Tiles"),
-    "results": ("Box", "Detection", "Result"),
+    "options": ("Options", "Region", "Tiles", "Zone"),
+    "results": ("Box", "Detection", "Point", "Result"),
     "server.detector": ("Detector",),
 }
 

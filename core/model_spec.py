@@ -7,10 +7,12 @@ from msgspec import Meta, Struct
 from ssdserve.options import NmsMode
 
 MAX_SIDE = 4096  # of a network's input
+MAX_KEYPOINTS = 32
 
 Engine = Literal["auto", "fused", "onnxruntime"]  # what runs the network on the GPU
 Filter = Literal["nearest", "linear", "triangular", "cubic", "lanczos3", "gaussian"]
 Side = Annotated[int, Meta(ge=1, le=MAX_SIDE)]
+Level = Annotated[int, Meta(ge=0, le=255)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 # Bounded, so that neither they nor their reciprocals overflow float32.
 Number = Annotated[float, Meta(ge=-1e9, le=1e9)]
@@ -28,7 +30,9 @@ class ResizeSpec(Spec, frozen=True):
     filter: Filter = "linear"
     antialias: bool = False
     centres: Literal["half_pixel", "legacy"] = "half_pixel"
-    fit: Literal["stretch", "letterbox"] = "stretch"  # a letterbox is centred and black
+    fit: Literal["stretch", "letterbox"] = "stretch"
+    fill: tuple[Level, Level, Level] = (0, 0, 0)  # a letterbox's colour, as RGB
+    placement: Literal["centre", "top_left"] = "centre"  # of the image in a letterbox
 
 
 class BlurSpec(Spec, frozen=True):
@@ -63,14 +67,17 @@ class HeadSpec(Spec, frozen=True):
     keep_equal_score: bool = True  # score >= min_score passes, rather than >
     suppress_equal_iou: bool = False  # IoU >= iou_threshold suppresses, rather than >
     max_per_class: Count = 0  # kept of one class in per_class mode; 0: all
+    keypoints: Annotated[int, Meta(ge=0, le=MAX_KEYPOINTS)] = 0  # x and y of each follow a box
 
 
 class Defaults(Spec, frozen=True):
     """The options of a request that sets none."""
 
-    min_score: Share = 0.3
+    min_score: Level = Annotated[int, Meta(ge=0, le=255)]
+Share = 0.3
     max_detections: Annotated[int, Meta(ge=1)] = 100
-    iou_threshold: Share = 0.5
+    iou_threshold: Level = Annotated[int, Meta(ge=0, le=255)]
+Share = 0.5
     nms: NmsMode = "per_class"
     force_suppress: bool = False
     nms_topk: Count = 0  # a class in per_class mode, else in all; 0: no cap

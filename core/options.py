@@ -17,6 +17,7 @@ NmsMode = Literal["per_class", "best_class", "agnostic", "weighted"]
 
 MOST_DETECTIONS = 1000  # what the kernels can keep
 _MOST_NAME = 256  # accepted options are cached, so their size must be bounded
+_MOST_POLYGONS, _MOST_CORNERS = 32, 64
 _MOST_OVERLAP = 0.9
 _TILES = re.compile(r"(\d{1,9})[xX×](\d{1,9})(?::(\d*\.?\d+))?")
 
@@ -29,6 +30,14 @@ class Region(NamedTuple):
     y1: float
     x2: float
     y2: float
+
+
+Polygon = tuple[tuple[float, float], ...]  # corners, in 0 to 1 of the upright image
+
+
+class Zone(NamedTuple):
+    name: str
+    polygon: Polygon
 
 
 class Tiles(NamedTuple):
@@ -104,13 +113,55 @@ def _regions(value: Any) -> tuple[Region, ...]:
 
 
 def _region(given: Region) -> Region:
-    if not (isinstance(given.name, str) and 0 < len(given.name) <= _MOST_NAME):
-        raise invalid(f"a region needs a name of 1 to {_MOST_NAME} characters")
     name, edges = f"region {quoted(given.name)}", zip(Region._fields[1:], given[1:], strict=True)
-    region = Region(_text(given.name), *(_SHARE.read(f"{e} of {name}", at) for e, at in edges))
+    region = Region(
+        _name(given.name, "region"), *(_SHARE.read(f"{e} of {name}", at) for e, at in edges)
+    )
     if region.x1 >= region.x2 or region.y1 >= region.y2:
         raise invalid(f"{name} is empty; it needs x1 < x2 and y1 < y2")
     return region
+
+
+def _name(name: Any, owner: str) -> str:
+    if not (isinstance(name, str) and 0 < len(name) <= _MOST_NAME):
+        raise invalid(f"a {owner} needs a name of 1 to {_MOST_NAME} characters")
+    return _text(name)
+
+
+def _polygon(name: str, corners: Any) -> Polygon:
+    """From (x, y) pairs, or from x, y, x, y and so on."""
+    corners = list(corners)
+    if all(isinstance(each, Real) for each in corners):
+        corners = list(zip(corners[::2], corners[1::2], strict=True))
+    if not 3 <= len(corners) <= _MOST_CORNERS:
+        raise invalid(f"{name} has {len(corners)} corners; a polygon has 3 to {_MOST_CORNERS}")
+    return tuple(
+        (_SHARE.read(f"x in {name}", x), _SHARE.read(f"y in {name}", y)) for x, y in corners
+    )
+
+
+def _few(name: str, polygons: Any) -> list[Any]:
+    if len(polygons := list(polygons)) > _MOST_POLYGONS:
+        raise invalid(f"{name} has {len(polygons)} polygons; the limit is {_MOST_POLYGONS}")
+    return polygons
+
+
+def _zones(value: Any) -> tuple[Zone, ...]:
+    return tuple(
+        Zone(
+            _name(name, "zone"),
+            _polygon(f"zone {quoted(name)}", rest[0] if len(rest) == 1 else rest),
+        )
+        for name, *rest in _few("zones", value.items() if isinstance(value, Mapping) else value)
+    )
+
+
+def _ignored(value: Any) -> tuple[Polygon, ...]:
+    return tuple(_polygon("a polygon to ignore", corners) for corners in _few("ignore", value))
+
+
+def _parse_polygons(text: str) -> Any:
+    return json.loads(text) if text.lstrip().startswith("[") else [map(float, text.split(","))]
 
 
 def _tiles(value: Any) -> Tiles:
@@ -139,6 +190,15 @@ _LABELS = Kind('names, such as ["person", "car"]', _labels, _parse_labels, "A,B"
 _SCORES = Kind('a dict or JSON such as {"person": 0.6}', _label_scores, json.loads, "person=0.6")
 _REGIONS = Kind(
     'a dict or JSON such as {"door": [0.1, 0, 0.5, 1]}', _regions, json.loads, "door=0.1,0,0.5,1"
+)
+_ZONES = Kind(
+    'a dict or JSON such as {"door": [[0, 0], [1, 0], [0, 1]]}',
+    _zones,
+    json.loads,
+    "door=0,0,1,0,0,1",
+)
+_POLYGONS = Kind(
+    "a list such as [[[0, 0], [1, 0], [0, 1]]]", _ignored, _parse_polygons, "0,0,1,0,0,1"
 )
 _GRID = Kind("(rows, columns), or as text 2x3 or with an overlap 2x3:0.25", _tiles, _parse_tiles)
 
@@ -170,6 +230,10 @@ class Options:
     regions: tuple[Region, ...] | None = _option(_REGIONS, "Look only in x1,y1,x2,y2, in 0 to 1.")
     tiles: Tiles | None = _option(_GRID, "Also look in overlapping tiles: ROWSxCOLUMNS[:OVERLAP].")
     allow_partial: bool | None = _option(SWITCH, "Detect in what there is of a damaged file.")
+    zones: tuple[Zone, ...] | None = _option(_ZONES, "Name the boxes that stand in this polygon.")
+    ignore: tuple[Polygon, ...] | None = _option(
+        _POLYGONS, "Drop boxes that stand in this polygon."
+    )
 
     _fault = ""
 

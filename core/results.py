@@ -1,6 +1,6 @@
 """What a caller gets back."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,6 +19,11 @@ class Box(NamedTuple):
     y2: float
 
 
+class Point(NamedTuple):
+    x: float
+    y: float
+
+
 @dataclass(frozen=True, slots=True)
 class Detection:
     label: str
@@ -26,6 +31,50 @@ class Detection:
     score: float
     box: Box
     region: str | None = None
+    keypoints: tuple[Point, ...] = ()  # in the same pixels as the box
+    zones: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data for JSON. What is not set is left out."""
+        plain = {
+            "label": self.label,
+            "class_id": self.class_id,
+            "score": round(self.score, 5),
+            "box": [round(edge, 2) for edge in self.box],
+        }
+        if self.region is not None:
+            plain["region"] = self.region
+        if self.keypoints:
+            plain["keypoints"] = [[round(x, 2), round(y, 2)] for x, y in self.keypoints]
+        if self.zones:
+            plain["zones"] = list(self.zones)
+        return plain
+
+
+class LazyDetections:
+    """Detections that become objects only when asked. A subclass that has them as arrays already
+    also overrides `array`."""
+
+    __slots__ = ()
+
+    def __iter__(self) -> Iterator[Detection]:
+        raise NotImplementedError
+
+    def array(self, name: str) -> "np.ndarray":
+        """One field of every detection: box, score or class_id."""
+        return _array(self, name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, tuple | LazyDetections) and tuple(self) == tuple(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self))
+
+    def __repr__(self) -> str:
+        return repr(tuple(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +84,7 @@ class Result:
     id: str
     width: int = 0
     height: int = 0
-    _detections: tuple[Detection, ...] = ()
+    _detections: tuple[Detection, ...] | LazyDetections = ()
     error: DetectError | None = None
     partial: bool = False
     model: str = ""
@@ -44,22 +93,20 @@ class Result:
     @property
     def detections(self) -> list[Detection]:
         """Best first. Raises `error`, if any, so a failure never passes for an empty scene."""
-        if self.error is not None:
-            raise DetectError(self.error.code, self.error.message)
-        return list(self._detections)
+        return list(self._found())
 
     @property
     def boxes(self) -> "np.ndarray":
         """float32 [n, 4]: x1, y1, x2, y2."""
-        return _array([found.box for found in self.detections], "float32").reshape(-1, 4)
+        return self._array("box").reshape(-1, 4)
 
     @property
     def scores(self) -> "np.ndarray":
-        return _array([found.score for found in self.detections], "float32")
+        return self._array("score")
 
     @property
     def class_ids(self) -> "np.ndarray":
-        return _array([found.class_id for found in self.detections], "int32")
+        return self._array("class_id")
 
     @property
     def labels(self) -> list[str]:
@@ -98,20 +145,21 @@ class Result:
             "model": self.model,
             "model_version": self.model_version,
             "partial": self.partial,
-            "detections": [
-                {
-                    "label": found.label,
-                    "class_id": found.class_id,
-                    "score": round(found.score, 5),
-                    "box": [round(edge, 2) for edge in found.box],
-                    **({} if found.region is None else {"region": found.region}),
-                }
-                for found in self._detections
-            ],
+            "detections": [found.to_dict() for found in self._detections],
         }
 
+    def _found(self) -> tuple[Detection, ...] | LazyDetections:
+        if self.error is not None:
+            raise DetectError(self.error.code, self.error.message)
+        return self._detections
 
-def _array(values: list[Any], dtype: str) -> "np.ndarray":
+    def _array(self, name: str) -> "np.ndarray":
+        found = self._found()
+        return _array(found, name) if isinstance(found, tuple) else found.array(name)
+
+
+def _array(detections: Iterable[Detection], name: str) -> "np.ndarray":
     import numpy as np  # only here: a client that wants no arrays starts faster without it
 
-    return np.array(values, dtype)
+    kind = "int32" if name == "class_id" else "float32"
+    return np.array([getattr(found, name) for found in detections], kind)

@@ -72,7 +72,7 @@ class RawPixels(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., format: _Optional[_Union[PixelFormat, str]] = ...) -> None: ...
 
 class Options(_message.Message):
-    __slots__ = ("min_score", "max_detections", "iou_threshold", "labels", "nms", "force_suppress", "nms_topk", "label_min_scores", "flip_horizontal", "flip_vertical", "regions", "tiles", "allow_partial")
+    __slots__ = ("min_score", "max_detections", "iou_threshold", "labels", "nms", "force_suppress", "nms_topk", "label_min_scores", "flip_horizontal", "flip_vertical", "regions", "tiles", "allow_partial", "zones", "ignore")
     MIN_SCORE_FIELD_NUMBER: _ClassVar[int]
     MAX_DETECTIONS_FIELD_NUMBER: _ClassVar[int]
     IOU_THRESHOLD_FIELD_NUMBER: _ClassVar[int]
@@ -86,6 +86,8 @@ class Options(_message.Message):
     REGIONS_FIELD_NUMBER: _ClassVar[int]
     TILES_FIELD_NUMBER: _ClassVar[int]
     ALLOW_PARTIAL_FIELD_NUMBER: _ClassVar[int]
+    ZONES_FIELD_NUMBER: _ClassVar[int]
+    IGNORE_FIELD_NUMBER: _ClassVar[int]
     min_score: float
     max_detections: int
     iou_threshold: float
@@ -99,7 +101,9 @@ class Options(_message.Message):
     regions: RegionList
     tiles: Tiles
     allow_partial: bool
-    def __init__(self, min_score: _Optional[float] = ..., max_detections: _Optional[int] = ..., iou_threshold: _Optional[float] = ..., labels: _Optional[_Union[LabelList, _Mapping]] = ..., nms: _Optional[_Union[NmsMode, str]] = ..., force_suppress: _Optional[bool] = ..., nms_topk: _Optional[int] = ..., label_min_scores: _Optional[_Union[LabelScores, _Mapping]] = ..., flip_horizontal: _Optional[bool] = ..., flip_vertical: _Optional[bool] = ..., regions: _Optional[_Union[RegionList, _Mapping]] = ..., tiles: _Optional[_Union[Tiles, _Mapping]] = ..., allow_partial: _Optional[bool] = ...) -> None: ...
+    zones: ZoneList
+    ignore: PolygonList
+    def __init__(self, min_score: _Optional[float] = ..., max_detections: _Optional[int] = ..., iou_threshold: _Optional[float] = ..., labels: _Optional[_Union[LabelList, _Mapping]] = ..., nms: _Optional[_Union[NmsMode, str]] = ..., force_suppress: _Optional[bool] = ..., nms_topk: _Optional[int] = ..., label_min_scores: _Optional[_Union[LabelScores, _Mapping]] = ..., flip_horizontal: _Optional[bool] = ..., flip_vertical: _Optional[bool] = ..., regions: _Optional[_Union[RegionList, _Mapping]] = ..., tiles: _Optional[_Union[Tiles, _Mapping]] = ..., allow_partial: _Optional[bool] = ..., zones: _Optional[_Union[ZoneList, _Mapping]] = ..., ignore: _Optional[_Union[PolygonList, _Mapping]] = ...) -> None: ...
 
 class LabelList(_message.Message):
     __slots__ = ("labels",)
@@ -133,6 +137,32 @@ class Region(_message.Message):
     name: str
     box: Box
     def __init__(self, name: _Optional[str] = ..., box: _Optional[_Union[Box, _Mapping]] = ...) -> None: ...
+
+class ZoneList(_message.Message):
+    __slots__ = ("zones",)
+    ZONES_FIELD_NUMBER: _ClassVar[int]
+    zones: _containers.RepeatedCompositeFieldContainer[Zone]
+    def __init__(self, zones: _Optional[_Iterable[_Union[Zone, _Mapping]]] = ...) -> None: ...
+
+class Zone(_message.Message):
+    __slots__ = ("name", "polygon")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    POLYGON_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    polygon: Polygon
+    def __init__(self, name: _Optional[str] = ..., polygon: _Optional[_Union[Polygon, _Mapping]] = ...) -> None: ...
+
+class PolygonList(_message.Message):
+    __slots__ = ("polygons",)
+    POLYGONS_FIELD_NUMBER: _ClassVar[int]
+    polygons: _containers.RepeatedCompositeFieldContainer[Polygon]
+    def __init__(self, polygons: _Optional[_Iterable[_Union[Polygon, _Mapping]]] = ...) -> None: ...
+
+class Polygon(_message.Message):
+    __slots__ = ("points",)
+    POINTS_FIELD_NUMBER: _ClassVar[int]
+    points: _containers.RepeatedCompositeFieldContainer[Point]
+    def __init__(self, points: _Optional[_Iterable[_Union[Point, _Mapping]]] = ...) -> None: ...
 
 class Tiles(_message.Message):
     __slots__ = ("rows", "columns", "overlap")
@@ -197,18 +227,30 @@ class DetectionList(_message.Message):
     def __init__(self, detections: _Optional[_Iterable[_Union[Detection, _Mapping]]] = ...) -> None: ...
 
 class Detection(_message.Message):
-    __slots__ = ("label", "class_id", "score", "box", "region")
+    __slots__ = ("label", "class_id", "score", "box", "region", "keypoints", "zones")
     LABEL_FIELD_NUMBER: _ClassVar[int]
     CLASS_ID_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
     BOX_FIELD_NUMBER: _ClassVar[int]
     REGION_FIELD_NUMBER: _ClassVar[int]
+    KEYPOINTS_FIELD_NUMBER: _ClassVar[int]
+    ZONES_FIELD_NUMBER: _ClassVar[int]
     label: str
     class_id: int
     score: float
     box: Box
     region: str
-    def __init__(self, label: _Optional[str] = ..., class_id: _Optional[int] = ..., score: _Optional[float] = ..., box: _Optional[_Union[Box, _Mapping]] = ..., region: _Optional[str] = ...) -> None: ...
+    keypoints: _containers.RepeatedCompositeFieldContainer[Point]
+    zones: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, label: _Optional[str] = ..., class_id: _Optional[int] = ..., score: _Optional[float] = ..., box: _Optional[_Union[Box, _Mapping]] = ..., region: _Optional[str] = ..., keypoints: _Optional[_Iterable[_Union[Point, _Mapping]]] = ..., zones: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Point(_message.Message):
+    __slots__ = ("x", "y")
+    X_FIELD_NUMBER: _ClassVar[int]
+    Y_FIELD_NUMBER: _ClassVar[int]
+    x: float
+    y: float
+    def __init__(self, x: _Optional[float] = ..., y: _Optional[float] = ...) -> None: ...
 
 class Box(_message.Message):
     __slots__ = ("x1", "y1", "x2", "y2")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ssdserve.options import Options, Tiles
+from ssdserve.options import Options, Polygon, Tiles
 from ssdserve.proto import detector_pb2 as pb
 
 _MODE_PREFIX = "NMS_MODE_"
@@ -13,6 +13,14 @@ _MODES = {n: name.removeprefix(_MODE_PREFIX).lower() for name, n in pb.NmsMode.i
 def _tiles(message: pb.Tiles) -> Tiles:
     tiles = Tiles(message.rows, message.columns)
     return tiles._replace(overlap=message.overlap) if message.HasField("overlap") else tiles
+
+
+def _polygon(corners: Polygon) -> pb.Polygon:
+    return pb.Polygon(points=[pb.Point(x=x, y=y) for x, y in corners])
+
+
+def _corners(message: pb.Polygon) -> Polygon:
+    return tuple((point.x, point.y) for point in message.points)
 
 
 # How a field is written, and how it is read.
@@ -29,6 +37,14 @@ _FIELDS: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
         lambda message: [(r.name, r.box.x1, r.box.y1, r.box.x2, r.box.y2) for r in message.regions],
     ),
     "tiles": (Tiles._asdict, _tiles),
+    "zones": (
+        lambda zones: {"zones": [{"name": z.name, "polygon": _polygon(z.polygon)} for z in zones]},
+        lambda message: [(zone.name, _corners(zone.polygon)) for zone in message.zones],
+    ),
+    "ignore": (
+        lambda polygons: {"polygons": list(map(_polygon, polygons))},
+        lambda message: list(map(_corners, message.polygons)),
+    ),
 }
 
 

@@ -43,10 +43,7 @@ class Program:
 
     @cached_property
     def source(self) -> str:
-        """The whole text. Our headers are pasted in, because CuPy's cache key ignores includes."""
-        defines = [f"#define {name} {value}\n" for name, value in self.constants.items()]
-        declarations = [record.declaration() for record in self.structs]
-        return "".join([*defines, *declarations, _paste_includes(self.path, set())])
+        return source_of(self.path, self.structs, self.constants)
 
     @cached_property
     def _module(self) -> Any:
@@ -106,6 +103,13 @@ class Program:
         function: int = kernel.kernel.ptr
         self._functions[name, cuda.driver.ctxGetCurrent()] = function, shared_bytes
         return function
+
+
+def source_of(path: Path, structs: Sequence[CStruct], constants: Mapping[str, int | str]) -> str:
+    """The whole text. Our headers are pasted in, so that a cache key covers them."""
+    defines = [f"#define {name} {value}\n" for name, value in constants.items()]
+    declarations = [record.declaration() for record in structs]
+    return "".join([*defines, *declarations, _paste_includes(path, set())])
 
 
 @cache

@@ -11,6 +11,7 @@ _C_TYPES = {
     "int64": "long long",
     "uint64": "unsigned long long",
     "float32": "float",
+    "float64": "double",
 }
 
 

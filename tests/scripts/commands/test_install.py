@@ -25,7 +25,7 @@ SOURCES = [
     path
     for folder in bootstrap.PACKAGE_FOLDERS
     for path in (ROOT / folder).rglob("*")
-    if path.is_file() and "__pycache__" not in path.parts
+    if path.is_file() and "__pycache__" not in path.parts and path.suffix != ".so"
 ]
 
 
@@ -40,6 +40,9 @@ def test_a_wheel_built_from_dockers_context_is_whole_and_works(tmp_path, tiny_mo
     with zipfile.ZipFile(next(context.glob("*.whl"))) as wheel:
         wheel.extractall(site)
         packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    compiled = {name for name in packed if name.endswith(".so")}
+    assert {name.split(".")[0] + ".c" for name in compiled} == {n for n in packed if n[-2:] == ".c"}
+    packed -= compiled
     relative = (path.relative_to(ROOT).as_posix() for path in SOURCES)
     assert packed == {f"ssdserve/{name.removeprefix('core/')}" for name in relative}
 

@@ -1,0 +1,60 @@
+"""Detections as the kernels write them, and their way to objects and arrays."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+import numpy as np
+
+from ssdserve.results import Box, Detection, LazyDetections, Point
+
+
+@cache
+def row_dtype(keypoints: int) -> np.dtype:
+    """A DETECTION, followed by its keypoints as (x, y) in pixels."""
+    fields = [("box", "f4", 4), ("score", "f4"), ("column", "u2"), ("crop", "u2")]
+    return np.dtype([*fields, ("keypoints", "f4", (keypoints, 2))] if keypoints else fields)
+
+
+class RowTable:
+    """What the numbers in a row stand for, under one model and one set of options."""
+
+    def __init__(
+        self, classes: Sequence[tuple[str, int]], keypoints: int, regions: Sequence[str]
+    ) -> None:
+        """`classes` has each score column's label and id."""
+        self.dtype = row_dtype(keypoints)
+        self.classes = classes
+        self.class_ids = np.array([class_id for _, class_id in classes], np.int32)
+        self.regions = regions  # named by a row's `crop`
+        self.flat = np.dtype("f4, f4, f4, f4, f4, u2, u2" + ", f4, f4" * keypoints)
+
+
+class Rows(LazyDetections):
+    """One image's rows. Those of many join into one array: `np.frombuffer(b"".join(...), dtype)`."""
+
+    __slots__ = "data", "table", "zones"
+
+    def __init__(self, data: bytes, table: RowTable, zones: Sequence[tuple[str, ...]] = ()) -> None:
+        self.data = data
+        self.table = table
+        self.zones = zones  # each row's, if the options gave any
+
+    def __len__(self) -> int:
+        return len(self.data) // self.table.dtype.itemsize
+
+    def __iter__(self) -> Iterator[Detection]:
+        table, zones = self.table, self.zones
+        rows = np.frombuffer(self.data, table.flat).tolist()
+        for index, (x1, y1, x2, y2, score, column, crop, *points) in enumerate(rows):
+            yield Detection(
+                *table.classes[column],
+                score,
+                Box(x1, y1, x2, y2),
+                table.regions[crop] if table.regions else None,
+                tuple(map(Point, points[::2], points[1::2])) if points else (),
+                zones[index] if zones else (),
+            )
+
+    def array(self, name: str) -> np.ndarray:
+        rows = np.frombuffer(self.data, self.table.dtype)
+        return self.table.class_ids[rows["column"]] if name == "class_id" else rows[name].copy()
