@@ -29,7 +29,7 @@ PICTURE = CStruct(
 )
 
 # One network input: cut the rectangle out of the stored picture, transpose, flip, then resize
-# it, as an image of its own, into the target rectangle. The rest of the input is black.
+# it, as an image of its own, into the target rectangle. The rest has the fill colour.
 VIEW = CStruct(
     "View",
     picture="i4",  # index in the batch

@@ -22,7 +22,7 @@ def host_input(spec: InputSpec, pixels: np.ndarray, view: np.void) -> np.ndarray
     scale, bias = normalisation(spec)
     out = np.empty((3, spec.height, spec.width), np.float32)
     if (rows, columns) != (spec.height, spec.width):
-        out[:] = 0
+        out[:] = (np.array(spec.resize.fill, np.float32) * scale)[:, None, None]
     np.multiply(resized, scale[:, None, None], out=out[:, top : top + rows, left : left + columns])
     out += bias[:, None, None]
     return out

@@ -91,7 +91,8 @@ def _describe(
     four_halves = aligned and item_bytes == 2 and strides[2:] == (8, 2)
     scale, bias = normalisation(spec)
     output = (*strides[2:], 3, item_bytes, four_halves, (*scale, 0), (*bias, 0))
-    return _SAMPLING.pack(*sampling), OUTPUT.pack(*output)
+    fill = (*spec.resize.fill, 0)
+    return _SAMPLING.pack(*sampling), OUTPUT.pack(*output, fill)
 
 
 def _jobs(pictures: np.ndarray, views: np.ndarray, out: DeviceArray) -> np.ndarray:

@@ -2,6 +2,7 @@
 // the decoder's planes. Weights are whole numbers and their sums exact, so every orientation and
 // every layout of the same pixels gives the same bits.
 #include "../picture.cuh"
+#include "../operators/nearest.cuh"
 #include "../operators/output.cuh"
 
 // What a target row or column reads along one stored axis.
@@ -18,9 +19,11 @@ __device__ __forceinline__ Taps taps_of(int target, int count, int origin, int e
   Taps taps{};
   if (target < 0 || target >= count) return taps;
   // A float has too few digits for a very wide picture.
-  long long position = (2LL * target + sampling.half_pixel) * extent;
-  if (!sampling.nearest) position = max(position - sampling.half_pixel * count, 0LL);
-  const int pixel = 2 * count, low = (unsigned long long)position / (unsigned)pixel;
+  const long long position =
+      max((2LL * target + sampling.half_pixel) * extent - sampling.half_pixel * count, 0LL);
+  const int pixel = 2 * count;
+  const int low = sampling.nearest ? nearest_pixel(target, count, extent, sampling.half_pixel)
+                                   : (unsigned long long)position / (unsigned)pixel;
   const int beyond = sampling.nearest || low == extent - 1 ? 0 : position - (long long)low * pixel;
   const int at = origin + (flip ? extent - 1 - low : low);
   const int first = max(min(at - (flip && beyond), stored - 2), 0);
@@ -158,7 +161,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 8)
         const int3 pixel = pixels[i / 2][i % 2];
         red += weight * pixel.x, green += weight * pixel.y, blue += weight * pixel.z;
       }
-      const float levels[3] = {red * unit, green * unit, blue * unit};
+      const bool inside = (xs.weights[0] | xs.weights[1]) && (ys.weights[0] | ys.weights[1]);
+      const float levels[3] = {inside ? red * unit : output.fill[0],
+                               inside ? green * unit : output.fill[1],
+                               inside ? blue * unit : output.fill[2]};
       store_pixel(output, input + row * row_step, 0, levels);
     }
   };

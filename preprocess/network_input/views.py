@@ -1,5 +1,6 @@
 """From a crop of the upright image to the View that reads it out of the stored one."""
 
+from struct import Struct
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from ssdserve.errors import SetupError
 from ssdserve.model_spec import InputSpec
 from ssdserve.preprocess.descriptors import VIEW
-from ssdserve.preprocess.operators.filters import NO_BLUR, Gaussian, table_of, window_length
+from ssdserve.preprocess.operators.filters import NO_BLUR, Gaussian, table_of
 
 # EXIF orientation: (transpose, then flip x, flip y) turns the stored image upright.
 _CORRECTIONS = {
@@ -20,6 +21,7 @@ _CORRECTIONS = {
     7: (True, True, True),
     8: (True, False, True),
 }
+_VIEW = Struct(f"{VIEW.size // 4}i")
 
 
 class Rect(NamedTuple):
@@ -38,6 +40,8 @@ def target_of(spec: InputSpec, crop: Rect) -> Rect:
     if spec.resize.fit == "stretch":
         return Rect(0, 0, spec.width, spec.height)
     scale = min(spec.width / crop.width, spec.height / crop.height)
+    if spec.resize.placement == "top_left":  # truncated, as YOLOX does
+        return Rect(0, 0, max(1, int(crop.width * scale)), max(1, int(crop.height * scale)))
     width, height = max(1, round(crop.width * scale)), max(1, round(crop.height * scale))
     return Rect((spec.width - width) // 2, (spec.height - height) // 2, width, height)
 
@@ -50,7 +54,7 @@ def view_record(
     x = upright[0] - crop.x - crop.width if flip_x else crop.x
     y = upright[1] - crop.y - crop.height if flip_y else crop.y
     stored = (y, x, crop.height, crop.width) if transpose else (x, y, crop.width, crop.height)
-    return VIEW.pack(0, *stored, transpose, flip_x ^ flips[0], flip_y ^ flips[1], *target)
+    return _VIEW.pack(0, *stored, transpose, flip_x ^ flips[0], flip_y ^ flips[1], *target)
 
 
 _DESCRIPTOR_BYTES = 2048  # an image's or a view's descriptors, and the workspace's alignment
@@ -63,14 +67,13 @@ def input_scratch_bytes(spec: InputSpec, width: int, height: int, views: np.ndar
     size = _DESCRIPTOR_BYTES * (1 + len(views))
     if reads_planes(spec):
         return size
-    turned = views["transpose"] != 0
-    source = np.where(turned, [views["width"], views["height"]], [views["height"], views["width"]])
-    target = np.array([views["target_height"], views["target_width"]])
     reach = table_of(spec.resize.filter, spec.resize.antialias).reach
-    radius = np.array([[axis.radius] for axis in blur_of(spec)])
-    lengths = window_length(source, target, reach, spec.resize.antialias, radius)
-    rgb = (3 * width + 16) * height
-    return size + rgb + 4 * int(((lengths + 1) * target).sum())
+    radius = max(axis.radius for axis in blur_of(spec))
+    # Of both axes together: see window_length.
+    targets = spec.width + spec.height
+    span = targets + (width + height if spec.resize.antialias else 0)
+    weights = 2 * reach * span + (2 * radius + 2) * targets
+    return size + (3 * width + 16) * height + 4 * weights * len(views)
 
 
 def reads_planes(spec: InputSpec) -> bool:

@@ -113,6 +113,8 @@ def flips_of(form: Form, horizontal: Any, vertical: Any) -> list[tuple[bool, boo
 
 
 def blurs_of(form: Form, sigma: Any, window: Any) -> list[tuple[Gaussian, Gaussian]]:
+    _refuse_two_meanings("sigma", sigma, len(form))
+    _refuse_two_meanings("window", window, len(form))
     sigmas = per_image("sigma", sigma, len(form), _pair_of(Real, "a number"))
     windows = per_image("window", window, len(form), _pair_of(Integral, "a whole number"))
     return [
@@ -139,6 +141,7 @@ def result_form(form: Form, dtype: Any) -> Form:
 
 def resized_form(form: Form, dtype: Any, size: Any) -> Form:
     """Images resized to one `size` come back stacked, and to a size each as a list."""
+    _refuse_two_meanings("size", size.tolist() if hasattr(size, "tolist") else size, len(form))
     pairs = per_image("size", size, len(form), _pair_of(Integral, "a whole number"))
     sizes = np.broadcast_to(np.array(pairs, np.int64).reshape(-1, 2), (len(form), 2))
     shared = not isinstance(size, list) and getattr(size, "ndim", 0) == 0
@@ -155,6 +158,17 @@ def targets_of(
             scale = min(result.sizes[index] / form.sizes[index])
             sizes[index] = [max(round(side * scale), 1) for side in form.sizes[index]]
     return (result.sizes - sizes) // 2, sizes
+
+
+def _refuse_two_meanings(name: str, value: Any, count: int) -> None:
+    if count != 2 or not isinstance(value, list) or len(value) != 2:
+        return
+    first, second = value
+    if isinstance(first, Real) and isinstance(second, Real) and (name == "size" or first != second):
+        raise ValueError(
+            f"{name}={value} for two images has two meanings: write ({first}, {second}) for the "
+            f"two axes, or [({first}, {first}), ({second}, {second})] for a value each"
+        )
 
 
 def _flag(name: str, value: Any) -> bool:

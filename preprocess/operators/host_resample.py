@@ -100,10 +100,10 @@ def _taps(source: int, target: int, method: ResizeSpec) -> tuple[np.ndarray, np.
     """
     table = table_of(method.filter, method.antialias)
     half = method.centres == "half_pixel"
+    if table.reach == 0:
+        return _nearest(source, target, half)[:, None], np.ones((target, 1))
     pixel = 2 * target
     position = (2 * np.arange(target)[:, None] + half) * source
-    if table.reach == 0:
-        return position // pixel, np.ones((target, 1))
     centre = position - half * target
     unit = 2 * max(source, target) if method.antialias else pixel
     reach = table.reach * unit
@@ -116,6 +116,18 @@ def _taps(source: int, target: int, method: ResizeSpec) -> tuple[np.ndarray, np.
     if method.antialias:
         weights[taps != inside] = 0
     return inside, weights / weights.sum(axis=1, keepdims=True)
+
+
+def _nearest(source: int, target: int, half_pixel: bool) -> np.ndarray:
+    """The twin of nearest.cuh, which says where a target on the border of two pixels goes."""
+    exact, remainder = np.divmod((2 * np.arange(target) + half_pixel) * source, 2 * target)
+    if half_pixel:
+        steps = np.full(target, source / target)
+        steps[0] /= 2
+        rounded = steps.cumsum()
+    else:
+        rounded = np.arange(target) * (1 / (target / source))
+    return np.where(remainder, exact, rounded.astype(np.int64))
 
 
 def _reflect(index: np.ndarray, extent: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 // Separable resampling with any filter. A blur ahead of it is folded into the same weights, so the
 // pixels are read once and no intermediate image exists. Axis 0 is vertical, axis 1 horizontal.
+#include "nearest.cuh"
 #include "output.cuh"
 
 constexpr int LINE_VALUES = 24 * THREADS;  // of a blended row, in shared memory at a time
@@ -46,7 +47,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const long long centre = position - job.half_pixel * windows.count;
   const long long unit = job.antialias ? max(pixel, 2LL * extent) : pixel;
   const long long reach = job.reach * unit;
-  const int low = reach ? floor_divide(centre - reach, pixel) + 1 : position / pixel;
+  const int low = reach ? floor_divide(centre - reach, pixel) + 1
+                        : nearest_pixel(target, windows.count, extent, job.half_pixel);
   const int high = reach ? floor_divide(centre + reach - 1, pixel) : low;
   const int first = min(max(low - radius, 0), extent - windows.length);
   windows.first[target] = first;
@@ -144,13 +146,14 @@ __device__ __forceinline__ void resample_run(const Resampling& job, const Output
   const Windows rows(job, 0), columns(job, 1);
   const int y = canvas_y - job.target_origin[0];
   const int left = canvas_left - job.target_origin[1], x = left + threadIdx.x;
-  float levels[CHANNELS] = {};
+  const bool inside = y >= 0 && y < rows.count && x >= 0 && x < columns.count;
+  float levels[CHANNELS];
+  for (int c = 0; c < CHANNELS; ++c) levels[c] = inside ? 0 : output.fill[c];
 
   if (y >= 0 && y < rows.count && left + THREADS > 0 && left < columns.count) {
     const long long pitch = job.source_stride[0], stride = job.source_stride[1];
     const bool aligned_rows = sizeof(Element) == 1 && stride == CHANNELS && pitch % 4 == 0;
     const bool inner_rows = rows.first[y] > 0 && rows.first[y] + rows.length < job.source_size[0];
-    const bool inside = x >= 0 && x < columns.count;
     const int first = inside ? columns.first[x] : 0;
     const int end = columns.first[min(left + THREADS, columns.count) - 1] + columns.length;
     const char* top = (const char*)job.source + rows.first[y] * pitch;

@@ -12,7 +12,7 @@ from ssdserve.gpu.structs import CStruct
 from ssdserve.model_spec import ResizeSpec
 from ssdserve.preprocess.operators.filters import STEPS, TABLES, Gaussian, table_of, window_length
 
-# One image stretched into a rectangle of a canvas that is black elsewhere. Pairs are (y, x).
+# One image stretched into a rectangle of a canvas. Pairs are (y, x).
 RESAMPLING = CStruct(
     "Resampling",
     source="i8",
@@ -43,6 +43,7 @@ OUTPUT = CStruct(
     four_halves="i4",  # RGB and a zero may be stored as one aligned 8-byte word
     scale="4f4",
     bias="4f4",
+    fill="4f4",  # the levels outside the target rectangle
 )
 
 _THREADS = 64

@@ -73,7 +73,7 @@ class Resampler:
         self._scratch_bytes = plan_windows(jobs, methods, blurs)
         self._jobs = jobs.tobytes()
         self._source_type = source.dtype.type
-        self._output = OUTPUT.pack(result.channels * item, item, result.channels, item, 0, 1, 0)
+        self._output = OUTPUT.pack(result.channels * item, item, result.channels, item, 0, 1, 0, 0)
 
     def start(self, source: int, target: int, stream: Stream) -> None:
         with stream:  # CuPy's pool lends the scratch again only to later work on it

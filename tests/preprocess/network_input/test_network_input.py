@@ -29,7 +29,7 @@ SPECS = [
     input_spec("nearest"),
     input_spec("nearest", centres="legacy", fit="letterbox"),
     input_spec("cubic", centres="legacy"),
-    input_spec("lanczos3", True, fit="letterbox"),
+    input_spec("lanczos3", True, fit="letterbox", fill=(9, 114, 250)),
     input_spec("gaussian", True, blur=BlurSpec(sigma=(0.7, 2.0))),
     input_spec(centres="legacy", blur=BlurSpec(window=(3, 5))),
 ]
@@ -107,6 +107,24 @@ def test_a_crop_is_flipped_blurred_and_letterboxed_as_an_image_of_its_own(inputs
     levels = np.zeros((19, 37, 3))
     levels[:, 11:26] = cv2.resize(crop, (15, 19))
     np.testing.assert_allclose(inputs(spec, [image], [view])[0], (levels - MEAN) / STD, atol=1e-4)
+
+
+@pytest.mark.parametrize(("filter", "opencvs"), [("linear", 1), ("cubic", 2)])
+@pytest.mark.parametrize(("size", "fitted"), [((50, 41), (19, 15)), ((21, 90), (8, 37))])
+def test_a_top_left_letterbox_is_truncated_and_filled(inputs, noise, filter, opencvs, size, fitted):
+    spec = input_spec(filter, fit="letterbox", placement="top_left", fill=(114, 3, 200))
+    image, levels = noise(*size, 3), np.full((19, 37, 3), spec.resize.fill, float)
+    resized = cv2.resize(image.astype("f4"), fitted[::-1], interpolation=opencvs)
+    levels[: fitted[0], : fitted[1]] = resized
+    got = inputs(spec, [image], [view_of(spec, image)])[0]
+    np.testing.assert_allclose(got, (levels - MEAN) / STD, atol=1e-3)
+
+
+def test_nearest_picks_pillows_pixels(inputs, noise):
+    spec, image = input_spec("nearest", width=224, height=30), noise(64, 640, 3)
+    expected = np.asarray(Image.fromarray(image).resize((224, 30), Image.Resampling.NEAREST))
+    got = inputs(spec, [image], [view_of(spec, image)])[0]
+    np.testing.assert_allclose(got, (expected - MEAN) / STD, atol=1e-4)
 
 
 @pytest.mark.parametrize("spec", SPECS)

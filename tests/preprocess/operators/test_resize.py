@@ -163,3 +163,22 @@ def test_full_size(noise, source, size):
     for image, result in zip(images, results, strict=True):
         expected = by_pillow(image, size, Image.Resampling.LANCZOS)
         np.testing.assert_allclose(result, expected, atol=0.05)
+
+
+@pytest.mark.parametrize("target", [224, 300, 98, 1000])
+def test_nearest_breaks_ties_as_pillow_and_opencv_do(operators, target):
+    ramps = [np.arange(n, dtype="f4").reshape(1, n, 1) for n in (2, 360, 480, 640, 1080, 1920)]
+    pillows = [Image.fromarray(ramp[..., 0]).resize((target, 1), 0) for ramp in ramps]
+    opencvs = [cv2.resize(ramp, (target, 1), interpolation=cv2.INTER_NEAREST) for ramp in ramps]
+    for centres, expected in ("half_pixel", pillows), ("legacy", opencvs):
+        got = operators.resize(ramps, (1, target), filter="nearest", centres=centres)
+        np.testing.assert_array_equal(got[..., 0], np.array(expected))
+
+
+def test_two_numbers_for_two_images_are_refused(operators, noise):
+    images = [noise(4, 4, 3)] * 2
+    for size in [224, 320], np.array([224, 320]):
+        with pytest.raises(ValueError, match=r"two meanings: write \(224, 320\)"):
+            operators.resize(images, size)
+    with pytest.raises(ValueError, match=r"sigma=\[1, 2\] for two images"):
+        operators.gaussian_blur(images, [1, 2])
