@@ -73,11 +73,9 @@ class HeadSpec(Spec, frozen=True):
 class Defaults(Spec, frozen=True):
     """The options of a request that sets none."""
 
-    min_score: Level = Annotated[int, Meta(ge=0, le=255)]
-Share = 0.3
+    min_score: Share = 0.3
     max_detections: Annotated[int, Meta(ge=1)] = 100
-    iou_threshold: Level = Annotated[int, Meta(ge=0, le=255)]
-Share = 0.5
+    iou_threshold: Share = 0.5
     nms: NmsMode = "per_class"
     force_suppress: bool = False
     nms_topk: Count = 0  # a class in per_class mode, else in all; 0: no cap
