@@ -11,6 +11,16 @@ MAX_KEYPOINTS = 32
 
 Engine = Literal["auto", "fused", "onnxruntime"]  # what runs the network on the GPU
 Filter = Literal["nearest", "linear", "triangular", "cubic", "lanczos3", "gaussian"]
+# With t for the network's four numbers, each times its variance:
+Coding = Literal[
+    "centre_size",  # centre = anchor centre + t·anchor size, size = exp(t)·anchor size
+    "linear",  # the same centre, size = t·anchor size
+    "corners",  # already decoded, and with no variances
+    "corner_offsets",  # corner = anchor corner + t
+    "corner_size",  # corner = anchor corner + t·anchor size
+    "distances",  # corner = anchor centre ∓ t·anchor size
+    "bounded",  # s = 2·sigmoid(t); centre = anchor centre + (s - 1)·cell, size = s²·anchor size
+]
 Side = Annotated[int, Meta(ge=1, le=MAX_SIDE)]
 Level = Annotated[int, Meta(ge=0, le=255)]
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -53,21 +63,52 @@ class InputSpec(Spec, frozen=True):
     blur: BlurSpec | None = None
 
 
+class Curve(Spec, frozen=True):
+    """A score x becomes scale · sigmoid(slope · transform(x) + offset)."""
+
+    scale: Annotated[float, Meta(ge=0, le=1e9)]
+    slope: Number
+    offset: Number
+    min_score: Number | None = None  # an x up to this becomes the default score
+
+
+class Calibration(Spec, frozen=True):
+    curves: tuple[Curve | None, ...]  # one a score column; None always gives the default score
+    transform: Literal["identity", "log", "logit"] = "identity"
+    default_score: Number = 0.0
+
+
 class HeadSpec(Spec, frozen=True):
-    """How the raw heads become scored boxes. Anchors are (cx, cy, w, h) in 0 to 1."""
+    """How the raw heads become scored boxes. Anchors are (cx, cy, w, h) in 0 to 1.
+
+    A row of the box head is the box, then its objectness if it has one, then its keypoints.
+    """
 
     activation: Literal["none", "sigmoid", "softmax"]
-    # centre_size: centre = anchor centre + t·variance·anchor size, size = exp(t·variance)·anchor
-    # linear: the same centre, size = t·variance·anchor size. corners: already decoded.
-    coding: Literal["centre_size", "linear", "corners"] = "centre_size"
-    order: Literal["xy", "yx"] = "xy"  # of the network's four numbers: x, y, w, h or y, x, h, w
+    coding: Coding = "centre_size"
+    order: Literal["xy", "yx"] = "xy"  # of each pair of the network's numbers
     variances: tuple[Positive, Positive, Positive, Positive] = (0.1, 0.1, 0.2, 0.2)  # x, y, w, h
     max_log_size: Number | None = None  # cap on the argument of exp
     clip_before_nms: bool = False  # boxes are always clipped to the image afterwards
     keep_equal_score: bool = True  # score >= min_score passes, rather than >
     suppress_equal_iou: bool = False  # IoU >= iou_threshold suppresses, rather than >
     max_per_class: Count = 0  # kept of one class in per_class mode; 0: all
-    keypoints: Annotated[int, Meta(ge=0, le=MAX_KEYPOINTS)] = 0  # x and y of each follow a box
+    # Each is the anchor's centre + t·variance·anchor size, with the variances of x and y.
+    keypoints: Annotated[int, Meta(ge=0, le=MAX_KEYPOINTS)] = 0
+    # Above 1, each of a box's four numbers is the mean index under a softmax of this many logits.
+    bins: Annotated[int, Meta(ge=1, le=64)] = 1
+    # How a class's score is joined with the sigmoid of the row's objectness.
+    objectness: Literal["none", "product", "geometric_mean"] = "none"
+    calibration: Calibration | None = None
+
+    @property
+    def box_columns(self) -> int:
+        return 4 * self.bins + (self.objectness != "none") + 2 * self.keypoints
+
+    @property
+    def anchor_columns(self) -> int:
+        """The `bounded` coding also needs the width and height of each anchor's cell."""
+        return 6 if self.coding == "bounded" else 4
 
 
 class Defaults(Spec, frozen=True):

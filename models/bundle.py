@@ -12,7 +12,7 @@ from ssdserve.models.manifest import Manifest
 
 # The network's float32 tensors, with a free batch axis N.
 INPUT = "images"  # [N, 3, height, width], normalised RGB
-BOXES = "boxes"  # [N, anchors, 4]
+BOXES = "boxes"  # [N, anchors, manifest.head.box_columns]
 SCORES = "scores"  # [N, anchors, len(manifest.classes)]
 
 # A field that came after format 1 enters the version only where it is not at its default, so that
@@ -32,7 +32,7 @@ _FORMAT_1_FIELDS = {
 @dataclass(frozen=True, eq=False)
 class Bundle:
     manifest: Manifest
-    anchors: np.ndarray  # float32 [anchors, 4]: cx, cy, w, h in 0 to 1
+    anchors: np.ndarray  # float32 [anchors, manifest.head.anchor_columns]: cx, cy, w, h in 0 to 1
     network: bytes  # ONNX
 
     @cached_property

@@ -11,9 +11,11 @@ from ssdserve.models.bundle import BOXES, INPUT, SCORES, Bundle
 
 
 def check_bundle(bundle: Bundle) -> None:
-    anchors, spec = bundle.anchors, bundle.manifest.input
-    if anchors.ndim != 2 or anchors.shape[1] != 4 or not len(anchors):
-        raise SetupError(f"the anchors are shaped {list(anchors.shape)}, not [anchors, 4]")
+    anchors, spec, head = bundle.anchors, bundle.manifest.input, bundle.manifest.head
+    if anchors.ndim != 2 or anchors.shape[1] != head.anchor_columns or not len(anchors):
+        raise SetupError(
+            f"the anchors are shaped {list(anchors.shape)}, not [anchors, {head.anchor_columns}]"
+        )
     if not np.isfinite(anchors).all():
         raise SetupError("some anchors are not finite numbers")
     try:
@@ -23,7 +25,7 @@ def check_bundle(bundle: Bundle) -> None:
     check_self_contained(model)
     expected = {
         INPUT: ["N", 3, spec.height, spec.width],
-        BOXES: ["N", len(anchors), 4],
+        BOXES: ["N", len(anchors), head.box_columns],
         SCORES: ["N", len(anchors), len(bundle.manifest.classes)],
     }
     ends = *model.graph.input, *model.graph.output

@@ -9,7 +9,7 @@ from ssdserve import __version__
 from ssdserve.errors import SetupError
 from ssdserve.model_spec import Defaults, HeadSpec, InputSpec, Spec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Name = Annotated[str, Meta(min_length=1)]
 
@@ -52,6 +52,10 @@ def decode_manifest(data: bytes) -> Manifest:
         raise SetupError(f"the manifest is not valid: {error}") from error
     if not any(manifest.classes):
         raise SetupError("the manifest names no class")
+    if (calibration := manifest.head.calibration) and len(calibration.curves) != len(
+        manifest.classes
+    ):
+        raise SetupError("the manifest's head.calibration needs a curve, or null, for each class")
     if blur := manifest.input.blur:
         for sigma, window in zip(blur.sigma, blur.window, strict=True):
             if not (window % 2 if window else sigma):

@@ -1,7 +1,7 @@
 """From a model file and the user's settings to a bundle."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -51,10 +51,11 @@ def convert(
     if not (name := settings.name or path.stem).isprintable():
         raise SetupError(f"{name!r} cannot be a model's name; give another with --name")
     labels = _given_labels(settings)
-    source = _read_for_rgb(path, settings)
+    source = read_source(path, settings)
+    bgr = source.bgr if settings.bgr is None else settings.bgr
     if not (labels := labels or source.labels):
         raise ask_for(ASK_LABELS)
-    network = finish_network(source.network, settings.bgr)
+    network = finish_network(source.network, bgr)
     columns = graph.shape_of(network.graph.output[1])[2]
     classes = fit_labels(labels, columns, source.background)
     if source.head.activation == "softmax" and all(classes):
@@ -81,18 +82,7 @@ def convert(
     bundle = Bundle(_with(manifest, precision=precision), anchors, network.SerializeToString())
     check_bundle(bundle)
     background = bool(source.background)
-    return Conversion(bundle, source.kind, notes, source.reference, background, settings.bgr)
-
-
-def _read_for_rgb(path: Path, settings: ImportSettings) -> Source:
-    """Readers take and give mean and std in the source's channel order; all else has RGB."""
-    if not settings.bgr:
-        return read_source(path, settings)
-    if settings.mean and settings.std:
-        settings = replace(settings, mean=settings.mean[::-1], std=settings.std[::-1])
-    source = read_source(path, settings)
-    spec = source.input
-    return replace(source, input=_with(spec, mean=spec.mean[::-1], std=spec.std[::-1]))
+    return Conversion(bundle, source.kind, notes, source.reference, background, bgr)
 
 
 def _given_labels(settings: ImportSettings) -> LabelFile | None:

@@ -2,6 +2,7 @@
 
 import shlex
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 
 import onnx
@@ -21,6 +22,19 @@ _HEAD_FLAGS = "anchors", "boxes", "box_order", "variances", "activation"
 _TF_OUTPUTS = "detection_boxes:0,detection_scores:0,detection_classes:0,num_detections:0"
 
 
+def _read_tflite(_path: Path, data: bytes, settings: ImportSettings) -> Source:
+    settings.refuse("a TFLite file tells that itself", *_HEAD_FLAGS, "size", "num_classes")
+    return read_tflite_model(data, settings)
+
+
+# Each format's test of a file, and its reader. Checkpoints and ONNX come after these.
+_READERS: list[
+    tuple[Callable[[Path, bytes], bool], Callable[[Path, bytes, ImportSettings], Source]]
+] = [
+    (lambda _path, data: data[4:8] == b"TFL3", _read_tflite),
+]
+
+
 def read_source(path: Path, settings: ImportSettings) -> Source:
     if path.is_dir() or path.name == "saved_model.pb":
         raise _about_folder(path if path.is_dir() else path.parent)
@@ -28,9 +42,9 @@ def read_source(path: Path, settings: ImportSettings) -> Source:
         data = path.read_bytes()
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from error
-    if data[4:8] == b"TFL3":
-        settings.refuse("a TFLite file tells that itself", *_HEAD_FLAGS, "size", "num_classes")
-        return read_tflite_model(data, settings)
+    for recognises, read in _READERS:
+        if recognises(path, data):
+            return read(path, data, settings)
     if _is_checkpoint(path, data):
         settings.refuse("torchvision fixes that", *_HEAD_FLAGS, "fit")
         return _read_checkpoint(path, settings)

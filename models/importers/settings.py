@@ -15,10 +15,11 @@ class ImportSettings:
     """`None` means "as the file says"; where the file cannot say, the import asks for the flag."""
 
     name: str | None = None
+    graph: Path | None = None  # where the graph is a file apart from the weights
     labels: Path | tuple[str, ...] | None = None  # a label file, or its rows
     mean: Triple | None = None  # in pixel levels, in the order R, G, B
     std: Triple | None = None
-    bgr: bool = False
+    bgr: bool | None = None
     size: tuple[int, int] | None = None  # width, height
     fit: Literal["stretch", "letterbox"] | None = None
     anchors: Path | None = None  # a table of anchors, or a prior-box specification

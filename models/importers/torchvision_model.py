@@ -45,13 +45,14 @@ def read_torchvision(path: Path, settings: ImportSettings) -> Source:
     model = _build(architecture, weights, columns)
     transform, notes = model.transform, ["Anchors and NMS options are torchvision's defaults."]
     transform.fixed_size = width, height = settings.size or transform.fixed_size
+    step = -1 if settings.bgr else 1
     if settings.mean and settings.std:
-        transform.image_mean = [level / 255 for level in settings.mean]
-        transform.image_std = [level / 255 for level in settings.std]
+        transform.image_mean = [level / 255 for level in settings.mean[::step]]
+        transform.image_std = [level / 255 for level in settings.std[::step]]
     else:
         notes.append("So are mean and std; if you trained with others, give --mean and --std.")
-    mean: Any = tuple(round(255 * share, 4) for share in transform.image_mean)
-    std: Any = tuple(round(255 * share, 4) for share in transform.image_std)
+    mean: Any = tuple(round(255 * share, 4) for share in transform.image_mean[::step])
+    std: Any = tuple(round(255 * share, 4) for share in transform.image_std[::step])
     defaults = Defaults(
         min_score=model.score_thresh,
         iou_threshold=model.nms_thresh,

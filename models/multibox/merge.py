@@ -9,6 +9,7 @@ from ssdserve.gpu.workspace import Workspace
 from ssdserve.models.descriptors import DETECTION, GROUP, RULE
 from ssdserve.models.multibox.gpu import MAX_DETECTIONS, NMS_CONSTANTS
 from ssdserve.models.multibox.host_merge import CUT_MARGIN, GROWTH_SCORE
+from ssdserve.rows import row_dtype
 
 _PROGRAM = Program(
     Path(__file__).with_suffix(".cu"),
@@ -30,6 +31,7 @@ def merge(
     stride: int,
     workspace: Workspace,
     stream: Stream,
+    keypoints: int = 0,
 ) -> tuple[int, int]:
     """Enqueue merging what `Multibox.run` leaves at these addresses, a GROUP an image.
 
@@ -37,7 +39,10 @@ def merge(
     """
     stride, inputs = int(stride), int((groups["first"] + groups["count"]).max())
     orders = workspace.take(4 * inputs * stride)
-    merged = workspace.take(len(groups) * stride * DETECTION.size), workspace.take(4 * len(groups))
+    merged = (
+        workspace.take(len(groups) * stride * row_dtype(keypoints).itemsize),
+        workspace.take(4 * len(groups)),
+    )
     arguments = workspace.upload(groups, stream), rules, rows, counts, stride, orders, *merged
     _PROGRAM.launch("merge", len(groups), -(-stride // 128) * 128, *arguments, stream=stream)
     return merged

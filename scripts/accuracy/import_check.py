@@ -37,6 +37,7 @@ def check_import(
         if conversion.bgr:
             picture, image = picture[..., ::-1], image[::-1]
         theirs = run_source(picture, image)
+        assert not isinstance(theirs, list)
         # A source with its own NMS knows no labels, so there placeholders compete too.
         barred = np.array([entry is None for entry in bundle.manifest.classes])
         if isinstance(theirs, Found):

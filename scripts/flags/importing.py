@@ -69,13 +69,19 @@ _SHARE = click.FloatRange(0, 1)
 _FLAGS = (
     click.option("--name", help="The name that requests use.  [default: that of --out]"),
     click.option(
+        "--graph",
+        type=click.Path(path_type=Path),
+        metavar="FILE",
+        help="A .prototxt or a symbol file.  [default: the one beside SOURCE]",
+    ),
+    click.option(
         "--labels", metavar="FILE", callback=_labels, help="The class names, or the word coco."
     ),
     click.option(
         "--mean", metavar="LEVELS", callback=_levels, help="Taken from pixels (0 to 255)."
     ),
     click.option("--std", metavar="LEVELS", callback=_levels, help="Then divides them."),
-    click.option("--bgr", is_flag=True, help="The network takes blue first."),
+    click.option("--bgr/--rgb", default=None, help="Which colour the network takes first."),
     click.option(
         "--size", metavar="WxH", callback=_size, help="The input, if the file fixes none."
     ),
