@@ -1,5 +1,6 @@
 """A bundle on disk: a folder of three files, none of which can hold code."""
 
+import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from ssdserve.errors import SetupError
 from ssdserve.models.bundle import Bundle
-from ssdserve.models.manifest import decode_manifest
+from ssdserve.models.manifest import Manifest, decode_manifest
 
 MANIFEST = "manifest.json"
 ANCHORS = "anchors.npy"
@@ -30,29 +31,42 @@ def load_bundle(path: Path) -> Bundle:
     return bundle
 
 
-def save_bundle(bundle: Bundle, path: Path) -> None:
-    """Writes the bundle whole or not at all, over any bundle that is already there."""
+def save_bundle(bundle: Bundle, path: Path, force: bool = False) -> None:
+    """Writes the bundle whole or not at all. Only `force` replaces files that differ from it."""
     from ssdserve.models.bundle_check import check_bundle
 
     check_bundle(bundle)
     try:
-        if path.exists():
-            _replace(bundle, path)
-        else:
+        if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             with TemporaryDirectory(prefix=".import-", dir=path.parent) as staging:
                 _write(bundle, Path(staging) / "staged" / "bundle").rename(path)
+        elif force or not _is_there(bundle, path):
+            _replace(bundle, path)
     except OSError as error:
         raise SetupError(f"cannot write the bundle {path}: {error.strerror}") from error
 
 
+def encode_manifest(manifest: Manifest) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
+
+
+def _is_there(bundle: Bundle, path: Path) -> bool:
+    """Whether the folder holds this very bundle. Anything else in its place is an error."""
+    present = [name for name in (MANIFEST, ANCHORS, NETWORK) if os.path.lexists(path / name)]
+    if not present:
+        return False
+    try:
+        if load_bundle(path).version == bundle.version:
+            return True
+        obstacle = f"{path} already holds a different bundle"
+    except SetupError:
+        obstacle = f"{path / present[0]} is in the way"
+    raise SetupError(f"{obstacle}. Choose another folder with --out, or replace it with --force.")
+
+
 def _replace(bundle: Bundle, path: Path) -> None:
     """File by file, since the folder may be a mount point or hold the user's other files."""
-    present = [name for name in (MANIFEST, ANCHORS, NETWORK) if (path / name).exists()]
-    if present and not (
-        MANIFEST in present and b"format_version" in (path / MANIFEST).read_bytes()
-    ):
-        raise SetupError(f"{path / present[0]} is in the way and is not part of a bundle")
     with TemporaryDirectory(prefix=".import-", dir=path) as staging:
         staged = _write(bundle, Path(staging) / "bundle")
         # The manifest goes first and comes back last: a mix of old and new is never a bundle.
@@ -65,8 +79,7 @@ def _write(bundle: Bundle, folder: Path) -> Path:
     folder.mkdir(parents=True)
     (folder / NETWORK).write_bytes(bundle.network)
     np.save(folder / ANCHORS, bundle.anchors)
-    text = msgspec.json.format(msgspec.json.encode(bundle.manifest))
-    (folder / MANIFEST).write_bytes(text + b"\n")
+    (folder / MANIFEST).write_bytes(encode_manifest(bundle.manifest))
     return folder
 
 

@@ -1,17 +1,26 @@
 """Models that can be asked for by name: where each is published, and how it is imported."""
 
+import atexit
 import logging
+import os
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
+from msgspec.structs import replace
+
 from ssdserve.errors import SetupError
-from ssdserve.models.bundle_store import MANIFEST, save_bundle
+from ssdserve.models.bundle_store import MANIFEST, encode_manifest, load_bundle, save_bundle
 from ssdserve.models.coco_labels import COCO_LABELS
 from ssdserve.models.fetching import Download, File, Member, Wheel, cache_folder, fetch
+from ssdserve.models.manifest import FORMAT_VERSION, decode_manifest
+from ssdserve.whole_file import staged
 
 DEFAULT_MODEL = "ssd_mobilenet_v1_coco"
+_RAISED_DEFAULTS = {"min_score": (0.3, 0.5), "max_detections": (10, 100)}  # from, to
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +54,6 @@ CATALOGUE = {
             "labelmap.txt",
             "c7e79c855f73cbba9f33d649d60e1676eb0a974021a41696d1ac0d4b7f7e0211",
         ),
-        {"max_detections": 100},  # the file's 10 are too few for a street
     ),
     "ssd_mobilenet_v1_12": Entry(
         "80 COCO classes; the ONNX Model Zoo's SSD-MobileNet-v1, 300×300",
@@ -128,7 +136,7 @@ def is_installed(name: str) -> bool:
 
 def install(name: str) -> Path:
     if is_installed(name):
-        return bundle_folder(name)
+        return _with_todays_defaults(bundle_folder(name))
     from ssdserve.models.importers import ImportSettings, import_model  # slow to load
 
     entry = CATALOGUE[name]
@@ -141,4 +149,30 @@ def install(name: str) -> Path:
     except SetupError:
         if not is_installed(name):  # else another process got there first
             raise
-    return bundle_folder(name)
+    return _with_todays_defaults(bundle_folder(name))
+
+
+def _with_todays_defaults(folder: Path) -> Path:
+    """Raises the defaults of a copy that was cached in format 1, but not any that were edited."""
+    try:
+        manifest = decode_manifest((folder / MANIFEST).read_bytes())
+    except (OSError, SetupError):
+        return folder  # loading it says what is wrong
+    changes = {
+        name: today
+        for name, (old, today) in _RAISED_DEFAULTS.items()
+        if getattr(manifest.defaults, name) == old
+    }
+    if manifest.format_version > 1 or not changes:
+        return folder
+    defaults = replace(manifest.defaults, **changes)
+    text = encode_manifest(replace(manifest, format_version=FORMAT_VERSION, defaults=defaults))
+    if not os.access(folder, os.W_OK):  # such as a cache in a container's image
+        scratch = Path(mkdtemp(prefix="ssdserve-"))
+        atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+        save_bundle(load_bundle(folder), scratch / folder.name)
+        folder = scratch / folder.name
+    with staged(folder / MANIFEST) as temporary:
+        temporary.write_bytes(text)
+    log.info("%s now defaults to %s", manifest.name, changes)
+    return folder

@@ -1,8 +1,8 @@
 """Anchors from a user's file: a table of them, or a prior-box specification."""
 
+import csv
 import json
 import math
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +13,7 @@ from msgspec import Meta
 
 from ssdserve.errors import SetupError
 from ssdserve.model_spec import Positive, Side, Spec
+from ssdserve.models.importers.anchor_table import EXPECTED, parse_table, read_heading
 
 SWAP_AXES = [1, 0, 3, 2]
 
@@ -45,16 +46,16 @@ def read_anchors(path: Path, width: int, height: int) -> tuple[np.ndarray, str]:
     try:
         data = path.read_bytes()
         if data.startswith(np.lib.format.MAGIC_PREFIX):
-            return _from_table(np.lib.format.open_memmap(path, mode="r"), width, height)
-        text = data.decode("utf-8-sig").strip()
-        if text.startswith("{"):
+            return _from_table(np.lib.format.open_memmap(path, mode="r"), None, width, height)
+        text = data.decode("utf-8-sig")
+        if text.lstrip().startswith("{"):
             priors = msgspec.json.decode(text, type=PriorBoxes)
             return _generate(priors, width, height), "a prior-box specification"
-        rows = json.loads(text) if text.startswith("[") else _rows(text)
-        return _from_table(rows, width, height)
+        rows, names = _from_json(text) if text.lstrip().startswith("[") else parse_table(text)
+        return _from_table(rows, names, width, height)
     except UnicodeDecodeError as error:
         raise SetupError(f"the anchors {path} are neither UTF-8 text nor a .npy file") from error
-    except (OSError, ValueError, TypeError, msgspec.DecodeError) as error:
+    except (OSError, ValueError, TypeError, KeyError, csv.Error, msgspec.DecodeError) as error:
         raise SetupError(f"cannot read the anchors {path}: {error}") from error
 
 
@@ -73,25 +74,44 @@ def in_pixels(anchors: np.ndarray) -> bool:
     return bool(anchors[:, :2].max() > 2)
 
 
-def _rows(text: str) -> list[list[str]]:
-    rows = [re.findall(r"[^\s,;\"]+", line) for line in text.splitlines()]
-    rows = [row for row in rows if row]
-    return rows[1:] if rows and re.match(r"[^\d.+-]", rows[0][0]) else rows
+def _from_json(text: str) -> tuple[list, list[str] | None]:
+    rows = json.loads(text)
+    if rows and isinstance(rows[0], dict):
+        rows = [list(rows[0]), *([row[key] for key in rows[0]] for row in rows)]
+    if rows and isinstance(rows[0], list) and all(isinstance(cell, str) for cell in rows[0]):
+        names, columns = read_heading(rows[0])
+        return np.array(rows[1:], object).reshape(-1, len(rows[0]))[:, columns].tolist(), names
+    return rows, None
 
 
-def _from_table(rows: np.ndarray | list, width: int, height: int) -> tuple[np.ndarray, str]:
+def _from_table(
+    rows: np.ndarray | list, names: list[str] | None, width: int, height: int
+) -> tuple[np.ndarray, str]:
     table = np.array(rows, np.float64)
     if table.ndim < 2 or table.shape[-1] != 4 or not table.size or not np.isfinite(table).all():
-        raise ValueError("expected four numbers a row, with a point for decimals")
-    table, names = table.reshape(-1, 4), np.array(["cx", "cy", "w", "h"])
-    # As sizes, the last two would exceed the centre for every anchor only if all were one size.
-    if (table[:, 2:] > table[:, :2]).all() and np.ptp(table[:, 2:]) > 0:
-        table, names = centre_form(table), np.array(["x1", "y1", "x2", "y2"])
-    if has_y_first(table):
-        table, names = table[:, SWAP_AXES], names[SWAP_AXES]
+        raise ValueError(EXPECTED)
+    table = table.reshape(-1, 4)
+    names = names or _guess_columns(table)
+    column = dict(zip(names, table.T, strict=True))
+    for centre, size, low, high in (("cx", "w", "x1", "x2"), ("cy", "h", "y1", "y2")):
+        if size not in column:
+            column[size] = column[high] - column[low]
+        if centre not in column:
+            column[centre] = column[low] + column[size] / 2
+    table = np.column_stack([column[name] for name in ("cx", "cy", "w", "h")])
+    if len(empty := np.flatnonzero((table[:, 2:] <= 0).any(axis=1))):
+        raise ValueError(f"as {', '.join(names)}, anchor {empty[0] + 1} has no width or no height")
     if in_pixels(table):
         return table / [width, height, width, height], f"rows of {', '.join(names)} in pixels"
     return table, f"rows of {', '.join(names)} in 0 to 1"
+
+
+def _guess_columns(table: np.ndarray) -> list[str]:
+    names = ["cx", "cy", "w", "h"]
+    # As sizes, the last two would exceed the centre for every anchor only if all were one size.
+    if (table[:, 2:] > table[:, :2]).all() and np.ptp(table[:, 2:]) > 0:
+        table, names = centre_form(table), ["x1", "y1", "x2", "y2"]
+    return [names[at] for at in SWAP_AXES] if has_y_first(table) else names
 
 
 def _generate(priors: PriorBoxes, width: int, height: int) -> np.ndarray:

@@ -59,6 +59,15 @@ def _misfit(labels: LabelFile, columns: int, background: bool | None) -> str:
     if labels.numbered:
         message += f" with ids up to {max(labels.names)}"
     message += f", but the model has {model}."
-    if background and count == columns:
-        message += f" If {rows[0]!r} is the background, call it `background` or leave it out."
-    return f"{message} Write ??? for a column that is not used."
+    if not any(map(_is_class, rows)):
+        return f"{labels.origin} has only placeholders, and names no class"
+    fewest, most = columns - (background is not False), columns - (background is True)
+    if count > most:
+        message += f" Remove {count - most} of its rows, or check that it is this model's."
+        if background and count == len(rows) == columns:
+            message += f" If {rows[0]!r} is the background, call it `background`."
+    elif count < fewest:
+        message += f" Add {fewest - count} more; write ??? for a column that is not used."
+    else:
+        message += f" Remove its row {rows[0]!r}: with so many classes there is no background."
+    return message

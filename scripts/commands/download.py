@@ -28,7 +28,8 @@ _DATASETS = {
     type=click.Path(file_okay=False, path_type=Path),
     help="Put each in a folder of its name in here, rather than in the cache.",
 )
-def command(names: tuple[str, ...], first: int | None, out: Path | None) -> None:
+@click.option("--force", is_flag=True, help="With --out, replace a model that differs.")
+def command(names: tuple[str, ...], first: int | None, out: Path | None, force: bool) -> None:
     """Fetch models and photos, or list them.
 
     Prints the folder of each. SSDSERVE_CACHE_DIR moves the cache.
@@ -51,7 +52,7 @@ def command(names: tuple[str, ...], first: int | None, out: Path | None) -> None
         elif out is None:
             folder = catalogue.install(name)
         else:
-            save_bundle(load_bundle(catalogue.install(name)), folder)
+            save_bundle(load_bundle(catalogue.install(name)), folder, force)
         click.echo(folder)
 
 

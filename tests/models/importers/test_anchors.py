@@ -36,6 +36,33 @@ def test_a_table_in_any_convention_and_file_format(table, form, tmp_path):
         assert reading == f"rows of {form}"
 
 
+@pytest.mark.parametrize("separator", [",", ", ", ";", "\t", " ", "|"])
+@pytest.mark.parametrize(
+    ("heading", "table"),
+    [
+        ("w h cx cy", CENTRES[:, [2, 3, 0, 1]]),
+        ("CX CY H W", CENTRES[:, [0, 1, 3, 2]]),
+        ('"Height" "x_center" "CentreY" "width(px)"', (CENTRES * PIXELS)[:, [3, 0, 1, 2]]),
+        ("#xmin xmax ymin ymax", CORNERS[:, [0, 2, 1, 3]]),
+        ("y1 x1 y0 x0", CORNERS[:, ::-1]),
+        ("left top w h", np.hstack([CORNERS[:, :2], CENTRES[:, 2:]])),
+        ("id h w y x", np.column_stack([np.arange(len(CENTRES)), CENTRES[:, ::-1]])),
+        ("0 1 2 3", CENTRES),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_heading_decides_the_columns(heading, table, separator, tmp_path):
+    heading = heading.replace(" ", separator)
+    np.savetxt(tmp_path / "a.csv", table, "%f", separator, header=heading, comments="")
+    np.testing.assert_allclose(read_anchors(tmp_path / "a.csv", 320, 240)[0], CENTRES, atol=1e-5)
+
+
+def test_json_objects_name_their_columns(tmp_path):
+    rows = [{"h": h, "w": w, "cx": x, "cy": y} for x, y, w, h in CENTRES.tolist()]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    np.testing.assert_allclose(read_anchors(tmp_path / "a.json", 320, 240)[0], CENTRES)
+
+
 def test_a_specification_runs_row_column_shape(tmp_path):
     layer = {"grid": [3, 2], "min_sizes": [60], "max_sizes": [150], "aspect_ratios": [4]}
     (tmp_path / "p.json").write_text(json.dumps({"layers": [layer]}))
@@ -55,6 +82,12 @@ def test_a_specification_runs_row_column_shape(tmp_path):
     [
         ("0,5;0,5;0,1;0,1", "four numbers a row, with a point for decimals"),
         ("0.5 0.5 nan 0.1", "four numbers a row"),
+        ("My anchors,,,\n\ncx,cy,w,h\n.5,.5,.1,.1", "row 1, 'My anchors,,,', is a title"),
+        ("\nMy anchors\n.5,.5,.1,.1", "row 2: 'My, anchors' does not name the columns"),
+        ("cx,cy,w,hoehe\n.5,.5,.1,.1", "row 1: 'cx, cy, w, hoehe' does not name"),
+        ("cx,cy,w,h\n.5,.5,.1,.1\n.5,,.1,.1", "row 3 has nothing in column 2"),
+        (".5\t.5\t.1\t\n.5\t.5\t.1\t.1", "row 1 has nothing in column 4"),
+        ("x1,y1,x2,y2\n.5,.5,.1,.1", "anchor 1 has no width"),
         ("", "four numbers a row"),
         ('{"layers": [{"min_sizes": [9]}]}', "needs `grid` or `step`"),
         ('{"layers": [{"min_size": [9], "step": 8}]}', "unknown field `min_size`"),

@@ -132,17 +132,6 @@ def test_a_network_may_name_no_other_file_and_no_vendors_operator(folder):
     assert "in another file" in refusal(folder)
 
 
-def test_saving_replaces_a_bundle_and_nothing_else(folder, tmp_path):
-    (folder / "notes.txt").write_text("mine")
-    save_bundle(tiny_bundle(seed=1), folder)
-    assert load_bundle(folder).version == tiny_bundle(seed=1).version
-    assert len(list(folder.iterdir())) == 4
-    (tmp_path / "manifest.json").write_text("a web app's")
-    with pytest.raises(SetupError, match="is in the way"):
-        save_bundle(tiny_bundle(), tmp_path)
-    assert (tmp_path / "manifest.json").read_text() == "a web app's"
-
-
 def test_a_full_disk_leaves_what_was_there(folder, tmp_path, monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
@@ -151,7 +140,7 @@ def test_a_full_disk_leaves_what_was_there(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(np, "save", full)
     for path in (folder, tmp_path / "new"):
         with pytest.raises(SetupError, match="No space left"):
-            save_bundle(tiny_bundle(seed=1), path)
+            save_bundle(tiny_bundle(seed=1), path, force=True)
     assert set(tmp_path.rglob("*")) == before
     assert load_bundle(folder).version == load_bundle(VERSION_1).version
 

@@ -1,8 +1,11 @@
 """Each catalogue entry's import, from a file put where its download would go."""
 
+import json
+import os
 import shutil
 from dataclasses import replace
 from hashlib import sha256
+from pathlib import Path
 
 import pytest
 
@@ -34,8 +37,28 @@ def test_the_default_model():
     folder = material.shared("models/ssd_mobilenet_v1_coco")
     files = folder / "detect.tflite", folder / "labelmap.txt"
     manifest, labels = installed(catalogue.DEFAULT_MODEL, *files)
-    assert manifest.defaults == Defaults(max_detections=100, iou_threshold=0.6, nms="agnostic")
+    assert manifest.defaults == Defaults(0.5, max_detections=100, iou_threshold=0.6, nms="agnostic")
     assert (len(labels), labels[1], labels[13]) == (80, "person", "stop sign")
+
+
+@pytest.mark.parametrize("writable", [True, False])
+@pytest.mark.parametrize(("stored", "wanted"), [((0.3, 10), (0.5, 100)), ((0.2, 7), (0.2, 7))])
+def test_a_cached_copy_gets_todays_defaults_unless_edited(stored, wanted, writable, monkeypatch):
+    folder = catalogue.bundle_folder("ultraface")
+    shutil.copytree(Path(__file__).with_name("version_1"), folder)
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["defaults"] |= {"min_score": stored[0], "max_detections": stored[1]}
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    own = shutil.copytree(folder, folder.parents[1] / "own")
+    monkeypatch.setattr(os, "access", lambda *_: writable)
+
+    def limits(model):
+        defaults = load_bundle(catalogue.resolve_model(str(model))).manifest.defaults
+        return defaults.min_score, defaults.max_detections
+
+    assert limits("ultraface") == wanted
+    assert limits(folder) == (wanted if writable else stored)
+    assert limits(own) == stored
 
 
 def test_ultraface():
@@ -76,4 +99,4 @@ def test_a_checkpoint_shaped_as_torchvisions_own_installs(tmp_path, monkeypatch)
     monkeypatch.setitem(catalogue.CATALOGUE, name, entry)
     manifest, labels = installed(name, tmp_path / "seeded")
     assert (len(labels), labels[90]) == (80, "toothbrush")
-    assert manifest.defaults == Defaults(max_detections=300, iou_threshold=0.55, nms_topk=300)
+    assert manifest.defaults == Defaults(0.5, max_detections=300, iou_threshold=0.55, nms_topk=300)

@@ -87,7 +87,9 @@ def test_rows_meet_columns(text, columns, background, expected):
     [
         ("a\nb", "has 2 classes, but the model has 3 classes and a background"),
         ("none\na\nb\nc", "If 'none' is the background, call it `background`"),
-        ("???\n???\n???\n???", "label count does not fit"),
+        ("background\na\nb\nc\nd", "Remove 1 of its rows, or check that it is this model's."),
+        ("background\na", "Add 2 more; write"),
+        ("???\n???\n???\n???", "only placeholders"),
         ("1 a\n2 b\n2 c", "id 2 is both 'b' and 'c'"),
         ("1 a\n2 b\nc", "the line 'c' has no id"),
         ("", "there are none in it"),
