@@ -1,7 +1,7 @@
 """Loads `.c` files: the few loops that run once an image, and so cannot be left to Python.
 
-`setup.py` compiles each as the package is built, and a checkout does so on first use. They use no
-Python API, so one build serves every Python, and a call releases the GIL unless it is brief.
+`setup.py` compiles each as the package is built, and a checkout does so on first use. They need no
+Python headers, so one build serves every Python, and a call releases the GIL unless it is brief.
 """
 
 import ctypes
@@ -21,8 +21,8 @@ from ssdserve.gpu.kernels import source_of
 from ssdserve.gpu.structs import CStruct
 from ssdserve.whole_file import staged
 
-# p: an address as an int, bytes or a ctypes array. i: a 64-bit integer.
-_ARGUMENTS = {"p": ctypes.c_void_p, "i": ctypes.c_int64}
+# p: an address, as an int, bytes or a ctypes object. i: a 64-bit integer. o: a Python object.
+_ARGUMENTS = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "o": ctypes.py_object}
 _FLAGS = "-std=c17", "-O2", "-Wall", "-shared", "-fPIC", "-s"
 _PRELUDE = "#define _GNU_SOURCE\n#include <assert.h>\n"
 
@@ -71,17 +71,10 @@ class Library:
                 raise SetupError(f"{cause}. Install ssdserve again with pip.") from error
 
 
-def address_of(data: bytes | bytearray | memoryview) -> int:
-    """Of contiguous bytes, for as long as the caller keeps them."""
-    view = _Buffer()
-    _get_buffer(data, view, 0)
-    address: int = view[0] or 0
-    _release_buffer(view)
-    return address
+def output(size: int) -> tuple[bytearray, Any]:
+    """Zeroed bytes for a function to write, and the argument that points to them."""
+    data = bytearray(size or 1)
+    return data, _byref(_first_byte(data))
 
 
-_Buffer = ctypes.c_void_p * 11  # a Py_buffer, which starts with the address
-_get_buffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)(
-    ("PyObject_GetBuffer", ctypes.pythonapi)
-)
-_release_buffer = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyBuffer_Release", ctypes.pythonapi))
+_byref, _first_byte = ctypes.byref, ctypes.c_char.from_buffer

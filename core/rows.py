@@ -30,7 +30,7 @@ class RowTable:
 
 
 class Rows(LazyDetections):
-    """One image's rows. Those of many join into one array: `np.frombuffer(b"".join(...), dtype)`."""
+    """One image's rows. Those of many join into one array, of the table's dtype."""
 
     __slots__ = "data", "table", "zones"
 
@@ -46,8 +46,10 @@ class Rows(LazyDetections):
         table, zones = self.table, self.zones
         rows = np.frombuffer(self.data, table.flat).tolist()
         for index, (x1, y1, x2, y2, score, column, crop, *points) in enumerate(rows):
+            label, class_id = table.classes[column]
             yield Detection(
-                *table.classes[column],
+                label,
+                class_id,
                 score,
                 Box(x1, y1, x2, y2),
                 table.regions[crop] if table.regions else None,

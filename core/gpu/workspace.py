@@ -21,13 +21,14 @@ class Workspace:
 
     def __init__(self, memory: DeviceArray, staging_bytes: int = 8 << 20) -> None:
         self._memory = memory
-        self._base = memory.data.ptr
-        self.size = memory.nbytes
         self._pinned = cupy.cuda.alloc_pinned_memory(staging_bytes)
         self._staging = np.frombuffer(self._pinned, np.uint8, staging_bytes)
-        self.reset()
+        self.reset(0, memory.nbytes)
 
-    def reset(self) -> None:
+    def reset(self, start: int = 0, size: int | None = None) -> None:
+        """With a size, it moves to that stretch of its memory, which others may then share."""
+        if size is not None:
+            self._base, self.size = self._memory.data.ptr + start, size
         self.used = 0
         self._staged = 0
 

@@ -58,11 +58,9 @@ CONSTANTS = {
     "CODING_BYTES": CODING_BYTES,
 }
 
-TILE_SCRATCH = TILE_BYTES + TILE_SUBSEQUENCES * SUBSEQUENCE_BYTES + SUMMARY_BYTES
-_GROUP_SCRATCH = GROUP_PIXELS + GROUP_BLOCKS * (4 + 8) + 4  # ends, heads and a chunk's sum
-_DESCRIPTORS_AND_ALIGNMENT = 5120
-
-
-def scratch_bytes(intervals: int, groups: int) -> int:
-    """With TILE_SCRATCH a tile, an upper bound on what `decode` takes for one image."""
-    return intervals * 4 + groups * _GROUP_SCRATCH + CODING_BYTES + _DESCRIPTORS_AND_ALIGNMENT
+# Upper bounds on the workspace that `decode` takes for each tile, group and image.
+SCRATCH = {
+    "TILE_SCRATCH": TILE_BYTES + TILE_SUBSEQUENCES * SUBSEQUENCE_BYTES + SUMMARY_BYTES,
+    "GROUP_SCRATCH": GROUP_PIXELS + GROUP_BLOCKS * (4 + 8) + 4,  # ends, heads and a chunk's sum
+    "IMAGE_SCRATCH": CODING_BYTES + 5120,  # descriptors and alignment
+}

@@ -12,6 +12,7 @@ class Setup:
     standard: tuple[Path, ...]  # the standard workload's photos
     camera: tuple[Path, ...]  # the same as 1920×1080, 4:2:0, quality 85
     seconds: float  # how long to measure each end-to-end case
+    networks: tuple[Path, ...] = ()  # every bundle that was named, for the network suite
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,12 @@ _NEED_TORCH = ("serving", "decoder", "multibox")
 
 
 @click.command()
-@click.option("--model", help="A bundle's folder or a catalogue name. [the default model]")
+@click.option(
+    "--model",
+    "models",
+    multiple=True,
+    help="A bundle or a catalogue name; the network suite takes several. [the default model]",
+)
 @click.option(
     "--photos",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
@@ -45,7 +50,7 @@ _NEED_TORCH = ("serving", "decoder", "multibox")
 @click.option("--json", "json_file", type=Output(), help="Write the results as they come.")
 @click.option("--plot", type=Output(plot=True), help="Draw serving latency against throughput.")
 def command(
-    model: str | None,
+    models: tuple[str, ...],
     photos: Path | None,
     only: tuple[str, ...],
     seconds: float,
@@ -60,7 +65,7 @@ def command(
     suites = _suites_to_run(only, card)
     if plot and "serving" not in suites:
         raise click.UsageError("--plot draws the serving suite, which is not among those to run")
-    bundle = resolve_model(model)
+    bundles = tuple(map(resolve_model, models or [None]))
     machine = f"{card or 'no GPU'}, {cpu_limit()} cores"
     rows: list[tuple[str, Row]] = []
     curves: list[Curve] = []
@@ -71,12 +76,14 @@ def command(
         if photos is None:
             note("No --photos: using stand-ins, whose figures are not the standard workload's.")
         standard = workloads.first_jpegs(photos) if photos else workloads.stand_in_photos(folder)
-        setup = Setup(bundle, standard, workloads.as_camera_frames(standard, folder), seconds)
+        setup = Setup(
+            bundles[0], standard, workloads.as_camera_frames(standard, folder), seconds, bundles
+        )
         about = _about(setup, card, photos)
         for suite in suites:
             note(f"== {suite}, on {machine}")
             started = time.monotonic()
-            for result in run_suite(f"{__package__}.{suite}", setup):
+            for result in run_suite(f"ssdserve.scripts.bench.{suite}", setup):
                 if isinstance(result, Row):
                     rows.append((suite, result))
                     note(f"{result.case}: " + ", ".join(filter(None, _figures(result))))

@@ -23,6 +23,8 @@ VERSION = "83f22102fadec662"  # as that commit computes it
 def test_no_name_signature_flag_or_field_has_gone_or_changed():
     now = surface()
     lost = {name: set(had) - set(now.get(name, ["gone"])) for name, had in RELEASED.items()}
+    for client in ("Client", "AsyncClient"):  # its default now adapts, starting from that 4
+        lost[f"{client}.stream"].discard("max_in_flight KEYWORD_ONLY  4")
     assert {name: parts for name, parts in lost.items() if parts or name not in now} == {}
     added = [part for name, had in RELEASED.items() for part in set(now[name]) - set(had)]
     assert [part for part in added if part.endswith(" required") and "VAR_" not in part] == []

@@ -1,0 +1,201 @@
+// Walks a JPEG's segments and decides whether the kernels take it. It notes only where the tables
+// are; a kernel builds and checks them. It accepts nothing that libjpeg refuses or reads otherwise.
+#include <string.h>
+
+#include "../exif.h"
+#include "geometry.h"
+
+enum {
+  BASELINE = 0xC0, EXTENDED = 0xC1, DHT = 0xC4, RST0 = 0xD0, SOS = 0xDA, DQT = 0xDB, DRI = 0xDD,
+  APP0 = 0xE0, APP1 = 0xE1, APP14 = 0xEE, APP15 = 0xEF, COM = 0xFE,
+};
+enum { DC_TABLE, AC_TABLE, QUANTISER };
+enum { MAX_FILE_BYTES = 255 << 20 };  // the kernels count bits in 31
+enum { GO_ON = -1, UNDEFINED = -1 };
+
+// What the segments so far have said.
+typedef struct {
+  const unsigned char* data;
+  long long size;
+  Frame frame;
+  int tables[3][4];  // where each is, by kind and slot
+  int restart_interval, orientation, jfif, adobe_transform;
+  int missing;  // the components that no scan has had yet, a bit each
+} Walk;
+
+static int two_bytes(const unsigned char* at) { return at[0] << 8 | at[1]; }
+
+static int is_known(const unsigned char* at) {
+  const int code = at[1];
+  return at[0] == 0xFF && (code == BASELINE || code == EXTENDED || code == DHT || code == SOS ||
+                           code == DQT || code == DRI || code == COM || (code & 0xF0) == APP0);
+}
+
+// Past junk, fill bytes, entropy-coded data and restart markers; the file's end if there is none.
+static long long next_segment(const Walk* walk, long long at) {
+  for (; at + 1 < walk->size; at++) {
+    if (walk->data[at] != 0xFF) {
+      const unsigned char* found = memchr(walk->data + at, 0xFF, walk->size - 1 - at);
+      if (!found) break;
+      at = found - walk->data;
+    }
+    const int code = walk->data[at + 1];
+    if (code != 0 && code != 0xFF && (code & 0xF8) != RST0) return at;
+  }
+  return walk->size;
+}
+
+static int read_huffman_tables(Walk* walk, long long at, long long end) {
+  while (at + 17 <= end) {
+    const int slot = walk->data[at];
+    int symbols = 0;
+    for (int length = 1; length <= 16; length++) symbols += walk->data[at + length];
+    if (slot & ~0x13 || symbols > 256) return KIND_HOST;
+    walk->tables[slot >> 4][slot & 3] = at + 1;
+    at += 17 + symbols;
+  }
+  return at == end ? GO_ON : KIND_HOST;
+}
+
+static int read_quantisers(Walk* walk, long long at, long long end) {
+  while (at < end) {
+    const int slot = walk->data[at];
+    if (slot & 12) return KIND_HOST;
+    walk->tables[QUANTISER][slot & 3] = at;
+    at += slot > 15 ? 129 : 65;
+  }
+  return at == end ? GO_ON : KIND_HOST;
+}
+
+static void read_application(Walk* walk, int code, const unsigned char* body, int size) {
+  if (code == APP0 && size >= 14 && !memcmp(body, "JFIF", 5)) walk->jfif = 1;
+  if (code == APP1 && !walk->orientation && size >= 6 && !memcmp(body, "Exif\0", 6))
+    walk->orientation = exif_orientation(body + 6, size - 6);
+  if (code == APP14 && size >= 12 && !memcmp(body, "Adobe", 5)) walk->adobe_transform = body[11];
+}
+
+static int read_frame(Walk* walk, const unsigned char* body, int size, const Bounds* bounds) {
+  Frame* frame = &walk->frame;
+  if (frame->count || (size != 9 && size != 15)) return KIND_HOST;
+  frame->height = two_bytes(body + 1), frame->width = two_bytes(body + 3);
+  if (body[0] != 8 || size != 6 + 3 * body[5] || !frame->width || !frame->height) return KIND_HOST;
+  if ((long long)frame->width * frame->height > bounds->pixels) return KIND_TOO_MANY_PIXELS;
+  frame->count = body[5];
+  for (int c = 0; c < frame->count; c++) {
+    const unsigned char* entry = body + 6 + 3 * c;
+    frame->components[c] = (Component){entry[0], entry[1] >> 4, entry[1] & 15, entry[2]};
+  }
+  walk->missing = (1 << frame->count) - 1;
+  return GO_ON;
+}
+
+// The scan's components, a bit each; 0 if it is malformed or out of the frame's order.
+static int scan_components(const Frame* frame, const unsigned char* body, int size) {
+  if (size < 6 || size > 10 || size != 4 + 2 * body[0]) return 0;
+  // Place tells components apart where a camera has given them all one id.
+  int same = body[0] == frame->count, members = 0;
+  for (int i = 0; same && i < body[0]; i++) same = body[1 + 2 * i] == frame->components[i].id;
+  if (same) return (1 << frame->count) - 1;
+  for (int i = 0; i < body[0]; i++) {
+    int c = 0;
+    while (c < frame->count && frame->components[c].id != body[1 + 2 * i]) c++;
+    if (c == frame->count || members >> c) return 0;
+    members |= 1 << c;
+  }
+  return members;
+}
+
+// Adds the scan to `jpeg`, and moves `end` past its data.
+static int read_scan(Walk* walk, long long start, long long* end, Jpeg* jpeg, Scan* scans) {
+  const unsigned char* body = walk->data + start;
+  const int members = scan_components(&walk->frame, body, *end - start);
+  if (!members || members & ~walk->missing) return KIND_HOST;
+  for (int c = 0, i = 0; c < 3; c++) {
+    if (!(members >> c & 1)) continue;
+    const int numbers = body[2 + 2 * i++];
+    const int slots[] = {numbers >> 4, numbers & 15, walk->frame.components[c].quantiser};
+    for (int kind = 0; kind < 3; kind++) {
+      if (slots[kind] > 3 || walk->tables[kind][slots[kind]] == UNDEFINED) return KIND_HOST;
+      jpeg->table_at[c][kind] = walk->tables[kind][slots[kind]];
+    }
+  }
+  const int index = jpeg->scans++;
+  scans[index] = (Scan){members, walk->restart_interval};
+  walk->missing ^= members;
+  jpeg->scan_start[index] = *end;
+  // A kernel finds where the last scan ends, so most files need no pass over their data.
+  *end = walk->missing ? next_segment(walk, *end) : walk->size;
+  jpeg->scan_end[index] = *end + 2 < walk->size ? *end + 2 : walk->size;
+  jpeg->work[TILES][index] =
+      (jpeg->scan_end[index] - (jpeg->scan_start[index] & ~15)) / TILE_BYTES + 1;
+  return walk->missing ? GO_ON : KIND_SEQUENTIAL;
+}
+
+static int walk_segments(Walk* walk, const Bounds* bounds, Jpeg* jpeg, Scan* scans) {
+  const unsigned char* data = walk->data;
+  if (walk->size < 3 || walk->size > MAX_FILE_BYTES || memcmp(data, "\xFF\xD8\xFF", 3))
+    return KIND_HOST;
+  long long end = 2;
+  for (long long segment = 0; segment < bounds->segments; segment++) {
+    if (end + 4 <= walk->size && !is_known(data + end)) end = next_segment(walk, end);
+    if (end + 4 > walk->size || !is_known(data + end)) return KIND_HOST;
+    const int code = data[end + 1], size = two_bytes(data + end + 2) - 2;
+    const long long start = end + 4;
+    end = start + size;
+    if (size < 0 || end > walk->size) return KIND_HOST;
+
+    int verdict = GO_ON;
+    if (code == DHT) {
+      verdict = read_huffman_tables(walk, start, end);
+    } else if (code == DQT) {
+      verdict = read_quantisers(walk, start, end);
+    } else if (code >= APP0) {
+      if (!jpeg->scans) read_application(walk, code, data + start, size);
+    } else if (code <= EXTENDED) {
+      verdict = read_frame(walk, data + start, size, bounds);
+    } else if (code == SOS) {
+      verdict = jpeg->scans < bounds->scans ? read_scan(walk, start, &end, jpeg, scans) : KIND_HOST;
+    } else if (size == 2) {
+      walk->restart_interval = two_bytes(data + start);
+    } else {
+      verdict = KIND_HOST;
+    }
+    if (verdict != GO_ON) return verdict;
+  }
+  return KIND_TOO_MANY_SEGMENTS;
+}
+
+static int stored_as_rgb(const Walk* walk) {
+  const Component* c = walk->frame.components;
+  if (walk->jfif) return 0;
+  if (walk->adobe_transform != UNDEFINED) return walk->adobe_transform == 0;
+  return c[0].id == 'R' && c[1].id == 'G' && c[2].id == 'B';
+}
+
+static void read_header(Span file, const Bounds* bounds, Header* header, Jpeg* jpeg) {
+  // Slots 0 and 1 of either class hold the standard's example tables until a DHT replaces them.
+  Walk walk = {
+      .data = (const unsigned char*)file.address,
+      .size = file.size,
+      .tables = {{0, 1, UNDEFINED, UNDEFINED},
+                 {0, 1, UNDEFINED, UNDEFINED},
+                 {UNDEFINED, UNDEFINED, UNDEFINED, UNDEFINED}},
+      .adobe_transform = UNDEFINED,
+  };
+  Scan scans[3];
+  int kind = walk_segments(&walk, bounds, jpeg, scans);
+  if (kind == KIND_SEQUENTIAL && !lay_out(&walk.frame, scans, stored_as_rgb(&walk), jpeg))
+    kind = KIND_HOST;
+  const int shared = !memcmp(jpeg->table_at[1], jpeg->table_at[2], 2 * sizeof(int));
+  jpeg->table_sets = walk.frame.count == 1 ? 1 : shared ? 2 : 3;
+  const int orientation = walk.orientation ? walk.orientation : 1;
+  *header = (Header){kind, walk.frame.width, walk.frame.height, orientation, scratch_bytes(jpeg)};
+}
+
+// `records` is zeroed, and has RECORD_BYTES for each file.
+long long read_headers(const Span* files, long long count, const Bounds* bounds, Header* headers,
+                       char* records) {
+  for (long long i = 0; i < count; i++)
+    read_header(files[i], bounds, headers + i, (Jpeg*)(records + i * RECORD_BYTES));
+  return 0;
+}
