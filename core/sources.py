@@ -72,7 +72,7 @@ def _content(source: Any, max_bytes: int | None) -> bytes | RawPixels:
     elif _is_array(source):
         content = _from_array(source)
     elif (pillow := sys.modules.get("PIL.Image")) and isinstance(source, pillow.Image):
-        content = _from_pillow(source)
+        content = _from_pillow(source, max_bytes)
     else:
         raise invalid(
             f"a {type(source).__name__} is not an image; pass a path, a file's bytes, "
@@ -151,27 +151,41 @@ def _from_array(array: Any) -> bytes | RawPixels:
     height, width = array.shape[:2]
     if channels == 1:
         return _checked(RawPixels(array.tobytes(), width, height, "grey"))
-    return _checked(RawPixels(array[..., :3].tobytes(), width, height, "rgb"))
+    if channels == 4:
+        array = _over_white(array)
+    return _checked(RawPixels(array.tobytes(), width, height, "rgb"))
 
 
-def _from_pillow(picture: "PIL.Image.Image") -> RawPixels:
-    """Upright by EXIF, with alpha dropped and 16 bits scaled to 8, as the server treats a file."""
-    import numpy as np
-    from PIL import ImageOps
+def _over_white(array: Any) -> Any:
+    colour, alpha = array[..., :3], array[..., 3:]
+    if not alpha.any() or alpha.min() == 255:  # a fourth channel of zeros is padding
+        return colour
+    return ~((~colour * alpha.astype("uint16") + 127) // 255).astype("uint8")
+
+
+def _from_pillow(picture: Any, max_bytes: int | None) -> bytes | RawPixels:
+    from ssdserve.pillow_pixels import upright_pixels
 
     try:
-        picture.load()
-        if picture.getexif().get(0x0112, 1) != 1:
-            picture = ImageOps.exif_transpose(picture)
-        if picture.mode.startswith("I;16"):
-            levels = (np.asarray(picture) >> 8).astype(np.uint8)
-            return _checked(RawPixels(levels.tobytes(), *picture.size, "grey"))
-        if picture.mode == "L":
-            return _checked(RawPixels(picture.tobytes(), *picture.size, "grey"))
-        if picture.mode != "RGB":
-            picture = picture.convert("RGBA" if picture.mode == "P" else "RGB").convert("RGB")
-        return _checked(RawPixels(picture.tobytes(), *picture.size, "rgb"))
+        if _is_untouched(picture):  # so the server can tell if it is damaged, which Pillow cannot
+            picture.fp.seek(0)
+            return _read_open(picture.fp, max_bytes)
+        pixels = upright_pixels(picture)
     except (OSError, ValueError, SyntaxError) as error:
         raise DetectError(
             ErrorCode.CORRUPT_IMAGE, f"Pillow cannot give this image's pixels: {error}"
         ) from error
+    return _from_array(
+        pixels[..., 0] if picture.mode[0] in "1IF" or picture.mode == "L" else pixels
+    )
+
+
+def _is_untouched(picture: Any) -> bool:
+    """A JPEG or PNG that was opened, and not yet loaded, drafted, turned or moved on a frame."""
+    return (
+        picture.format in ("JPEG", "MPO", "PNG")
+        and bool(picture.tile and picture.fp)
+        and not picture.decoderconfig
+        and picture.tell() == 0
+        and picture._exif is None
+    )

@@ -1,4 +1,4 @@
-"""Pillow's way: any file to RGB on the host, or an error that names the cause. Thread-safe."""
+"""Any file to RGB on the host, or an error that names the cause. Thread-safe."""
 
 import numpy as np
 
@@ -7,7 +7,8 @@ from ssdserve.limits import Limits
 from ssdserve.preprocess.descriptors import Layout
 from ssdserve.preprocess.pillow.formats import decode_format, size_of
 from ssdserve.preprocess.pillow.image import HostImage
-from ssdserve.preprocess.pillow.jpeg import decode_jpeg, jpeg_size
+from ssdserve.preprocess.pillow.jpeg import decode_jpeg
+from ssdserve.preprocess.pillow.jpeg_outline import outline_of
 from ssdserve.preprocess.pillow.sniff import Format, format_of
 
 __all__ = ["HostImage", "decode_on_host", "probe", "raw_to_rgb"]
@@ -18,7 +19,10 @@ _NV12_STRIP_ROWS = 64  # keeps the 32-bit intermediates small
 def probe(data: bytes, limits: Limits) -> tuple[int, int]:
     """The width and height of `decode_on_host`'s pixels, without decoding them."""
     kind = format_of(data)
-    return jpeg_size(data, limits) if kind is Format.JPEG else size_of(data, kind, limits)
+    if kind is not Format.JPEG:
+        return size_of(data, kind, limits)
+    frame = outline_of(data, limits).frame
+    return frame.width, frame.height
 
 
 def decode_on_host(data: bytes, limits: Limits, allow_partial: bool) -> HostImage:

@@ -17,12 +17,14 @@ from PIL.WebPImagePlugin import WebPImageFile
 
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import Limits, check_pixels, check_sides
+from ssdserve.pillow_pixels import rgb_pixels, unsupported
 from ssdserve.preprocess.exif import orientation_of
-from ssdserve.preprocess.pillow.image import HostImage, corrupt, rgb_pixels, truncated
+from ssdserve.preprocess.pillow.image import HostImage, corrupt, truncated
 from ssdserve.preprocess.pillow.sniff import Format
-from ssdserve.preprocess.pillow.tiff import check_directory, check_tiles
+from ssdserve.preprocess.pillow.tiff import open_tiff
 
 _MAX_PNG_CHUNKS = 1 << 18  # a 100 MiB file in libpng's 8 kB chunks has 12,800
+_PNG_BITS_AT = 24
 _PNG_END = b"\0\0\0\0IEND\xae\x42\x60\x82"
 _AVIF_EXIF_ITEM = re.compile(rb"(?<=infe\x02.{7})Exif", re.DOTALL)
 _AVIF_INDEX_BYTES = 1 << 16  # the list of items is at the start
@@ -40,8 +42,8 @@ def decode_format(data: bytes, kind: Format, limits: Limits, allow_partial: bool
         image = _open(data, kind, limits)
         exif = b"" if kind in _TURNED_BY_PLUGIN else image.info.get("exif") or b""
         partial = _load(image, len(data), kind, allow_partial)
-        image.info.pop("transparency", None)
-        return HostImage(rgb_pixels(image), orientation_of(exif.removeprefix(b"Exif\0\0")), partial)
+        pixels = rgb_pixels(image, bits=data[_PNG_BITS_AT] if kind is Format.PNG else 8)
+        return HostImage(pixels, orientation_of(exif.removeprefix(b"Exif\0\0")), partial)
 
 
 def _open(data: bytes, kind: Format, limits: Limits) -> ImageFile:
@@ -141,7 +143,9 @@ def _open_png(file: BytesIO) -> ImageFile:
         length, name = unpack_from(">I4s", data, position)
         if name == b"IEND":
             break
-        if name in (b"IHDR", b"PLTE", b"IDAT"):
+        if name == b"CgBI":
+            raise unsupported("an Apple CgBI PNG, from an iOS app", "save it as an ordinary PNG")
+        if name in (b"IHDR", b"PLTE", b"tRNS", b"IDAT"):
             kept.append(data[position : position + length + 12])
             has_pixels |= name == b"IDAT"
         elif name == b"eXIf":
@@ -153,13 +157,6 @@ def _open_png(file: BytesIO) -> ImageFile:
         raise truncated(Format.PNG, usable=False)
     image = PngImageFile(BytesIO(b"".join(kept)))
     image.info["exif"] = exif
-    return image
-
-
-def _open_tiff(file: BytesIO) -> ImageFile:
-    check_directory(file.getvalue())
-    image = TiffImageFile(file)
-    check_tiles(image)
     return image
 
 
@@ -188,7 +185,7 @@ _PLUGINS: dict[Format, Callable[[BytesIO], ImageFile]] = {
     Format.WEBP: WebPImageFile,
     Format.GIF: GifImageFile,
     Format.BMP: BmpImageFile,
-    Format.TIFF: _open_tiff,
+    Format.TIFF: open_tiff,
     Format.AVIF: _open_avif,
     Format.HEIC: _open_heic,
 }

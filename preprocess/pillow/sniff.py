@@ -33,12 +33,17 @@ _SIGNATURES = (
     (_pattern(_BRANDS + rb"avi[fs]"), Format.AVIF),
     (_pattern(_BRANDS + rb"(?:he[iv][cxms]|m[is]f1)"), Format.HEIC),
 )
+# After stray bytes, such as a multipart stream's line end or a length, and in no known container.
+_LATE_JPEG = _pattern(rb"\xff\xd8\xff[\xc0-\xc4\xdb\xdd\xe0-\xef\xfe]")
 
 _TEXT_START = rb"(?:\xef\xbb\xbf)?\s*"
 _OTHER_IMAGES = (
     (rb"\xff\x0a|\0\0\0\x0cJXL ", "a JPEG XL image"),
     (rb"\xff\x4f\xff\x51|\0\0\0\x0cjP  ", "a JPEG 2000 image"),
-    (rb"II\*\0.{4}CR|.{4}ftypcrx |FUJIFILMCCD|IIR[OS]|IIU\0", "a camera raw file"),
+    (
+        rb"II\*\0.{4}CR|.{4}ftypcrx |FUJIFILMCCD|IIR[OS]|MMOR|IIU\0|FOVb|\0MRM|II.{4}HEAPCCDR",
+        "a camera raw file",
+    ),
     (rb"8BPS", "a Photoshop document"),
     (rb"\0\0\x01\0[^\0]\0", "a Windows icon"),
     (rb"P[1-7]\s+[#\dW]", "a Netpbm image"),
@@ -86,10 +91,17 @@ def format_of(data: bytes) -> Format:
     for signature, found in _SIGNATURES:
         if signature.match(head):
             return found
-    raise _refusal(head)
+    if refusal := _named_refusal(head):
+        raise refusal
+    if _LATE_JPEG.search(head):
+        return Format.JPEG
+    raise DetectError(
+        ErrorCode.NOT_AN_IMAGE,
+        f"not an image: it starts with {head[:8].hex(' ')}, which is none of {', '.join(Format)}",
+    )
 
 
-def _refusal(head: bytes) -> DetectError:
+def _named_refusal(head: bytes) -> DetectError | None:
     if not head:
         return DetectError(ErrorCode.EMPTY_IMAGE, "the image is empty (0 bytes)")
     if b"\xff\xd8".startswith(head) or b"\x89PNG\r\n\x1a".startswith(head):
@@ -101,7 +113,4 @@ def _refusal(head: bytes) -> DetectError:
     for source, name in _NOT_IMAGES:
         if _pattern(source).match(head):
             return DetectError(ErrorCode.NOT_AN_IMAGE, f"not an image: this is {name}")
-    return DetectError(
-        ErrorCode.NOT_AN_IMAGE,
-        f"not an image: it starts with {head[:8].hex(' ')}, which is none of {formats}",
-    )
+    return None

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from ssdserve.client.connection import Security
+from ssdserve.errors import SetupError
 
 TOKEN_VARIABLE = "SSDSERVE_TOKEN"
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -28,7 +29,7 @@ _FLAGS = (
     _flag(
         "--token-file",
         "SSDSERVE_TOKEN_FILE",
-        f"A file whose first line is the bearer token; or set {TOKEN_VARIABLE}.",
+        f"A file of bearer tokens, of which the first is used; or set {TOKEN_VARIABLE}.",
         type=_FILE,
     ),
 )
@@ -59,4 +60,8 @@ def _token(file: Path | None) -> str | None:
     """Never a flag's value, which every user of the machine can read in the process list."""
     if file is None:
         return os.environ.get(TOKEN_VARIABLE) or None
-    return file.read_text(encoding="utf-8-sig", errors="replace").strip().partition("\n")[0]
+    lines = map(str.strip, file.read_text(encoding="utf-8-sig", errors="replace").splitlines())
+    token = next((line for line in lines if line and not line.startswith("#")), None)
+    if token is None:
+        raise SetupError(f"{file} holds no token, only blank lines and comments")
+    return token

@@ -20,7 +20,9 @@ def sent(source):
 def test_arrays_travel_as_their_pixels():
     assert sent(PIXELS) == RawPixels(PIXELS.tobytes(), 6, 4, "rgb")
     assert sent(PIXELS[::2, :, ::-1]) == RawPixels(PIXELS[::2, :, ::-1].copy().tobytes(), 6, 2)
-    assert sent(np.dstack([PIXELS, PIXELS[..., 0]])) == sent(PIXELS)
+    clear = np.dstack([PIXELS, PIXELS[..., 0]])
+    assert sent(clear) == sent(PIL.Image.fromarray(clear)) != sent(PIXELS)
+    assert sent(np.dstack([PIXELS, 0 * PIXELS[..., 0]])) == sent(PIXELS)
     assert sent(PIXELS[..., 0]) == sent(PIXELS[..., :1])
     assert sent(PIXELS[..., 0]).format == "grey"
     assert sent(RawPixels(PIXELS[:, ::2], np.int64(3), 4, "bgr")).data == PIXELS[:, ::2].tobytes()
@@ -55,8 +57,19 @@ def test_pillow_images_are_sent_upright_and_left_alone():
     exif[0x0112] = 6
     PIL.Image.fromarray(PIXELS).save(file, "PNG", exif=exif)
     picture = PIL.Image.open(file)
+    assert sent(picture) == file.getvalue()
+    picture.load()
     assert sent(picture) == sent(np.rot90(PIXELS, -1))
     assert picture.size == (6, 4)
+
+
+def test_what_a_caller_did_to_an_opened_jpeg_counts():
+    file = io.BytesIO()
+    PIL.Image.new("RGB", (64, 32)).save(file, "JPEG")
+    drafted, turned = PIL.Image.open(file), PIL.Image.open(file)
+    drafted.draft("RGB", (16, 8))
+    turned.getexif()[0x0112] = 6
+    assert (sent(drafted).width, sent(turned).width) == (16, 32)
 
 
 def test_pillow_modes():

@@ -20,6 +20,8 @@ _STORED_AS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_270,
 }
+XMP = b'<x:xmpmeta xmlns:x="adobe:ns:meta/"><rdf:Description tiff:Orientation="6"/></x:xmpmeta>'
+XMP_KEY = b"XML:com.adobe.xmp\0\0\0\0\0"
 
 
 def picture(width=96, height=64, seed=0):
@@ -77,10 +79,23 @@ def png_header(width, height, bits=8):
     return b"\x89PNG\r\n\x1a\n" + png_chunk(b"IHDR", header)
 
 
-def png_48_bit(image):
-    rows = (np.asarray(image, np.uint16) * 257).astype(">u2")
+def png_48_bit(image, scale=257):
+    rows = (np.asarray(image, np.uint16) * scale).astype(">u2")
     pixels = zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows))
     return png_header(*image.size, 16) + png_chunk(b"IDAT", pixels) + png_chunk(b"IEND", b"")
+
+
+def tiff(samples, tags=None, deflate=False):
+    """Any array as one strip in its own byte order, with `tags` over those that describe it."""
+    order = ">" if samples.dtype.byteorder == ">" else "<"
+    height, width, bands = np.atleast_3d(samples).shape
+    strip = zlib.compress(samples.tobytes()) if deflate else samples.tobytes()
+    usual = {256: width, 257: height, 258: 8 * samples.itemsize, 259: 8 if deflate else 1}
+    usual |= {262: 2 if bands == 3 else 1, 273: 8, 277: bands, 278: height, 279: len(strip)}
+    tags = usual | {339: " uif".index(samples.dtype.kind)} | (tags or {})
+    start = (b"MM" if order == ">" else b"II") + struct.pack(order + "HI", 42, 8 + len(strip))
+    entries = [struct.pack(order + "HHII", tag, 4, 1, tags[tag]) for tag in sorted(tags)]
+    return start + strip + struct.pack(order + "H", len(tags)) + b"".join(entries) + bytes(4)
 
 
 def with_frame_header(jpeg, *, bits=8, size=None):
@@ -116,6 +131,21 @@ def awkward_files(image):
     def beside_jpeg(*segments):
         return with_segments(jpeg, *segments), jpeg
 
+    def beside_its_look(clear, format, **settings):
+        data = saved(clear, format, **settings)
+        colour = np.asarray(Image.open(BytesIO(data)).convert("RGBA"), float)
+        alpha = colour[..., 3:] / 255
+        look = (colour[..., :3] * alpha + 255 * (1 - alpha)).round().astype(np.uint8)
+        return data, saved(Image.fromarray(look), "PNG")
+
+    def in_bits(bits):
+        return (np.asarray(grey) * ((2**bits - 1) / 255)).round().astype(np.uint16)
+
+    overshot = np.asarray(unit_grey).copy()
+    overshot[0, 0] = 1.02
+    spotted = grey.copy()
+    spotted.putpixel((0, 0), 255)
+
     return {
         "exif cut short": beside_jpeg(segment(0xE1, exif(6)[:22])),
         "exif of junk": beside_jpeg(segment(0xE1, b"Exif\0\0" + bytes(range(200)))),
@@ -132,8 +162,19 @@ def awkward_files(image):
         "no end marker": (jpeg[:-2], jpeg),
         "progressive, no end marker": (progressive[:-2], progressive),
         "mpo": (saved(image, "MPO", quality=90, **frames()), jpeg),
-        "png with alpha": (saved(with_alpha, "PNG"), png),
-        "palette png": (saved(palette, "PNG", transparency=bytes(range(64))), palette_png),
+        "line end before the start": (b"\r\n" + jpeg, jpeg),
+        "length before the start": (struct.pack("<I", len(jpeg)) + progressive, progressive),
+        "padding before the end": (jpeg[:-2] + bytes(500) + jpeg[-2:], jpeg),
+        "zeros for the scan's range": (jpeg.replace(b"\x11\0\x3f\0", b"\x11\0\0\0", 1), jpeg),
+        "png with alpha": beside_its_look(with_alpha, "PNG"),
+        "grey png with alpha": beside_its_look(with_alpha.convert("LA"), "PNG"),
+        "png with a clear colour": beside_its_look(grey, "PNG", transparency=grey.getpixel((9, 9))),
+        "palette png": beside_its_look(palette, "PNG", transparency=bytes(range(0, 256, 4))),
+        "gif with a clear colour": beside_its_look(palette, "GIF", transparency=3),
+        "webp with alpha": beside_its_look(with_alpha, "WEBP", lossless=True, exact=True),
+        "tiff with alpha": beside_its_look(with_alpha, "TIFF"),
+        "png turned by xmp alone": (png[:33] + png_chunk(b"iTXt", XMP_KEY + XMP) + png[33:], png),
+        "jpeg turned by xmp alone": (saved(image, quality=90, xmp=XMP), jpeg),
         "48-bit png": (png_48_bit(image), png),
         "16-bit grey png": (saved(deep_grey, "PNG"), grey_png),
         "png with megabytes of text": (png[:33] + text + png[33:], png),
@@ -147,6 +188,10 @@ def awkward_files(image):
         "tiff of two pages": (saved(image, "TIFF", compression="tiff_lzw", **frames()), png),
         "big tiff": (saved(image, "TIFF", big_tiff=True), png),
         "16-bit tiff": (saved(deep_grey, "TIFF"), grey_png),
+        **{f"{bits} bits in 16": (tiff(in_bits(bits)), grey_png) for bits in (8, 10, 12, 14)},
+        "big-endian 16-bit tiff": (tiff(in_bits(16).astype(">u2"), deflate=True), grey_png),
+        "16-bit tiff, white is zero": (tiff(~in_bits(16), {262: 0}), grey_png),
+        "floats, one over 1": (tiff(overshot), saved(spotted, "PNG")),
         "floating-point tiff": (saved(unit_grey, "TIFF"), grey_png),
     }
 
@@ -156,6 +201,7 @@ def bad_files(image):
     jpeg, png = saved(image, quality=90), saved(image, "PNG")
     progressive = saved(image, quality=90, progressive=True)
     text = base64.b64encode(jpeg)
+    colour, grey = np.asarray(image, np.uint16), np.asarray(image.convert("L"), np.uint16)
     huffman = jpeg.index(b"\xff\xc4") + 5
     not_an_image = {
         "base64": text,
@@ -180,6 +226,19 @@ def bad_files(image):
         "SVG": b'<?xml version="1.0"?>\n<svg xmlns="http://www.w3.org/2000/svg"/>',
         "JPEG 2000": saved(image, "JPEG2000"),
         "Netpbm": saved(image, "PPM"),
+        "CgBI": png[:8] + png_chunk(b"CgBI", bytes(4)) + png[8:],
+        "camera raw": tiff(colour.astype("u1"), {50706: 0x401}),
+        "a camera raw": tiff(colour.astype("u1"), {254: 1, 330: 8}),
+        "a camera raw file": tiff(grey, {262: 32803}),
+        "planar TIFF of 16-bit": tiff(colour * 257, {284: 2}),
+        "3-band TIFF of 32-bit floating-point": tiff((colour / 255).astype("f4")),
+        "5-band": tiff(np.dstack([colour, grey, grey]).astype("u1")),
+        "big-endian": tiff((grey / 255).astype(">f4"), deflate=True),
+        "compression 50002": tiff(grey, {259: 50002}),
+        "thermal": saved(Image.fromarray(7000 + grey * 6), "PNG"),
+        "floating-point samples in the range -": tiff((grey / 128 - 1).astype("f4")),
+        "16-bit colour": tiff(colour * 16),
+        "colour samples": png_48_bit(image, scale=4),
     }
     whole = {"jpeg": jpeg, "progressive": progressive, "png": png}
     whole |= {name: saved(image, name) for name in ("webp", "gif", "bmp", "tiff", "avif")}

@@ -48,7 +48,7 @@ def test_it_gives_pillows_pixels_and_verdicts(decoder):
         files.saved(large, "AVIF", subsampling="4:4:4", speed=10),
         files.saved(PICTURE, "AVIF", save_all=True, append_images=[PICTURE.rotate(90)] * 3),
     ):
-        assert np.array_equal(decoder(data).pixels, files.pillow_pixels(data))
+        assert np.array_equal(decoder(data).pixels, decode_on_host(data, Limits(), False).pixels)
     assert decoder(files.saved(PICTURE, "AVIF", exif=files.exif(6))).orientation == 6
     with pytest.raises(DetectError, match="truncated"):
         decoder(AVIF[:-100])

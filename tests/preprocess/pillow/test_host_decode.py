@@ -10,11 +10,14 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from ssdserve import RawPixels, Result
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import Limits
 from ssdserve.preprocess.descriptors import Layout
 from ssdserve.preprocess.exif import orientation_of
+from ssdserve.preprocess.pillow import jpeg
 from ssdserve.preprocess.pillow.decode import decode_on_host, probe, raw_to_rgb
+from ssdserve.sources import to_image
 from tests.support import image_files as files
 from tests.support.material import photos, shared
 
@@ -56,10 +59,13 @@ def test_the_jpeg_suite_gives_pillows_pixels_or_a_clear_error():
     for row in csv.DictReader((root / "manifest.tsv").read_text().splitlines(), delimiter="\t"):
         data = (root / row["path"]).read_bytes()
         if row["pillow_decodes"] == "yes":
-            decoded = decode(data)
+            decoded = decode(data, allow_partial=True)
+            assert decoded.partial == bool(re.search("partial_|-missing-[ad]c", row["path"]))
             assert np.array_equal(decoded.pixels, files.pillow_pixels(data)), row["path"]
             assert decoded.orientation == (Image.open(BytesIO(data)).getexif().get(0x0112) or 1)
             assert probe(data, Limits()) == (int(row["width"]), int(row["height"]))
+        elif row["path"] == "pillow/truncated_jpeg.jpg":  # it lacks only half its end marker
+            assert np.array_equal(decode(data).pixels, files.pillow_pixels(data + b"\xd9"))
         else:
             cause = f"{row['precision']}-bit JPEG;|DNL|lossless arithmetic|truncated"
             assert re.search(cause, refusal(data).message), row["path"]
@@ -153,6 +159,115 @@ def test_a_jpeg_cut_anywhere_is_truncated_or_has_lost_nothing(kind):
     assert max(passed) <= 4
 
 
+def with_harmless_warning(data):
+    """libjpeg reports only its first warning, so this one hides any other."""
+    return data.replace(b"JFIF\0\1", b"JFIF\0\3", 1)
+
+
+@pytest.mark.parametrize("disguise", [bytes, with_harmless_warning])
+@pytest.mark.parametrize("kind", JPEG_KINDS)
+def test_an_end_marker_does_not_pass_a_cut_jpeg_for_whole(kind, disguise):
+    data = disguise(files.saved(files.picture(40, 32), quality=85, **JPEG_KINDS[kind]))
+    assert not decode(data).partial
+    first_scan = data.index(b"\xff\xda") + 14
+    for length in range(first_scan, len(data) - 4):
+        cut = data[:length] + b"\xff\xd9"
+        assert refusal(cut).code == ErrorCode.TRUNCATED_IMAGE, length
+    assert decode(data[:-9] + b"\xff\xd9", allow_partial=True).partial
+
+
+@pytest.mark.parametrize(
+    ("kind", "disguise"),
+    [(kind, bytes) for kind in JPEG_KINDS]
+    + [(kind, with_harmless_warning) for kind in ("baseline", "restarts", "progressive restarts")],
+)
+def test_a_lost_packet_is_noticed(kind, disguise):
+    data = disguise(files.saved(files.picture(320, 240), quality=90, **JPEG_KINDS[kind]))
+    for start in range(data.index(b"\xff\xda") + 20, len(data) - 1470, 397):
+        damaged = data[:start] + data[start + 1460 :]
+        assert refusal(damaged).code in ("truncated_image", "corrupt_image"), start
+
+
+@pytest.mark.parametrize("kind", JPEG_KINDS)
+def test_padding_before_any_marker_is_harmless_and_hides_no_loss(kind):
+    data = files.saved(PICTURE, **JPEG_KINDS[kind])
+    for padding in (bytes(20), b"\xff" * 3, b"junk" * 9):
+        padded = re.sub(rb"(?=\xff[\xc4\xd0-\xd7\xd9\xda])", padding, data)
+        assert np.array_equal(decode(padded).pixels, files.pillow_pixels(data))
+        assert decode(padded[: len(padded) * 3 // 4] + b"\xff\xd9", allow_partial=True).partial
+
+
+@pytest.mark.parametrize("kind", ["baseline", "restarts", "progressive"])
+def test_a_camera_frame_is_decoded_once_padded_or_not(kind, monkeypatch):
+    monkeypatch.setattr(jpeg, "_decode", None)
+    data = files.saved(PICTURE, **JPEG_KINDS[kind])
+    for variant in (data, data[:-2], b"\r\n" + data, data[:-2] + bytes(99) + data[-2:]):
+        assert np.array_equal(decode(variant).pixels, files.pillow_pixels(data))
+
+
+def answer(source):
+    sent = to_image(source, 0)
+    try:
+        if isinstance(sent, Result):
+            raise sent.error
+        if isinstance(raw := sent.content, RawPixels):
+            return raw_to_rgb(raw.data, raw.width, raw.height, Layout[raw.format.upper()]).tolist()
+        return upright(decode(sent.content)).tolist()
+    except DetectError as error:
+        return error.code
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_file_and_its_pillow_image_give_one_answer():
+    turned = [
+        files.saved(files.as_stored(PICTURE, n), format, exif=files.exif(n))
+        for n in range(1, 9)
+        for format in ("JPEG", "PNG", "WEBP", "TIFF", "AVIF")
+    ]
+    cases = {name: case[0] for name, case in AWKWARD.items()} | dict(enumerate(turned))
+    cases |= {name: BAD[name][0] for name in ("camera raw", "thermal", "16-bit colour")}
+    compared = 0
+    for name, data in cases.items():
+        try:
+            loaded = Image.open(BytesIO(data))
+            loaded.load()
+        except (OSError, ValueError):
+            continue
+        compared += 1
+        assert answer(data) == answer(Image.open(BytesIO(data))) == answer(loaded), name
+    assert compared > 75
+    for data in (BAD["colour samples"][0], BAD["half a jpeg"][0] + b"\xff\xd9"):
+        assert answer(Image.open(BytesIO(data))) == refusal(data).code
+
+
+@pytest.mark.parametrize(
+    ("name", "right"),
+    [
+        ("cut_with_end_marker.jpg", ErrorCode.TRUNCATED_IMAGE),
+        ("lost_packet.jpg", ErrorCode.TRUNCATED_IMAGE),
+        ("lead_crlf.jpg", "clean.jpg"),
+        ("ink_alpha.png", "grey.png"),
+        ("hidden_rgb.png", "hidden_seen.png"),
+        ("float_grey.tif", "grey.png"),
+        ("float_one_bright_pixel.tif", "grey.png"),
+        ("ten_in_16.tif", "grey.png"),
+        *[
+            (name, ErrorCode.UNSUPPORTED_IMAGE)
+            for name in ("preview.dng", "thermal14.png", "planar16.tif", "float_rgb.tif")
+        ],
+        ("five_band.tif", ErrorCode.UNSUPPORTED_IMAGE),
+        ("cgbi.png", ErrorCode.UNSUPPORTED_IMAGE),
+    ],
+)
+def test_files_that_other_programs_wrote(name, right):
+    data = shared(f"odd-files/{name}").read_bytes()
+    if isinstance(right, ErrorCode):
+        assert refusal(data).code == right
+    else:
+        clean = files.pillow_pixels(shared(f"odd-files/clean/{right}").read_bytes())
+        assert distance(decode(data).pixels, clean) < 0.5
+
+
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "GIF", "BMP", "TIFF"])
 def test_allow_partial_keeps_what_there_is_and_says_so(format):
     data = files.saved(PICTURE, format)
@@ -217,7 +332,7 @@ def test_a_damaged_jpeg_that_pillow_decodes_gives_pillows_pixels():
         except (OSError, SyntaxError):
             continue
         compared += 1
-        assert np.array_equal(decode(bytes(data)).pixels, expected)
+        assert np.array_equal(decode(bytes(data), allow_partial=True).pixels, expected)
     assert compared > 1000
 
 
