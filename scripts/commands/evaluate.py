@@ -26,6 +26,7 @@ from ssdserve.scripts.flags.options import option_flags
 from ssdserve.scripts.flags.server import Target, target_flags
 from ssdserve.scripts.flags.types import Output
 from ssdserve.scripts.output.terminal import note, plain, show_notices
+from ssdserve.whole_file import staged
 
 # mAP rewards the long tail of doubtful boxes, which a model's own defaults cut off.
 _DEFAULTS: dict[str, Any] = {"min_score": 0.02, "max_detections": 100, "nms": "per_class"}
@@ -84,12 +85,14 @@ def command(
 
     if saved:
         found, failures = _load(saved, truth), 0
+        _note_absent(photos, found)
     else:
         with target.connect() as client:
             found, failures = _detect(client, target.model_name, _DEFAULTS | options, truth, paths)
     try:
         if save_detections is not None:
-            save_detections.write_bytes(msgspec.json.encode(found))
+            with staged(save_detections) as temporary:
+                temporary.write_bytes(msgspec.json.encode(found))
     except OSError as error:
         raise SetupError(f"cannot write {save_detections}: {error.strerror}") from error
     finally:  # a full disk must not cost the scores too
@@ -130,6 +133,16 @@ def _load(files: Sequence[Path], truth: Annotations) -> list[Found]:
             raise SetupError(f"{file} repeats image id {repeated.pop()!r} of an earlier file")
         found += part
     return found
+
+
+def _note_absent(photos: Sequence[Photo], found: Sequence[Found]) -> None:
+    """A results file cannot tell an empty scene from a photo that was never looked at."""
+    present = {box.image_id for box in found}
+    if absent := [photo.file_name for photo in photos if photo.id not in present]:
+        note(
+            f"{len(absent):,} of {len(photos):,} photos, such as {absent[0]}, have no entry in "
+            "the detections, and count as empty"
+        )
 
 
 def _detect(

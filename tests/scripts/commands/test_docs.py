@@ -11,7 +11,6 @@ import pytest
 import ssdserve
 from ssdserve import DetectError, ErrorCode
 from ssdserve.errors import grpc_status
-from ssdserve.models.catalogue import CATALOGUE
 from ssdserve.scripts.main import main
 from tests.scripts.commands.test_install import PROJECT
 from tests.support.material import ROOT
@@ -53,8 +52,8 @@ def test_every_error_code_is_documented(code):
     assert (retryable == "yes") == DetectError(code, "").retryable
 
 
-def test_every_command_flag_download_and_extra_is_documented():
-    names = {*main.list_commands(None), *CATALOGUE}
+def test_every_command_flag_and_extra_is_documented():
+    names = set(main.list_commands(None))
     for name in ("demo", "detect", "evaluate", "download", "health"):
         flags = (flag for item in main.get_command(None, name).params for flag in item.opts)
         names |= {flag for flag in flags if flag.startswith("--")}

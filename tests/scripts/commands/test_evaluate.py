@@ -1,6 +1,7 @@
 """`ssdserve evaluate`, against pycocotools used directly."""
 
 import json
+import resource
 import sys
 from pathlib import Path
 
@@ -110,7 +111,9 @@ def test_saved_detections_are_scored_in_parts(evaluate, run):
     for odd in (0, 1):
         Path(f"{odd}.json").write_text(json.dumps([b for b in found if b["image_id"] % 2 == odd]))
     command = ("evaluate", "--annotations", "truth.json", "--json", "--detections", "0.json")
-    assert scores(run(*command, "--detections", "1.json"))["mAP"] == 100
+    whole = run(*command, "--detections", "1.json")
+    assert (scores(whole)["mAP"], whole.stderr) == (100, "")
+    assert "2 of 4 photos, such as 1.jpg, have no entry" in run(*command).stderr
     assert "repeats" in run(*command, "--detections", "all.json", status=1).stderr
 
 
@@ -148,3 +151,16 @@ def test_detections_that_cannot_be_saved_are_still_scored(evaluate):
     outcome = evaluate("--json", "--save-detections", "/dev/full", status=1)
     assert (scores(outcome)["mAP"], "cannot write /dev/full" in outcome.stderr) == (100, True)
     assert "cannot write" in evaluate("--save-detections", "absent/found.json", status=2).stderr
+
+
+def test_a_failed_save_keeps_the_previous_file(evaluate):
+    Path("found.json").write_text("previous")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    evaluate("--save-detections", "new.json", "--no-score")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (Path("new.json").stat().st_size - 1, limits[1]))
+    try:
+        outcome = evaluate("--save-detections", "found.json", "--no-score", status=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "cannot write found.json" in outcome.stderr
+    assert (Path("found.json").read_text(), list(Path().glob(".partial*"))) == ("previous", [])
