@@ -21,6 +21,8 @@ Coding = Literal[
     "distances",  # corner = anchor centre ∓ t·anchor size
     "bounded",  # s = 2·sigmoid(t); centre = anchor centre + (s - 1)·cell, size = s²·anchor size
 ]
+# As an import names them: `offsets` is centre_size.
+BoxForm = Literal["offsets", "linear", "corners", "corner_offsets", "corner_size", "distances"]
 Side = Annotated[int, Meta(ge=1, le=MAX_SIDE)]
 Level = Annotated[int, Meta(ge=0, le=255)]
 Share = Annotated[float, Meta(ge=0, le=1)]

@@ -67,4 +67,8 @@ def _matches(first: Found, second: Found, tolerance: Tolerance) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         overlap = ious(first.boxes, second.boxes) >= tolerance.iou
     close = np.abs(first.scores[:, None] - second.scores) <= tolerance.score
+    if first.keypoints is not None and second.keypoints is not None:
+        apart = np.abs(first.keypoints[:, None] - second.keypoints).max(axis=(2, 3))
+        sides = (first.boxes[:, 2:] - first.boxes[:, :2]).max(axis=1, keepdims=True)
+        close &= apart <= (1 - tolerance.iou) * sides
     return overlap & close & (first.columns[:, None] == second.columns)

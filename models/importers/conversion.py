@@ -20,7 +20,12 @@ from ssdserve.models.importers.precision import obstacle_to_fp16
 from ssdserve.models.importers.recognise import read_source
 from ssdserve.models.importers.settings import ASK_LABELS, ImportSettings, ask_for
 from ssdserve.models.importers.source import Reference, Source
-from ssdserve.models.manifest import FORMAT_VERSION, Manifest, decode_manifest
+from ssdserve.models.manifest import FORMAT_VERSION, ClassLabel, Manifest, decode_manifest
+
+# No import's defaults are under these. At a score of 0.3, most boxes are not objects; and a file's
+# own cap, often 10, would cut a crowd short.
+LEAST_SCORE = 0.5
+LEAST_BOXES = 100
 
 _Spec = TypeVar("_Spec", bound=Spec)
 
@@ -31,7 +36,7 @@ class Conversion:
     kind: str
     notes: tuple[str, ...]
     reference: Reference
-    background: bool  # the source never reports its first score column
+    background: int | None  # the score column that the source never reports
     bgr: bool  # the source takes blue first; a bundle never does
 
 
@@ -52,14 +57,11 @@ def convert(
         raise SetupError(f"{name!r} cannot be a model's name; give another with --name")
     labels = _given_labels(settings)
     source = read_source(path, settings)
-    bgr = source.bgr if settings.bgr is None else settings.bgr
     if not (labels := labels or source.labels):
         raise ask_for(ASK_LABELS)
-    network = finish_network(source.network, bgr)
+    network = finish_network(source.network, source.bgr)
     columns = graph.shape_of(network.graph.output[1])[2]
-    classes = fit_labels(labels, columns, source.background)
-    if source.head.activation == "softmax" and all(classes):
-        classes = fit_labels(labels, columns, background=True)  # a softmax always has one
+    classes = _classes(source, labels, columns)
     resize = _with(source.input.resize, fit=settings.fit)
     manifest = Manifest(
         format_version=FORMAT_VERSION,
@@ -81,8 +83,23 @@ def convert(
     anchors = np.ascontiguousarray(source.anchors, np.float32)
     bundle = Bundle(_with(manifest, precision=precision), anchors, network.SerializeToString())
     check_bundle(bundle)
-    background = bool(source.background)
-    return Conversion(bundle, source.kind, notes, source.reference, background, bgr)
+    background = source.background_column if source.background else None
+    return Conversion(bundle, source.kind, notes, source.reference, background, source.bgr)
+
+
+def _classes(source: Source, labels: LabelFile, columns: int) -> tuple[ClassLabel | None, ...]:
+    if source.background and (at := source.background_column):
+        try:
+            classes = fit_labels(labels, columns - 1, background=False)
+        except SetupError:  # the labels may have a row for the background, in its place
+            classes = fit_labels(labels, columns, background=False)
+            return *classes[:at], None, *classes[at + 1 :]
+        later = (each and ClassLabel(each.id + 1, each.label) for each in classes[at:])
+        return *classes[:at], None, *later
+    classes = fit_labels(labels, columns, source.background)
+    if source.head.activation == "softmax" and all(classes) and source.background is None:
+        return fit_labels(labels, columns, background=True)  # a softmax always has one
+    return classes
 
 
 def _given_labels(settings: ImportSettings) -> LabelFile | None:
@@ -93,9 +110,13 @@ def _given_labels(settings: ImportSettings) -> LabelFile | None:
 
 def _defaults(source: Source, settings: ImportSettings) -> Defaults:
     # Exports keep nearly every box, for the sake of mAP, and leave the threshold to the caller.
-    useful = max(source.defaults.min_score, Defaults().min_score)
+    useful = _with(
+        source.defaults,
+        min_score=max(source.defaults.min_score, LEAST_SCORE),
+        max_detections=max(source.defaults.max_detections, LEAST_BOXES),
+    )
     return _with(
-        _with(source.defaults, min_score=useful),
+        useful,
         min_score=settings.min_score,
         iou_threshold=settings.iou_threshold,
         max_detections=settings.max_detections,

@@ -57,6 +57,19 @@ def floats(name: str, shape: Sequence[int | str] | None = None) -> onnx.ValueInf
     return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
 
 
+def doubles(name: str, shape: Shape) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, TensorProto.DOUBLE, shape)
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    return max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+
+
+def noise_for(model: onnx.ModelProto) -> np.ndarray:
+    shape = shape_of(model.graph.input[0])
+    return np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
+
+
 def shape_of(value: onnx.ValueInfoProto) -> Shape:
     """0 stands for a free axis."""
     return tuple(max(axis.dim_value, 0) for axis in value.type.tensor_type.shape.dim)
@@ -96,7 +109,7 @@ def cut(
     model: onnx.ModelProto, inputs: Iterable[onnx.ValueInfoProto], outputs: Iterable[str]
 ) -> onnx.ModelProto:
     """The part of a model that computes `outputs` from `inputs`, in running order."""
-    inputs, outputs = list(inputs), list(outputs)
+    outputs, inputs = list(outputs), list(inputs)
     makers = producers(model.graph)
     seen = {value.name for value in inputs}
     done: set[str] = set()
@@ -171,12 +184,18 @@ def fold(model: onnx.ModelProto) -> onnx.ModelProto:
     return cut(folded, model.graph.input, (value.name for value in model.graph.output))
 
 
-def trace(model: onnx.ModelProto, *inputs: np.ndarray) -> dict[str, np.ndarray]:
-    """Every tensor's value in one run."""
-    names = list(producers(model.graph))
-    values = Session(cut(model, model.graph.input, names))(*inputs)
-    given = zip((value.name for value in model.graph.input), inputs, strict=True)
-    return dict(zip(names, values, strict=True)) | dict(given)
+def shapes(model: onnx.ModelProto, image: np.ndarray) -> dict[str, Shape]:
+    """Every tensor's shape in one run, which need not keep the values."""
+    measured = cut(model, model.graph.input, (value.name for value in model.graph.output))
+    builder = Builder(measured)
+    lists = {node.output[0] for node in model.graph.node if "Sequence" in node.op_type}
+    names = [name for name in producers(measured.graph) if name not in lists]
+    found = Session(cut(measured, model.graph.input, [builder.add("Shape", n) for n in names]))(
+        image
+    )
+    given = {tensor.name: tuple(tensor.dims) for tensor in model.graph.initializer}
+    given[model.graph.input[0].name] = image.shape
+    return given | {name: tuple(shape.tolist()) for name, shape in zip(names, found, strict=True)}
 
 
 @contextmanager

@@ -20,9 +20,9 @@ def finish_network(source: onnx.ModelProto, bgr: bool) -> onnx.ModelProto:
     expected = [np.concatenate(each) for each in zip(*map(run_source, pair), strict=True)]
 
     model = _upgraded(graph.fold(source))
-    _drop_idle_reshapes(model, _shapes(model, pair[0]))
+    _drop_idle_reshapes(model, graph.shapes(model, pair[0]))
     model = graph.fold(model)
-    shapes = _shapes(model, pair[0])
+    shapes = graph.shapes(model, pair[0])
     _spell_out_convolutions(model, shapes)
     _free_batch_axis(model, shapes)
     for head in (BOXES, SCORES):
@@ -44,7 +44,7 @@ def same_padding(size: int, kernel: int, stride: int, dilation: int = 1) -> tupl
 
 
 def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
-    version = max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+    version = graph.opset_of(model)
     del model.opset_import[:]
     model.opset_import.append(helper.make_opsetid("", version))
     if version >= graph.OPSET:
@@ -55,10 +55,6 @@ def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
         return version_converter.convert_version(model, graph.OPSET)
     except (RuntimeError, version_converter.ConvertError) as error:
         raise SetupError(f"cannot convert the model from opset {version}: {error}") from error
-
-
-def _shapes(model: onnx.ModelProto, image: np.ndarray) -> dict[str, graph.Shape]:
-    return {name: value.shape for name, value in graph.trace(model, image).items()}
 
 
 def _drop_idle_reshapes(model: onnx.ModelProto, shapes: dict[str, graph.Shape]) -> None:

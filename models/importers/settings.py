@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Literal
 
 from ssdserve.errors import SetupError
+from ssdserve.model_spec import BoxForm
 from ssdserve.options import NmsMode
 
 Triple = tuple[float, float, float]
+HEAD_FLAGS = "anchors", "boxes", "box_order", "variances", "activation", "keypoints"
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,11 @@ class ImportSettings:
     size: tuple[int, int] | None = None  # width, height
     fit: Literal["stretch", "letterbox"] | None = None
     anchors: Path | None = None  # a table of anchors, or a prior-box specification
-    boxes: Literal["corners", "offsets"] | None = None
+    boxes: BoxForm | None = None
     box_order: Literal["xy", "yx"] | None = None
     variances: tuple[float, float, float, float] | None = None
     activation: Literal["none", "sigmoid", "softmax"] | None = None
+    keypoints: int | None = None
     num_classes: int | None = None  # with the background, as torchvision counts
     min_score: float | None = None
     iou_threshold: float | None = None

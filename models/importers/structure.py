@@ -13,7 +13,10 @@ from ssdserve.models.importers import graph
 from ssdserve.models.importers.graph import Builder, Shape
 
 ACTIVATIONS = {"Sigmoid": "sigmoid", "Softmax": "softmax"}
-MOVES = {"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Concat", "Slice"}
+_RESHAPES = {"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"}
+MOVES = _RESHAPES | {"Concat", "Slice", "Split", "Gather"}
+# How many values these give, or which, depends on the picture.
+_SELECTIONS = {"NonMaxSuppression", "TopK", "NonZero", "Compress", "Unique", "If", "Loop"}
 
 
 def origins(
@@ -23,7 +26,7 @@ def origins(
     node = makers.get(tensor)
     if node is None or node.op_type not in through:
         return [tensor]
-    found = (origin for name in _moved(node) for origin in origins(makers, name, through))
+    found = (origin for name in moved(node) for origin in origins(makers, name, through))
     return list(dict.fromkeys(found))
 
 
@@ -38,13 +41,39 @@ def upstream(makers: dict[str, onnx.NodeProto], *tensors: str) -> Iterator[onnx.
             pending.extend(makers[name].input)
 
 
-def downstream(model: onnx.ModelProto, tensor: str) -> Iterator[onnx.NodeProto]:
-    """The nodes that a tensor's values reach, in running order."""
-    reached = {tensor}
+def downstream(model: onnx.ModelProto, *tensors: str) -> Iterator[onnx.NodeProto]:
+    """The nodes that these tensors' values reach, in running order."""
+    reached = set(tensors)
     for node in model.graph.node:
-        if node.op_type != "Shape" and reached.intersection(node.input):
+        if node.op_type != "Shape" and reached.intersection(graph.reads(node)):
             reached.update(node.output)
             yield node
+
+
+def selected(model: onnx.ModelProto) -> set[str]:
+    """The tensors that follow a choice among the heads' values."""
+    layers = [node.output[0] for node in model.graph.node if node.op_type == "Conv"]
+    nodes = downstream(model, *layers) if layers else model.graph.node
+    found = {name for node in nodes if node.op_type in _SELECTIONS for name in node.output}
+    for node in model.graph.node:
+        if found.intersection(graph.reads(node)):
+            found.update(node.output)
+    return found
+
+
+def settle(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Folded, with every shape that is the same for all pictures as a constant."""
+    model = graph.fold(model)
+    varying = selected(model)
+    measures = [n for n in model.graph.node if n.op_type == "Shape" and n.input[0] not in varying]
+    if not measures:
+        return model
+    names = [node.output[0] for node in measures]
+    values = graph.Session(graph.cut(model, model.graph.input, names))(graph.noise_for(model))
+    builder = Builder(model)
+    for node, value in zip(measures, values, strict=True):
+        node.CopyFrom(onnx.helper.make_node("Identity", [builder.constant(value)], node.output))
+    return graph.fold(graph.cut(model, model.graph.input, (v.name for v in model.graph.output)))
 
 
 def joined_heads(model: onnx.ModelProto) -> list[str]:
@@ -56,8 +85,8 @@ def joined_heads(model: onnx.ModelProto) -> list[str]:
     holds = {name: frozenset([name]) for name in sorted(last)}
     for node in model.graph.node:
         biased = node.op_type == "Add" and node.input[1] in fixed
-        if (biased or node.op_type in MOVES) and all(name in holds for name in _moved(node)):
-            holds[node.output[0]] = frozenset().union(*(holds[name] for name in _moved(node)))
+        if (biased or node.op_type in MOVES) and all(name in holds for name in moved(node)):
+            holds[node.output[0]] = frozenset().union(*(holds[name] for name in moved(node)))
     first: dict[frozenset[str], str] = {}
     for name, layers in holds.items():
         if len(layers) > 1:
@@ -84,9 +113,5 @@ def to_table(value: np.ndarray, anchors: int) -> np.ndarray:
     return value.reshape(anchors, -1)
 
 
-def from_table(table: np.ndarray, shape: Shape) -> np.ndarray:
-    return (table.T if is_classes_first(shape, len(table)) else table).reshape(shape)
-
-
-def _moved(node: onnx.NodeProto) -> list[str]:
+def moved(node: onnx.NodeProto) -> list[str]:
     return list(node.input if node.op_type == "Concat" else node.input[:1])

@@ -73,6 +73,7 @@ def read_torchvision(path: Path, settings: ImportSettings) -> Source:
         ),
         defaults=defaults,
         background=True,
+        bgr=bool(settings.bgr),
         reference=Reference("torchvision", partial(_start, model), defaults),
         notes=tuple(notes),
     )

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ssdserve.model_spec import HeadSpec
-from ssdserve.models.descriptors import DETECTION, Nms
-from ssdserve.models.multibox.boxes import decode, ious, to_pixels
+from ssdserve.models.descriptors import Nms
+from ssdserve.models.multibox.boxes import decode, decode_keypoints, ious, sigmoid, to_pixels
+from ssdserve.models.multibox.calibration import RAW_BOXES, calibrate
 from ssdserve.models.multibox.host_merge import merge
+from ssdserve.rows import row_dtype
 
 __all__ = ["detect", "merge"]
 
@@ -40,29 +42,62 @@ def detect(
     rule: np.void,
     thresholds: np.ndarray,
 ) -> np.ndarray:
-    """One input's DETECTIONs, best first, from its heads [A, 4] and [A, C] under its RULE."""
+    """One input's rows of `row_dtype`, best first, from its heads [A, columns] under its RULE."""
     with np.errstate(all="ignore"):  # NaN and infinity in the heads are dropped, not faults
-        candidates = _passing(head, scores.astype(np.float32, copy=False), thresholds)
-        if not len(candidates):
-            return np.zeros(0, DETECTION.dtype)
-        return _walk(head, anchors, boxes, _ranked(candidates, rule), rule)
+        if not head.calibration:
+            return _suppressed(head, anchors, boxes, scores, rule, thresholds)
+        raw_rule, limit = rule.copy(), rule["max_detections"]
+        raw_rule["max_detections"] = max(limit, RAW_BOXES)
+        competing = np.where(thresholds == np.inf, np.inf, -np.inf)
+        rows = _suppressed(head, anchors, boxes, scores, raw_rule, competing)
+        rows["score"] = calibrate(head.calibration, rows["score"], rows["column"])
+        rows = rows[_passes(head, rows["score"], thresholds[rows["column"]])]
+        return rows[np.argsort(-rows["score"], kind="stable")[:limit]]
 
 
-def _passing(head: HeadSpec, raw: np.ndarray, thresholds: np.ndarray) -> _Candidates:
+def _suppressed(
+    head: HeadSpec,
+    anchors: np.ndarray,
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    rule: np.void,
+    thresholds: np.ndarray,
+) -> np.ndarray:
+    candidates = _passing(head, scores.astype(np.float32, copy=False), boxes, thresholds)
+    if not len(candidates):
+        return np.zeros(0, row_dtype(head.keypoints))
+    return _walk(head, anchors, boxes, _ranked(candidates, rule), rule)
+
+
+def _passes(head: HeadSpec, scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    passes = scores >= thresholds if head.keep_equal_score else scores > thresholds
+    return passes & np.isfinite(scores)
+
+
+def _passing(
+    head: HeadSpec, raw: np.ndarray, boxes: np.ndarray, thresholds: np.ndarray
+) -> _Candidates:
     """The scores that pass their column's threshold, by anchor and then column."""
     if head.activation == "softmax":
         raw = np.exp(raw - raw.max(axis=1, keepdims=True))
         raw /= raw.sum(axis=1, keepdims=True)
     lowest = float(thresholds.min())
+    if head.objectness == "geometric_mean":
+        lowest = 0.9999 * lowest * max(lowest, 0)
+    if head.objectness != "none" and not lowest > 0:
+        lowest = -math.inf
     index = np.flatnonzero(
         raw >= (_logit_under(lowest) if head.activation == "sigmoid" else lowest)
     )
     anchor, column = np.divmod(index, raw.shape[1])
     score = raw[anchor, column]
     if head.activation == "sigmoid":
-        score = 1 / (1 + np.exp(-score))
-    passes = score >= thresholds[column] if head.keep_equal_score else score > thresholds[column]
-    return _Candidates(anchor, column, score)[passes & np.isfinite(score)]
+        score = sigmoid(score)
+    if head.objectness != "none":
+        score = score * sigmoid(boxes[anchor, 4 * head.bins].astype(np.float32))
+    if head.objectness == "geometric_mean":
+        score = np.sqrt(score)
+    return _Candidates(anchor, column, score)[_passes(head, score, thresholds[column])]
 
 
 def _logit_under(threshold: float) -> float:
@@ -104,8 +139,9 @@ def _walk(
     limit = int(rule["max_detections"])
     weighted = rule["nms"] == Nms.WEIGHTED
     class_limit = head.max_per_class if rule["nms"] == Nms.PER_CLASS else 0
-    kept = np.zeros(0, DETECTION.dtype)  # its boxes are in the network's frame until the end
-    sums = np.zeros((limit, 5))  # of each kept box's cluster: weighted corners, and the weight
+    kept = np.zeros(0, row_dtype(head.keypoints))  # in the network's frame until the end
+    # Of each kept box's cluster: its weighted corners and keypoints, and then its weight.
+    sums = np.zeros((limit, 5 + 2 * head.keypoints))
     for start in range(0, len(ranked), _STEP):
         step = _visible(head, anchors, boxes, ranked[start : start + _STEP], rule)
         fresh = step[~_suppresses(head, rule, kept, step).any(axis=0)] if len(kept) else step
@@ -117,8 +153,13 @@ def _walk(
         elif len(kept) == limit:
             break
     if weighted:
-        blended = np.flatnonzero(sums[:, 4] > 0)
-        kept["box"][blended] = sums[blended, :4] / sums[blended, 4:]
+        blended = np.flatnonzero(sums[:, -1] > 0)
+        means = sums[blended, :-1] / sums[blended, -1:]
+        kept["box"][blended] = means[:, :4]
+        if head.keypoints:
+            kept["keypoints"][blended] = means[:, 4:].reshape(-1, head.keypoints, 2)
+    if head.keypoints:
+        kept["keypoints"] = kept["keypoints"] * rule["scale"] + rule["origin"]
     kept["box"] = to_pixels(kept["box"], rule)
     return kept
 
@@ -126,13 +167,15 @@ def _walk(
 def _visible(
     head: HeadSpec, anchors: np.ndarray, boxes: np.ndarray, step: _Candidates, rule: np.void
 ) -> np.ndarray:
-    """The candidates whose boxes are finite and show in the window, as DETECTIONs."""
+    """The candidates whose boxes are finite and show in the window, as rows."""
     corners = decode(head, anchors[step.anchor], boxes[step.anchor])
     finite = np.isfinite(corners).all(axis=1)
     if head.clip_before_nms:
         corners = np.clip(corners, 0, 1)
     pixels = to_pixels(corners, rule)
-    found = np.zeros(len(step), DETECTION.dtype)
+    found = np.zeros(len(step), row_dtype(head.keypoints))
+    if head.keypoints:
+        found["keypoints"] = decode_keypoints(head, anchors[step.anchor], boxes[step.anchor])
     found["box"], found["score"], found["column"] = corners, step.score, step.column
     return found[finite & (pixels[:, 2:] > pixels[:, :2]).all(axis=1)]
 
@@ -167,5 +210,6 @@ def _add_to_clusters(sums: np.ndarray, clashes: np.ndarray, step: np.ndarray) ->
     """A candidate joins the first kept box that it overlaps enough, which may be itself."""
     joins = clashes.any(axis=0)
     weights = np.maximum(step["score"][joins, None], 0).astype(np.float64)
-    terms = np.concatenate([step["box"][joins] * weights, weights], axis=1)
+    points = [step["keypoints"].reshape(len(step), sums.shape[1] - 5)] if sums.shape[1] > 5 else []
+    terms = np.hstack([step["box"], *points, np.ones((len(step), 1))])[joins] * weights
     np.add.at(sums, clashes.argmax(axis=0)[joins], terms)

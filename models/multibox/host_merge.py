@@ -42,6 +42,7 @@ def _join(ranked: np.ndarray, horizons: np.ndarray, rule: np.void) -> np.ndarray
     """Each box joins the first kept box that matches it, or is kept if there is room."""
     sides, scores, columns = ranked["box"] * _OUTWARD, ranked["score"], ranked["column"]
     any_class = rule["nms"] in (Nms.AGNOSTIC, Nms.WEIGHTED)
+    has_keypoints = "keypoints" in (ranked.dtype.names or ())
     free = np.ones(len(ranked), bool)
     kept: list[int] = []
     while len(kept) < rule["max_detections"] and free.any():
@@ -59,6 +60,8 @@ def _join(ranked: np.ndarray, horizons: np.ndarray, rule: np.void) -> np.ndarray
             # Those after the first that makes it grow are compared with the grown box.
             last = int(grows.argmax())
             free[rest[: last + 1][same[: last + 1]]] = False
+            if has_keypoints and np.isinf(horizons[rest[last]]).all():  # it shows the whole object
+                ranked["keypoints"][i] = ranked["keypoints"][rest[last]]
             for values in (sides, horizons):
                 values[i, beyond[last]] = values[rest[last], beyond[last]]
             rest = rest[last + 1 :]

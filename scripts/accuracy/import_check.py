@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
 
+import msgspec
 import numpy as np
 from PIL import Image
 
@@ -20,6 +21,8 @@ from ssdserve.preprocess.network_input.cpu import host_input
 from ssdserve.preprocess.network_input.views import Rect, target_of, view_record
 from ssdserve.preprocess.pillow.decode import decode_on_host
 
+# For a source with no threshold of its own: low, so that any picture gives boxes to compare.
+_LEAST_SCORE = 0.02
 _UNFLIPPED = False, False
 _WHOLE_INPUT = (0, 0), (1, 1), (0, 0, 1, 1)  # a rule's origin, scale and window
 
@@ -31,6 +34,7 @@ def check_import(
     options, runner = reference.defaults, CpuRunner(bundle, threads=0)
 
     def answers(picture: np.ndarray) -> tuple[Found, Found]:
+        nonlocal options
         image = network_input(bundle.manifest.input, picture)
         boxes, scores = runner.run(image[None])
         ours = Heads(boxes[0], scores[0], bundle.manifest.head)
@@ -41,7 +45,9 @@ def check_import(
         # A source with its own NMS knows no labels, so there placeholders compete too.
         barred = np.array([entry is None for entry in bundle.manifest.classes])
         if isinstance(theirs, Found):
-            barred = np.arange(len(barred)) < conversion.background
+            barred = np.arange(len(barred)) == conversion.background
+        else:
+            options = msgspec.structs.replace(options, min_score=_LEAST_SCORE)
         thresholds = np.where(barred, np.inf, options.min_score).astype(np.float32)
         return (
             _detections(theirs, bundle.anchors, options, thresholds),
@@ -49,7 +55,8 @@ def check_import(
         )
 
     tolerance = agreement.QUANTISED if reference.quantised else agreement.FLOAT
-    return agreement.compare(map(answers, pictures), options, tolerance)
+    pairs = [answers(picture) for picture in pictures]
+    return agreement.compare(pairs, options, tolerance)
 
 
 def network_input(spec: InputSpec, picture: np.ndarray) -> np.ndarray:
@@ -101,7 +108,9 @@ def _detections(
         rows = multibox.detect(
             answer.head, anchors, answer.boxes, answer.scores, rule[0], thresholds
         )
-        return Found(rows["box"], rows["score"], rows["column"])
+        keypoints = rows["keypoints"] if answer.head.keypoints else None
+        return Found(rows["box"], rows["score"], rows["column"], keypoints)
     boxes = answer.boxes.clip(0, 1)
     visible = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-    return Found(boxes[visible], answer.scores[visible], answer.columns[visible])
+    keypoints = None if answer.keypoints is None else answer.keypoints[visible]
+    return Found(boxes[visible], answer.scores[visible], answer.columns[visible], keypoints)

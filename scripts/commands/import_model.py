@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from ssdserve.models.importers import Conversion
 
 _MOST_PHOTOS = 50
-# Fewer than half of this many boxes matched is a wrong import, not bad luck.
-_ENOUGH_TO_REFUSE = 10
+_ENOUGH_BOXES = 10  # fewer neither pass an import nor refuse it
 
 
 @click.command()
@@ -34,12 +33,19 @@ _ENOUGH_TO_REFUSE = 10
     help=f"Check on up to {_MOST_PHOTOS} of these photos or folders, not on samples. Repeats.",
 )
 @click.option("--no-check", is_flag=True, help="Do not run the source to compare with it.")
+@click.option("--force", is_flag=True, help="Replace a different bundle that is at --out.")
 def command(
-    source: Path, out: Path | None, photos: tuple[str, ...], no_check: bool, **flags: Any
+    source: Path,
+    out: Path | None,
+    photos: tuple[str, ...],
+    no_check: bool,
+    force: bool,
+    **flags: Any,
 ) -> None:
-    """Make a bundle of a TFLite, ONNX or torchvision SSD, and check it against its source.
+    """Make a bundle of a single-shot detector, and check it against its source.
 
-    Start with no flags: the import names those that it needs.
+    SOURCE is a TFLite, ONNX, Caffe, MXNet, OpenVINO or torchvision file. Start with no flags:
+    the import names those that it needs.
     """
     # Imported here, so that `ssdserve --help` does not wait for ONNX.
     from ssdserve.models.bundle_store import save_bundle
@@ -54,7 +60,7 @@ def command(
     conversion = convert(source, ImportSettings(**flags), _inputs_of(paths))
     _show(*_describe(conversion))
     _show("Not checked against the source." if no_check else _check(conversion, paths))
-    save_bundle(conversion.bundle, out)
+    save_bundle(conversion.bundle, out, force)
     _show(f"Wrote {out}. Next: ssdserve detect PHOTOS --model {shlex.quote(str(out))} --draw drawn")
 
 
@@ -85,9 +91,11 @@ def _check(conversion: "Conversion", paths: list[str]) -> str:
         f"{found.matched} of {found.boxes} boxes ({found.share:.1%}) agree with {runtime} on "
         f"{pictures}, at IoU {found.tolerance.iou} and within {found.tolerance.score} in score."
     )
+    if found.boxes < _ENOUGH_BOXES:
+        return f"Not checked, for want of boxes: {figures} Give --photos that show its classes."
     if found.share >= found.tolerance.expected:
         return f"Checked: {figures}"
-    if found.share < 0.5 and found.boxes >= _ENOUGH_TO_REFUSE:
+    if found.share < 0.5:
         raise SetupError(f"only {figures} Nothing was written; --no-check writes it all the same.")
     return f"WARNING: only {figures} Look at its boxes before you rely on them."
 
@@ -103,6 +111,7 @@ def _describe(conversion: "Conversion") -> list[str]:
         f"{spec.resize.fit}, mean {_levels(spec.mean)}, std {_levels(spec.std)}",
         f"  classes    {len(classes)}: {', '.join(listed)}",
         f"  anchors    {len(conversion.bundle.anchors)}",
+        *[f"  keypoints  {manifest.head.keypoints}"] * bool(manifest.head.keypoints),
         f"  defaults   score {defaults.min_score:g}, {defaults.nms} NMS at IoU "
         f"{defaults.iou_threshold:g}, {defaults.max_detections} boxes",
         f"  precision  {manifest.precision} on the GPU",

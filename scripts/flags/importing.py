@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 import click
 
-from ssdserve.model_spec import MAX_SIDE
+from ssdserve.model_spec import MAX_KEYPOINTS, MAX_SIDE, BoxForm
 from ssdserve.models.coco_labels import COCO_LABELS
 from ssdserve.options import NmsMode
 
@@ -92,10 +92,13 @@ _FLAGS = (
         metavar="FILE",
         help="A table of anchors, or a prior-box specification.",
     ),
-    _choice("--boxes", ("corners", "offsets"), "Whether its boxes come decoded."),
+    _choice("--boxes", get_args(BoxForm), "What a box's four numbers are."),
     _choice("--box-order", ("xy", "yx"), "Which axis comes first in a box."),
     click.option("--variances", metavar="C,S", callback=_variances, help="The offsets' scales."),
     _choice("--activation", ("none", "sigmoid", "softmax"), "What its scores still need."),
+    click.option(
+        "--keypoints", type=click.IntRange(0, MAX_KEYPOINTS), help="How many it gives with a box."
+    ),
     click.option(
         "--num-classes", type=click.IntRange(2), help="A checkpoint's, with the background."
     ),

@@ -1,12 +1,13 @@
 """Gives a network's heads one layout, whatever the exporter made of them."""
 
-from math import prod
+from itertools import groupby
 
 import numpy as np
 import onnx
 
 from ssdserve.models.importers import graph
-from ssdserve.models.importers.graph import Builder, Session, attribute, floats
+from ssdserve.models.importers.graph import Builder, Session, attribute
+from ssdserve.models.importers.heads.tail import Numbering
 from ssdserve.models.importers.structure import origins
 
 
@@ -16,52 +17,61 @@ def straighten_head(model: onnx.ModelProto, head: str, shapes: dict[str, graph.S
     Where each value goes is learnt by sending numbered values through. A head in any other
     order is left as it is, which is as right and only slower.
     """
-    maps = origins(graph.producers(model.graph), head)
-    if any(len(shapes.get(name, ())) != 4 for name in maps):
+    makers = graph.producers(model.graph)
+    names = origins(makers, head)
+    if any(len(shapes.get(name, ())) != 4 or name not in makers for name in names):
         return
-    starts = np.cumsum([0, *(prod(shapes[name]) for name in maps)])
-    numbered = [
-        np.arange(start, end, dtype=np.float32).reshape(shapes[name])
-        for name, start, end in zip(maps, starts, starts[1:], strict=False)
-    ]
-    tail = graph.cut(model, [floats(name, shapes[name]) for name in maps], [head])
-    table = Session(tail)(*numbered)[0][0].astype(np.int64)
-    layer_of_row = np.searchsorted(starts, table[:, 0], side="right") - 1
-    if (np.diff(layer_of_row) < 0).any():
-        return
+    maps = Numbering({name: shapes[name] for name in names})
+    inputs = [graph.doubles(name, shapes[name]) for name in names]
+    numbers = maps.split(np.arange(maps.size, dtype=np.float64))
+    table = Session(graph.cut(model, inputs, [head]))(*numbers)[0][0].astype(np.int64)
 
-    builder, makers, columns = Builder(model), graph.producers(model.graph), table.shape[1]
-    parts = []
-    for layer, name in enumerate(maps):
-        rows = table[layer_of_row == layer] - starts[layer]
-        channels = _channels_of_a_cell(rows, shapes[name])
-        if channels is None:
-            return
-        if not np.array_equal(channels, np.arange(shapes[name][1])):
-            if makers[name].op_type != "Conv" or attribute(makers[name], "group") != 1:
+    builder, levels = Builder(model), []
+    for rows in np.split(table, np.flatnonzero(np.diff(maps.tensors(table[:, 0]))) + 1):
+        layers = [makers[names[index]] for index in maps.tensors(rows[0])]
+        parts, first = [], 0
+        for _, run in groupby(layers, _merging_key):
+            columns = rows[:, first : (first := first + len(list(run)))]
+            if not (name := _as_one_map(builder, makers, maps, columns)):
                 return
-            name = _with_channels(builder, makers[name], channels)
-        cells = builder.add("Transpose", name, perm=[0, 2, 3, 1])
-        parts.append(builder.add("Reshape", cells, np.array([-1, len(rows), columns], np.int64)))
+            cells = builder.add("Transpose", name, perm=[0, 2, 3, 1])
+            parts.append(builder.add("Reshape", cells, np.array([-1, *columns.shape], np.int64)))
+        levels.append(parts[0] if len(parts) == 1 else builder.add("Concat", *parts, axis=2))
     makers[head].output[0] = f"{head}/unused"
-    builder.add("Concat", *parts, axis=1, output=head)
+    builder.add("Concat", *levels, axis=1, output=head)
 
 
-def _channels_of_a_cell(rows: np.ndarray, shape: graph.Shape) -> np.ndarray | None:
-    """The channels that `rows` take from each cell in turn, if they do just that."""
-    cells = shape[2] * shape[3]
-    if not len(rows) or len(rows) % cells:
+def _merging_key(layer: onnx.NodeProto) -> object:
+    """The same for convolutions that can be computed as one."""
+    return (layer.input[0], list(layer.attribute)) if _is_dense(layer) else layer.output[0]
+
+
+def _is_dense(layer: onnx.NodeProto) -> bool:
+    return layer.op_type == "Conv" and attribute(layer, "group") == 1
+
+
+def _as_one_map(
+    builder: Builder, makers: dict[str, onnx.NodeProto], maps: Numbering, rows: np.ndarray
+) -> str | None:
+    """A feature map whose channels are these values of each cell in turn, if there can be one."""
+    first = int(maps.tensors(rows[0, 0]))
+    _, count, height, width = maps.shapes[first]
+    if len(rows) % (cells := height * width):
         return None
     taken = rows.reshape(cells, -1)
-    channels = taken[0] // cells
-    within = (channels >= 0).all() and (channels < shape[1]).all()
-    regular = np.array_equal(taken, channels * cells + np.arange(cells)[:, None])
-    return channels if within and regular else None
-
-
-def _with_channels(builder: Builder, conv: onnx.NodeProto, channels: np.ndarray) -> str:
-    """A copy of a convolution that computes only these channels, in this order."""
+    tensors = maps.tensors(taken[0])
+    channels, places = np.divmod(taken[0] - maps.starts[tensors], cells)
+    if places.any() or not np.array_equal(taken, taken[0] + np.arange(cells)[:, None]):
+        return None
+    if (tensors == first).all() and np.array_equal(channels, np.arange(count)):
+        return maps.names[first]
+    layers = [makers[maps.names[index]] for index in tensors]
+    if not _is_dense(layers[0]) or any(_merging_key(n) != _merging_key(layers[0]) for n in layers):
+        return None
     values = graph.constants(builder.graph)
-    weights, bias = (values[name][channels] for name in conv.input[1:])
-    attributes = {each.name: attribute(conv, each.name) for each in conv.attribute}
-    return builder.add("Conv", conv.input[0], weights, bias, **attributes)
+    weights, bias = (
+        np.stack([values[n.input[at]][c] for n, c in zip(layers, channels, strict=True)])
+        for at in (1, 2)
+    )
+    attributes = {each.name: attribute(layers[0], each.name) for each in layers[0].attribute}
+    return builder.add("Conv", layers[0].input[0], weights, bias, **attributes)

@@ -1,4 +1,4 @@
-"""The NMS options that an Object Detection API export holds as constants, often inside a loop."""
+"""The NMS options that a graph holds as constants, often inside a loop or a branch."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from onnx import numpy_helper
 from ssdserve.errors import SetupError
 from ssdserve.models.importers import graph, structure
 
-_PICKS = structure.MOVES | {"Gather", "Split", "Cast"}
+_PICKS = structure.MOVES | {"Cast"}
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class NmsOptions:
     iou_threshold: float
     max_per_class: int
     clips_first: bool
+    top_ks: list[int]  # of the TopK nodes ahead of NMS
 
 
 def read_nms(model: onnx.ModelProto) -> NmsOptions:
@@ -28,8 +29,11 @@ def read_nms(model: onnx.ModelProto) -> NmsOptions:
     def value(name: str) -> float | None:
         """A constant, or the constant bound of a minimum."""
         name = structure.origins(makers, name, _PICKS)[0]
-        if name in makers and makers[name].op_type == "Min":
-            return min(filter(None, map(value, makers[name].input)), default=None)
+        if name in makers and makers[name].op_type in ("Min", "ReduceMin"):
+            bounds = (
+                o for each in makers[name].input for o in structure.origins(makers, each, _PICKS)
+            )
+            return min(filter(None, map(value, bounds)), default=None)
         return scalars.get(name)
 
     suppressions = [node for node in nodes if node.op_type == "NonMaxSuppression"]
@@ -42,7 +46,9 @@ def read_nms(model: onnx.ModelProto) -> NmsOptions:
     box_makers = [
         makers[name] for name in structure.origins(makers, boxes, _PICKS) if name in makers
     ]
+    picks = [node for node in structure.upstream(makers, scores) if node.op_type == "TopK"]
     return NmsOptions(
+        top_ks=[int(value(node.input[-1]) or 0) for node in picks],
         count=len(suppressions),
         min_score=max([0.0, *(each for each in thresholds if each < 1)]),
         iou_threshold=iou_threshold,

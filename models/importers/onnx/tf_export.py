@@ -12,13 +12,26 @@ from ssdserve.model_spec import Defaults, HeadSpec, InputSpec, ResizeSpec
 from ssdserve.models.bundle import BOXES, SCORES
 from ssdserve.models.importers import graph, structure
 from ssdserve.models.importers.anchors import SWAP_AXES
-from ssdserve.models.importers.decoder_probe import probe_decoder
 from ssdserve.models.importers.graph import Builder, Session, floats
+from ssdserve.models.importers.heads.nms_options import read_nms
+from ssdserve.models.importers.onnx.decoder_probe import probe_decoder
 from ssdserve.models.importers.source import Found, Reference, RunSource, Source, not_an_ssd
-from ssdserve.models.importers.tf_nms import read_nms
 
 
-def read_tf_export(model: onnx.ModelProto) -> Source:
+def is_tf_export(model: onnx.ModelProto) -> bool:
+    """It takes photos with their channels last, resizes them, and has NMS inside."""
+    kinds = [node.op_type for node in graph.all_nodes(model.graph)]
+    before_layers = kinds[: kinds.index("Conv")] if "Conv" in kinds else []
+    takes_photos = graph.shape_of(model.graph.input[0])[3:] == (3,)
+    return (
+        takes_photos
+        and "NonMaxSuppression" in kinds
+        and bool({"Resize", "Upsample"} & set(before_layers))
+    )
+
+
+def read_tf_export(model: onnx.ModelProto, file: onnx.ModelProto) -> Source:
+    """`model` has no quantisers, and `file` is what the bundle is checked against."""
     photo = _blank_photo(model.graph.input[0])
     heads = structure.joined_heads(model)
     if len(heads) != 2:
@@ -53,7 +66,7 @@ def read_tf_export(model: onnx.ModelProto) -> Source:
         structure.add_table(builder, name, value.shape, count): output
         for name, value, output in zip((boxes, scores), values, (BOXES, SCORES), strict=True)
     }
-    start = partial(_start, model, photo, background)
+    start = partial(_start, file, _blank_photo(file.graph.input[0]), background)
     return Source(
         kind="ONNX export of the TensorFlow Object Detection API",
         network=graph.with_ends(network, entry, entry_shape, tables),
@@ -69,11 +82,6 @@ def read_tf_export(model: onnx.ModelProto) -> Source:
 
 def _blank_photo(image: onnx.ValueInfoProto) -> np.ndarray:
     shape = graph.shape_of(image)
-    if len(shape) != 4 or shape[3] != 3:
-        raise not_an_ssd(
-            "it has NMS inside, but does not take [1, height, width, 3] as TensorFlow's Object "
-            "Detection API does. Export it without NMS, or import its torchvision checkpoint."
-        )
     dtype = onnx.helper.tensor_dtype_to_np_dtype(image.type.tensor_type.elem_type)
     return np.zeros((1, shape[1] or 371, shape[2] or 523, 3), dtype)
 

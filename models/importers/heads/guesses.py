@@ -1,0 +1,75 @@
+"""The ways in which a graph's last feature maps could be heads, going by their channels."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import permutations
+
+import numpy as np
+
+from ssdserve.models.importers.heads.raw import BINS, FACE_KEYPOINTS
+from ssdserve.models.importers.heads.tail import Numbering, Tables
+
+
+def guess_tables(maps: Numbering, keypoints: int | None) -> Iterator[Tables]:
+    """Rows run by level, cell and then anchor."""
+    levels = [[maps.numbers(name)[0] for name in level] for level in _levels(maps)]
+    wanted = 2 * (FACE_KEYPOINTS if keypoints is None else keypoints)
+    guesses = [dict(_guesses(level, wanted)) for level in levels]
+    for name in guesses[0]:
+        found = [each[name] for each in guesses if name in each]
+        if len(found) == len(levels) and len({each.widths for each in found}) == 1:
+            yield Tables.joined(found)
+
+
+def _levels(maps: Numbering) -> list[list[str]]:
+    """The maps of each grid, finest first. A map with no fellows, such as a mask, is left out."""
+    grids: dict[tuple[int, ...], list[str]] = {}
+    for name, shape in zip(maps.names, maps.shapes, strict=True):
+        grids.setdefault(shape[2:], []).append(name)
+    ((heads, _),) = Counter(map(len, grids.values())).most_common(1)
+    by_level = maps.shapes[0][2:] == maps.shapes[min(1, len(maps.shapes) - 1)][2:]
+    levels = []
+    for _, names in sorted(grids.items(), reverse=True):
+        count = 0 if len(names) % heads else len(names) // heads  # small inputs repeat a grid
+        for index in range(count):
+            levels.append(names[index * heads :][:heads] if by_level else names[index::count])
+    return levels
+
+
+def _guesses(level: list[np.ndarray], keypoint_columns: int) -> Iterator[tuple[object, Tables]]:
+    """Each under a name that is the same at every level."""
+    if len(level) == 1:
+        for anchors in (3, 1, 2, 4):
+            if not len(level[0]) % anchors and len(level[0]) >= 6 * anchors:
+                boxes, objectness, scores = np.split(_rows(level[0], anchors), [4, 5], axis=1)
+                yield anchors, Tables(boxes, scores, objectness, boxes[:, :0])
+        for bins in BINS:
+            if len(level[0]) > 4 * bins:
+                scores, boxes = np.split(_rows(level[0], 1), [-4 * bins], axis=1)
+                yield f"{bins} bins", Tables(boxes, scores, boxes[:, :0], boxes[:, :0])
+    for first, second in permutations(range(len(level)), 2):
+        sides = len(level[first]) // 4
+        rest = [each for index, each in enumerate(level) if index not in (first, second)]
+        ways = {"by anchor": sides, "by column": sides} | ({"bins": 1} if sides in BINS else {})
+        for way, anchors in reversed(ways.items()) if sides in BINS else ways.items():
+            if len(level[first]) % 4 or len(level[second]) % anchors:
+                continue
+            boxes, scores, *others = (
+                _rows(each, anchors, way == "by column")
+                for each in (level[first], level[second], *rest)
+                if not len(each) % anchors
+            )
+            objectness, keypoints = (
+                next((each for each in others if each.shape[1] == width), boxes[:, :0])
+                for width in (1, keypoint_columns)
+            )
+            yield (first, second, way), Tables(boxes, scores, objectness, keypoints)
+
+
+def _rows(numbers: np.ndarray, anchors: int, by_column: bool = False) -> np.ndarray:
+    """A map's channels run by anchor and then column, or the other way about."""
+    cells = numbers.reshape(len(numbers), -1).T
+    if by_column:
+        by_anchor = cells.reshape(len(cells), -1, anchors).transpose(0, 2, 1)
+        return by_anchor.reshape(len(cells) * anchors, -1)
+    return cells.reshape(len(cells) * anchors, -1)

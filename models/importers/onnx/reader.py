@@ -1,0 +1,189 @@
+"""An ONNX file as a Network: one float32 picture of one size in, and standard operators."""
+
+import ast
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from ssdserve.errors import SetupError
+from ssdserve.model_spec import Defaults, ResizeSpec
+from ssdserve.models.bundle_check import check_self_contained
+from ssdserve.models.importers import graph, structure
+from ssdserve.models.importers.graph import Builder, Session, floats
+from ssdserve.models.importers.heads import families, find_heads, other_models
+from ssdserve.models.importers.label_file import label_rows
+from ssdserve.models.importers.onnx.floats import in_floats, is_quantised
+from ssdserve.models.importers.onnx.tf_export import is_tf_export, read_tf_export
+from ssdserve.models.importers.settings import HEAD_FLAGS, ImportSettings, ask_for
+from ssdserve.models.importers.source import (
+    Network,
+    Reference,
+    RunSource,
+    Source,
+    check_input_size,
+    not_an_ssd,
+)
+
+_INTEGER_MEANS: dict[int, float] = {TensorProto.UINT8: 0.0, TensorProto.INT8: 128.0}
+
+
+def read_onnx(path: Path, file: onnx.ModelProto, settings: ImportSettings) -> Source:
+    metadata = {each.key: each.value for each in file.metadata_props}
+    if metadata.get("task", "detect") not in ("detect", "segment", "pose"):
+        raise not_an_ssd(f"its task is {metadata['task']!r}, not detection")
+    try:
+        onnx.load_external_data_for_model(file, str(path.parent))  # it stays inside that folder
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise SetupError(f"cannot read the weights that {path} keeps beside it: {error}") from error
+    other_models.refuse_two_stages(file)
+    original = _with_one_input(file)
+    model = in_floats(original)
+    check_self_contained(model)
+    kinds = {node.op_type for node in graph.all_nodes(model.graph)}
+    if unknown := sorted(kind for kind in kinds if not onnx.defs.has(kind)):
+        raise SetupError(f"unsupported operator {', '.join(unknown)}")
+    quantised = is_quantised(original)
+    if is_tf_export(model):
+        settings.refuse("the graph tells that itself", *HEAD_FLAGS, "size", "fit", "mean", "std")
+        source = read_tf_export(model if quantised else original, original)
+        reference = replace(source.reference, quantised=quantised)
+        return replace(source, reference=reference, bgr=bool(settings.bgr))
+
+    resize = _resize_inside(model)
+    shape = _input_shape(model, settings.size or _stated_size(metadata), settings.size, resize)
+    file_input = original.graph.input[0].type.tensor_type
+
+    def start() -> RunSource:
+        # An integer input would only add rounding to one side of the check.
+        session = Session(original if quantised else model)
+        dtype = helper.tensor_dtype_to_np_dtype(
+            file_input.elem_type if quantised else TensorProto.FLOAT
+        )
+
+        def run(_photo: np.ndarray, image: np.ndarray) -> list[np.ndarray]:
+            image = (image if shape[-3] == 3 else image.transpose(1, 2, 0)).reshape(shape)
+            if dtype.kind != "f":
+                image = np.rint(image).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+            outputs = session(np.ascontiguousarray(image, dtype))
+            return [_real(original, index, value) for index, value in enumerate(outputs)]
+
+        return run
+
+    reference = Reference("ONNX Runtime", start, Defaults(), quantised)
+    network = Network("Quantised ONNX" if quantised else "ONNX", _fixed(model, shape), reference)
+    if resize:
+        legacy = graph.attribute(resize, "coordinate_transformation_mode") == b"asymmetric"
+        network = replace(network, resize=ResizeSpec(centres="legacy" if legacy else "half_pixel"))
+    if (mean := _INTEGER_MEANS.get(file_input.elem_type)) is not None:
+        network = replace(network, mean=(mean, mean, mean), std=(1, 1, 1))
+    return find_heads(_with_metadata(network, metadata), settings)
+
+
+def _with_one_input(file: onnx.ModelProto) -> onnx.ModelProto:
+    """PaddleDetection's second input is the scale by which to divide the boxes; it becomes 1."""
+    weights = {tensor.name for tensor in file.graph.initializer}
+    inputs = [value for value in file.graph.input if value.name not in weights]
+    scales = [value for value in inputs if graph.shape_of(value)[1:] == (2,)]
+    if (
+        len(inputs) == 2
+        and len(scales) == 1
+        and scales[0].type.tensor_type.elem_type == TensorProto.FLOAT
+    ):
+        inputs.remove(scales[0])
+        Builder(file).add("Identity", np.ones((1, 2), np.float32), output=scales[0].name)
+    if len(inputs) != 1:
+        listed = ", ".join(f"{value.name} {list(graph.shape_of(value))}" for value in inputs)
+        raise not_an_ssd(f"it takes {listed or 'nothing'}, not one image")
+    return graph.cut(file, inputs, [value.name for value in file.graph.output])
+
+
+def _resize_inside(model: onnx.ModelProto) -> onnx.NodeProto | None:
+    first = next((node for node in model.graph.node if node.op_type == "Conv"), None)
+    before = structure.upstream(graph.producers(model.graph), *first.input[:1]) if first else ()
+    return next((node for node in before if node.op_type == "Resize"), None)
+
+
+def _input_shape(
+    model: onnx.ModelProto,
+    size: tuple[int, int] | None,
+    given: tuple[int, int] | None,
+    resize: onnx.NodeProto | None,
+) -> graph.Shape:
+    """With every free axis fixed. torchvision's exports take one picture with no batch axis."""
+    shape = graph.shape_of(model.graph.input[0])
+    if len(shape) not in (3, 4) or not (3 in (shape[-3], shape[-1]) or not any(shape[-3:])):
+        raise not_an_ssd(f"it takes {list(shape)}, not colour images")
+    if len(shape) == 4 and shape[0] > 1:
+        raise SetupError(f"the model takes batches of {shape[0]}; export it with a batch of 1")
+    channels_last = shape[-1] == 3 != shape[-3]
+
+    def shaped(width: int, height: int) -> graph.Shape:
+        return (1, *((height, width, 3) if channels_last else (3, height, width)))[-len(shape) :]
+
+    height, width = shape[-3:-1] if channels_last else shape[-2:]
+    if not (width and height):
+        if resize and not given:
+            run = Session(graph.cut(model, model.graph.input, resize.output))
+            sizes = {
+                run(np.zeros(shaped(*each), np.float32))[0].shape[:-3:-1]
+                for each in ((200, 90), (90, 200))
+            }
+            size = sizes.pop() if len(sizes) == 1 else size
+        if not size:
+            raise ask_for("--size WIDTHxHEIGHT: the input size that it was trained at")
+        width, height = size
+    if given not in (None, (width, height)):
+        raise SetupError(f"--size does not fit: the model takes only {width}x{height}")
+    check_input_size(width, height)
+    return shaped(width, height)
+
+
+def _fixed(model: onnx.ModelProto, shape: graph.Shape) -> onnx.ModelProto:
+    name, outputs = model.graph.input[0].name, [value.name for value in model.graph.output]
+    model = graph.cut(model, [floats(name, shape)], outputs)
+    if len(shape) == 4:
+        return model
+    Builder(model).add("Reshape", f"{name}/batch", np.array(shape, np.int64), output=name)
+    return graph.cut(model, [floats(f"{name}/batch", (1, *shape))], outputs)
+
+
+def _real(model: onnx.ModelProto, index: int, value: np.ndarray) -> np.ndarray:
+    """An output's real values, if the file leaves it quantised."""
+    node = graph.producers(model.graph).get(model.graph.output[index].name)
+    if not (node and node.op_type == "QuantizeLinear"):
+        return value
+    constants = graph.constants(model.graph)
+    scale, zero, *_ = *(constants[name] for name in node.input[1:]), 0
+    return (value.astype(np.float32) - zero) * scale
+
+
+def _literal(metadata: dict[str, str], key: str) -> object:
+    try:
+        return ast.literal_eval(metadata.get(key, ""))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return None
+
+
+def _stated_size(metadata: dict[str, str]) -> tuple[int, int] | None:
+    match _literal(metadata, "imgsz"):
+        case [int(height), int(width)]:
+            return width, height
+    return None
+
+
+def _with_metadata(network: Network, metadata: dict[str, str]) -> Network:
+    """Ultralytics' exports carry their class names, and all take the same input."""
+    names = _literal(metadata, "names")
+    if isinstance(names, dict) and list(names) == list(range(len(names))):
+        names = list(names.values())
+    if not (isinstance(names, list) and names):
+        return network
+    network = replace(network, labels=label_rows([str(name) for name in names]))
+    if "stride" not in metadata:
+        return network
+    family = families.ultralytics(anchor_based=False)
+    mean, std = (network.mean, network.std) if network.mean else family.normalisation
+    return replace(network, mean=mean, std=std, bgr=False, resize=family.resize, background=False)
