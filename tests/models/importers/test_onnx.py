@@ -47,6 +47,10 @@ def raw(_e):
     return ("boxes", "scores"), (*RAW, "--activation", "sigmoid")
 
 
+def one_table(e):
+    return [e.add("Concat", "boxes", e.add("Sigmoid", "scores"), axis=2)], RAW
+
+
 def classes_first(e):
     outputs = [e.add("Transpose", x, perm=[0, 2, 1]) for x in ("boxes", e.add("Sigmoid", "scores"))]
     return outputs, RAW
@@ -96,7 +100,7 @@ def cancelling(e):
 
 LAYOUTS = [
     *(decoded, in_pixels, raw, classes_first, channels_last, any_size, blue_first),
-    *(unknown_decoder, overflowing, cancelling),
+    *(one_table, unknown_decoder, overflowing, cancelling),
 ]
 
 
@@ -147,7 +151,7 @@ def test_every_layout_of_one_network_gives_its_boxes(layout, folder, client, pic
         image = (references.resized(np.float32(pixels_of(path)), SIDE, SIDE) - MEAN) / STD
         scores, boxes = model.run(None, {"images": np.float32(image).transpose(2, 0, 1)[None]})
         expected.append(named(references.per_class_nms(boxes[0], scores[0], 0.3, 0.5)))
-    found = served_rows(client, pictures, layout.__name__)
+    found = served_rows(client, pictures, layout.__name__, min_score=0.3)
     assert_same_boxes(expected, found, threshold=0.3, at_least=50)
 
 
@@ -156,7 +160,7 @@ def test_a_detection_api_export_is_cut_by_its_structure(centres, folder, client,
     run = references.uncut_export(folder / f"{centres}.onnx")
     # The file's 20 places go to its placeholder class too, so ask for no more than it has left.
     expected = [named(run(pixels_of(path))) for path in pictures]
-    found = served_rows(client, pictures, centres)
+    found = served_rows(client, pictures, centres, min_score=0.3)
     found = [ours[: len(theirs)] for ours, theirs in zip(found, expected, strict=True)]
     assert_same_boxes(expected, found, threshold=0.3, at_least=50)
 
@@ -167,7 +171,7 @@ def test_a_detection_api_export_gives_up_its_settings(folder):
     assert (spec.mean, spec.std, spec.resize.centres) == (MEAN, STD, "legacy")
     assert (head.order, head.variances) == ("yx", (0.125, 0.125, 0.25, 0.25))
     assert (head.activation, head.clip_before_nms, head.max_per_class) == ("sigmoid", True, 6)
-    assert (defaults.iou_threshold, defaults.max_detections) == (0.4, 20)
+    assert (defaults.iou_threshold, defaults.max_detections) == (0.4, 100)
     np.testing.assert_allclose(bundle.anchors, ANCHORS, atol=1e-6)
 
 
@@ -216,13 +220,6 @@ def test_the_wrong_number_of_anchors(folder, tmp_path, labels):
 def test_a_resize_that_the_server_cannot_copy_is_refused(tmp_path, labels):
     source = detection_api_export(tmp_path / "m.onnx", mode="cubic")
     assert "unsupported preprocessing" in refused(source, tmp_path, *labels)
-
-
-def test_one_table_of_boxes_and_scores_is_not_an_ssd(tmp_path, labels):
-    e = Export()
-    source = e.save(tmp_path / "m.onnx", e.add("Concat", "boxes", "scores", axis=2))
-    error = refused(source, tmp_path, *labels, *NORMALISED)
-    assert "not an SSD" in error and "[1, 90, 9]" in error
 
 
 @pytest.mark.parametrize(("domain", "named_as"), [("", "Mystery"), ("acme", "acme.Mystery")])
