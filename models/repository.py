@@ -16,6 +16,8 @@ from ssdserve.models.bundle_store import ANCHORS, MANIFEST, NETWORK, load_bundle
 class ModelSet:
     entries: tuple[tuple[Path, Bundle], ...] = ()
     failures: tuple[LoadFailure, ...] = ()
+    default_model: str | None = None
+    default_was_named: bool = False  # by the user; else it is default for having been alone
 
     @property
     def bundles(self) -> tuple[Bundle, ...]:
@@ -30,9 +32,7 @@ class ModelSet:
         return [bundle.version for bundle in self.bundles]
 
     def default(self, wanted: str | None) -> str | None:
-        if wanted is not None:
-            return wanted
-        return self.names[0] if len(self.entries) == 1 else None
+        return wanted or self.default_model
 
     def reverted(self, model: str, cause: str, previous: "ModelSet") -> "ModelSet":
         """With a model that would not run put back as it was, or left out if it is new."""
@@ -42,7 +42,23 @@ class ModelSet:
             for path, bundle in self.entries
             if bundle.manifest.name != model or path in before
         ]
-        return ModelSet(tuple(entries), (*self.failures, LoadFailure(model, cause)))
+        return previous.followed_by(entries, [*self.failures, LoadFailure(model, cause)])
+
+    def followed_by(
+        self, entries: Sequence[tuple[Path, Bundle]], failures: Sequence[LoadFailure]
+    ) -> "ModelSet":
+        """The default stays the default, and stays in service. Only a server's one model can hand
+        that place on, by being exchanged for one other."""
+        names, default = [bundle.manifest.name for _, bundle in entries], self.default_model
+        exchanged = len(self.entries) <= 1 and not self.default_was_named
+        if len(names) == 1 and (default is None or exchanged):
+            default = names[0]
+        elif default is not None and default not in names:
+            path, _ = kept = self.entries[self.names.index(default)]
+            entries = [kept, *(entry for entry in entries if entry[0] != path)]
+            cause = f"{path} no longer holds the default model, which keeps serving until a restart"
+            failures = [*failures, LoadFailure(default, cause)]
+        return ModelSet(tuple(entries), tuple(failures), default, self.default_was_named)
 
 
 def load_models(sources: Sequence[Path], default_model: str | None) -> ModelSet:
@@ -50,9 +66,11 @@ def load_models(sources: Sequence[Path], default_model: str | None) -> ModelSet:
     models = reload_models(sources, ModelSet())
     if models.failures:
         raise SetupError("\n".join(failure.message for failure in models.failures))
-    if default_model is not None and default_model not in models.names:
+    if default_model is None:
+        return models
+    if default_model not in models.names:
         raise SetupError(f"--default-model {default_model} is not among {', '.join(models.names)}")
-    return models
+    return replace(models, default_model=default_model, default_was_named=True)
 
 
 def read_in_background(sources: Sequence[Path], previous: ModelSet) -> Future[ModelSet]:
@@ -92,15 +110,18 @@ def reload_models(sources: Sequence[Path], previous: ModelSet) -> ModelSet:
     if not entries:
         cause = f"there is no model bundle in {', '.join(map(str, sources))}"
         return replace(previous, failures=tuple(failures) or (LoadFailure("", cause),))
-    return ModelSet(tuple(entries.values()), tuple(failures))
+    return previous.followed_by(list(entries.values()), failures)
 
 
 def _bundle_paths(sources: Sequence[Path], before: dict[Path, Bundle]) -> Iterator[Path]:
+    """An empty folder is a copy under way or a volume not mounted, and removes no model."""
     for source in sources:
         if _is_bundle(source) or (source.exists() and (source in before or not source.is_dir())):
             yield source
-        else:  # a folder of bundles; hidden entries are imports under way, or a volume's links
-            yield from (path for path in sorted(source.glob("[!.]*")) if _is_bundle(path))
+        elif source.exists():
+            # A folder of bundles; hidden entries are imports under way, or a volume's links.
+            found = [p for p in sorted(source.glob("[!.]*")) if _is_bundle(p) or p in before]
+            yield from found or (path for path in before if path.parent == source)
 
 
 def _is_bundle(path: Path) -> bool:

@@ -15,10 +15,11 @@ from ssdserve.model_spec import Engine
 from ssdserve.models.catalogue import resolve_model
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.server.in_process import LocalPipeline
-from ssdserve.server.protocols.auth import Tokens, bearer_token, environment_tokens
+from ssdserve.server.protocols.auth import Tokens, bearer_token
 from ssdserve.server.protocols.grpc.messages import call_of, error_of, models_of, response_of
 from ssdserve.server.protocols.grpc.rpc import status_of
 from ssdserve.server.settings import PipelineSettings
+from ssdserve.server.system.credentials import environment_tokens
 
 _REQUESTS_A_REPLICA = 64  # Ray's default of 5 would starve the batcher
 _REQUESTS_WAITING = 256  # in each proxy; beyond them Ray refuses, and the client backs off
@@ -30,6 +31,7 @@ class _Arguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     use_gpu: UseGpu = "yes"
     engine: Engine = "auto"
     replicas: Annotated[int, msgspec.Meta(ge=1)] | None = None  # None: one a GPU
+    allow_anonymous: bool = False
 
 
 def application(arguments: Mapping[str, Any]) -> serve.Application:
@@ -56,6 +58,11 @@ class _Replica:
 
     async def __init__(self, chosen: _Arguments) -> None:  # type: ignore[misc]
         self._tokens = Tokens(environment_tokens())
+        if not (self._tokens or chosen.allow_anonymous):
+            raise SetupError(
+                "Ray listens on every address, so anyone could use this server. Set SSDSERVE_TOKEN "
+                "on every node, or `allow_anonymous: true` in the application's args"
+            )
         self._pipeline = await asyncio.to_thread(_warm_pipeline, chosen)
         self._service = await self._pipeline.connect()
 

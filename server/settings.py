@@ -1,6 +1,5 @@
 """Everything that `ssdserve serve` can be told."""
 
-import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -21,6 +20,9 @@ class PipelineSettings:
     gpu_pool_bytes: int = 1536 * MIB
     cache: CacheSettings = field(default_factory=CacheSettings)
     cpu_threads: int = 1  # of each worker's network, on the CPU
+    # Each front end's part of a cgroup's memory limit, if there is one.
+    arriving_bytes: int | None = None  # for gRPC messages that are not yet whole
+    decoding_bytes: int | None = None  # for pixels in Pillow
 
 
 @dataclass(frozen=True)
@@ -28,17 +30,14 @@ class Access:
     certificate: Path | None = None  # PEM files
     key: Path | None = None
     client_ca: Path | None = None
-    tokens: tuple[str, ...] = field(default=(), repr=False)
+    token_file: Path | None = None
+    tokens: tuple[str, ...] = field(default=(), repr=False)  # beside the file's
+    allow_anonymous: bool = False
+    hosts: frozenset[str] = frozenset()  # our names, beside localhost
 
-    def tls_context(self) -> ssl.SSLContext | None:
-        if self.certificate is None:
-            return None
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(self.certificate, self.key, password="")  # never prompt
-        if self.client_ca is not None:
-            context.load_verify_locations(self.client_ca)
-            context.verify_mode = ssl.CERT_REQUIRED
-        return context
+    @property
+    def has_tokens(self) -> bool:
+        return bool(self.tokens or self.token_file)
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,9 @@ class ServerSettings:
     frontends: int | None
     hang_timeout: float
     drain_timeout: float
+    read_timeout: float
+    max_connections: int  # on each port of each front end
     max_connection_age: float | None
+    fixed_queue_bytes: bool  # by the user, whatever the memory limit
     log_level: str
     log_format: Literal["json", "text"]

@@ -55,7 +55,6 @@ spec:
                 secretKeyRef:
                   name: ssdserve
                   key: token
-                  optional: true
           ports:
             - name: grpc
               containerPort: 50051

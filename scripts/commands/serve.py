@@ -1,6 +1,5 @@
 """`ssdserve serve`."""
 
-import ssl
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -8,16 +7,16 @@ from typing import Any, get_args
 
 import click
 
-from ssdserve.errors import SetupError
 from ssdserve.gpu.device import UseGpu, gpu_count
 from ssdserve.limits import MIB, Limits
 from ssdserve.model_spec import Engine
 from ssdserve.models.catalogue import resolve_model
 from ssdserve.options import MOST_DETECTIONS
 from ssdserve.preprocess.cache.index import CacheSettings, Policy
-from ssdserve.server.protocols.auth import environment_tokens, parse_tokens
 from ssdserve.server.serve import serve
 from ssdserve.server.settings import Access, PipelineSettings, ServerSettings
+from ssdserve.server.system.credentials import environment_tokens
+from ssdserve.server.system.origins import name_in
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -37,7 +36,7 @@ _LIMIT_HELP = {
     "max_jpeg_segments": "Segments of one JPEG.",
     "max_jpeg_scans": "Scans of one JPEG.",
     "max_queued_images": "Images waiting in each front end.",
-    "max_queued_bytes": "Bytes waiting in each front end.",
+    "max_queued_bytes": "Bytes waiting in each front end; by default fewer under a memory limit.",
 }
 # What the kernels, and the fields of ListModels, can hold.
 _LIMIT_CEILINGS = {"max_detections": MOST_DETECTIONS, "max_crops": 65, "max_queued_bytes": 1 << 50}
@@ -104,6 +103,10 @@ def _limit_flags(function: Callable[..., None]) -> Callable[..., None]:
 @_flag("--tls-key", _FILE, None, "Its private key.")
 @_flag("--tls-client-ca", _FILE, None, "Require client certificates signed by this authority.")
 @_flag("--token-file", _FILE, None, "Accepted tokens, one a line. SSDSERVE_TOKEN adds one.")
+@_flag("--allow-anonymous", bool, False, "Listen beyond loopback with no token.", is_flag=True)
+@_flag("--allow-host", str, None, "A proxy's name, if there is no token; repeats.", multiple=True)
+@_flag("--read-timeout", _SECONDS, 10, "Seconds that a caller has for a handshake or headers.")
+@_flag("--max-connections", _COUNT, 8192, "On each port of each front end.")
 @_flag("--hang-timeout", _SECONDS, 30, "Seconds after which a silent process is replaced.")
 @_flag("--drain-timeout", _SECONDS, 25, "Seconds that accepted requests get after SIGTERM.")
 @_flag("--max-connection-age", _SECONDS, None, "Have clients reconnect, to find new replicas.")
@@ -115,7 +118,7 @@ def _limit_flags(function: Callable[..., None]) -> Callable[..., None]:
 )
 @_flag("--log-format", click.Choice(["json", "text"]), "json", "Of standard error.")
 def command(**flags: Any) -> None:
-    """Serve models over gRPC. SIGHUP reloads them; SIGTERM drains and stops."""
+    """Serve models over gRPC. SIGHUP reloads models, tokens and certificates; SIGTERM drains."""
     cache = CacheSettings(
         flags.pop("cache_mib") * MIB,
         flags.pop("cache_min_pixels"),
@@ -129,9 +132,9 @@ def command(**flags: Any) -> None:
         gpu_pool_bytes=flags.pop("gpu_pool_mib") * MIB,
         cache=cache,
     )
-    access = _access(
-        *(flags.pop(name) for name in ("tls_cert", "tls_key", "tls_client_ca", "token_file"))
-    )
+    access = _access(flags)
+    source = click.get_current_context().get_parameter_source("max_queued_bytes")
+    flags["fixed_queue_bytes"] = source != click.core.ParameterSource.DEFAULT
     gpus = _cards(flags.pop("gpus"), flags["use_gpu"])
     models = tuple(resolve_model(model) for model in flags.pop("models") or [None])
     serve(ServerSettings(models=models, pipeline=pipeline, access=access, gpus=gpus, **flags))
@@ -150,22 +153,19 @@ def _cards(text: str | None, use_gpu: UseGpu) -> tuple[int, ...] | None:
         raise click.UsageError(f"--gpus takes numbers such as 0,1, or all; not {text!r}") from None
 
 
-def _access(
-    cert: Path | None, key: Path | None, client_ca: Path | None, token_file: Path | None
-) -> Access:
-    tokens = environment_tokens()
-    if token_file is not None:
-        text = token_file.read_text(encoding="utf-8-sig", errors="replace")
-        if not (listed := parse_tokens(text, token_file)):
-            raise SetupError(f"{token_file} holds no token")
-        tokens += listed
-    if not (cert or key or client_ca):
-        return Access(tokens=tuple(tokens))
-    if not (cert and key):
+def _access(flags: dict[str, Any]) -> Access:
+    cert, key, client_ca = (flags.pop(name) for name in ("tls_cert", "tls_key", "tls_client_ca"))
+    if (cert or key or client_ca) and not (cert and key):
         raise click.UsageError("TLS needs both --tls-cert and --tls-key")
-    access = Access(cert, key, client_ca, tuple(tokens))
-    try:
-        access.tls_context()
-    except ssl.SSLError as error:
-        raise SetupError(f"the TLS files are not a PEM certificate and its key: {error}") from error
-    return access
+    hosts = {name_in(host) for given in flags.pop("allow_host") for host in given.split(",")}
+    if not all(hosts) or any("*" in host for host in hosts):
+        raise click.UsageError("--allow-host takes a whole name, such as cameras.example.org")
+    return Access(
+        cert,
+        key,
+        client_ca,
+        flags.pop("token_file"),
+        environment_tokens(),
+        flags.pop("allow_anonymous"),
+        frozenset(hosts),
+    )

@@ -12,12 +12,14 @@ from ssdserve.models.bundle import Bundle
 from ssdserve.server.ipc.pool_state import Capacity, PoolState
 from ssdserve.server.ipc.quarantine import Strikes
 from ssdserve.server.settings import ServerSettings
+from ssdserve.server.system.credentials import Credentials
 from ssdserve.server.telemetry.recorder import Readings
 
 
 @dataclass(frozen=True)
 class FrontendConfig:
     settings: ServerSettings
+    credentials: Credentials  # sent again, alone, at each reload
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,11 @@ class Listening:
 @dataclass(frozen=True)
 class Serving:
     """From a front end: it has a worker, and its health says so."""
+
+
+@dataclass(frozen=True)
+class Drained:
+    """From a front end: it has answered all that it accepted."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 import signal
 from typing import Any
@@ -12,7 +13,9 @@ from ssdserve.server.frontend.service import Service
 from ssdserve.server.ipc.control import (
     HEARTBEAT_SECONDS,
     Control,
+    Drained,
     Failed,
+    FrontendConfig,
     Heartbeat,
     Listening,
     PoolChanged,
@@ -21,21 +24,29 @@ from ssdserve.server.ipc.control import (
     Suspects,
 )
 from ssdserve.server.ipc.quarantine import Quarantine
+from ssdserve.server.protocols.auth import Tokens
 from ssdserve.server.protocols.grpc.server import GrpcServer
 from ssdserve.server.settings import ServerSettings
 from ssdserve.server.system.busy_poll import LoopBusyPoll
+from ssdserve.server.system.credentials import Credentials
 from ssdserve.server.telemetry.recorder import MetricsRecorder
 
+log = logging.getLogger(__name__)
 
-def run_frontend(settings: ServerSettings, control: Control) -> None:
+
+def run_frontend(config: FrontendConfig, control: Control) -> None:
     async def main() -> None:
-        await _Frontend(settings, control).run()
+        await _Frontend(config.settings, config.credentials, control).run()
 
     uvloop.run(main())
 
 
 class _Frontend:
-    def __init__(self, settings: ServerSettings, control: Control) -> None:
+    def __init__(
+        self, settings: ServerSettings, credentials: Credentials, control: Control
+    ) -> None:
+        self._drain_timeout = settings.drain_timeout
+        self._tokens = Tokens(credentials.tokens)
         self._control = control
         self._recorder = MetricsRecorder()
         self._changed = asyncio.Event()
@@ -48,12 +59,13 @@ class _Frontend:
             self._changed.set,
             LoopBusyPoll().replied,
         )
-        self._grpc = GrpcServer(settings, self._service)
+        self._grpc = GrpcServer(settings, self._service, self._tokens)
         self._servers: list[Any] = [self._grpc]
         if settings.http_port is not None:
             from ssdserve.server.protocols.http.server import HttpServer  # aiohttp is slow to load
 
-            self._servers.append(HttpServer(settings, self._service))
+            self._servers.append(HttpServer(settings, self._service, self._tokens))
+        self._use(credentials)
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -68,10 +80,27 @@ class _Frontend:
             duties = self._send_heartbeat(), self._follow_health(), self._watch_memory()
             chores = [group.create_task(duty) for duty in duties]
             await self._stop.wait()
-            await asyncio.gather(*(server.drain() for server in self._servers))
+            await self._drain()
             for chore in chores:
                 chore.cancel()
         self._control.send(Heartbeat(self._recorder.drain()))
+
+    async def _drain(self) -> None:
+        try:
+            async with asyncio.timeout(self._drain_timeout):
+                await asyncio.gather(*(server.drain() for server in self._servers))
+        except TimeoutError:
+            log.error(
+                "the drain timed out with %d images unanswered", self._service.admission.images
+            )
+        else:
+            self._control.send(Drained())
+
+    def _use(self, credentials: Credentials) -> None:
+        self._tokens.replace(credentials.tokens)
+        if credentials.certificates is not None:
+            for server in self._servers:
+                server.use(credentials.certificates)
 
     def _on_message(self) -> None:
         try:
@@ -83,6 +112,8 @@ class _Frontend:
                 self._service.pools.update(state, dict(zip(workers, sockets, strict=True)))
             case Suspects(changes):
                 self._quarantine.learn(changes)
+            case Credentials():
+                self._use(message)
             case Retire():
                 self._stop.set()
 

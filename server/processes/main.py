@@ -31,7 +31,7 @@ def main(role: str, descriptor: int, parent: int) -> int:
         else:
             from ssdserve.server.processes.frontend import run_frontend
 
-            run_frontend(config.settings, control)
+            run_frontend(config, control)
     except Exception as error:
         # This includes every CUDA error: after a sticky one, only a new process recovers.
         if not isinstance(error, SetupError):

@@ -15,7 +15,9 @@ from ssdserve.models.repository import ModelSet, read_in_background
 from ssdserve.server.ipc import control
 from ssdserve.server.ipc.quarantine import Quarantine
 from ssdserve.server.settings import ServerSettings
+from ssdserve.server.supervisor.access import reread_credentials
 from ssdserve.server.supervisor.children import Child, Children
+from ssdserve.server.supervisor.sizing import Sizing
 from ssdserve.server.supervisor.worker_group import (
     ProcessSlot,
     WorkerGroup,
@@ -23,33 +25,37 @@ from ssdserve.server.supervisor.worker_group import (
     first_group,
 )
 from ssdserve.server.system.cpu_limit import cpu_limit
+from ssdserve.server.system.credentials import Credentials
+from ssdserve.server.system.memory_limit import memory_limit
 from ssdserve.server.telemetry.prometheus import Metrics
 
 log = logging.getLogger(__name__)
 
-_FRONTENDS_A_GPU = 16  # more than these would find the card already busy
-
 
 class Supervisor:
-    def __init__(self, settings: ServerSettings, models: ModelSet, metrics: Metrics) -> None:
-        self._settings = settings
+    def __init__(
+        self, settings: ServerSettings, models: ModelSet, credentials: Credentials, metrics: Metrics
+    ) -> None:
+        cores = cpu_limit()
+        self._sizing = Sizing(settings, cores, memory_limit())
+        self._settings = settings = self._sizing.budgeted()
+        self._credentials = credentials
+        self._access_faults: list[str] = []  # of the last reload
         self._metrics = metrics
-        self._cores = cpu_limit()
         self._children = Children(settings.hang_timeout)
         self._frontends = [ProcessSlot() for _ in range(settings.frontends or 1)]
         self._serving: set[Child] = set()  # front ends that have a worker
         self._linked: dict[Child, set[int]] = {}  # the workers that each front end has met
         self._group: WorkerGroup | None = None  # the one in service
-        self._next: WorkerGroup | None = first_group(
-            models, settings, self._cores
-        )  # the one warming
+        self._next: WorkerGroup | None = first_group(models, settings, cores)  # the one warming
         self._reading: Future[ModelSet] | None = None  # the bundles for a reload
         self._quarantine = Quarantine()
-        self._started = self._stopping = self._reload_asked = False
+        self._undrained: set[Child] = set()
+        self._started = self._stopping = self._hung_up = self._reload_asked = False
 
     def run(self, on_ready: Callable[[str], None]) -> None:
         """Until SIGTERM or SIGINT. `on_ready` gets the device's name, once."""
-        signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_reload_asked", True))
+        signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_hung_up", True))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(self, "_stopping", True))
@@ -61,6 +67,9 @@ class Supervisor:
                     assert self._group is not None
                     self._started = True
                     on_ready(self._group.state().device)
+                if self._hung_up:
+                    self._hung_up, self._reload_asked = False, True
+                    self._reload_credentials()
                 if self._group and not self._next:
                     self._follow_reload(self._group)
             self._drain()
@@ -71,7 +80,8 @@ class Supervisor:
         configs: list[tuple[ProcessSlot, control.FrontendConfig | control.WorkerConfig]] = []
         for group in self._groups():
             configs += [(slot, group.config_for(slot)) for slot in group.slots if slot.due]
-        configs += [(p, control.FrontendConfig(self._settings)) for p in self._frontends if p.due]
+        frontend = control.FrontendConfig(self._settings, self._credentials)
+        configs += [(slot, frontend) for slot in self._frontends if slot.due]
         for slot, config in configs:
             try:
                 slot.child = self._children.start(config)
@@ -102,6 +112,8 @@ class Supervisor:
                 self._connect_workers(child)
             case control.Serving():
                 self._serving.add(child)
+            case control.Drained():
+                self._undrained.discard(child)
             case control.Suspects(changes):
                 self._quarantine.learn(changes)
                 for frontend in self._linked.keys() - {child}:
@@ -117,11 +129,10 @@ class Supervisor:
 
     def _size_for(self, device: Device, group: WorkerGroup) -> None:
         if device.kind == "cpu":
-            workers, frontends = self._settings.workers or self._cores, self._cores // 8
-            group.slots += [WorkerSlot() for _ in range(workers - len(group.slots))]
-        else:
-            frontends = min(self._cores * 2 // 3, _FRONTENDS_A_GPU * len(group.slots))
-        frontends = self._settings.frontends or frontends
+            group.slots += [
+                WorkerSlot() for _ in range(self._sizing.cpu_workers - len(group.slots))
+            ]
+        frontends = self._sizing.frontends(on_gpu=device.kind != "cpu")
         self._frontends += [ProcessSlot() for _ in range(frontends - len(self._frontends))]
 
     def _warm(self, child: Child, warm: control.Warm) -> None:
@@ -142,7 +153,12 @@ class Supervisor:
 
     def _publish(self) -> None:
         assert self._group is not None
-        self._metrics.set_levels(self, {("workers",): len(self._group.serving)})
+        state = self._group.state()
+        failures = len(state.load_failures) + len(self._access_faults)
+        self._metrics.set_models((m.manifest.name, m.version, m.engine) for m in state.models)
+        self._metrics.set_levels(
+            self, {("workers",): len(state.workers), ("load_failures",): failures}
+        )
         for frontend in self._linked:
             self._connect_workers(frontend)
 
@@ -157,6 +173,14 @@ class Supervisor:
         state = self._group.state()
         self._linked[frontend] = set(state.workers)
         frontend.tell(control.PoolChanged(state, tuple(new)), list(new.values()))
+
+    def _reload_credentials(self) -> None:
+        """At once: a revoked token must not wait for models to warm."""
+        access = self._settings.access
+        self._credentials, self._access_faults = reread_credentials(access, self._credentials)
+        for fault in self._access_faults:
+            log.error("reloading access: %s", fault)
+        self._tell_frontends(self._credentials)
 
     def _follow_reload(self, group: WorkerGroup) -> None:
         if self._reading is None and self._reload_asked:
@@ -179,7 +203,7 @@ class Supervisor:
         for failure in models.failures:
             log.error("not reloaded: %s", failure.message, extra={"model": failure.model})
         log.info("reloaded; serving %s", ", ".join(models.names))
-        self._metrics.count("reloads", "failed" if models.failures else "ok")
+        self._metrics.count("reloads", "failed" if models.failures or self._access_faults else "ok")
 
     def _on_exit(self, child: Child) -> None:
         self._serving.discard(child)
@@ -218,12 +242,23 @@ class Supervisor:
 
     def _drain(self) -> None:
         log.info("stopping: finishing the requests already accepted")
-        for slot in self._frontends:
-            if slot.child:
-                slot.child.tell(control.Retire())
-        give_up = time.monotonic() + self._settings.drain_timeout + 2
+        self._undrained = set(self._linked)
+        self._tell_frontends(control.Retire())
+        seconds = self._settings.drain_timeout
+        give_up = time.monotonic() + seconds + 2
         while self._linked and time.monotonic() < give_up:
             self._listen()
+        if self._undrained:
+            message = (
+                f"requests were cut off, unanswered {seconds:g} s into the drain (--drain-timeout)"
+            )
+            log.error(message)
+            raise SystemExit(1)
+
+    def _tell_frontends(self, message: object) -> None:
+        for slot in self._frontends:
+            if slot.child:
+                slot.child.tell(message)
 
     def _groups(self) -> list[WorkerGroup]:
         return [group for group in (self._group, self._next) if group]

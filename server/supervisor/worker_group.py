@@ -75,7 +75,7 @@ class WorkerGroup:
         devices = [slot.device for slot in self.slots if slot.device]
         return PoolState(
             models=served_models(self.models.bundles, self.warm.engines),
-            default_model=self.models.default(self.settings.default_model),
+            default_model=self.models.default_model,
             device=", ".join(device.name for device in devices if device.kind == "cuda") or "cpu",
             capacity=self.warm.capacity,
             workers=tuple(child.id for child in self.serving),

@@ -1,6 +1,7 @@
 """Claims a port for several front ends to share, and for nobody else."""
 
 import socket
+from typing import Any
 
 from ssdserve.errors import SetupError
 
@@ -9,14 +10,23 @@ def address_of(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    except (OSError, UnicodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "that is not a host's name"
+        raise SetupError(f"cannot listen on {address_of(host, port)}: {cause}") from error
+    return family, address
+
+
 def claim_port(host: str, port: int) -> socket.socket:
     """A bound socket that never listens; the claim lasts until it is closed.
 
     Front ends share the port by SO_REUSEPORT, and so, silently, would a second server. Listening
     once without that option proves that there is none.
     """
+    family, address = resolve(host, port)
     try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         with socket.socket(family) as trial:
             trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             trial.bind(address)
@@ -28,7 +38,6 @@ def claim_port(host: str, port: int) -> socket.socket:
         claim.bind(address)
         # Now another server's trial fails even before our front ends listen.
         claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
-    except (OSError, UnicodeError) as error:
-        cause = error.strerror if isinstance(error, OSError) else "that is not a host's name"
-        raise SetupError(f"cannot listen on {address_of(host, port)}: {cause}") from error
+    except OSError as error:
+        raise SetupError(f"cannot listen on {address_of(host, port)}: {error.strerror}") from error
     return claim

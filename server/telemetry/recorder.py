@@ -1,10 +1,16 @@
 """What a process has counted since it last reported. The supervisor keeps the totals."""
 
+from array import array
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 
-# A metric's name in metrics.py, then its label values. No label may come from a caller.
+# A metric's name in prometheus.py, then its label values. No label may come from a caller.
 Series = tuple[str, ...]
+
+STAGES = "intake", "queue", "decode", "network", "total"
+# Of an answered request: its images, those of them that failed, and the seconds of each stage.
+Answer = tuple[float, ...]
 
 
 @dataclass
@@ -12,6 +18,10 @@ class Readings:
     counts: defaultdict[Series, int] = field(default_factory=lambda: defaultdict(int))
     samples: defaultdict[Series, list[float]] = field(default_factory=lambda: defaultdict(list))
     gauges: dict[Series, float] = field(default_factory=dict)
+    # By model, end to end in an array: that crosses to the supervisor, and into NumPy, as bytes.
+    answers: defaultdict[str, array] = field(
+        default_factory=lambda: defaultdict(partial(array, "d"))
+    )
 
 
 class MetricsRecorder:
@@ -23,6 +33,9 @@ class MetricsRecorder:
 
     def observe(self, value: float, *series: str) -> None:
         self._readings.samples[series].append(value)
+
+    def answered(self, model: str, answer: Answer) -> None:
+        self._readings.answers[model].extend(answer)
 
     def set(self, value: float, *series: str) -> None:
         self._readings.gauges[series] = value
@@ -36,4 +49,7 @@ class NullRecorder(MetricsRecorder):
     """For a pipeline in process, where nobody collects: samples would pile up."""
 
     def observe(self, value: float, *series: str) -> None:
+        pass
+
+    def answered(self, model: str, answer: Answer) -> None:
         pass

@@ -1,6 +1,5 @@
 """`ssdserve serve` up to the point where it would start its processes."""
 
-import logging
 import re
 
 import pytest
@@ -8,7 +7,9 @@ from click.testing import CliRunner
 
 from ssdserve.scripts.commands import serve
 from ssdserve.scripts.main import main
-from ssdserve.server.serve import warn_if_open
+from ssdserve.server.serve import refuse_if_open
+from ssdserve.server.supervisor.access import first_credentials
+from tests.server.protocols.scene import self_signed
 from tests.support.material import ROOT
 
 MANUAL = ROOT / "docs" / "operations.md"
@@ -20,7 +21,13 @@ def settings_of(monkeypatch, tiny_model):
 
     def run(*flags, **env):
         started = []
-        monkeypatch.setattr(serve, "serve", started.append)
+
+        def start(settings):
+            first_credentials(settings.access)
+            refuse_if_open(settings)
+            started.append(settings)
+
+        monkeypatch.setattr(serve, "serve", start)
         env = {"SSDSERVE_MODEL": str(tiny_model), "SSDSERVE_TOKEN": None} | env
         done = CliRunner().invoke(
             main, ["serve", *map(str, flags)], env=env, catch_exceptions=False
@@ -48,9 +55,10 @@ def test_every_flag_has_a_variable_that_does_the_same_and_is_in_the_manual(optio
         with CliRunner().isolation(env=env):
             return serve.command.make_context("serve", arguments).params
 
-    assert (
-        parsed([], {variable: value}) == parsed([flag, value], {}) != parsed([], {variable: None})
-    )
+    words = [flag, value]
+    if option.is_flag:
+        words, value = [flag], "yes"
+    assert parsed([], {variable: value}) == parsed(words, {}) != parsed([], {variable: None})
     assert re.search(f"`{flag}[` ]", MANUAL.read_text())
 
 
@@ -65,6 +73,7 @@ def test_a_flag_beats_its_variable(settings_of):
         (["--gpus", "first"], "0,1"),
         (["--hang-timeout", "nan"], "--hang-timeout"),
         (["--drain-timeout", "nan"], "--drain-timeout"),
+        (["--allow-host", "*"], "whole name"),
         (["--tls-cert", __file__], "both"),
         (["--tls-client-ca", __file__], "both"),
         (["--tls-cert", __file__, "--tls-key", __file__], "PEM"),
@@ -76,7 +85,14 @@ def test_flags_that_make_no_sense_are_refused(settings_of, flags, words):
 
 @pytest.mark.parametrize(
     "content",
-    [b"", b" \n", b"# the cameras\nsecret\n", "secret".encode("utf-16"), b"secret\xc3\xa9"],
+    [
+        b"",
+        b" \n",
+        b"#secret\n",
+        b"secret # the cameras\n",
+        "secret".encode("utf-16"),
+        b"secret\xc3\xa9",
+    ],
 )
 def test_a_token_file_that_could_be_misread_is_refused_unquoted(settings_of, tmp_path, content):
     (tmp_path / "file").write_bytes(content)
@@ -85,15 +101,22 @@ def test_a_token_file_that_could_be_misread_is_refused_unquoted(settings_of, tmp
     assert "secret" not in message
 
 
-def test_a_token_with_a_space_is_not_two_short_ones(settings_of):
-    assert "token" in settings_of(SSDSERVE_TOKEN="a long phrase")
+@pytest.mark.parametrize("token", ["a long phrase", "", " \n"])
+def test_a_phrase_or_nothing_is_no_token(settings_of, token):
+    assert "Error: SSDSERVE_TOKEN " in settings_of("--allow-anonymous", SSDSERVE_TOKEN=token)
 
 
-@pytest.mark.parametrize(
-    ("host", "token", "warned"),
-    [("0.0.0.0", None, True), ("::", None, True), ("0.0.0.0", "t", False), ("::1", None, False)],
-)
-def test_listening_beyond_loopback_unguarded_is_warned_of(settings_of, caplog, host, token, warned):
-    with caplog.at_level(logging.WARNING):
-        warn_if_open(settings_of("--host", host, SSDSERVE_TOKEN=token))
-    assert ("no TLS and no token" in caplog.text) == warned
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1", "0"])
+def test_listening_beyond_loopback_needs_a_guard_or_leave(settings_of, tmp_path, host):
+    cert, key = self_signed(tmp_path)
+    tls = "--host", host, "--tls-cert", cert, "--tls-key", key
+    for flags in (("--host", host), tls):
+        assert "--allow-anonymous" in settings_of(*flags)
+    assert settings_of("--host", host, "--allow-anonymous").host == host
+    assert settings_of("--host", host, SSDSERVE_TOKEN="t").host == host
+    assert settings_of(*tls, "--tls-client-ca", cert).host == host
+
+
+@pytest.mark.parametrize("host", ["::1", "127.0.0.2", "localhost"])
+def test_loopback_needs_none(settings_of, host):
+    assert settings_of("--host", host).host == host

@@ -3,17 +3,14 @@
 import math
 import struct
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 
 import numpy as np
 
 from ssdserve.errors import DetectError, invalid, quoted
 from ssdserve.inputs import Image
-from ssdserve.models.descriptors import DETECTION
 from ssdserve.proto import inference_pb2 as pb
 from ssdserve.server.frontend.call import Call, Reply
 from ssdserve.server.frontend.service import Service
-from ssdserve.server.ipc.pool_state import ServedModel
 from ssdserve.server.protocols.parameters import Value, amount_of, options_of
 
 INPUT = "images"
@@ -57,8 +54,9 @@ def wanted_outputs(request: pb.ModelInferRequest) -> list[str]:
 
 def response_of(request_id: str, reply: Reply, wanted: list[str]) -> pb.ModelInferResponse:
     """Raises an image's error if the outputs would hide it, or have nothing else to tell."""
-    failed = [outcome for outcome in reply.outcomes if outcome.error is not None]
-    if failed and (len(failed) == len(reply.outcomes) or not {"counts", "errors"} & {*wanted}):
+    results = reply.results()
+    failed = [result for result in results if result.error is not None]
+    if failed and (len(failed) == len(results) or not {"counts", "errors"} & {*wanted}):
         first = failed[0]
         assert first.error is not None
         raise DetectError(first.error.code, f"image {first.id}: {first.error.message}")
@@ -118,36 +116,31 @@ def _refuse_shared_memory(parameters: Iterable[str]) -> None:
 
 def _tensors(reply: Reply) -> dict[str, np.ndarray]:
     """Padded with zeros, class -1 and empty text. BYTES elements already bear their lengths."""
-    outcomes = reply.outcomes
-    shape = len(outcomes), max((len(outcome.rows) for outcome in outcomes), default=0)
-    rows = np.zeros(shape, DETECTION.dtype)
-    columns = np.full(shape, -1)
-    regions = np.full(shape, _texts([""]), object)
-    for index, outcome in enumerate(outcomes):
-        found = index, slice(len(outcome.rows))
-        rows[found], columns[found] = outcome.rows, outcome.rows["column"]
-        if outcome.regions:
-            regions[found] = _texts(outcome.regions)[outcome.rows["crop"]]
-    ids, labels = _classes(reply.model)
+    results = reply.results()
+    found = [[] if result.error else result.detections for result in results]
+    shape = len(results), max(map(len, found), default=0)
+    boxes, scores = np.zeros((*shape, 4), "<f4"), np.zeros(shape, "<f4")
+    classes = np.full(shape, -1, "<i4")
+    labels, regions = np.full((2, *shape), _texts([""]), object)
+    for index, detections in enumerate(found):
+        if detections:
+            row, result = (index, slice(len(detections))), results[index]
+            boxes[row], scores[row], classes[row] = result.boxes, result.scores, result.class_ids
+            labels[row] = _texts(each.label for each in detections)
+            regions[row] = _texts(each.region or "" for each in detections)
     return {
-        "boxes": rows["box"],
-        "scores": rows["score"],
-        "classes": ids[columns],
-        "labels": labels[columns],
-        "counts": np.array([-1 if o.error else len(o.rows) for o in outcomes], "<i4"),
-        "errors": _texts(f"{o.error.code}: {o.error.message}" if o.error else "" for o in outcomes),
-        "sizes": np.array([(o.width, o.height) for o in outcomes], "<i4").reshape(-1, 2),
+        "boxes": boxes,
+        "scores": scores,
+        "classes": classes,
+        "labels": labels,
+        "counts": np.array(
+            [-1 if r.error else len(f) for r, f in zip(results, found, strict=True)], "<i4"
+        ),
+        "errors": _texts(f"{r.error.code}: {r.error.message}" if r.error else "" for r in results),
+        "sizes": np.array([(r.width, r.height) for r in results], "<i4").reshape(-1, 2),
         "regions": regions,
-        "partial": np.array([o.partial for o in outcomes], bool),
+        "partial": np.array([r.partial for r in results], bool),
     }
-
-
-@lru_cache(maxsize=64)
-def _classes(model: ServedModel) -> tuple[np.ndarray, np.ndarray]:
-    """Ids and labels by score column, then the padding's."""
-    kinds = [*model.manifest.classes, None]
-    ids = np.array([kind.id if kind else -1 for kind in kinds], "<i4")
-    return ids, _texts(kind.label if kind else "" for kind in kinds)
 
 
 def _texts(texts: Iterable[str]) -> np.ndarray:

@@ -7,23 +7,29 @@ from grpc_reflection.v1alpha.reflection_pb2_grpc import add_ServerReflectionServ
 
 from ssdserve.limits import ENVELOPE_BYTES
 from ssdserve.server.frontend.service import Service
+from ssdserve.server.protocols.auth import Tokens
 from ssdserve.server.protocols.grpc import kserve
 from ssdserve.server.protocols.grpc.backlog import Backlog
 from ssdserve.server.protocols.grpc.detector import SERVICE_NAME, detector_handler
 from ssdserve.server.protocols.grpc.rpc import Methods
 from ssdserve.server.protocols.grpc.standard import HealthApi, ReflectionApi
 from ssdserve.server.protocols.grpc.workarounds import Reader
-from ssdserve.server.settings import Access, ServerSettings
+from ssdserve.server.settings import ServerSettings
+from ssdserve.server.system.credentials import Certificates
 from ssdserve.server.system.ports import address_of
+
+_IDLE_SECONDS = 300
 
 
 class GrpcServer:
-    def __init__(self, settings: ServerSettings, service: Service) -> None:
+    def __init__(self, settings: ServerSettings, service: Service, tokens: Tokens) -> None:
         self._settings = settings
+        self._renewal: grpc.ServerCertificateConfiguration | None = None
         backlog = Backlog(service.limits)
         self.reader = Reader(service.limits, service.held_bytes)
         self._methods = methods = Methods(service, settings.access, backlog, self.reader)
-        self._health = HealthApi([SERVICE_NAME], methods)
+        methods._tokens = tokens
+        self._health = HealthApi([SERVICE_NAME, kserve.SERVICE_NAME], methods)
         inference = kserve.InferenceApi(service, methods)
         self._server = server = grpc.aio.server(
             handlers=[detector_handler(service, methods), inference.handler()],
@@ -36,15 +42,20 @@ class GrpcServer:
         names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
         add_ServerReflectionServicer_to_server(ReflectionApi(names, methods), server)
 
-    async def start(self) -> None:
-        address, access = (
-            address_of(self._settings.host, self._settings.port),
-            self._settings.access,
+    def use(self, certificates: Certificates) -> None:
+        """For connections to come."""
+        self._renewal = grpc.ssl_server_certificate_configuration(
+            [(certificates.key, certificates.chain)], certificates.client_ca
         )
-        if access.certificate is None:
+
+    async def start(self) -> None:
+        address = address_of(self._settings.host, self._settings.port)
+        if self._renewal is None:
             self._server.add_insecure_port(address)
         else:
-            self._server.add_secure_port(address, _credentials(access))
+            mutual = self._settings.access.client_ca is not None
+            tls = grpc.dynamic_ssl_server_credentials(self._renewal, self._renew, mutual)
+            self._server.add_secure_port(address, tls)
         await self._server.start()
 
     def set_ready(self, ready: bool) -> None:
@@ -53,14 +64,12 @@ class GrpcServer:
     async def drain(self) -> None:
         self._health.stop()
         self._methods.draining.set()
-        await self._server.stop(self._settings.drain_timeout)
+        await self._server.stop(self._settings.drain_timeout + 1)  # the caller gives up first
 
-
-def _credentials(access: Access) -> grpc.ServerCredentials:
-    key, certificate, client_ca = (
-        path and path.read_bytes() for path in (access.key, access.certificate, access.client_ca)
-    )
-    return grpc.ssl_server_credentials([(key, certificate)], client_ca, client_ca is not None)
+    def _renew(self) -> grpc.ServerCertificateConfiguration | None:
+        """gRPC asks before each handshake. None keeps what it has."""
+        renewal, self._renewal = self._renewal, None
+        return renewal
 
 
 def _options(settings: ServerSettings) -> list[tuple[str, int]]:
@@ -69,6 +78,9 @@ def _options(settings: ServerSettings) -> list[tuple[str, int]]:
         ("grpc.so_reuseport", 1),  # the supervisor has made sure that the port is ours alone
         ("grpc.max_receive_message_length", min(most_bytes, 2**31 - 1)),
         ("grpc.http2.max_frame_size", 2**24 - 1),
+        ("grpc.max_allowed_incoming_connections", settings.max_connections),
+        ("grpc.server_handshake_timeout_ms", int(settings.read_timeout * 1e3)),
+        ("grpc.max_connection_idle_ms", _IDLE_SECONDS * 1000),  # a client reconnects by itself
         # A camera that loses power never says goodbye; clients may ping as well.
         ("grpc.keepalive_time_ms", 60_000),
         ("grpc.keepalive_permit_without_calls", 1),

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from ssdserve.errors import DetectError, invalid, quoted
 from ssdserve.limits import Limits
-from ssdserve.options import Options
+from ssdserve.options import KINDS, Options
 from ssdserve.results import Detection, Result
 from ssdserve.server.frontend.call import Call
 from ssdserve.server.frontend.service import Service
@@ -67,14 +67,18 @@ def error_body(error: DetectError) -> dict[str, Any]:
 
 
 def _call_of(upload: Upload, request: web.Request, limits: Limits) -> Call:
-    """Form fields that DeepStack lacks are ignored, as there. Our options go in the URL."""
+    """Our options go in the form or the URL. Other form fields are ignored, as in DeepStack."""
     if len(upload.images) != 1:
         raise invalid("this route takes one image a request" if upload.images else NO_IMAGE)
-    options = options_of(with_query({}, request))
-    if given := upload.fields.get("min_confidence"):
+    known = {n: v for n, v in upload.fields.items() if v and (n in KINDS or n == "min_confidence")}
+    parameters = with_query(known, request)
+    given = parameters.pop("min_confidence", "")
+    options = options_of(parameters)
+    if given:
         if (confidence := amount_of("min_confidence", given)) > 1:
             raise invalid(f"min_confidence is {quoted(given)}; it must be a number from 0 to 1")
-        options = replace(options, min_score=confidence)
+        # Clients send theirs unasked, so with both given, a box has to meet both.
+        options = replace(options, min_score=max(confidence, options.min_score or 0))
     most = min(_ROWS if given else _FRIGATE_ROWS, limits.max_detections)
     options = options.over(Options(min_score=_MIN_CONFIDENCE, max_detections=most))
     return Call(upload.images, options, request.match_info.get("model", ""))

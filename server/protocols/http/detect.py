@@ -27,17 +27,18 @@ class HttpApi:
         call = _call_of(await self._uploads.read(request), request)
         request[REQUEST].id = call.id
         reply = await self._service.detect(call)
+        results = reply.results()
         body: dict[str, Any] = {
             "id": call.id,
             "model": reply.model.manifest.name,
             "model_version": reply.model.version,
-            "results": [result.to_dict() for result in reply.results()],
+            "results": [result.to_dict() for result in results],
             "timing": {
                 f"{stage}_ms": round(s * 1e3, 3) for stage, s in asdict(reply.timing).items()
             },
         }
-        errors = [outcome.error for outcome in reply.outcomes if outcome.error is not None]
-        if len(errors) < len(reply.outcomes):
+        errors = [result.error for result in results if result.error is not None]
+        if len(errors) < len(results):
             return web.json_response(body)
         # With nothing but failures, the status says so too, for `curl --fail` and its like.
         return web.json_response(body | error_body(errors[0]), status=http_status(errors[0].code))

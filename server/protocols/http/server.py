@@ -1,25 +1,22 @@
 """One front end's HTTP server: the routes, the page, errors as JSON, and the drain."""
 
 import asyncio
-import logging
-import socket
 from contextlib import suppress
 from importlib.resources import files
+from typing import cast
 
 from aiohttp import hdrs, web
-from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from ssdserve.errors import DetectError, ErrorCode, http_status, invalid, quoted
 from ssdserve.server.frontend.service import Service
 from ssdserve.server.protocols.auth import Tokens
 from ssdserve.server.protocols.http import deepstack, detect
-from ssdserve.server.protocols.http.uploads import Uploads
+from ssdserve.server.protocols.http.connections import Connection, Listener
+from ssdserve.server.protocols.http.uploads import LEAST_HEADWAY, Uploads
 from ssdserve.server.settings import ServerSettings
-
-log = logging.getLogger(__name__)
-# Bytes that are not HTTP get a 400 from aiohttp. Its traceback for them is no fault of ours.
-log.addFilter(lambda r: not (r.exc_info and isinstance(r.exc_info[1], HttpProcessingError)))
+from ssdserve.server.system.credentials import Certificates
+from ssdserve.server.system.origins import foreign_caller
 
 _PAGE = {
     "/": ("index.html", "text/html"),
@@ -36,47 +33,38 @@ _STATUS_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"
 
 
 class HttpServer:
-    def __init__(self, settings: ServerSettings, service: Service) -> None:
+    def __init__(self, settings: ServerSettings, service: Service, tokens: Tokens) -> None:
         self._settings = settings
+        self._tokens = tokens
         self._service = service
+        self._patience = 3 * settings.read_timeout  # for a body or a reply to make headway
         self._draining = False
         self._requests = 0
         self._idle = asyncio.Event()
         self._idle.set()
         app = web.Application(middlewares=[self._attend])
         app.add_routes(self._routes())
-        self._runner = web.AppRunner(
-            app,
-            logger=log,
-            access_log=None,
-            handler_cancellation=True,  # a caller that hangs up, as Frigate does, frees its work
-            auto_decompress=False,
-            shutdown_timeout=0.2,  # `drain` has done the waiting
-        )
+        # Cancelled, a handler whose caller hangs up, as Frigate does, frees its work.
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.2)
+        self._listener = Listener(self._runner, settings.max_connections, settings.read_timeout)
+
+    def use(self, certificates: Certificates) -> None:
+        self._listener.tls = certificates.context()
 
     async def start(self) -> None:
+        assert self._settings.http_port is not None
         await self._runner.setup()
-        host = self._settings.host
-        listener = socket.create_server(
-            (host, self._settings.http_port),
-            family=socket.AF_INET6 if ":" in host else socket.AF_INET,
-            reuse_port=True,  # the supervisor has made sure that the port is ours alone
-            dualstack_ipv6=host == "::",  # as the gRPC port is
-        )
-        tls = self._settings.access.tls_context()
-        self._site = web.SockSite(self._runner, listener, ssl_context=tls, backlog=1024)
-        await self._site.start()
+        self._listener.start(self._settings.host, self._settings.http_port)
 
     async def drain(self) -> None:
         # aiohttp's own shutdown stops reading, which would lose the uploads under way.
         self._draining = True
-        await self._site.stop()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._idle.wait(), self._settings.drain_timeout)
+        self._listener.stop()
+        await self._idle.wait()
         await self._runner.cleanup()
 
     def _routes(self) -> list[web.RouteDef]:
-        uploads = Uploads(self._service.admission, Tokens(self._settings.access.tokens))
+        uploads = Uploads(self._service.admission, self._tokens, self._patience)
         ours = detect.HttpApi(self._service, uploads, self._settings.port)
         theirs = deepstack.DeepStackApi(self._service, uploads)
         posts = {
@@ -104,23 +92,34 @@ class HttpServer:
     async def _attend(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         self._requests += 1
         self._idle.clear()
+        connection = cast(Connection, request.protocol)
+        connection.begin(request)
         try:
             response = await self._respond(request, handler)
             # A caller that was never told to continue sends no body, and the next request's
             # bytes would be taken for it.
             if self._draining or (hdrs.EXPECT in request.headers and not request.content.is_eof()):
                 response.force_close()
+            connection.reply(self._patience * (1 + (response.content_length or 0) / LEAST_HEADWAY))
             with suppress(ConnectionError):
                 await response.prepare(request)
                 await response.write_eof()
             return response
         finally:
+            connection.end()
             self._requests -= 1
             if not self._requests:
                 self._idle.set()
 
     async def _respond(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Every failure is JSON: Frigate raises on anything else."""
+        if not self._tokens:
+            header, settings = request.headers.get, self._settings
+            host, origin = header(hdrs.HOST), header(hdrs.ORIGIN)
+            if cause := foreign_caller(host, origin, settings.host, settings.access.hosts):
+                error = DetectError(ErrorCode.UNAUTHENTICATED, cause)
+                self._service.request().failed(error)
+                return _failure(request, error, 403)
         try:
             if self._draining:
                 raise DetectError(ErrorCode.UNAVAILABLE, "the server is stopping")

@@ -1,24 +1,27 @@
 """Reads a request's images and fields, and refuses it as early as it can be refused."""
 
 import asyncio
+import random
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-from aiohttp import HttpVersion11, hdrs, web
+from aiohttp import HttpVersion11, StreamReader, hdrs, web
 from multipart import MultipartError, MultipartSegment, PushMultipartParser, parse_options_header
 
 from ssdserve.errors import DetectError, ErrorCode, invalid, quoted
 from ssdserve.inputs import Image
 from ssdserve.limits import ENVELOPE_BYTES, MIB
-from ssdserve.server.frontend.admission import Admission
+from ssdserve.server.frontend.admission import Admission, too_many_uploads
 from ssdserve.server.protocols.auth import Tokens, bearer_token
 
 _IMAGE = "image"
 _KEY = "api_key"
 _MOST_FIELDS = 64
 _BYTES_BEFORE_KEY = 16 * MIB  # some DeepStack clients send their key after the image
-_STALL_SECONDS = 30
+LEAST_HEADWAY = 32 << 10  # bytes, within each stretch of the server's patience
+_SLOW_SECONDS = 1
 
 
 @dataclass
@@ -30,9 +33,12 @@ class Upload:
 class Uploads:
     """A front end's uploads in progress, which together hold no more than its queue may."""
 
-    def __init__(self, admission: Admission, tokens: Tokens) -> None:
+    def __init__(self, admission: Admission, tokens: Tokens, patience: float) -> None:
         self._admission = admission
         self._tokens = tokens
+        self._patience = patience
+        # By whether the upload began with no token: strangers cannot crowd out its holders.
+        self._rooms = {key: _Room(admission.limits.max_queued_bytes) for key in (False, True)}
 
     def authenticate(self, request: web.Request) -> None:
         self._tokens.check(bearer_token(request.headers.get(hdrs.AUTHORIZATION, "")))
@@ -83,19 +89,83 @@ class Uploads:
         if request.version == HttpVersion11 and hdrs.EXPECT in request.headers:
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             request.writer.output_size = 0  # else aiohttp takes the reply to have begun
-        size = 0
+        room, arrival = self._rooms[stranger], _Arrival(request.content, self._patience)
         try:
-            while chunk := await _next_chunk(request):
-                size += len(chunk)
-                self._admission.upload(len(chunk), size, stranger)
-                self._check_length(size)
+            while chunk := await arrival.read():
+                room.grow(arrival, len(chunk))
+                self._check_length(arrival.size)
                 yield chunk
         finally:
-            self._admission.end_upload(size, stranger)
+            room.release(arrival)
 
     def _check_length(self, length: int) -> None:
         if length > self._admission.limits.max_request_bytes + ENVELOPE_BYTES:
             self._admission.check_size(0, length)
+
+
+class _Arrival:
+    """One body, which has to keep making headway."""
+
+    def __init__(self, body: StreamReader, patience: float) -> None:
+        self.size = 0
+        self.began = time.monotonic()
+        self._body = body
+        self._patience = patience
+        self._due = 0  # the size that has to be reached by `_deadline`
+        self._waiting: asyncio.Timeout | None = None
+        self._given_up = False
+
+    async def read(self) -> bytes:
+        if self.size >= self._due:
+            self._due = self.size + LEAST_HEADWAY
+            self._deadline = asyncio.get_running_loop().time() + self._patience
+        chunk = self._body.read_nowait()
+        try:
+            if not (chunk or self._body.at_eof() or self._given_up):
+                async with asyncio.timeout_at(self._deadline) as self._waiting:
+                    chunk = await self._body.readany()
+        except TimeoutError:
+            if not self._given_up:
+                cause = f"the body stalled: under {LEAST_HEADWAY:,} bytes in {self._patience:g} s"
+                raise DetectError(ErrorCode.DEADLINE_EXCEEDED, cause) from None
+        finally:
+            self._waiting = None
+        if self._given_up:
+            raise too_many_uploads()
+        return chunk
+
+    def give_up(self) -> None:
+        self._given_up = True
+        if self._waiting is not None and not self._waiting.expired():
+            self._waiting.reschedule(0)
+
+
+class _Room:
+    """The memory of uploads. When it is full slow ones give way, so that none can sit in it."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
+        self._bytes = 0
+        self._arrivals: set[_Arrival] = set()
+
+    def grow(self, arrival: _Arrival, more: int) -> None:
+        self._arrivals.add(arrival)
+        arrival.size += more
+        self._bytes += more
+        if self._bytes > self._most_bytes:
+            before = time.monotonic() - _SLOW_SECONDS
+            slow = [each for each in self._arrivals if each.began < before]
+            random.shuffle(slow)  # the oldest may be stalled, or nearly done
+            while self._bytes > self._most_bytes and len(self._arrivals) > 1:
+                if not slow or (loser := slow.pop()) is arrival:
+                    raise too_many_uploads()
+                self.release(loser)
+                loser.give_up()
+
+    def release(self, arrival: _Arrival) -> None:
+        if arrival in self._arrivals:
+            self._arrivals.remove(arrival)
+            self._bytes -= arrival.size
 
 
 class _Form:
@@ -141,15 +211,6 @@ class _Form:
             raise invalid(f"the form has over {_MOST_FIELDS} fields")
         else:
             self._names.add(self._name)
-
-
-async def _next_chunk(request: web.Request) -> bytes:
-    try:
-        async with asyncio.timeout(_STALL_SECONDS):
-            return await request.content.readany()
-    except TimeoutError:
-        message = f"no more of the body came for {_STALL_SECONDS} seconds"
-        raise DetectError(ErrorCode.DEADLINE_EXCEEDED, message) from None
 
 
 def _text(header_value: str) -> str:

@@ -1,6 +1,8 @@
 """The pictures, models and probes that the protocol tests share."""
 
+import datetime
 import io
+import ipaddress
 import shutil
 import time
 from dataclasses import replace
@@ -62,6 +64,22 @@ def odd_bundle():
     labels = (None, "sofa", "motorbike", None, MARKUP)
     classes = tuple(label and ClassLabel(10 * id, label) for id, label in enumerate(labels))
     return replace(bundle, manifest=msgspec.structs.replace(bundle.manifest, classes=classes))
+
+
+def self_signed(folder):
+    x509 = pytest.importorskip("cryptography.x509")
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    name, day = x509.Name.from_rfc4514_string("CN=test"), datetime.timedelta(days=1)
+    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    certificate = builder.add_extension(names, critical=False).sign(key, hashes.SHA256())
+    pem, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    (folder / "cert").write_bytes(certificate.public_bytes(pem))
+    (folder / "key").write_bytes(key.private_bytes(pem, form, serialization.NoEncryption()))
+    return str(folder / "cert"), str(folder / "key")
 
 
 def program(name):

@@ -98,7 +98,7 @@ def assert_close(result, expected):
 
 
 WITHOUT_A_CLUSTER = """
-import asyncio, sys, pytest
+import asyncio, os, sys, pytest
 from ssdserve import DetectError, SetupError
 from ssdserve.server import ray_serve
 
@@ -111,6 +111,9 @@ async def main():
     replica._tokens.check("a-long-phrase")
     with pytest.raises(DetectError, match="token is wrong"):
         replica._tokens.check("a")
+    del os.environ["SSDSERVE_TOKEN"]
+    with pytest.raises(SetupError, match="allow_anonymous"):
+        await ray_serve._Replica.__new__(ray_serve._Replica).__init__(ray_serve._Arguments())
     await replica.check_health()
     await replica._pipeline.close()
     with pytest.raises(RuntimeError, match="worker has ended"):

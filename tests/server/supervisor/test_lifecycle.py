@@ -147,12 +147,13 @@ def test_sigterm_answers_every_accepted_request(tmp_path, tiny_model, whole_grou
         assert not [event for event in rig.events() if event["level"] == "error"]
 
 
-def test_a_drain_has_an_end_and_the_port_is_free_at_once(tmp_path, tiny_model):
+def test_a_drain_that_times_out_says_so_and_the_port_is_free_at_once(tmp_path, tiny_model):
     flags = "--model", tiny_model, *CPU, "--drain-timeout", 1
     with running(tmp_path, *flags) as rig, rig.held() as stuck:
         rig.process.terminate()
-        assert rig.process.wait(PATIENCE) == 0
+        assert rig.process.wait(PATIENCE) == 1
         assert refusal(stuck)[0] in ("UNAVAILABLE", "CANCELLED")
+        assert "1 images unanswered" in rig.log_text() and "--drain-timeout" in rig.log_text()
     with running(tmp_path, *flags, "--port", rig.address.rpartition(":")[2]) as again:
         assert (again.address, again.health()) == (rig.address, "SERVING")
 

@@ -13,7 +13,7 @@ from tests.support.tiny_model import tiny_bundle
 
 
 def put(models, name, seed=0, folder=None):
-    save_bundle(bundle := tiny_bundle(name, seed), models / (folder or name))
+    save_bundle(bundle := tiny_bundle(name, seed), models / (folder or name), force=True)
     return bundle.version
 
 
@@ -156,6 +156,20 @@ def test_a_model_that_will_not_run_does_not_keep_the_others_out(reloading):
     shutil.rmtree(models / "unrunnable")
 
 
+def test_a_lone_model_stays_the_default_through_an_addition_and_an_empty_folder(tmp_path):
+    models = tmp_path / "models"
+    versions = {"first": put(models, "first")}
+    with running(tmp_path, "--model", models, *CPU) as rig, traffic(rig, "") as replies:
+        versions["added"] = put(models, "added", seed=1)
+        assert reload(rig) == (versions, {})
+        for file in (models / "first").iterdir():
+            file.unlink()
+        now, failures = reload(rig)
+        assert now == versions and str(models / "first") in failures["first"]
+        assert rig.metric("reloads_total", outcome="failed") == rig.metric("load_failures") == 1
+    assert {reply[0] for reply in replies} == {versions["first"]}
+
+
 def test_a_call_under_way_ends_on_the_model_it_began_with(reloading):
     models, (versions, _) = reloading.folder / "models", served(reloading)
     expected = reloading.send(JPEG).result().results[0]
@@ -164,9 +178,8 @@ def test_a_call_under_way_ends_on_the_model_it_began_with(reloading):
         call = reloading.send(*[tagged("long")] * 20)
         reloading.wait_for("queued_images", 21)
         shutil.rmtree(models / "main")
-        assert "main" not in reload(reloading)[0]
-        status, _, message = refusal(reloading.send(JPEG))
-        assert (status, "'main'" in message) == ("NOT_FOUND", True)
+        newer = put(models, "main", seed=3)
+        assert reload(reloading)[0]["main"] == newer != versions["main"]
     assert call.result().model_version == versions["main"]
     assert list(call.result().results) == [expected] * 20
     wait_until(lambda: len(reloading.workers()) == 1)

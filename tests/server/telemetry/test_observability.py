@@ -97,5 +97,5 @@ def test_a_card_that_workers_share_counts_once():
     metrics.forget("old")
     metrics.place("newer", 0)
     metrics.set_levels("newer", {("gpu_memory_bytes",): 100})
-    value = metrics._registry.get_sample_value
+    value = metrics.registry.get_sample_value
     assert (value("ssdserve_gpu_memory_bytes"), value("ssdserve_cache_bytes")) == (200, 2)

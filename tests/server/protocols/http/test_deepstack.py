@@ -84,6 +84,24 @@ def test_a_key_after_the_image(locked_server):
     assert status(picture() + bytes(18 << 20)) == 401  # too much to hold for a stranger
 
 
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [
+        (
+            {"labels": "cat", "min_score": "0.1", "camera": "7"},
+            {"labels": ["cat"], "min_score": 0.1},
+        ),
+        ({"min_score": "0.5", "min_confidence": "0.1"}, {"min_score": 0.5}),
+        ({"min_score": "0.1", "min_confidence": "0.5", "labels": ""}, {"min_score": 0.5}),
+    ],
+)
+def test_options_in_the_form(url, client, form, options):
+    reply = requests.post(url + DETECTION, form | {"max_detections": 9}, files={"image": picture()})
+    assert_same(
+        reply.json()["predictions"], client.detect(picture(), **options, max_detections=9)[0]
+    )
+
+
 def test_frigate_gets_the_best_20_of_a_crowd(url, client):
     (crowd,) = client.detect(picture(), min_score=0.4, tiles=(4, 4))
     assert len(crowd.detections) > 20

@@ -1,12 +1,12 @@
 """HTTP under the same tokens, TLS, overload, metrics and drain as gRPC."""
 
-import datetime
 import http.client
-import ipaddress
 import json
+import select
 import socket
 import ssl
-from contextlib import closing
+import time
+from contextlib import ExitStack, closing
 
 import psutil
 import pytest
@@ -14,7 +14,7 @@ import requests
 
 from ssdserve.scripts.local_server import local_server
 from tests.server.protocols import scene
-from tests.server.protocols.scene import picture
+from tests.server.protocols.scene import picture, self_signed
 
 BEARER = {"Authorization": f"Bearer {scene.TOKEN}"}
 
@@ -59,19 +59,21 @@ def test_refusal_comes_before_the_body(locked_server, headers, length, status):
     assert head.startswith(b"HTTP/1.1 %d" % status) and b"Connection: close" in head
 
 
-def test_uploads_under_way_share_the_queues_bound(locked_server):
+def test_slow_uploads_give_way_when_their_memory_is_full(locked_server):
     def detect():
         return requests.post(f"http://{locked_server.http_address}", picture(), headers=BEARER)
 
-    def refusal():
-        return (reply := detect()).status_code == 503 and [reply]
-
-    with begin(locked_server, 2 * scene.QUEUE_BYTES, BEARER) as slow:
-        slow.send(bytes(scene.QUEUE_BYTES))
-        (reply,) = scene.wait_for(refusal)
-    assert reply.json()["error"]["code"] == "overloaded" and reply.json()["error"]["retryable"]
-    assert reply.headers["Retry-After"] == "1"
-    scene.wait_for(lambda: detect().ok)  # the upload that was given up has freed its share
+    with ExitStack() as stack:
+        slow = [stack.enter_context(begin(locked_server, 1 << 22, BEARER)) for _ in range(4)]
+        for connection in slow:
+            connection.send(bytes(scene.QUEUE_BYTES // 4))
+        time.sleep(1.5)
+        scene.wait_for(lambda: detect().ok, seconds=15)  # before their own deadline
+        (ended,), _, _ = select.select([connection.sock for connection in slow], [], [], 60)
+        reply = next(connection for connection in slow if connection.sock is ended).getresponse()
+        assert (reply.status, reply.headers["Retry-After"]) == (503, "1")
+        assert json.load(reply)["error"]["code"] == "overloaded"
+        assert all(detect().ok for _ in range(3))
 
 
 def test_a_full_queue_refuses_early_and_a_hang_up_cancels(locked_server):
@@ -105,9 +107,8 @@ def test_strangers_cannot_crowd_out_a_token_holder(locked_server):
     path, form = "/v1/vision/detection", {"Content-Type": "multipart/form-data; boundary=x"}
     with begin(locked_server, 2 * scene.QUEUE_BYTES, form, path) as slow:
         slow.send(bytes(scene.QUEUE_BYTES))
-        scene.wait_for(lambda: status({}) == 503)
-        assert status(BEARER) == 200
-    scene.wait_for(lambda: status({}) == 401)
+        assert [status(BEARER) for _ in range(5)] == [200] * 5
+    assert status({}) == 401
 
 
 def test_requests_and_refusals_are_counted(two_models, url):
@@ -153,22 +154,6 @@ def test_a_drain_finishes_an_upload_under_way(http_packages, tiny_model, tmp_pat
         assert status == 200 and body["results"][0]["detections"]
         assert two_models.process.wait(60) == 0
     assert (tmp_path / "log").read_text() == ""  # callers' faults are not the server's errors
-
-
-def self_signed(folder):
-    x509 = pytest.importorskip("cryptography.x509")
-    from cryptography.hazmat.primitives import hashes, serialization
-    from cryptography.hazmat.primitives.asymmetric import ec
-
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    name, day = x509.Name.from_rfc4514_string("CN=test"), datetime.timedelta(days=1)
-    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    certificate = builder.add_extension(names, critical=False).sign(key, hashes.SHA256())
-    pem, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
-    (folder / "cert").write_bytes(certificate.public_bytes(pem))
-    (folder / "key").write_bytes(key.private_bytes(pem, form, serialization.NoEncryption()))
-    return str(folder / "cert"), str(folder / "key")
 
 
 def test_mutual_tls(http_packages, tiny_model, tmp_path):

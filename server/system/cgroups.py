@@ -1,0 +1,16 @@
+"""Reads the control groups that bound this process."""
+
+from pathlib import Path
+
+
+def setting(root: Path, name: str, *version_1_files: str) -> list[list[str]]:
+    """The setting's words in our own group, in each group above it, and in version 1's files."""
+    groups = root / "sys/fs/cgroup"
+    own = [line[3:] for line in _read(root / "proc/self/cgroup") if line.startswith("0::/")]
+    group = Path(own[0] if own else "/")
+    found = [_read(groups / each.relative_to("/") / name) for each in (group, *group.parents)]
+    return [*found, [word for file in version_1_files for word in _read(groups / file)]]
+
+
+def _read(path: Path) -> list[str]:
+    return path.read_text().split() if path.is_file() else []

@@ -1,0 +1,94 @@
+"""Tokens and certificates, read whole at the start and at each reload.
+
+Front ends get the content, not the paths, so one that restarts never meets a half-written file.
+"""
+
+import os
+import re
+import ssl
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ssdserve.errors import SetupError
+
+_VARIABLE = "SSDSERVE_TOKEN"
+
+
+@dataclass(frozen=True)
+class Certificates:
+    """As PEM."""
+
+    chain: bytes
+    key: bytes = field(repr=False)
+    client_ca: bytes | None
+
+    def context(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        with _as_file(self.chain) as chain, _as_file(self.key) as key:
+            context.load_cert_chain(chain, key, password="")  # never prompt
+        if self.client_ca is not None:
+            with _as_file(self.client_ca) as authorities:
+                context.load_verify_locations(authorities)
+            context.verify_mode = ssl.CERT_REQUIRED
+        return context
+
+
+@dataclass(frozen=True)
+class Credentials:
+    tokens: tuple[str, ...] = field(default=(), repr=False)
+    certificates: Certificates | None = None
+
+
+def read_certificates(chain: Path, key: Path, client_ca: Path | None) -> Certificates:
+    certificates = Certificates(_read(chain), _read(key), _read(client_ca) if client_ca else None)
+    try:
+        certificates.context()
+    except ssl.SSLError as error:
+        raise SetupError(f"the TLS files are not a PEM certificate and its key: {error}") from error
+    return certificates
+
+
+def read_tokens(file: Path) -> tuple[str, ...]:
+    lines = _read(file).decode("utf-8-sig", errors="replace").splitlines()
+    return tuple(
+        _token(line, f"line {number} of {file}")
+        for number, line in enumerate(map(str.strip, lines), 1)
+        if line and not line.startswith("#")
+    )
+
+
+def environment_tokens() -> tuple[str, ...]:
+    if (text := os.environ.get(_VARIABLE)) is None:
+        return ()
+    if not text.strip():  # as a secret that failed to load leaves it
+        raise SetupError(f"{_VARIABLE} is empty: give it a token, or unset it")
+    return tuple(_token(line.strip(), _VARIABLE) for line in text.splitlines() if line.strip())
+
+
+def _token(text: str, source: str) -> str:
+    """A space is refused: a phrase must not pass for short tokens that anyone can guess."""
+    if not re.fullmatch("[!-~]+", text):
+        raise SetupError(f"{source} must be one token, in ASCII with no spaces")
+    return text
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from error
+
+
+@contextmanager
+def _as_file(content: bytes) -> Iterator[str]:
+    """`ssl` takes only paths. On Linux this one leads to memory, and no folder need be writable."""
+    in_memory = hasattr(os, "memfd_create")
+    with (
+        os.fdopen(os.memfd_create("pem"), "w+b") if in_memory else tempfile.TemporaryFile() as file
+    ):
+        file.write(content)
+        file.seek(0)
+        yield f"/dev/fd/{file.fileno()}"

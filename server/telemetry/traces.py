@@ -1,0 +1,97 @@
+"""OpenTelemetry traces: a span for each request, and within it one for each stage."""
+
+import os
+import time
+from collections.abc import Mapping
+from importlib.metadata import entry_points
+from typing import TYPE_CHECKING, Any
+
+from opentelemetry import propagate, trace
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+from ssdserve import __version__
+from ssdserve.errors import ErrorCode, SetupError, http_status
+from ssdserve.server.telemetry.logs import LOGGED_ID
+from ssdserve.server.telemetry.recorder import STAGES
+
+if TYPE_CHECKING:
+    from ssdserve.server.frontend.call import Timing
+
+_SERVERS_FAULTS = {code for code in ErrorCode if http_status(code) >= 500}
+_OTLP = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
+
+
+class Tracer:
+    """Set up by the standard OTEL_ variables, most of which the SDK reads by itself."""
+
+    def __init__(self) -> None:
+        resource = Resource.create({"service.version": __version__})
+        if str(resource.attributes["service.name"]).startswith("unknown_service"):
+            resource = resource.merge(Resource({"service.name": "ssdserve"}))
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        for name in (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").split(","):
+            self._provider.add_span_processor(BatchSpanProcessor(_exporter(name.strip())))
+        self._tracer = self._provider.get_tracer("ssdserve", __version__)
+
+    def begin(self, protocol: str, headers: Mapping[str, Any]) -> "Span | None":
+        """None if the request is not sampled."""
+        caller = propagate.extract(headers)
+        attributes = {"ssdserve.protocol": protocol}
+        span = self._tracer.start_span("detect", caller, trace.SpanKind.SERVER, attributes)
+        return Span(self._tracer, span) if span.is_recording() else None
+
+    def close(self) -> None:
+        """Sends what is left."""
+        self._provider.shutdown()
+
+
+class Span:
+    def __init__(self, tracer: trace.Tracer, span: trace.Span) -> None:
+        self._tracer = tracer
+        self._span = span
+        self._began = time.time_ns()
+
+    def end(
+        self,
+        code: str,
+        model: str,
+        images: int,
+        failed_images: int,
+        timing: "Timing | None",
+        request_id: str,
+    ) -> None:
+        span, now = self._span, time.time_ns()
+        facts: dict[str, str | int] = {
+            "ssdserve.code": str(code),
+            "ssdserve.model": model,
+            "ssdserve.request_id": request_id[:LOGGED_ID],
+            "ssdserve.images": images,
+            "ssdserve.failed_images": failed_images,
+        }
+        span.set_attributes({name: value for name, value in facts.items() if value})
+        if code in _SERVERS_FAULTS:
+            span.set_attribute("error.type", str(code))
+            span.set_status(trace.StatusCode.ERROR)
+        if timing is not None:
+            # Only their lengths are known, so the stages are laid end to end.
+            within = trace.set_span_in_context(span)
+            at = max(now - int(timing.total * 1e9), self._began)
+            for stage in STAGES[:-1]:
+                length = min(int(getattr(timing, stage) * 1e9), now - self._began)
+                start = min(at, now - length)  # those of a request's images can overlap
+                self._tracer.start_span(stage, within, start_time=start).end(at := start + length)
+        span.end(now)
+
+
+def _exporter(name: str) -> Any:
+    if name == "otlp":
+        variables = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"
+        protocol = next(filter(None, map(os.environ.get, variables)), "http/protobuf")
+        if protocol not in _OTLP:
+            raise SetupError(f"the OTLP protocol is {protocol!r}; use {' or '.join(_OTLP)}")
+        name = _OTLP[protocol]
+    for entry in entry_points(group="opentelemetry_traces_exporter", name=name):
+        return entry.load()()
+    raise ImportError(f"the exporter {name} is not installed")

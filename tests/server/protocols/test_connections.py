@@ -1,0 +1,160 @@
+"""Callers that say too little, on every port, and web pages of other sites."""
+
+import http.client
+import resource
+import select
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, closing, suppress
+
+import grpc
+import psutil
+import pytest
+import requests
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from ssdserve import Client
+from ssdserve.scripts.local_server import _wait_until_ready
+from ssdserve.server.system.origins import foreign_caller
+from tests.server.protocols import scene
+from tests.server.protocols.scene import picture
+
+DESCRIPTORS, CROWD = 1024, 1100
+
+
+@pytest.fixture(scope="module")
+def impatient(tiny_model):
+    command = [sys.executable, "-P", "-m", "ssdserve", "serve", "--model", tiny_model]
+    command += [
+        "--use-gpu",
+        "no",
+        "--workers",
+        "1",
+        "--frontends",
+        "1",
+        "--port",
+        "0",
+        "--http-port",
+        "0",
+    ]
+    command += [
+        "--metrics-port",
+        "0",
+        "--read-timeout",
+        "1",
+        "--allow-host",
+        "https://Proxy.example:8443",
+    ]
+    limited = ["sh", "-c", f'ulimit -n {DESCRIPTORS} && exec "$@"', "sh", *command]
+    with subprocess.Popen(limited, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield _wait_until_ready(process)
+        finally:
+            process.terminate()
+
+
+def connect(address):
+    host, port = address.split(":")
+    return socket.create_connection((host, port), timeout=30)
+
+
+def wait_for_hang_up(connection):
+    with suppress(ConnectionError):
+        while connection.recv(4096):
+            pass
+
+
+def is_alive(address):
+    with grpc.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
+        ask = health_pb2.HealthCheckRequest(service="liveness")
+        return health_pb2_grpc.HealthStub(channel).Check.future(ask, timeout=30).exception() is None
+
+
+@pytest.mark.parametrize("port", ["address", "http_address", "metrics_address"])
+def test_more_silent_connections_than_descriptors(impatient, port):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2 * CROWD), hard))
+    processes = [supervisor := psutil.Process(impatient.pid), *supervisor.children()]
+    with Client(impatient.address, retry_seconds=0, connections=1) as client, ExitStack() as stack:
+        client.list_models()
+        for process in processes:  # so that they all arrive before the first one's deadline
+            process.suspend()
+        try:
+            crowd = [stack.enter_context(connect(getattr(impatient, port))) for _ in range(CROWD)]
+        finally:
+            for process in processes:
+                process.resume()
+        for _ in range(5):
+            assert requests.post(f"http://{impatient.http_address}", picture()).ok
+            assert client.detect(picture())[0].detections
+            assert scene.metric(impatient, "ssdserve_workers") == 1
+            assert port == "address" or is_alive(impatient.address)
+            assert max(process.num_fds() for process in processes) < DESCRIPTORS / 2
+        for connection in crowd:
+            wait_for_hang_up(connection)
+        assert is_alive(impatient.address)
+
+
+def test_trickling_headers_and_bodies_are_ended(impatient):
+    head = b"POST / HTTP/1.1\r\nHost: localhost\r\n"
+    with ExitStack() as stack:
+        kept = stack.enter_context(closing(http.client.HTTPConnection(impatient.http_address)))
+        used = stack.enter_context(closing(http.client.HTTPConnection(impatient.http_address)))
+        for connection in (kept, used):
+            connection.request("GET", "/health/live")
+            connection.getresponse().read()
+        new, body, scrape = map(
+            stack.enter_context,
+            map(connect, [impatient.http_address] * 2 + [impatient.metrics_address]),
+        )
+        for connection in (new, used.sock, scrape):
+            connection.sendall(head + b"X: ")
+        body.sendall(head + b"Content-Length: 99999\r\n\r\n")
+        trickling, give_up = {new, used.sock, scrape, body}, time.monotonic() + 25
+        while trickling := trickling - {*select.select(trickling, [], [], 0.2)[0]}:
+            assert time.monotonic() < give_up
+            for connection in trickling:
+                with suppress(ConnectionError):
+                    connection.send(b"x")
+        assert body.recv(4096).startswith(b"HTTP/1.1 504")
+        kept.request("POST", "/", picture())  # resting between requests is no fault
+        assert kept.getresponse().status == 200
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "localhost:9", "Origin": "http://localhost:9"}, 200),
+        ({"Host": "[::1]:9"}, 200),
+        ({"Host": "proxy.example", "Origin": "https://proxy.example"}, 200),
+        ({"Origin": "https://proxy.example"}, 200),
+        ({"Host": "site.example:9", "Origin": "http://site.example:9"}, 403),
+        ({"Host": "localhost.site.example"}, 403),
+        ({"Host": "127.0.0.1.site.example"}, 403),
+        ({"Host": "["}, 403),
+        ({"Origin": "https://site.example"}, 403),
+        ({"Origin": "http://localhost:9"}, 403),
+        ({"Origin": "null"}, 403),
+    ],
+)
+def test_other_sites_cannot_use_a_server_without_a_token(impatient, headers, status):
+    for path in ("/v1/detect", "/v1/vision/detection"):
+        url = f"http://{impatient.http_address}{path}"
+        reply = requests.post(url, files={"image": picture()}, headers=headers)
+        assert (reply.status_code, "--allow-host" in reply.text) == (status, status == 403)
+    if "Host" in headers:
+        scrape = requests.get(f"http://{impatient.metrics_address}/metrics", headers=headers)
+        assert scrape.status_code == status
+
+
+def test_a_token_serves_under_any_name(locked_server):
+    headers = {"Host": "a.example", "Origin": "https://b.example"}
+    headers["Authorization"] = f"Bearer {scene.TOKEN}"
+    assert requests.post(f"http://{locked_server.http_address}", picture(), headers=headers).ok
+
+
+def test_beyond_loopback_any_name_passes_but_no_foreign_page():
+    assert foreign_caller("nas:8080", "http://nas:8080", "0.0.0.0", ()) is None
+    assert "Origin" in foreign_caller("nas:8080", "http://site.example", "0.0.0.0", ())
