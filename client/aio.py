@@ -2,23 +2,23 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import grpc
 
 from ssdserve.client import messages
-from ssdserve.client.calls import Batch, Call, Retries, read, split
+from ssdserve.client.calls import Batch, Call, Retries, read, read_each, split
 from ssdserve.client.connection import DEFAULT_ADDRESS, Security
 from ssdserve.client.pool import Pool
-from ssdserve.client.window import STALE_SECONDS, Window
-from ssdserve.errors import DetectError
+from ssdserve.errors import DetectError, invalid
+from ssdserve.frame_window import Window
 from ssdserve.info import ServerInfo
 from ssdserve.inputs import Image, RawPixels
 from ssdserve.limits import Limits
-from ssdserve.proto import detector_pb2 as pb
 from ssdserve.results import Result
-from ssdserve.sources import Source, Sources, each_source
+from ssdserve.sources import Source, Sources
 
 Item = TypeVar("Item")
 Answer = asyncio.Task[list[Result]]
@@ -37,8 +37,13 @@ class AsyncClient:
     ) -> None:
         security = security or Security()
         self._metadata = security.metadata
-        self._pool = Pool(address, connections, security.aio_channel)
-        self._call = Call(self._pool, retry_seconds)
+        self._retry_seconds = retry_seconds
+        self._new_pool = partial(
+            Pool, address, connections, security.aio_channel, always_polls=True
+        )
+        self._new_pool()  # checks the arguments
+        self._pools: dict[asyncio.AbstractEventLoop, Pool] = {}
+        self._closed = False
 
     async def detect(
         self,
@@ -59,13 +64,14 @@ class AsyncClient:
     ) -> AsyncIterator[Result]:
         """As `detect`, in flat memory however many images there are."""
         template = messages.request_template(model, options)
-        call = self._call.within(timeout)
-        batches = split(call, template, each_source(images), await self._limits(call))
+        call = (await self._call()).within(timeout)
+        limits = await self._limits(call)
+        batches = split(call, template, read_each(images, limits), limits)
         answers: deque[Answer] = deque()
         try:
             async for batch in _pull(batches, blocking=not _in_memory(images)):
                 answers.append(asyncio.create_task(self._send(batch)))
-                while answers and (len(answers) >= self._pool.width or answers[0].done()):
+                while answers and (len(answers) >= call.pool.width or answers[0].done()):
                     for result in await answers.popleft():
                         yield result
             while answers:
@@ -80,30 +86,30 @@ class AsyncClient:
         model: str | None = None,
         timeout: float | None = None,
         *,
-        max_in_flight: int = 4,
+        max_in_flight: int | None = None,
         drop_stale: bool = False,
         **options: Any,
     ) -> AsyncIterator[Result]:
         """As `Client.stream`; `frames` may be asynchronous."""
         template = messages.request_template(model, options)
-        limits = await self._limits(self._call.within(timeout))
-        patience = min(STALE_SECONDS, self._call.retry_seconds)
-        call = Call(self._pool, patience) if drop_stale else self._call
+        call = await self._call()
+        limits = await self._limits(call.within(timeout))
+        call = call.for_frames(drop_stale)
 
-        def send(frame: Image | Result) -> Answer:
-            batch = Batch(call.within(timeout), template, [frame])
-            return asyncio.create_task(self._send_frame(batch))
+        def submit(group: list[Image | Result]) -> Answer:
+            batches = list(split(call.within(timeout), template, group, limits))
+            return asyncio.create_task(self._send_frames(batches))
 
-        window = Window(max_in_flight, drop_stale, send)
+        window = Window(max_in_flight, drop_stale, submit)
         changed = asyncio.Condition()
         feeder = asyncio.create_task(_feed(_read_frames(frames, limits), window, changed))
         try:
             while True:
                 async with changed:
                     await changed.wait_for(window.has_news)
-                if not window.answers:
+                if not window.tickets:
                     break
-                results = await window.answers[0]
+                results = await window.tickets[0]
                 async with changed:
                     window.advance()
                     changed.notify_all()
@@ -112,15 +118,15 @@ class AsyncClient:
             if window.source_error is not None:
                 raise window.source_error
         finally:
-            await _cancel([feeder, *window.answers])
+            await _cancel([feeder, *window.tickets])
 
     async def list_models(self, timeout: float | None = None) -> ServerInfo:
         """The server's models, device and limits."""
-        return await self._describe(self._call.within(timeout))
+        return await self._describe((await self._call()).within(timeout))
 
     async def close(self) -> None:
-        for channel in self._pool.close():
-            await channel.close()
+        self._closed = True
+        await self._close_pools(list(self._pools))
 
     async def __aenter__(self) -> Self:
         return self
@@ -128,28 +134,43 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    async def _call(self) -> Call:
+        """A channel belongs to the event loop that made it, so each loop has its own."""
+        if self._closed:
+            raise invalid("the client is closed")
+        loop = asyncio.get_running_loop()
+        if (pool := self._pools.get(loop)) is None:
+            pool = self._pools[loop] = self._new_pool()
+            await self._close_pools([other for other in list(self._pools) if other.is_closed()])
+        return Call(pool, self._retry_seconds)
+
+    async def _close_pools(self, loops: list[asyncio.AbstractEventLoop]) -> None:
+        for pool in filter(None, [self._pools.pop(loop, None) for loop in loops]):
+            for channel in pool.close():
+                await channel.close()
+
     async def _limits(self, call: Call) -> Limits:
-        return self._pool.limits or (await self._describe(call)).limits
+        return call.pool.limits or (await self._describe(call)).limits
 
     async def _describe(self, call: Call) -> ServerInfo:
         retries = Retries(call)
         while True:
             try:
-                with self._pool.lease() as connection:
-                    response = await connection.stub.ListModels(
-                        pb.ListModelsRequest(), timeout=call.time_left(), metadata=self._metadata
+                with call.pool.lease() as connection:
+                    response = await connection.list_models(
+                        b"", timeout=call.time_left(), metadata=self._metadata
                     )
             except grpc.RpcError as failure:
                 await asyncio.sleep(retries.pause_after(failure, connection))
             else:
                 info = messages.info_of(response)
-                self._pool.limits = info.limits
+                call.pool.limits = info.limits
                 return info
 
     async def _send(self, batch: Batch) -> list[Result]:
         while not batch.done:
             try:
-                with self._pool.lease() as connection:
+                with batch.call.pool.lease() as connection:
                     response = await connection.detect(
                         batch.request(), timeout=batch.call.time_left(), metadata=self._metadata
                     )
@@ -160,12 +181,13 @@ class AsyncClient:
                 await asyncio.sleep(pause)
         return batch.results
 
-    async def _send_frame(self, batch: Batch) -> list[Result]:
-        try:
-            await self._send(batch)
-        except DetectError as error:
-            batch.give_up(error)
-        return batch.results
+    async def _send_frames(self, batches: list[Batch]) -> list[Result]:
+        for batch in batches:
+            try:
+                await self._send(batch)
+            except DetectError as error:
+                batch.give_up(error)
+        return [result for batch in batches for result in batch.results]
 
 
 def _in_memory(images: object) -> bool:
@@ -175,11 +197,19 @@ def _in_memory(images: object) -> bool:
     return all(isinstance(content, bytes | RawPixels) for content in contents)
 
 
+async def _in_thread(work: Callable[[], Item]) -> Item:
+    try:
+        answer = asyncio.get_running_loop().run_in_executor(None, work)
+    except RuntimeError:  # executors take no work once the main thread has ended
+        return work()
+    return await answer
+
+
 async def _pull(items: Iterator[Item], blocking: bool) -> AsyncIterator[Item]:
     def step() -> Item | None:
         return next(items, None)
 
-    while (item := await asyncio.to_thread(step) if blocking else step()) is not None:
+    while (item := await _in_thread(step) if blocking else step()) is not None:
         yield item
 
 
@@ -187,8 +217,7 @@ async def _read_frames(
     frames: Iterable[Source] | AsyncIterable[Source], limits: Limits
 ) -> AsyncIterator[Image | Result]:
     if not isinstance(frames, AsyncIterable):
-        items = (read(frame, index, limits) for index, frame in enumerate(each_source(frames)))
-        async for item in _pull(items, blocking=True):
+        async for item in _pull(read_each(frames, limits), blocking=True):
             yield item
         return
     index = 0
@@ -196,12 +225,14 @@ async def _read_frames(
         if _in_memory(frame):
             yield read(frame, index, limits)
         else:
-            yield await asyncio.to_thread(read, frame, index, limits)
+            yield await _in_thread(partial(read, frame, index, limits))
         index += 1
 
 
 async def _feed(
-    frames: AsyncIterator[Image | Result], window: Window[Answer], changed: asyncio.Condition
+    frames: AsyncIterator[Image | Result],
+    window: Window[Image | Result, Answer],
+    changed: asyncio.Condition,
 ) -> None:
     try:
         async for frame in frames:

@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import grpc
@@ -14,7 +14,7 @@ from ssdserve.inputs import Image
 from ssdserve.limits import MIB, Limits
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.results import Result
-from ssdserve.sources import Source, size_of, to_image
+from ssdserve.sources import Source, Sources, each_source, size_of, to_image
 
 # Several small requests at once beat one large one: reading, sending and detecting overlap.
 REQUEST_IMAGES = 32
@@ -22,6 +22,7 @@ REQUEST_BYTES = 8 * MIB
 
 FIRST_CONTACT_SECONDS = 0.3  # a server that never answered is most likely not there
 RECONNECT_SECONDS = 10.0  # one that did may be restarting
+STALE_SECONDS = 1.0  # where stale frames are dropped, none is retried for longer
 OUT_OF_MEMORY_RETRIES = 2  # beyond that the image itself is the likely cause
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 
@@ -33,13 +34,16 @@ class Call:
     pool: Pool
     retry_seconds: float
     deadline: float | None = None
-    abandoned: bool = False  # nobody waits for the answers any more
 
     def within(self, timeout: float | None) -> "Call":
         if timeout is not None and not timeout >= 0:
             raise DetectError(ErrorCode.INVALID_ARGUMENT, f"timeout is {timeout}, not seconds")
         unbounded = timeout is None or timeout > 1e8  # gRPC overflows on infinity
         return replace(self, deadline=None if unbounded else time.monotonic() + (timeout or 0))
+
+    def for_frames(self, drop_stale: bool) -> "Call":
+        patience = min(STALE_SECONDS, self.retry_seconds)
+        return replace(self, retry_seconds=patience) if drop_stale else self
 
     def time_left(self) -> float | None:
         return None if self.deadline is None else max(self.deadline - time.monotonic(), 0.0)
@@ -79,7 +83,6 @@ class Retries:
         time_left = self.call.time_left()
         hopeless = (
             not error.retryable
-            or self.call.abandoned
             or now + pause > self._since + patience
             or (time_left is not None and pause >= time_left)
             or (error.code == ErrorCode.OUT_OF_MEMORY and self.count > OUT_OF_MEMORY_RETRIES)
@@ -107,12 +110,19 @@ class Batch:
     def results(self) -> list[Result]:
         return [item for item in self._items if isinstance(item, Result)]
 
-    def request(self) -> bytes:
+    def request(self, *, with_timeout: bool = False) -> bytes:
+        """`with_timeout` is for a stream, whose messages have no gRPC deadline of their own."""
         self._sent = list(self._images)[: self._most]
-        return messages.request_for(self._template, [self._images[i] for i in self._sent])
+        template = self._template
+        if with_timeout and (seconds := self.call.time_left()) is not None:
+            template = pb.DetectRequest(timeout_ms=min(int(seconds * 1000) + 1, 2**32 - 1))
+            template.MergeFrom(self._template)
+        return messages.request_for(template, [self._images[i] for i in self._sent])
 
     def answered(self, response: pb.DetectResponse) -> float:
         """Takes the reply, and gives the seconds to wait before any further request."""
+        if response.HasField("error"):
+            return self._refused(messages.error_of(response.error))
         results = messages.results_of(response, [self._images[i].id for i in self._sent])
         errors = [result.error for result in results if result.error and result.error.retryable]
         pause = self._retries.pause(errors[0], self.call.retry_seconds) if errors else None
@@ -127,6 +137,16 @@ class Batch:
         error = messages.error_of_call(failure, connection.address)
         if error.code != ErrorCode.TOO_LARGE:
             return self._retries.pause_after(failure, connection)
+        if messages.is_too_large_for_proxy(failure):
+            size = sum(_wire_size(self._images[index]) for index in self._sent)
+            self.call.pool.proxy_bytes = min(self.call.pool.proxy_bytes, size // 2)
+        return self._refused(error)
+
+    def _refused(self, error: DetectError) -> float:
+        if error.code != ErrorCode.TOO_LARGE:
+            if (pause := self._retries.pause(error, self.call.retry_seconds)) is None:
+                raise error
+            return pause
         # This replica's limits are below those we were told, or a proxy has its own.
         if len(self._sent) > 1:
             self._most = len(self._sent) // 2
@@ -152,19 +172,22 @@ def read(source: Source, index: int, limits: Limits) -> Image | Result:
     return to_image(source, index, min(limits.max_image_bytes, limits.max_request_bytes))
 
 
+def read_each(images: Sources, limits: Limits) -> Iterator[Image | Result]:
+    return (read(source, index, limits) for index, source in enumerate(each_source(images)))
+
+
 def split(
-    call: Call, template: pb.DetectRequest, sources: Iterator[Source], limits: Limits
+    call: Call, template: pb.DetectRequest, images: Iterable[Image | Result], limits: Limits
 ) -> Iterator[Batch]:
-    """Reads sources only as their batches are asked for."""
+    """Takes images only as their batches are asked for."""
     most_images = min(REQUEST_IMAGES, limits.max_request_images, limits.max_queued_images)
     most_bytes = min(REQUEST_BYTES, limits.max_request_bytes, limits.max_queued_bytes)
     most_bytes -= template.ByteSize()
     items: list[Image | Result] = []
     total = 0
-    for index, source in enumerate(sources):
-        item = read(source, index, limits)
-        size = size_of(item.content) + messages.IMAGE_OVERHEAD if isinstance(item, Image) else 0
-        if items and total + size > most_bytes:
+    for item in images:
+        size = _wire_size(item) if isinstance(item, Image) else 0
+        if items and total + size > min(most_bytes, call.pool.proxy_bytes):
             yield Batch(call, template, items)
             items, total = [], 0
         items.append(item)
@@ -174,3 +197,7 @@ def split(
             items, total = [], 0
     if items:
         yield Batch(call, template, items)
+
+
+def _wire_size(image: Image) -> int:
+    return size_of(image.content) + messages.IMAGE_OVERHEAD

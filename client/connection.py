@@ -15,6 +15,8 @@ from ssdserve.errors import SetupError
 DEFAULT_PORT = 50051
 DEFAULT_ADDRESS = f"localhost:{DEFAULT_PORT}"
 
+Metadata = tuple[tuple[str, str], ...]
+
 _CHANNEL_OPTIONS: dict[str, Any] = {
     # Equal channels would share one connection, and so reach only one front end.
     "grpc.use_local_subchannel_pool": 1,
@@ -55,7 +57,7 @@ class Security:
             object.__setattr__(self, "token", token)
 
     @property
-    def metadata(self) -> tuple[tuple[str, str], ...]:
+    def metadata(self) -> Metadata:
         """What to pass as `metadata=` with every call."""
         return () if self.token is None else (("authorization", f"Bearer {self.token}"),)
 

@@ -1,9 +1,9 @@
 """Between the client's types and the API's messages."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import grpc
 
@@ -15,7 +15,10 @@ from ssdserve.options import Options
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.proto.options import options_from, options_message
 from ssdserve.proto.wire import delimited
-from ssdserve.results import Box, Detection, Result
+from ssdserve.results import Box, Detection, LazyDetections, Point, Result
+
+if TYPE_CHECKING:
+    import numpy as np
 
 IMAGE_OVERHEAD = 32  # bytes of framing around an image's content, at most
 
@@ -74,21 +77,46 @@ def results_of(response: pb.DetectResponse, ids: Sequence[str]) -> list[Result]:
     model, version = response.model, response.model_version
     results = []
     for name, result in zip(ids, response.results, strict=True):
-        found = tuple([_detection_of(detection) for detection in result.detections.detections])
-        error = None if result.HasField("detections") else _error_of(result.error)
+        found = _Detections(result.detections)
+        error = None if result.HasField("detections") else error_of(result.error)
         results.append(
             Result(name, result.width, result.height, found, error, result.partial, model, version)
         )
     return results
 
 
-def _detection_of(message: pb.Detection) -> Detection:
-    edges = message.box
-    box = Box(edges.x1, edges.y1, edges.x2, edges.y2)
-    return Detection(message.label, message.class_id, message.score, box, message.region or None)
+class _Detections(LazyDetections):
+    __slots__ = ("_message",)
+
+    def __init__(self, message: pb.DetectionList) -> None:
+        self._message = message
+
+    def __len__(self) -> int:
+        return len(self._message.detections)
+
+    def __iter__(self) -> Iterator[Detection]:
+        for found in self._message.detections:
+            edges, points = found.box, found.keypoints
+            yield Detection(
+                found.label,
+                found.class_id,
+                found.score,
+                Box(edges.x1, edges.y1, edges.x2, edges.y2),
+                found.region or None,
+                tuple([Point(point.x, point.y) for point in points]) if points else (),
+                tuple(found.zones),
+            )
+
+    def array(self, name: str) -> "np.ndarray":
+        import numpy as np  # only here: a client that wants no arrays starts faster without it
+
+        values = [getattr(found, name) for found in self._message.detections]
+        if name == "box":
+            values = [(box.x1, box.y1, box.x2, box.y2) for box in values]
+        return np.array(values, "int32" if name == "class_id" else "float32")
 
 
-def _error_of(message: pb.Error) -> DetectError:
+def error_of(message: pb.Error) -> DetectError:
     fallback = ErrorCode.UNAVAILABLE if message.retryable else ErrorCode.INTERNAL
     return _coded(message.code, message.message or "the server gave no answer", fallback)
 
@@ -108,10 +136,21 @@ def is_lost_connection(failure: Any) -> bool:
     return _STATUS_CODES.get(failure.code()) == ErrorCode.UNAVAILABLE and not _named_code(failure)
 
 
+def is_too_large_for_proxy(failure: Any) -> bool:
+    """gRPC has no status for HTTP's 413, and names it only in its own words."""
+    return not _named_code(failure) and bool(re.search(r"status:? 413\b", failure.details() or ""))
+
+
 def error_of_call(failure: Any, address: str) -> DetectError:
     status, text = failure.code(), failure.details() or failure.code().name
     code = _STATUS_CODES.get(status, ErrorCode.INTERNAL)
-    if is_lost_connection(failure):
+    if is_too_large_for_proxy(failure):
+        code = ErrorCode.TOO_LARGE
+        text = (
+            f"a proxy at {address} refuses a request of this size (HTTP 413); "
+            "in nginx, raise client_max_body_size"
+        )
+    elif is_lost_connection(failure):
         cause = re.sub(r"^.*last error: [A-Z_]+: (ipv\S+: )?", "", text)
         text = (
             f"cannot reach a server at {address}: {cause}. "

@@ -1,27 +1,26 @@
 """The blocking client."""
 
-import threading
+import os
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
 from typing import Any, Self
 
 import grpc
 
 from ssdserve.client import messages
-from ssdserve.client.calls import Batch, Call, Retries, read, split
-from ssdserve.client.connection import DEFAULT_ADDRESS, Security
-from ssdserve.client.pool import Pool
-from ssdserve.client.window import STALE_SECONDS, Window
+from ssdserve.client.calls import Batch, Call, Retries, read_each, split
+from ssdserve.client.connection import DEFAULT_ADDRESS, Metadata, Security
+from ssdserve.client.pool import Pool, check_fork
+from ssdserve.client.streams import Message, Streams
 from ssdserve.errors import DetectError
+from ssdserve.frame_window import stream_results
 from ssdserve.info import ServerInfo
 from ssdserve.inputs import Image
 from ssdserve.limits import Limits
-from ssdserve.proto import detector_pb2 as pb
 from ssdserve.results import Result
-from ssdserve.sources import Source, Sources, each_source
+from ssdserve.sources import Source, Sources
 
 
 class Client:
@@ -63,23 +62,25 @@ class Client:
         """As `detect`, in flat memory however many images there are."""
         template = messages.request_template(model, options)
         call = self._call.within(timeout)
-        batches = split(call, template, each_source(images), self._limits(call))
+        limits = self._limits(call)
+        batches = split(call, template, read_each(images, limits), limits)
         first = list(islice(batches, 2))
-        if len(first) == 1:  # needs no thread
-            yield from self._send(first[0])
+        if len(first) == 1:  # a blocking call is the quickest
+            yield from self._finish(first[0])
             return
-        threads = ThreadPoolExecutor(self._pool.width, "ssdserve-client")
-        answers: deque[Future[list[Result]]] = deque()
+        sent: deque[_Request] = deque()
         try:
             for batch in chain(first, batches):
-                answers.append(threads.submit(self._send, batch))
-                while answers and (len(answers) >= self._pool.width or answers[0].done()):
-                    yield from answers.popleft().result()
-            while answers:
-                yield from answers.popleft().result()
+                sent.append(_Request(batch, self._metadata))
+                while sent and (len(sent) >= self._pool.width or sent[0].done()):
+                    yield from self._finish(sent[0].batch, sent[0].settle())
+                    sent.popleft()
+            while sent:
+                yield from self._finish(sent[0].batch, sent[0].settle())
+                sent.popleft()
         finally:
-            call.abandoned = True
-            threads.shutdown(wait=False, cancel_futures=True)
+            for request in sent:
+                request.cancel()
 
     def stream(
         self,
@@ -87,7 +88,7 @@ class Client:
         model: str | None = None,
         timeout: float | None = None,
         *,
-        max_in_flight: int = 4,
+        max_in_flight: int | None = None,
         drop_stale: bool = False,
         **options: Any,
     ) -> Iterator[Result]:
@@ -98,35 +99,33 @@ class Client:
         """
         template = messages.request_template(model, options)
         limits = self._limits(self._call.within(timeout))
-        patience = min(STALE_SECONDS, self._call.retry_seconds)
-        call = Call(self._pool, patience) if drop_stale else self._call
+        call = self._call.for_frames(drop_stale)
+        streams = Streams(self._pool, self._metadata)
 
-        def send(frame: Image | Result) -> Future[list[Result]]:
-            return threads.submit(self._send_frame, Batch(call.within(timeout), template, [frame]))
+        def submit(group: list[Image | Result]) -> list[Message | _Request]:
+            return [
+                (None if batch.done else streams.send(batch)) or _Request(batch, self._metadata)
+                for batch in split(call.within(timeout), template, group, limits)
+            ]
 
-        window = Window(max_in_flight, drop_stale, send)
-        threads = ThreadPoolExecutor(max_in_flight, "ssdserve-stream")
-        changed = threading.Condition()
-        items = (read(frame, index, limits) for index, frame in enumerate(each_source(frames)))
-        threading.Thread(target=_feed, args=(items, window, changed), daemon=True).start()
+        def collect(sent: list[Message | _Request]) -> list[Result]:
+            for attempt in sent:
+                try:
+                    self._finish(attempt.batch, attempt.settle())
+                except DetectError as error:
+                    attempt.batch.give_up(error)
+            return [result for attempt in sent for result in attempt.batch.results]
+
+        def cancel(sent: list[Message | _Request]) -> None:
+            for attempt in sent:
+                attempt.cancel()
+
+        items = read_each(frames, limits)
         try:
-            while True:
-                with changed:
-                    changed.wait_for(window.has_news)
-                if not window.answers:
-                    break
-                results = window.answers[0].result()
-                with changed:
-                    window.advance()
-                    changed.notify_all()
-                yield from results
-            if window.source_error is not None:
-                raise window.source_error
+            yield from stream_results(items, submit, collect, max_in_flight, drop_stale, cancel)
+            streams.close(wait=True)
         finally:
-            with changed:
-                window.ended = True
-                changed.notify_all()
-            threads.shutdown(wait=False, cancel_futures=True)
+            streams.close()
 
     def list_models(self, timeout: float | None = None) -> ServerInfo:
         """The server's models, device and limits."""
@@ -150,18 +149,23 @@ class Client:
         while True:
             try:
                 with self._pool.lease() as connection:
-                    response = connection.stub.ListModels(
-                        pb.ListModelsRequest(), timeout=call.time_left(), metadata=self._metadata
+                    response, rpc = connection.list_models.with_call(
+                        b"", timeout=call.time_left(), metadata=self._metadata
                     )
             except grpc.RpcError as failure:
                 time.sleep(retries.pause_after(failure, connection))
             else:
                 info = messages.info_of(response)
+                # Ray Serve's proxy adds this trailer. It balances, bounds and scales by the call.
+                self._pool.takes_streams = "request_id" not in dict(rpc.trailing_metadata() or ())
                 self._pool.limits = info.limits
                 return info
 
-    def _send(self, batch: Batch) -> list[Result]:
+    def _finish(self, batch: Batch, pause: float = 0.0) -> list[Result]:
+        """Every retry is made here, in the caller's thread, so none outlives the caller."""
         while not batch.done:
+            if pause:
+                time.sleep(pause)
             try:
                 with self._pool.lease() as connection:
                     response = connection.detect(
@@ -170,36 +174,39 @@ class Client:
                 pause = batch.answered(response)
             except grpc.RpcError as failure:
                 pause = batch.failed(failure, connection)
-            if pause:
-                time.sleep(pause)
         return batch.results
 
-    def _send_frame(self, batch: Batch) -> list[Result]:
+
+class _Request:
+    """A batch's first `Detect` call, which runs while the caller goes on."""
+
+    def __init__(self, batch: Batch, metadata: Metadata) -> None:
+        self.batch = batch
+        self._process = os.getpid()
+        self._future = None
+        if not batch.done:  # else none of its files could be read
+            request, pool = batch.request(), batch.call.pool
+            self._connection = connection = pool.acquire()
+            self._future = connection.detect.future(request, batch.call.time_left(), metadata)
+            pool.open_calls.add(self._future)
+            self._future.add_done_callback(self._release)
+
+    def _release(self, future: object) -> None:
+        self.batch.call.pool.release(self._connection)
+        self.batch.call.pool.open_calls.discard(future)
+
+    def done(self) -> bool:
+        check_fork()
+        return self._future is None or self._future.done()
+
+    def settle(self) -> float:
+        """Waits for the reply. Gives the seconds to wait before any further request."""
+        check_fork()
         try:
-            self._send(batch)
-        except DetectError as error:
-            batch.give_up(error)
-        return batch.results
+            return 0.0 if self._future is None else self.batch.answered(self._future.result())
+        except grpc.RpcError as failure:
+            return self.batch.failed(failure, self._connection)
 
-
-def _feed(
-    frames: Iterator[Image | Result],
-    window: Window[Future[list[Result]]],
-    changed: threading.Condition,
-) -> None:
-    try:
-        for frame in frames:
-            with changed:
-                if window.ended:
-                    return
-                window.offer(frame)
-                changed.notify_all()
-                changed.wait_for(window.wants_frame)
-                if window.ended:
-                    return
-    except BaseException as error:  # raised in the caller's thread, after the results before it
-        window.source_error = error
-    finally:
-        with changed:
-            window.ended = True
-            changed.notify_all()
+    def cancel(self) -> None:
+        if self._future is not None and os.getpid() == self._process:
+            self._future.cancel()

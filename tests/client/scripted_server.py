@@ -2,6 +2,8 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from queue import SimpleQueue
 
 import grpc
 
@@ -22,6 +24,26 @@ def refuse(context, status, code, text="refused"):
     context.abort(grpc.StatusCode[status], text)
 
 
+class _MessageContext:
+    """Lets one handler serve both methods: on a stream, a refusal is a reply."""
+
+    def __init__(self, context):
+        self._context, self._code = context, None
+
+    def __getattr__(self, name):
+        return getattr(self._context, name)
+
+    def set_trailing_metadata(self, metadata):
+        self._code = dict(metadata)[CODE_TRAILER]
+
+    def abort(self, status, text):
+        raise _Refusal(pb.DetectResponse(error=pb.Error(code=self._code, message=text)))
+
+
+class _Refusal(Exception):
+    pass
+
+
 class ScriptedServer(detector_pb2_grpc.DetectorServicer):
     """`script` holds the handlers of the next calls; `handler` takes the rest."""
 
@@ -29,6 +51,7 @@ class ScriptedServer(detector_pb2_grpc.DetectorServicer):
         self.limits = pb.Limits(**limits)
         self.script, self.handler = [], echo
         self.requests, self.peers, self.metadata = [], set(), {}
+        self.streams = 0
         self._lock = threading.Lock()
         options = [("grpc.max_receive_message_length", accepts), ("grpc.so_reuseport", 0)]
         self._server = grpc.server(ThreadPoolExecutor(32), options=options)
@@ -50,6 +73,23 @@ class ScriptedServer(detector_pb2_grpc.DetectorServicer):
             self.metadata = dict(context.invocation_metadata())
             handler = self.script.pop(0) if self.script else self.handler
         return handler(request, context)
+
+    def DetectStream(self, requests, context):
+        self.streams += 1
+        replies = SimpleQueue()
+
+        def read():
+            with suppress(grpc.RpcError), ThreadPoolExecutor(8) as threads:
+                for request in requests:
+                    replies.put(threads.submit(self.Detect, request, _MessageContext(context)))
+            replies.put(None)
+
+        threading.Thread(target=read, daemon=True).start()
+        for reply in iter(replies.get, None):
+            try:
+                yield reply.result()
+            except _Refusal as refusal:
+                yield refusal.args[0]
 
     def stop(self):
         self._server.stop(0).wait()

@@ -3,10 +3,12 @@ import itertools
 import threading
 import time
 
+import grpc
 import numpy as np
 import pytest
 
-from ssdserve import AsyncClient, DetectError, ErrorCode
+from ssdserve import AsyncClient, Client, DetectError, ErrorCode
+from ssdserve.client import streams
 from tests.client.scripted_server import echo, refuse
 
 
@@ -54,10 +56,82 @@ def test_only_the_newest_waiting_frame_is_kept(start, connect):
     assert [result.id for result in results] == ["0", "1", "49"]
 
 
+def test_by_default_a_live_frame_queues_behind_no_other(start, connect):
+    server, over = start(), threading.Event()
+    server.handler = lambda request, _: (over.wait(10), echo(request))[1]
+
+    def camera():
+        yield from [b"x"] * 50
+        over.set()
+
+    results = connect(server.address).stream(camera(), drop_stale=True)
+    assert [result.id for result in results] == ["0", "49"]
+
+
+def test_a_closed_stream_sends_nothing_more(start, connect):
+    server = start()
+    server.script = [echo]
+    server.handler = lambda _, context: refuse(context, "UNAVAILABLE", "overloaded")
+    results = connect(server.address).stream(itertools.repeat(b"x"), max_in_flight=1)
+    next(results)
+    results.close()
+    time.sleep(0.3)
+    assert len(server.requests) <= 2
+
+
+def test_frames_share_a_few_calls_and_messages(start):
+    server = start()
+    with Client(server.address) as client:
+        results = client.stream((bytes(size) for size in range(1, 2001)), max_in_flight=64)
+        assert [result.width for result in results] == list(range(1, 2001))
+    assert 1 <= server.streams <= 4
+    assert len(server.requests) < 1000
+
+
+def test_one_frame_at_a_time_stays_on_one_stream_until_it_is_renewed(start, monkeypatch):
+    servers = start(), start()
+    with Client([server.address for server in servers]) as client:
+        results = client.stream(itertools.repeat(b"x"), max_in_flight=1)
+        assert not any(result.error for result in itertools.islice(results, 20))
+        assert sorted(server.streams for server in servers) == [0, 1]
+        monkeypatch.setattr(streams, "RENEW_SECONDS", 0)
+        assert not any(result.error for result in itertools.islice(results, 20))
+        assert min(server.streams for server in servers) > 5
+
+
+def test_where_streams_do_not_pass_calls_take_their_place(start, monkeypatch):
+    def unimplemented(self, requests, context):
+        self.streams += 1
+        context.abort(grpc.StatusCode.UNIMPLEMENTED, "")
+
+    monkeypatch.setattr("tests.client.scripted_server.ScriptedServer.DetectStream", unimplemented)
+    monkeypatch.setattr(streams, "_FIRST_PAUSE", 100)
+    server = start()
+    with Client(server.address, retry_seconds=0) as client:
+        results = client.stream(bytes(size) for size in range(1, 200))
+        assert [result.width for result in results] == list(range(1, 200))
+    assert server.streams <= 4
+
+
+def test_a_frame_that_takes_too_long_fails_alone(start, connect):
+    server, release = start(), threading.Event()
+    server.handler = lambda request, _: (
+        request.images[0].encoded == b"slow" and release.wait(20),
+        echo(request),
+    )[1]
+    client = connect(server.address)
+    client.list_models()
+    results = list(client.stream([b"1", b"slow", b"333"], timeout=1, max_in_flight=1))
+    release.set()
+    assert [r.error and r.error.code for r in results] == [None, "deadline_exceeded", None]
+    assert all(request.timeout_ms <= 1000 for request in server.requests)
+
+
 def test_a_camera_may_reuse_its_buffer(start, connect):
     server, frame = start(), np.zeros((2, 2), np.uint8)
     list(connect(server.address).stream(frame.fill(level) or frame for level in range(20)))
-    assert sorted(request.images[0].raw.data[0] for request in server.requests) == list(range(20))
+    levels = [image.raw.data[0] for request in server.requests for image in request.images]
+    assert sorted(levels) == list(range(20))
 
 
 def test_it_reconnects_and_loses_no_frame(start, connect):
