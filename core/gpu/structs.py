@@ -19,11 +19,19 @@ _C_TYPES = {
 
 
 class CStruct:
-    """`CStruct("Box", corners="4f4", score="f4")`; fields are aligned as a C compiler would."""
+    """`CStruct("Box", corners="4f4", score="f4")`; fields are aligned as a C compiler would.
 
-    def __init__(self, name: str, /, **fields: str) -> None:
+    A field may be `(struct, count)`, where that struct is declared first.
+    """
+
+    def __init__(self, name: str, /, **fields: "str | tuple[CStruct, int]") -> None:
         self.name = name
-        self.dtype = np.dtype(list(fields.items()), align=True)
+        self._nested = {key: kind[0].name for key, kind in fields.items() if type(kind) is tuple}
+        formats = [
+            (key, kind if isinstance(kind, str) else (kind[0].dtype, kind[1]))
+            for key, kind in fields.items()
+        ]
+        self.dtype: np.dtype = np.dtype(formats, align=True)
         self.size = self.dtype.itemsize
 
     def pack(self, *values: object) -> bytes:
@@ -41,7 +49,8 @@ class CStruct:
         for name in self.dtype.names or ():
             field = self.dtype[name]
             extents = "".join(f"[{extent}]" for extent in field.shape)
-            members.append(f"  {_C_TYPES[field.base.name]} {name}{extents};\n")
+            kind = self._nested.get(name) or _C_TYPES[field.base.name]
+            members.append(f"  {kind} {name}{extents};\n")
         return (
             f"struct {self.name} {{\n{''.join(members)}}};\n"
             f'static_assert(sizeof({self.name}) == {self.size}, "layout differs from NumPy\'s");\n'

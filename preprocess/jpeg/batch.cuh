@@ -1,6 +1,6 @@
 // What every stage knows of a batch: where its pieces lie, and which of them a block owns.
-
-constexpr unsigned ALL_LANES = 0xffffffffu;
+#include "codes.cuh"
+#include "threads.cuh"
 
 // A code is looked up by its first 10 bits, or by all 16 where the first 7 are ones, which is
 // where canonical codes put the long ones.
@@ -10,13 +10,6 @@ constexpr int LONG_BASE = (65536 - LONG_WINDOWS) >> (16 - SHORT_BITS);
 constexpr int LOOKUP_ENTRIES = 1536, LOOKUP_BYTES = 2 * LOOKUP_ENTRIES;
 
 enum Table { DC, AC, QUANTISER };
-
-// A Huffman table as the standard defines it.
-struct Codes {
-  int limit[17];   // by length: the first 16-bit window that starts with a longer code
-  int offset[17];  // by length: a code's symbol is symbols[code + offset]
-  unsigned char symbols[256];
-};
 
 // Symbols (see huffman.cuh) by lookup_index; 0 means "search the codes". A stride is the sum of as
 // many symbols of one block as the index decides, for the passes that need no coefficients.
@@ -89,36 +82,4 @@ __device__ __forceinline__ Part part_of(const Batch& batch, int kind, int number
 // The same answer in every thread, though another block may raise the flag meanwhile.
 __device__ __forceinline__ bool is_flagged(const Part& part) {
   return __syncthreads_or(threadIdx.x == 0 && part.flag());
-}
-
-struct Scanned {
-  int before, total;
-};
-
-// Combines the values of the threads before this one, and of all. 0 must be the identity.
-template <class Combine>
-__device__ __forceinline__ Scanned scan_block(int value, Combine combine) {
-  __shared__ int warp_totals[32];
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const auto scan_warp = [&](int running) {
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int earlier = __shfl_up_sync(ALL_LANES, running, distance);
-      if (lane >= distance) running = combine(earlier, running);
-    }
-    return running;
-  };
-  const int in_warp = scan_warp(value);
-  __syncthreads();
-  if (lane == 31) warp_totals[warp] = in_warp;
-  __syncthreads();
-  const int warps = scan_warp(lane < blockDim.x / 32 ? warp_totals[lane] : 0);
-  const int earlier_lanes = __shfl_up_sync(ALL_LANES, in_warp, 1);
-  const int earlier_warps = __shfl_sync(ALL_LANES, warps, max(warp - 1, 0));
-  return {combine(warp ? earlier_warps : 0, lane ? earlier_lanes : 0),
-          __shfl_sync(ALL_LANES, warps, 31)};
-}
-
-__device__ __forceinline__ Scanned sum_block(int value) {
-  return scan_block(value, [](int a, int b) { return (int)((unsigned)a + b); });
 }

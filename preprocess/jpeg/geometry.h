@@ -14,7 +14,7 @@ typedef struct {
 typedef struct {
   int members;  // its components, a bit each
   int restart_interval;
-} Scan;
+} SequentialScan;
 
 static int divide_up(long long value, int step) { return (value + step - 1) / step; }
 
@@ -40,7 +40,7 @@ static int describe_picture(const Frame* frame, int stored_as_rgb, Picture* pict
 }
 
 // Fills in what files of one size and sampling share. False if libjpeg refuses the sampling.
-static int lay_out(const Frame* frame, const Scan* scans, int stored_as_rgb, Jpeg* jpeg) {
+static int lay_out(const Frame* frame, const SequentialScan* scans, int stored_as_rgb, Jpeg* jpeg) {
   Picture picture;
   memset(&picture, 0, sizeof picture);
   if (!describe_picture(frame, stored_as_rgb, &picture)) return 0;

@@ -4,10 +4,11 @@
 
 #include "../exif.h"
 #include "geometry.h"
+#include "progressive/geometry.h"
 
 enum {
-  BASELINE = 0xC0, EXTENDED = 0xC1, DHT = 0xC4, RST0 = 0xD0, SOS = 0xDA, DQT = 0xDB, DRI = 0xDD,
-  APP0 = 0xE0, APP1 = 0xE1, APP14 = 0xEE, APP15 = 0xEF, COM = 0xFE,
+  BASELINE = 0xC0, PROGRESSIVE = 0xC2, DHT = 0xC4, RST0 = 0xD0, EOI = 0xD9, SOS = 0xDA, DQT = 0xDB,
+  DRI = 0xDD, APP0 = 0xE0, APP1 = 0xE1, APP14 = 0xEE, APP15 = 0xEF, COM = 0xFE,
 };
 enum { DC_TABLE, AC_TABLE, QUANTISER };
 enum { MAX_FILE_BYTES = 255 << 20 };  // the kernels count bits in 31
@@ -20,15 +21,24 @@ typedef struct {
   Frame frame;
   int tables[3][4];  // where each is, by kind and slot
   int restart_interval, orientation, jfif, adobe_transform;
-  int missing;  // the components that no scan has had yet, a bit each
+  int progressive, scans;
+  int missing;                  // the components that the scans have not finished, a bit each
+  SequentialScan sequential[3];
+  unsigned char shifts[3][64];  // of a progressive file: see `continues`
 } Walk;
+
+typedef union {
+  Jpeg sequential;
+  ProgressiveJpeg progressive;
+} Record;
 
 static int two_bytes(const unsigned char* at) { return at[0] << 8 | at[1]; }
 
 static int is_known(const unsigned char* at) {
   const int code = at[1];
-  return at[0] == 0xFF && (code == BASELINE || code == EXTENDED || code == DHT || code == SOS ||
-                           code == DQT || code == DRI || code == COM || (code & 0xF0) == APP0);
+  return at[0] == 0xFF && ((code >= BASELINE && code <= PROGRESSIVE) || code == DHT ||
+                           code == SOS || code == DQT || code == DRI || code == COM ||
+                           (code & 0xF0) == APP0);
 }
 
 // Past junk, fill bytes, entropy-coded data and restart markers; the file's end if there is none.
@@ -106,7 +116,7 @@ static int scan_components(const Frame* frame, const unsigned char* body, int si
 }
 
 // Adds the scan to `jpeg`, and moves `end` past its data.
-static int read_scan(Walk* walk, long long start, long long* end, Jpeg* jpeg, Scan* scans) {
+static int read_scan(Walk* walk, long long start, long long* end, Jpeg* jpeg) {
   const unsigned char* body = walk->data + start;
   const int members = scan_components(&walk->frame, body, *end - start);
   if (!members || members & ~walk->missing) return KIND_HOST;
@@ -120,7 +130,7 @@ static int read_scan(Walk* walk, long long start, long long* end, Jpeg* jpeg, Sc
     }
   }
   const int index = jpeg->scans++;
-  scans[index] = (Scan){members, walk->restart_interval};
+  walk->sequential[index] = (SequentialScan){members, walk->restart_interval};
   walk->missing ^= members;
   jpeg->scan_start[index] = *end;
   // A kernel finds where the last scan ends, so most files need no pass over their data.
@@ -131,7 +141,38 @@ static int read_scan(Walk* walk, long long start, long long* end, Jpeg* jpeg, Sc
   return walk->missing ? GO_ON : KIND_SEQUENTIAL;
 }
 
-static int walk_segments(Walk* walk, const Bounds* bounds, Jpeg* jpeg, Scan* scans) {
+// The same for a progressive file. Only one whose scans finish every coefficient is taken.
+static int read_progressive_scan(Walk* walk, long long start, long long* end,
+                                 ProgressiveJpeg* jpeg) {
+  const unsigned char *body = walk->data + start, *band = walk->data + *end - 3;
+  const int members = scan_components(&walk->frame, body, *end - start);
+  if (!members || jpeg->scan_count == MAX_SCANS) return KIND_HOST;
+  Scan* scan = jpeg->scans + jpeg->scan_count++;
+  scan->members = members, scan->interval_blocks = walk->restart_interval;
+  scan->first = band[0], scan->last = band[1];
+  scan->shift = band[2] & 15, scan->refines = band[2] > 15;
+  for (int c = 0, i = 0; c < 3; c++) {
+    if (!(members >> c & 1)) continue;
+    if (walk->shifts[c][0] == NOT_STARTED) {  // libjpeg keeps to the quantiser of its first scan
+      const int slot = walk->frame.components[c].quantiser;
+      if (slot > 3 || walk->tables[QUANTISER][slot] == UNDEFINED) return KIND_HOST;
+      jpeg->quantiser_at[c] = walk->tables[QUANTISER][slot];
+    }
+    if (!continues(walk->shifts[c], scan, band[2] >> 4)) return KIND_HOST;
+    if (is_finished(walk->shifts[c])) walk->missing ^= 1 << c;
+    if (!scan->first && scan->refines) continue;  // its bits are not coded
+    const int numbers = body[2 + 2 * i++], slot = scan->first ? numbers & 15 : numbers >> 4;
+    const int at = slot > 3 ? UNDEFINED : walk->tables[scan->first ? AC_TABLE : DC_TABLE][slot];
+    if (at < 2) return KIND_HOST;  // the standard's example tables are for sequential files
+    scan->table_at[c] = at;
+  }
+  scan->start = *end;
+  scan->end = *end = next_segment(walk, *end);
+  if (*end == walk->size || scan->end - scan->start > MAX_SCAN_BYTES) return KIND_HOST;
+  return walk->missing ? GO_ON : walk->data[*end + 1] == EOI ? KIND_PROGRESSIVE : KIND_HOST;
+}
+
+static int walk_segments(Walk* walk, const Bounds* bounds, Record* record) {
   const unsigned char* data = walk->data;
   if (walk->size < 3 || walk->size > MAX_FILE_BYTES || memcmp(data, "\xFF\xD8\xFF", 3))
     return KIND_HOST;
@@ -150,11 +191,14 @@ static int walk_segments(Walk* walk, const Bounds* bounds, Jpeg* jpeg, Scan* sca
     } else if (code == DQT) {
       verdict = read_quantisers(walk, start, end);
     } else if (code >= APP0) {
-      if (!jpeg->scans) read_application(walk, code, data + start, size);
-    } else if (code <= EXTENDED) {
+      if (!walk->scans) read_application(walk, code, data + start, size);
+    } else if (code <= PROGRESSIVE) {
+      walk->progressive = code == PROGRESSIVE;
       verdict = read_frame(walk, data + start, size, bounds);
     } else if (code == SOS) {
-      verdict = jpeg->scans < bounds->scans ? read_scan(walk, start, &end, jpeg, scans) : KIND_HOST;
+      if (walk->scans++ == bounds->scans) return KIND_HOST;
+      verdict = walk->progressive ? read_progressive_scan(walk, start, &end, &record->progressive)
+                                  : read_scan(walk, start, &end, &record->sequential);
     } else if (size == 2) {
       walk->restart_interval = two_bytes(data + start);
     } else {
@@ -172,7 +216,7 @@ static int stored_as_rgb(const Walk* walk) {
   return c[0].id == 'R' && c[1].id == 'G' && c[2].id == 'B';
 }
 
-static void read_header(Span file, const Bounds* bounds, Header* header, Jpeg* jpeg) {
+static void read_header(Span file, const Bounds* bounds, Header* header, Record* record) {
   // Slots 0 and 1 of either class hold the standard's example tables until a DHT replaces them.
   Walk walk = {
       .data = (const unsigned char*)file.address,
@@ -182,20 +226,28 @@ static void read_header(Span file, const Bounds* bounds, Header* header, Jpeg* j
                  {UNDEFINED, UNDEFINED, UNDEFINED, UNDEFINED}},
       .adobe_transform = UNDEFINED,
   };
-  Scan scans[3];
-  int kind = walk_segments(&walk, bounds, jpeg, scans);
-  if (kind == KIND_SEQUENTIAL && !lay_out(&walk.frame, scans, stored_as_rgb(&walk), jpeg))
-    kind = KIND_HOST;
-  const int shared = !memcmp(jpeg->table_at[1], jpeg->table_at[2], 2 * sizeof(int));
-  jpeg->table_sets = walk.frame.count == 1 ? 1 : shared ? 2 : 3;
+  memset(walk.shifts, NOT_STARTED, sizeof walk.shifts);
+  int kind = walk_segments(&walk, bounds, record);
+  const int rgb = stored_as_rgb(&walk);
+  long long scratch = 0;
+  if (kind == KIND_SEQUENTIAL) {
+    Jpeg* jpeg = &record->sequential;
+    if (!lay_out(&walk.frame, walk.sequential, rgb, jpeg)) kind = KIND_HOST;
+    const int shared = !memcmp(jpeg->table_at[1], jpeg->table_at[2], 2 * sizeof(int));
+    jpeg->table_sets = walk.frame.count == 1 ? 1 : shared ? 2 : 3;
+    scratch = scratch_bytes(jpeg);
+  } else if (kind == KIND_PROGRESSIVE) {
+    if (!lay_out_progressive(&walk.frame, rgb, &record->progressive)) kind = KIND_HOST;
+    scratch = record->progressive.scratch_bytes + PROGRESSIVE_OVERHEAD;
+  }
   const int orientation = walk.orientation ? walk.orientation : 1;
-  *header = (Header){kind, walk.frame.width, walk.frame.height, orientation, scratch_bytes(jpeg)};
+  *header = (Header){kind, walk.frame.width, walk.frame.height, orientation, scratch};
 }
 
 // `records` is zeroed, and has RECORD_BYTES for each file.
 long long read_headers(const Span* files, long long count, const Bounds* bounds, Header* headers,
                        char* records) {
   for (long long i = 0; i < count; i++)
-    read_header(files[i], bounds, headers + i, (Jpeg*)(records + i * RECORD_BYTES));
+    read_header(files[i], bounds, headers + i, (Record*)(records + i * RECORD_BYTES));
   return 0;
 }

@@ -1,5 +1,6 @@
 """Reads the headers of a batch of files, in header.c, and says which of them the kernels take."""
 
+from collections.abc import Container
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +10,11 @@ from ssdserve.gpu.structs import CStruct
 from ssdserve.limits import Limits, check_pixels
 from ssdserve.native import Library, output
 from ssdserve.preprocess.descriptors import LAYOUT_CONSTANTS, PICTURE
+from ssdserve.preprocess.jpeg.progressive_record import (
+    PROGRESSIVE_CONSTANTS,
+    PROGRESSIVE_JPEG,
+    SCAN,
+)
 from ssdserve.preprocess.jpeg.record import CONSTANTS, JPEG, SCRATCH
 from ssdserve.spans import SPAN, spans_of
 
@@ -18,12 +24,13 @@ __all__ = ["JPEG", "JpegHeader", "Kind", "check_limits", "parse_header", "read_h
 class Kind(IntEnum):
     HOST = 0  # for Pillow to decode, or to name what is wrong
     SEQUENTIAL = 1  # sound, 8-bit, Huffman-coded, of one or three components
-    PROGRESSIVE = 2
+    PROGRESSIVE = 2  # likewise, with scans that finish every coefficient
     TOO_MANY_PIXELS = 3
     TOO_MANY_SEGMENTS = 4
 
 
-RECORDS = {Kind.SEQUENTIAL: JPEG}  # what describes a file of each kind to its kernels
+# What describes a file of each kind to its kernels.
+RECORDS = {Kind.SEQUENTIAL: JPEG, Kind.PROGRESSIVE: PROGRESSIVE_JPEG}
 RECORD_BYTES = max(record.size for record in RECORDS.values())
 
 _HEADER = CStruct(
@@ -32,9 +39,10 @@ _HEADER = CStruct(
 _BOUNDS = CStruct("Bounds", pixels="i8", segments="i8", scans="i8")
 LIBRARY = Library(
     Path(__file__).with_suffix(".c"),
-    [SPAN, _BOUNDS, _HEADER, PICTURE, JPEG],
+    [SPAN, _BOUNDS, _HEADER, PICTURE, JPEG, SCAN, PROGRESSIVE_JPEG],
     {
         **CONSTANTS,
+        **PROGRESSIVE_CONSTANTS,
         **SCRATCH,
         **LAYOUT_CONSTANTS,
         **{f"KIND_{kind.name}": kind.value for kind in Kind},
@@ -74,11 +82,13 @@ def check_limits(kind: int, width: int, height: int, limits: Limits) -> None:
         )
 
 
-def parse_header(data: bytes | memoryview, limits: Limits) -> JpegHeader | None:
-    """The same for one file. None if the kernels do not take it."""
+def parse_header(
+    data: bytes | memoryview, limits: Limits, kinds: Container[int] = (Kind.SEQUENTIAL,)
+) -> JpegHeader | None:
+    """The same for one file. None if it is of none of `kinds`."""
     ((kind, width, height, orientation, scratch),), record = read_headers(spans_of([data]), limits)
     check_limits(kind, width, height, limits)
-    if kind not in RECORDS:
+    if kind not in kinds:
         return None
     return JpegHeader(
         kind, width, height, orientation, scratch, bytes(record[: RECORDS[kind].size])

@@ -35,12 +35,7 @@ struct Symbol {
 
 // The symbol whose code starts the 16-bit `window`.
 __device__ __forceinline__ Symbol search(const Codes& codes, int window, bool ac) {
-  int length = 1;
-#pragma unroll
-  for (int step = 8; step; step /= 2) {
-    if (window >= codes.limit[length + step - 1]) length += step;
-  }
-  const int symbol = codes.symbols[((window >> (16 - length)) + codes.offset[length]) & 255];
+  const auto [length, symbol] = find_code(codes, window);
   const int size = symbol & 15, zeros = symbol >> 4;
   const int advance = !ac ? 1 : size || zeros == 15 ? zeros + 1 : END_OF_BLOCK;
   // Only samples of over 8 bits need AC values of over 10.
@@ -60,40 +55,3 @@ __device__ __forceinline__ void load_lookups(void* target, const void* source, i
     ((uint4*)target)[i] = ((const uint4*)source)[i];
   }
 }
-
-// A pointer to shared memory that the compiler has to keep in a register. For sm_90 it otherwise
-// derives it anew in every turn of a loop, from a slow special register. All lanes call it.
-template <class T>
-__device__ __forceinline__ T* in_register(T* pointer) {
-#ifdef __CUDA_ARCH__
-  const unsigned address = __cvta_generic_to_shared(pointer);
-  return (T*)__cvta_shared_to_generic(__shfl_sync(ALL_LANES, address, 0));
-#else
-  return pointer;
-#endif
-}
-
-// Keeps three words in registers, so that no load but the lookup stands between one symbol and the
-// next. It reads up to three words past the position.
-struct BitReader {
-  const unsigned* words;
-  int position;  // may advance by at most 31 from one peek to the next
-  int word;
-  unsigned first, second, third;
-
-  __device__ BitReader(const unsigned* words, int position)
-      : words(words),
-        position(position),
-        word(position >> 5),
-        first(words[word]),
-        second(words[word + 1]),
-        third(words[word + 2]) {}
-
-  // The next 32 bits.
-  __device__ unsigned peek() {
-    const int before = word;
-    word = position >> 5;
-    if (word != before) first = second, second = third, third = words[word + 2];
-    return __funnelshift_l(second, first, position);
-  }
-};

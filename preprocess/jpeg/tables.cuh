@@ -4,23 +4,6 @@
 
 constexpr int NO_CODE = 1000;
 
-// The canonical codes from the 16 counts. False if they overflow or use a code of all ones.
-__device__ bool assign_codes(const unsigned char* counts, Codes& codes, int& symbols) {
-  bool sound = true;
-  int code = 0;
-  symbols = codes.limit[0] = codes.offset[0] = 0;
-#pragma unroll
-  for (int length = 1; length <= 16; ++length) {
-    codes.offset[length] = symbols - code;
-    symbols += counts[length - 1];
-    code += counts[length - 1];
-    sound &= code < 1 << length;
-    codes.limit[length] = code << (16 - length);
-    code *= 2;
-  }
-  return sound;
-}
-
 // The inverse of lookup_index. 0 where the index holds too few bits to decide.
 __device__ unsigned entry(const Codes& codes, bool ac, int index) {
   const bool is_short = index < LONG_BASE;

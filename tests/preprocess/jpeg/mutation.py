@@ -1,6 +1,9 @@
 """Seeded damage to JPEG files."""
 
+import re
+
 from tests.preprocess.jpeg.harness import without_huffman_tables
+from tests.preprocess.jpeg.progressive_writer import written_progressive
 from tests.preprocess.jpeg.writer import written
 from tests.support.image_files import picture, saved
 
@@ -25,14 +28,30 @@ def originals():
     ]
 
 
+def progressive_originals():
+    image, one = picture(72, 56), (1, 1)
+    return [
+        saved(picture(120, 112), progressive=True, quality=95, subsampling="4:4:4"),
+        saved(image, progressive=True),
+        saved(image, progressive=True, subsampling="4:2:2", restart_marker_blocks=3),
+        saved(image.convert("L"), progressive=True, quality=30),
+        saved(picture(8, 8).resize((1, 1)).resize((200, 152)), progressive=True),
+        written_progressive(1, (40, 30), [(2, 2), one, one]),
+        written_progressive(2, (50, 20), [(4, 1), one, one], restarts=[0, 1, 5], fill=2),
+        written_progressive(3, (60, 50), [one], density=0.02),
+    ]
+
+
 def mutated(rng, original):
     data = bytearray(original)
-    frame = max(data.find(b"\xff\xc0"), data.find(b"\xff\xc1"))
+    frame = max(data.find(bytes([0xFF, code])) for code in (0xC0, 0xC1, 0xC2))
     scan = data.index(b"\xff\xda")
+    # Any scan's header, or the end of the table before it.
+    header = rng.choice([found.start() for found in re.finditer(b"\xff\xda", data)])
     for _ in range(rng.choice([1, 1, 1, 2, 4, 16])):
         # The few bytes of the frame and scan headers decide the most, so they get their own share.
         low, high = rng.choice(
-            [(2, scan), (frame, frame + 19), (scan, scan + 14), *[(scan, len(data))] * 3]
+            [(2, scan), (frame, frame + 19), (header - 4, header + 14), *[(scan, len(data))] * 3]
         )
         at = min(rng.randint(low, max(low, high)), len(data) - 1)
         length = rng.choice([1, 1, 2, 16, 300])

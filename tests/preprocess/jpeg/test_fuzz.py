@@ -7,11 +7,12 @@ import pytest
 
 from ssdserve.errors import DetectError
 from ssdserve.limits import Limits
-from ssdserve.preprocess.jpeg.header import parse_header
+from ssdserve.preprocess.jpeg.header import RECORDS, parse_header
 from ssdserve.preprocess.pillow.decode import decode_on_host
 from tests.preprocess.jpeg.harness import kernel_pixels
-from tests.preprocess.jpeg.mutation import mutated, originals
-from tests.support.image_files import pillow_pixels
+from tests.preprocess.jpeg.mutation import mutated, originals, progressive_originals
+from tests.support.image_files import picture, pillow_pixels, saved
+from tests.support.material import shared
 
 pytestmark = pytest.mark.kernels
 
@@ -23,16 +24,16 @@ def mutants_that_reach_the_kernels(rng, good):
     while True:
         data = mutated(rng, rng.choice(good))
         try:
-            if data not in good and parse_header(data, LIMITS):
+            if data not in good and parse_header(data, LIMITS, RECORDS):
                 yield data
         except DetectError:
             continue
 
 
-def fuzz(seed, batches):
+def fuzz(seed, batches, good):
     """The workspace holds other random bytes for each batch, so a pixel that no kernel wrote
     cannot equal Pillow's."""
-    rng, good = random.Random(seed), originals()
+    rng = random.Random(seed)
     expected = {data: pillow_pixels(data) for data in good}
     mutants = mutants_that_reach_the_kernels(rng, good)
     unflagged = 0
@@ -53,11 +54,32 @@ def fuzz(seed, batches):
     assert total / 20 < unflagged < total * 0.9
 
 
-def test_a_sample_of_mutants():
-    fuzz("sample", batches=2)
+both_kinds = pytest.mark.parametrize(
+    "kind", [originals, progressive_originals], ids=["sequential", "progressive"]
+)
+
+
+@both_kinds
+def test_a_sample_of_mutants(kind):
+    fuzz("sample", 2, kind())
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(4))
-def test_25_000_mutants(seed):
-    fuzz(seed, batches=100)
+@both_kinds
+def test_25_000_mutants(kind, seed):
+    fuzz(seed, 100, kind())
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize("restarts", [0, 5])
+def test_data_missing_before_the_end_marker_is_flagged(progressive, restarts):
+    whole = saved(picture(64, 48), progressive=progressive, restart_marker_blocks=restarts)
+    start = whole.index(b"\xff\xda")
+    ends = [*range(start, len(whole) - 12, 17), *range(len(whole) - 12, len(whole) - 2)]
+    assert kernel_pixels([whole[:end] + b"\xff\xd9" for end in ends]) == [None] * len(ends)
+
+
+def test_a_cameras_short_frame_and_lost_packet_are_flagged():
+    names = "cut_with_end_marker.jpg", "lost_packet.jpg"
+    assert kernel_pixels([shared(f"odd-files/{name}").read_bytes() for name in names]) == [None] * 2

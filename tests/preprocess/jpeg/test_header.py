@@ -11,13 +11,13 @@ from PIL import Image
 
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import Limits
-from ssdserve.preprocess.jpeg.header import JPEG, parse_header
+from ssdserve.preprocess.jpeg.header import RECORDS, Kind, parse_header
 from ssdserve.preprocess.pillow.decode import decode_on_host, probe
-from tests.preprocess.jpeg.mutation import mutated, originals
+from tests.preprocess.jpeg.mutation import mutated, originals, progressive_originals
 from tests.support.image_files import picture, saved, segment, turned_jpeg, with_segments
 
 LIMITS = Limits(max_pixels=300_000)
-ORIGINALS = originals()
+ORIGINALS = originals() + progressive_originals()
 PLAIN = saved(picture())
 seeded = settings(max_examples=400, derandomize=True, database=None, deadline=None)
 
@@ -35,7 +35,7 @@ def segments_of(data):
 def check(data):
     """Whether the parser took the file. The kernels index the file by the record unchecked."""
     try:
-        header = parse_header(data, LIMITS)
+        header = parse_header(data, LIMITS, RECORDS)
     except DetectError as error:
         assert error.code is ErrorCode.TOO_LARGE
         with pytest.raises(DetectError) as on_host:
@@ -44,16 +44,23 @@ def check(data):
         return False
     if header is None:
         return False
-    (record,) = np.frombuffer(header.record, JPEG.dtype)
-    for scan in range(record["scans"]):
-        assert 2 < record["scan_start"][scan] <= record["scan_end"][scan] <= len(data)
-        assert 1 <= record["mcu_blocks"][scan] <= 10
-    for component in np.flatnonzero(record["across"]):
-        *huffman_at, at = record["table_at"][component].tolist()
+    (record,) = np.frombuffer(header.record, RECORDS[header.kind].dtype)
+    if header.kind == Kind.SEQUENTIAL:
+        scans = record["scans"]
+        starts, ends = record["scan_start"][:scans], record["scan_end"][:scans]
+        huffman_at, quantisers_at = record["table_at"][:, :2], record["table_at"][:, 2]
+        assert all(1 <= blocks <= 10 for blocks in record["mcu_blocks"][:scans])
+    else:
+        scans = record["scans"][: record["scan_count"]]
+        starts, ends, huffman_at = scans["start"], scans["end"], scans["table_at"]
+        quantisers_at = record["quantiser_at"]
+        assert all(first <= last < 64 for first, last in scans[["first", "last"]].tolist())
+    assert all(2 < start <= end <= len(data) for start, end in zip(starts, ends, strict=True))
+    for at in quantisers_at[record["across"] > 0].tolist():
         assert at + (129 if data[at] >> 4 else 65) <= len(data)
-        for at in huffman_at:
-            symbols = sum(data[at : at + 16])
-            assert at < 2 or (symbols <= 256 and at + 16 + symbols <= len(data))
+    for at in huffman_at.ravel().tolist():
+        symbols = sum(data[at : at + 16])
+        assert at < 2 or (symbols <= 256 and at + 16 + symbols <= len(data))
     with contextlib.suppress(DetectError):  # then the kernels must flag it: see test_fuzz.py
         assert (header.width, header.height) == probe(data, LIMITS)
     return True
@@ -73,7 +80,8 @@ def test_any_bytes_after_the_signature(tail):
 
 any_segment = st.builds(
     segment,
-    st.sampled_from([0xC0, 0xC1, 0xC4, 0xDA, 0xDB, 0xDD, 0xE0, 0xE1, 0xEE]) | st.integers(0, 255),
+    st.sampled_from([0xC0, 0xC1, 0xC2, 0xC4, 0xDA, 0xDB, 0xDD, 0xE0, 0xE1, 0xEE])
+    | st.integers(0, 255),
     st.builds(
         bytes.__add__,
         st.sampled_from([b"", b"JFIF\0", b"Adobe", b"Exif\0\0II*\0", b"\x08\0\x10\0\x10\x01"]),
@@ -116,8 +124,8 @@ def test_limits_are_refused_by_name():
 
 @pytest.mark.parametrize(
     "data",
-    [saved(picture(), progressive=True), saved(picture().convert("CMYK")), saved(picture(), "PNG")],
-    ids=["progressive", "CMYK", "PNG"],
+    [saved(picture().convert("CMYK")), saved(picture(), "PNG")],
+    ids=["CMYK", "PNG"],
 )
 def test_other_kinds_are_left_to_pillow(data):
     assert parse_header(data, LIMITS) is None

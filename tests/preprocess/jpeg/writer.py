@@ -35,42 +35,53 @@ def table_segment(slot, table):
     return segment(0xC4, bytes([slot, *map(lengths.count, range(1, 17)), *table]))
 
 
-def _coded(table, run, value):
+def coded(table, run, value):
     size = abs(value).bit_length()
     raw = value if value > 0 else value + 2**size - 1
     return table[run << 4 | size] + (f"{raw:0{size}b}" if size else "")
 
 
 def _block(rng, dc_table, ac_table, difference, density):
-    bits, run = [_coded(dc_table, 0, difference)], 0
+    bits, run = [coded(dc_table, 0, difference)], 0
     for _ in range(63):
         if rng.random() >= density:
             run += 1
             continue
         value = rng.choice([-1, 1]) * (1 + int(rng.expovariate(0.25)))
-        bits.append(ac_table[0xF0] * (run // 16) + _coded(ac_table, run % 16, value))
+        bits.append(ac_table[0xF0] * (run // 16) + coded(ac_table, run % 16, value))
         run = 0
     return "".join(bits) + (ac_table[0x00] if run else "")
 
 
-def _stuffed(bits):
+def stuffed(bits):
     bits += "1" * (-len(bits) % 8)
     return int(bits, 2).to_bytes(len(bits) // 8).replace(b"\xff", b"\xff\x00")
 
 
-def written(seed, size, factors, scans=None, restart=0, density=0.1, fill=0):
-    """`factors` holds each component's (h, v), and `scans` each scan's components. Every scan
-    redefines the Huffman tables. `fill` bytes go before each marker that follows data."""
-    rng = random.Random(seed)
-    width, height = size
-    most_h, most_v = (max(axis) for axis in zip(*factors, strict=True))
+def start_of_file(rng, marker, size, factors):
+    """Up to the frame's header, with a random quantiser for each component."""
     parts = [b"\xff\xd8"]
     for slot in range(len(factors)):
         wide = rng.random() < 0.3
         steps = [rng.randint(1, 6) for _ in range(64)]
         parts.append(segment(0xDB, pack(f">B64{'BH'[wide]}", wide << 4 | slot, *steps)))
     described = [byte for c, (h, v) in enumerate(factors) for byte in (c + 1, h << 4 | v, c)]
-    parts.append(segment(0xC1, pack(">BHHB", 8, height, width, len(factors)) + bytes(described)))
+    return [*parts, segment(marker, pack(">BHHB", 8, *size[::-1], len(factors)) + bytes(described))]
+
+
+def mcus_of(size, factors, members):
+    """A scan's MCUs, and the component of each block of one."""
+    most_h, most_v = (max(axis) for axis in zip(*factors, strict=True))
+    h, v = (1, 1) if len(members) > 1 else factors[members[0]]
+    mcus = -(-size[0] * h // (8 * most_h)) * -(-size[1] * v // (8 * most_v))
+    return mcus, [c for c in members for _ in range(factors[c][0] * factors[c][1] // (h * v))]
+
+
+def written(seed, size, factors, scans=None, restart=0, density=0.1, fill=0):
+    """`factors` holds each component's (h, v), and `scans` each scan's components. Every scan
+    redefines the Huffman tables. `fill` bytes go before each marker that follows data."""
+    rng = random.Random(seed)
+    parts = start_of_file(rng, 0xC1, size, factors)
     parts.append(segment(0xDD, pack(">H", restart)))
 
     for members in scans or [range(len(factors))]:
@@ -79,9 +90,7 @@ def written(seed, size, factors, scans=None, restart=0, density=0.1, fill=0):
             parts += table_segment(c + 1, dc), table_segment(0x10 | c + 1, ac)
         named = [byte for c in members for byte in (c + 1, 0x11 * (c + 1))]
         parts.append(segment(0xDA, bytes([len(members), *named, 0, 63, 0])))
-        h, v = (1, 1) if len(members) > 1 else factors[members[0]]
-        mcus = -(-width * h // (8 * most_h)) * -(-height * v // (8 * most_v))
-        order = [c for c in members for _ in range(factors[c][0] * factors[c][1] // (h * v))]
+        mcus, order = mcus_of(size, factors, members)
         for number, first in enumerate(range(0, mcus, restart or mcus)):
             bits, levels = [], dict.fromkeys(members, 0)
             for c in order * min(restart or mcus, mcus - first):
@@ -90,7 +99,7 @@ def written(seed, size, factors, scans=None, restart=0, density=0.1, fill=0):
                 levels[c] = level
             if number:
                 parts.append(bytes([0xFF, 0xD0 + (number - 1) % 8]))
-            parts += _stuffed("".join(bits)), b"\xff" * fill
+            parts += stuffed("".join(bits)), b"\xff" * fill
     return b"".join([*parts, b"\xff\xd9"])
 
 
@@ -109,7 +118,7 @@ def never_in_step(side):
         table_segment(0x10, {0: "0"}),
         table_segment(0x11, {0: "0", 1: "10"}),
         segment(0xDA, bytes([3, 1, 0x00, 2, 0x01, 3, 0x01, 0, 63, 0])),
-        _stuffed("".join(_coded(dc, 0, difference) + "0" for difference in there_and_back)),
+        stuffed("".join(coded(dc, 0, difference) + "0" for difference in there_and_back)),
         b"\xff\xd9",
     ]
     return b"".join(parts)
