@@ -23,6 +23,8 @@ Coding = Literal[
 ]
 # As an import names them: `offsets` is centre_size.
 BoxForm = Literal["offsets", "linear", "corners", "corner_offsets", "corner_size", "distances"]
+Objectness = Literal["none", "product", "geometric_mean"]
+Transform = Literal["identity", "log", "logit"]
 Side = Annotated[int, Meta(ge=1, le=MAX_SIDE)]
 Level = Annotated[int, Meta(ge=0, le=255)]
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -76,7 +78,7 @@ class Curve(Spec, frozen=True):
 
 class Calibration(Spec, frozen=True):
     curves: tuple[Curve | None, ...]  # one a score column; None always gives the default score
-    transform: Literal["identity", "log", "logit"] = "identity"
+    transform: Transform = "identity"
     default_score: Number = 0.0
 
 
@@ -100,7 +102,7 @@ class HeadSpec(Spec, frozen=True):
     # Above 1, each of a box's four numbers is the mean index under a softmax of this many logits.
     bins: Annotated[int, Meta(ge=1, le=64)] = 1
     # How a class's score is joined with the sigmoid of the row's objectness.
-    objectness: Literal["none", "product", "geometric_mean"] = "none"
+    objectness: Objectness = "none"
     calibration: Calibration | None = None
 
     @property

@@ -35,6 +35,16 @@ __device__ inline float4 to_pixels(float4 box, const Rule& rule) {
   return clipped(pixels, box_from(rule.window));
 }
 
+// A row of an answer is a Detection, and then the coordinates of its keypoints.
+__device__ inline Detection* row_at(const void* rows, long long index, int coordinates) {
+  return (Detection*)((char*)rows + index * (sizeof(Detection) + coordinates * sizeof(float)));
+}
+
+__device__ inline void write_row(Detection* row, const Detection& found, const Detection* source, int coordinates) {
+  *row = found;
+  for (int c = 0; c < coordinates; ++c) ((float*)(row + 1))[c] = ((const float*)(source + 1))[c];
+}
+
 __device__ inline bool within_class(const Rule& rule) {
   return rule.nms == NMS_PER_CLASS || rule.nms == NMS_BEST_CLASS;
 }

@@ -1,9 +1,14 @@
-// Reading one input's raw heads: scores become keys, and box encodings become corners.
+// Reading one input's raw heads: scores become keys.
+//
+// SCORE is the type of the score head. Without EXTENDED, a row of the box head is four numbers in
+// one of the first three codings, and the code for anything else is compiled out.
 
 #include <cuda_fp16.h>
 
 #include "boxes.cuh"
 #include "keys.cuh"
+
+typedef SCORE Score;
 
 constexpr int LANE_COLUMNS = 3;  // a warp takes COCO's 81 or 91 columns in one go
 
@@ -12,6 +17,7 @@ __device__ inline float widen(__half value) { return __half2float(value); }
 __device__ inline float infinity() { return __uint_as_float(0x7f800000u); }
 __device__ inline float not_a_number() { return __uint_as_float(0x7fc00000u); }
 __device__ inline bool is_finite(float value) { return fabsf(value) < infinity(); }
+__device__ inline float sigmoid(float value) { return 1.0f / (1.0f + expf(-value)); }
 
 __device__ inline int anchor_of(const Head& head, Key key) {
   return index_of(key) >> head.column_bits;
@@ -21,19 +27,41 @@ __device__ inline int column_of(const Head& head, Key key) {
   return index_of(key) & ((1u << head.column_bits) - 1);
 }
 
-template <class Score>
+struct BoxRows {
+  const void* values;
+  long long offset, stride;
+  bool is_half;
+
+  __device__ float at(int anchor, int column) const {
+    const long long index = offset + anchor * stride + column;
+    return is_half ? widen(((const __half*)values)[index]) : ((const float*)values)[index];
+  }
+};
+
 struct ScoreRows {
   const Score* values;
   long long stride;     // from one anchor to the next
   float2* normalisers;  // of softmax: each row's maximum, and its sum of exponentials
+  BoxRows boxes;        // which hold the objectness
 
   __device__ const Score* row(int anchor) const { return values + anchor * stride; }
 };
 
-template <class Score>
-__device__ ScoreRows<Score> scores_of(const Head& head, const Run& run, long long input) {
+__device__ inline ScoreRows scores_of(const Head& head, const Run& run, long long input) {
   return {(const Score*)run.scores + input * run.score_strides[0], run.score_strides[1],
-          (float2*)head.normalisers + input * head.anchor_count};
+          (float2*)head.normalisers + input * head.anchor_count,
+          {(const void*)run.boxes, input * run.box_strides[0], run.box_strides[1],
+           run.box_bytes == sizeof(__half)}};
+}
+
+__device__ inline bool has_objectness(const Head& head) {
+  return EXTENDED && head.objectness != OBJECTNESS_NONE;
+}
+
+// Neither factor of a product that is to score `threshold` can be under this.
+__device__ inline float least_factor(const Head& head, float threshold) {
+  if (!(threshold > 0)) return -infinity();
+  return 0.9999f * threshold * (head.objectness == OBJECTNESS_GEOMETRIC_MEAN ? threshold : 1.0f);
 }
 
 // A raw value under every one that can score `threshold`. Most of a head is turned away by it,
@@ -48,22 +76,31 @@ __device__ inline float raw_bound(const Head& head, float threshold) {
 __device__ inline float activate(const Head& head, float raw, float2 normaliser) {
   if (head.activation == ACTIVATION_NONE) return raw;
   // One exp and one division serve both, since this is unrolled many times.
-  const bool sigmoid = head.activation == ACTIVATION_SIGMOID;
-  const float power = expf(sigmoid ? -raw : raw - normaliser.x);
-  return (sigmoid ? 1.0f : power) / (sigmoid ? 1.0f + power : normaliser.y);
+  const bool alone = head.activation == ACTIVATION_SIGMOID;
+  const float power = expf(alone ? -raw : raw - normaliser.x);
+  return (alone ? 1.0f : power) / (alone ? 1.0f + power : normaliser.y);
 }
 
 // A warp reads the rows of `anchors` (negative: no row), with all their loads in flight at once,
 // and together calls `visit(i, keys)` with each lane's keys from row i; 0 where a score does not
 // pass `threshold_of(column)`. Scores under `least` may be left out. Wide rows take several calls.
-template <int ROWS, class Score, class ThresholdOf, class Visit>
-__device__ void read_rows(const Head& head, const ScoreRows<Score>& scores,
+template <int ROWS, class ThresholdOf, class Visit>
+__device__ void read_rows(const Head& head, const ScoreRows& scores,
                           const int (&anchors)[ROWS], float least, ThresholdOf threshold_of,
                           Visit visit) {
   const int lane = threadIdx.x % WARP;
+  const bool joined = has_objectness(head);
+  float own_objectness = 0.0f;  // lane i has that of row i
+  if (joined) {
+    int anchor = 0;
+#pragma unroll
+    for (int i = 0; i < ROWS; ++i) anchor = lane == i ? max(anchors[i], 0) : anchor;
+    own_objectness = sigmoid(scores.boxes.at(anchor, 4 * head.bins));
+  }
   for (int first = 0; first < head.columns; first += WARP * LANE_COLUMNS) {
     Score raw[ROWS][LANE_COLUMNS];
     float thresholds[LANE_COLUMNS], bounds[LANE_COLUMNS];
+    float least_objectness = infinity();
 #pragma unroll
     for (int c = 0; c < LANE_COLUMNS; ++c) {
       // Lanes past the end read the last column again, so that no load is behind a branch.
@@ -75,13 +112,18 @@ __device__ void read_rows(const Head& head, const ScoreRows<Score>& scores,
 #pragma unroll
     for (int c = 0; c < LANE_COLUMNS; ++c) {
       const bool exists = first + c * WARP + lane < head.columns;
-      bounds[c] = exists ? raw_bound(head, fmaxf(thresholds[c], least)) : not_a_number();
+      float needed = fmaxf(thresholds[c], least);
+      if (joined) needed = least_factor(head, needed);
+      least_objectness = head.activation == ACTIVATION_NONE ? 0.0f : fminf(least_objectness, needed);
+      bounds[c] = exists ? raw_bound(head, needed) : not_a_number();
     }
 #pragma unroll
     for (int i = 0; i < ROWS; ++i) {
       bool promising = false;
 #pragma unroll
       for (int c = 0; c < LANE_COLUMNS; ++c) promising |= widen(raw[i][c]) >= bounds[c];
+      const float objectness = joined ? __shfl_sync(ALL_LANES, own_objectness, i) : 1.0f;
+      if (joined) promising &= objectness >= least_objectness;
       if (!__any_sync(ALL_LANES, promising) || anchors[i] < 0) continue;
 
       const bool softmax = head.activation == ACTIVATION_SOFTMAX;
@@ -90,7 +132,9 @@ __device__ void read_rows(const Head& head, const ScoreRows<Score>& scores,
 #pragma unroll
       for (int c = 0; c < LANE_COLUMNS; ++c) {
         if (!(widen(raw[i][c]) >= bounds[c])) continue;
-        const float score = activate(head, widen(raw[i][c]), normaliser);
+        float score = activate(head, widen(raw[i][c]), normaliser);
+        if (joined) score *= objectness;
+        if (joined && head.objectness == OBJECTNESS_GEOMETRIC_MEAN) score = sqrtf(score);
         const bool passes = head.keep_equal_score ? score >= thresholds[c] : score > thresholds[c];
         const unsigned index = unsigned(anchors[i]) << head.column_bits | (first + c * WARP + lane);
         if (passes && is_finite(score)) keys[c] = make_key(score, index);
@@ -101,8 +145,8 @@ __device__ void read_rows(const Head& head, const ScoreRows<Score>& scores,
 }
 
 // Lane i gets the best key under `ceiling` of the row of anchors[i].
-template <int ROWS, class Score, class ThresholdOf>
-__device__ Key best_of_rows(const Head& head, const ScoreRows<Score>& scores,
+template <int ROWS, class ThresholdOf>
+__device__ Key best_of_rows(const Head& head, const ScoreRows& scores,
                             const int (&anchors)[ROWS], Key ceiling, ThresholdOf threshold_of) {
   Key best = 0;
   read_rows(head, scores, anchors, -infinity(), threshold_of, [&](int i, const Key* keys) {
@@ -113,33 +157,4 @@ __device__ Key best_of_rows(const Head& head, const ScoreRows<Score>& scores,
     if (threadIdx.x % WARP == i) best = larger(best, own);
   });
   return best;
-}
-
-template <class Number>
-__device__ float4 load_encoding(const Head& head, const Number* t) {
-  const float4 read = make_float4(widen(t[0]), widen(t[1]), widen(t[2]), widen(t[3]));
-  return head.y_first ? make_float4(read.y, read.x, read.w, read.z) : read;
-}
-
-// The two ends of a box on one axis.
-__device__ inline float2 decode_axis(const Head& head, int axis, float shift, float growth,
-                                     float anchor_centre, float anchor_size) {
-  const float centre = __fmul_rn(__fmul_rn(shift, head.variances[axis]), anchor_size) + anchor_centre;
-  float size = __fmul_rn(growth, head.variances[2 + axis]);
-  if (head.coding == CODING_CENTRE_SIZE) size = expf(size > head.max_log_size ? head.max_log_size : size);
-  const float half = __fmul_rn(__fmul_rn(size, anchor_size), 0.5f);
-  return make_float2(centre - half, centre + half);
-}
-
-// Corners in the network's frame; an empty box if they are not finite or do not show in the window.
-__device__ inline float4 decode_box(const Head& head, const Rule& rule, float4 encoding, float4 anchor) {
-  float4 box = encoding;
-  if (head.coding != CODING_CORNERS) {
-    const float2 x = decode_axis(head, 0, encoding.x, encoding.z, anchor.x, anchor.z);
-    const float2 y = decode_axis(head, 1, encoding.y, encoding.w, anchor.y, anchor.w);
-    box = make_float4(x.x, y.x, x.y, y.y);
-  }
-  const bool finite = is_finite(box.x) && is_finite(box.y) && is_finite(box.z) && is_finite(box.w);
-  if (head.clip_before_nms) box = clipped(box, make_float4(0, 0, 1, 1));
-  return finite && !is_empty(to_pixels(box, rule)) ? box : make_float4(0, 0, 0, 0);
 }

@@ -5,19 +5,22 @@
 
 constexpr int STAGED = 256;  // candidates in shared memory at a time
 constexpr int NOBODY = MAX_KEPT;
+constexpr float UNCUT = 1e30f;
 
 // The answers of one group's inputs, each best first.
 struct Parts {
   const Detection* rows;
   const int* counts;
-  int count, stride;
+  int count, stride, coordinates;
+
+  __device__ const Detection* row(int index) const { return row_at(rows, index, coordinates); }
 
   // How many of a part come before a box of `score` from part `own`. Earlier parts win ties.
   __device__ int ahead_in(int part, int own, float score) const {
     int low = 0, high = counts[part];
     while (low < high) {
       const int middle = (low + high) / 2;
-      const float other = rows[part * stride + middle].score;
+      const float other = row(part * stride + middle)->score;
       if (other > score || (other == score && part < own)) low = middle + 1;
       else high = middle;
     }
@@ -25,7 +28,7 @@ struct Parts {
   }
 
   __device__ Detection at(int index) const {
-    Detection found = rows[index];
+    Detection found = *row(index);
     found.crop = index / stride;
     return found;
   }
@@ -38,7 +41,7 @@ __device__ inline int sort_parts(const Parts& parts, int* order) {
     int rank = index % parts.stride;
     if (rank >= parts.counts[own]) continue;
     for (int part = 0; part < parts.count; ++part) {
-      if (part != own) rank += parts.ahead_in(part, own, parts.rows[index].score);
+      if (part != own) rank += parts.ahead_in(part, own, parts.row(index)->score);
     }
     order[rank] = index;
   }
@@ -51,6 +54,7 @@ __device__ inline int sort_parts(const Parts& parts, int* order) {
 struct Piece {
   Detection found;
   float horizon[4];  // on each side, its tile's edge if that cuts it; else beyond every pixel
+  int source;        // the row that has its keypoints
   bool competes;
 };
 
@@ -65,14 +69,15 @@ __device__ inline bool fits_in(const Detection& found, const Rule& tile) {
 }
 
 // `rules` are those of the whole frame and then of its tiles.
-__device__ inline Piece piece_of(const Detection& found, const Rule* rules, int count) {
-  Piece piece{found, {}, true};
-  for (int tile = 1; found.crop == 0 && tile < count; ++tile) piece.competes &= !fits_in(found, rules[tile]);
+__device__ inline Piece piece_of(const Parts& parts, int index, const Rule* rules) {
+  const Detection found = parts.at(index);
+  Piece piece{found, {}, index, true};
+  for (int tile = 1; found.crop == 0 && tile < parts.count; ++tile) piece.competes &= !fits_in(found, rules[tile]);
   const float* window = rules[found.crop].window;
   for (int side = 0; side < 4; ++side) {
     const float margin = __fmul_rn(window[side % 2 + 2] - window[side % 2], CUT_MARGIN);
     const bool cut = fabsf(found.box[side] - window[side]) <= margin && window[side] != rules[0].window[side];
-    piece.horizon[side] = cut ? window[side] : outward(1e30f, side);
+    piece.horizon[side] = cut ? window[side] : outward(UNCUT, side);
   }
   return piece;
 }
@@ -84,12 +89,16 @@ __device__ inline float shown_iou(const Piece& a, const Piece& b) {
 
 __device__ inline void grow(Piece& kept, const Piece& part) {
   if (part.found.score < kept.found.score * GROWTH_SCORE) return;
+  bool grown = false, whole = true;
 #pragma unroll
   for (int side = 0; side < 4; ++side) {
+    whole &= outward(part.horizon[side], side) == UNCUT;
     if (outward(part.found.box[side], side) <= outward(kept.horizon[side], side)) continue;
     kept.found.box[side] = part.found.box[side];
     kept.horizon[side] = part.horizon[side];
+    grown = true;
   }
+  if (grown && whole) kept.source = part.source;
 }
 
 // Candidates go one at a time, since each may change the box that the next is compared with.
@@ -103,7 +112,7 @@ __device__ inline int join_tiles(const Parts& parts, const int* order, int total
   for (int first = 0; first < total; first += STAGED) {
     const int size = min(total - first, STAGED);
     for (int i = threadIdx.x; i < size; i += blockDim.x) {
-      staged[i] = piece_of(parts.at(order[first + i]), rules, parts.count);
+      staged[i] = piece_of(parts, order[first + i], rules);
       owners[i] = NOBODY;
     }
     __syncthreads();
@@ -126,15 +135,20 @@ __device__ inline int join_tiles(const Parts& parts, const int* order, int total
 // A block owns one group, and a thread one box of its answer; there are at least `stride` threads.
 extern "C" __global__ void __launch_bounds__(MAX_KEPT)
     merge(const Group* groups, const Rule* rules, const Detection* rows, const int* counts,
-          long long stride, int* orders, Detection* merged, int* merged_counts) {
+          long long stride, long long keypoints, int* orders, Detection* merged, int* merged_counts) {
   const Group group = groups[blockIdx.x];
-  const Parts parts{rows + group.first * stride, counts + group.first, group.count, (int)stride};
+  const int coordinates = 2 * keypoints;
+  const Parts parts{row_at(rows, group.first * stride, coordinates), counts + group.first, group.count,
+                    (int)stride, coordinates};
   int* order = orders + group.first * stride;
   const int total = sort_parts(parts, order);
   int count = min(total, rules[group.first].max_detections);
   Piece kept;
   if (group.tiled && group.count > 1) count = join_tiles(parts, order, total, rules + group.first, kept);
-  else if (threadIdx.x < count) kept.found = parts.at(order[threadIdx.x]);
-  if (threadIdx.x < count) merged[blockIdx.x * stride + threadIdx.x] = kept.found;
+  else if (threadIdx.x < count) kept.found = parts.at(kept.source = order[threadIdx.x]);
+  if (threadIdx.x < count) {
+    Detection* row = row_at(merged, blockIdx.x * stride + threadIdx.x, coordinates);
+    write_row(row, kept.found, parts.row(kept.source), coordinates);
+  }
   if (threadIdx.x == 0) merged_counts[blockIdx.x] = count;
 }

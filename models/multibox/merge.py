@@ -35,7 +35,7 @@ def merge(
 ) -> tuple[int, int]:
     """Enqueue merging what `Multibox.run` leaves at these addresses, a GROUP an image.
 
-    Returns the addresses of DETECTION[len(groups), stride] and int32[len(groups)].
+    Returns the addresses of row_dtype(keypoints)[len(groups), stride] and int32[len(groups)].
     """
     stride, inputs = int(stride), int((groups["first"] + groups["count"]).max())
     orders = workspace.take(4 * inputs * stride)
@@ -43,6 +43,15 @@ def merge(
         workspace.take(len(groups) * stride * row_dtype(keypoints).itemsize),
         workspace.take(4 * len(groups)),
     )
-    arguments = workspace.upload(groups, stream), rules, rows, counts, stride, orders, *merged
+    arguments = (
+        workspace.upload(groups, stream),
+        rules,
+        rows,
+        counts,
+        stride,
+        keypoints,
+        orders,
+        *merged,
+    )
     _PROGRAM.launch("merge", len(groups), -(-stride // 128) * 128, *arguments, stream=stream)
     return merged

@@ -4,6 +4,7 @@
 // in rounds: select the best few hundred that are left, sort and decode those alone, and walk them.
 // A photo takes one round; a head where everything passes takes more rounds, and no more memory.
 
+#include "decode.cuh"
 #include "greedy.cuh"
 #include "select.cuh"
 
@@ -19,18 +20,6 @@ struct Round {
   Key anchors[ROUND_ANCHORS];      // the best key left in each of the round's anchors
   Key candidates[ROUND_CANDIDATES];
   Key sorted[ROUND_CANDIDATES];
-};
-
-struct BoxRows {
-  const void* values;
-  long long offset, stride;
-  bool is_half;
-
-  __device__ float4 encoding(const Head& head, int anchor) const {
-    const long long at = offset + anchor * stride;
-    return is_half ? load_encoding(head, (const __half*)values + at)
-                   : load_encoding(head, (const float*)values + at);
-  }
 };
 
 // Shares the round's anchors among the warps, which call `work(anchors)` on a few at a time.
@@ -51,21 +40,22 @@ __device__ inline void sort_and_decode(const Head& head, const Rule& rule, const
                                        Round& round, const Key* keys, int count) {
   if (threadIdx.x < count) {
     const Key key = keys[threadIdx.x];
-    const float4 encoding = boxes.encoding(head, anchor_of(head, key));
+    const float4 encoding = load_encoding(head, boxes, anchor_of(head, key));
     const float4 anchor = ((const float4*)head.anchors)[anchor_of(head, key)];
     const int rank = rank_among(keys, count, key);
     round.sorted[rank] = key;
-    round.boxes[rank] = decode_box(head, rule, encoding, anchor);
+    round.boxes[rank] = decode_box(head, rule, encoding, anchor_of(head, key), anchor);
   }
   __syncthreads();
 }
 
-template <class Score>
-__device__ void nms(const Head& head, const Run& run) {
+// A block owns one input. A warp owns a candidate of each NMS step, and a thread one kept box.
+extern "C" __global__ void __launch_bounds__(NMS_THREADS) nms(Head head, Run run) {
   const long long input = blockIdx.x;
-  const ScoreRows<Score> scores = scores_of<Score>(head, run, input);
-  const BoxRows boxes{(const void*)run.boxes, input * run.box_strides[0], run.box_strides[1],
-                      run.box_bytes == sizeof(__half)};
+  const ScoreRows scores = scores_of(head, run, input);
+  const BoxRows& boxes = scores.boxes;
+  const int coordinates = EXTENDED ? 2 * head.keypoints : 0;
+  const auto own_row = [&] { return row_at((void*)run.detections, input * run.stride + threadIdx.x, coordinates); };
   const float* thresholds = (const float*)run.thresholds + input * head.columns;
   __shared__ Round round;
   __shared__ Greedy kept;
@@ -124,7 +114,16 @@ __device__ void nms(const Head& head, const Run& run) {
                                round.boxes + first, step, seen);
       for (int i = 0; weighted && threadIdx.x < kept_count && i < step; ++i) {
         if (kept.clusters[i] != threadIdx.x) continue;
-        blend.add(round.boxes[first + i], score_of(round.sorted[first + i]));
+        const Key key = round.sorted[first + i];
+        const bool opens = blend.weight == 0;
+        blend.add(round.boxes[first + i], score_of(key));
+        if (!coordinates || !(score_of(key) > 0)) continue;
+        float* means = (float*)(own_row() + 1);  // the keypoints' running means stay in the answer
+        const float share = score_of(key) / float(blend.weight);
+        for (int c = 0; c < coordinates; ++c) {
+          const float value = keypoint_coordinate(head, boxes, anchor_of(head, key), c);
+          means[c] = opens ? value : means[c] + share * (value - means[c]);
+        }
       }
     }
     if (floor == LOWEST_KEY || !allowance || !wants_more()) break;
@@ -144,17 +143,12 @@ __device__ void nms(const Head& head, const Run& run) {
   if (threadIdx.x < kept_count) {
     const Key key = kept.keys[threadIdx.x];
     const float4 box = to_pixels(blend.weight > 0 ? blend.mean() : kept.boxes[threadIdx.x], rule);
-    ((Detection*)run.detections)[input * run.stride + threadIdx.x] =
-        Detection{{box.x, box.y, box.z, box.w}, score_of(key), (unsigned short)column_of(head, key), 0};
+    *own_row() = Detection{{box.x, box.y, box.z, box.w}, score_of(key), (unsigned short)column_of(head, key), 0};
+    float* points = (float*)(own_row() + 1);
+    for (int c = 0; c < coordinates; ++c) {
+      const float value = blend.weight > 0 ? points[c] : keypoint_coordinate(head, boxes, anchor_of(head, key), c);
+      points[c] = __fmul_rn(value, rule.scale[c % 2]) + rule.origin[c % 2];
+    }
   }
   if (threadIdx.x == 0) ((int*)run.counts)[input] = kept_count;
-}
-
-// A block owns one input. A warp owns a candidate of each NMS step, and a thread one kept box.
-extern "C" __global__ void __launch_bounds__(NMS_THREADS) nms_float16(Head head, Run run) {
-  nms<__half>(head, run);
-}
-
-extern "C" __global__ void __launch_bounds__(NMS_THREADS) nms_float32(Head head, Run run) {
-  nms<float>(head, run);
 }

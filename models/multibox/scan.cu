@@ -4,8 +4,7 @@
 #include "heads.cuh"
 
 // Run by a warp. A NaN or +inf in the row makes the sum NaN, and then none of its scores passes.
-template <class Score>
-__device__ float2 softmax_normaliser(const Score* row, int columns) {
+__device__ inline float2 softmax_normaliser(const Score* row, int columns) {
   const int lane = threadIdx.x % WARP;
   float most = -infinity(), sum = 0.0f;
   for (int c = lane; c < columns; c += WARP) most = fmaxf(most, widen(row[c]));
@@ -15,13 +14,14 @@ __device__ float2 softmax_normaliser(const Score* row, int columns) {
   return make_float2(most, sum);
 }
 
-template <class Score>
-__device__ void scan(const Head& head, const Run& run) {
+// A warp owns SCAN_ROWS consecutive anchors of input blockIdx.y; a lane, every 32nd column of them.
+// Four blocks a multiprocessor keep enough loads in flight.
+extern "C" __global__ void __launch_bounds__(SCAN_THREADS, 4) scan(Head head, Run run) {
   const long long input = blockIdx.y;
   const int lane = threadIdx.x % WARP;
   const int first = (blockIdx.x * SCAN_THREADS + threadIdx.x) / WARP * SCAN_ROWS;
   if (first >= head.anchor_count) return;
-  const ScoreRows<Score> scores = scores_of<Score>(head, run, input);
+  const ScoreRows scores = scores_of(head, run, input);
   const float* thresholds = (const float*)run.thresholds + input * head.columns;
 
   if (head.activation == ACTIVATION_SOFTMAX) {
@@ -38,14 +38,4 @@ __device__ void scan(const Head& head, const Run& run) {
   if (lane < SCAN_ROWS && first + lane < head.anchor_count) {
     ((Key*)head.best_keys)[input * head.anchor_count + first + lane] = best;
   }
-}
-
-// A warp owns SCAN_ROWS consecutive anchors of input blockIdx.y; a lane, every 32nd column of them.
-// Four blocks a multiprocessor keep enough loads in flight.
-extern "C" __global__ void __launch_bounds__(SCAN_THREADS, 4) scan_float16(Head head, Run run) {
-  scan<__half>(head, run);
-}
-
-extern "C" __global__ void __launch_bounds__(SCAN_THREADS, 4) scan_float32(Head head, Run run) {
-  scan<float>(head, run);
 }

@@ -1,10 +1,11 @@
 """Seeded random heads, settings and rules."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import msgspec
 import numpy as np
 
-from ssdserve.model_spec import HeadSpec
+from ssdserve.model_spec import Calibration, Curve, HeadSpec
 from ssdserve.models.descriptors import RULE, Nms
 from ssdserve.models.multibox import cpu
 
@@ -94,6 +95,40 @@ def random_case(seed, anchors, columns, inputs=4):
     )
 
 
+def extended_case(seed, anchors, columns, inputs=4):
+    """A random case with the codings, objectness, keypoints and calibration of bundle format 2."""
+    case, rng = random_case(seed, anchors, columns, inputs), np.random.default_rng(seed)
+    coding = ("distances", "bounded", "corner_size", "corner_offsets", "centre_size")[seed % 5]
+    curves = [Curve(1, slope, 0.3, 0.1 if slope > 1 else None) for slope in (0.5, 1, 1.7)]
+    calibration = Calibration(
+        tuple((*curves, None)[column % 4] for column in range(columns)),
+        ("identity", "log", "logit")[seed // 4 % 3],
+        0.125,
+    )
+    head = msgspec.structs.replace(
+        case.head,
+        coding=coding,
+        bins=(8, 1, 17)[seed // 5 % 3] if coding == "distances" else 1,
+        objectness="none"
+        if seed % 4 == 3
+        else ("product", "none", "geometric_mean")[seed // 2 % 3],
+        keypoints=(5, 0, 1, 6)[seed % 4],
+        calibration=calibration if seed % 4 == 3 else None,
+    )
+    boxes = rng.normal(1 if coding == "distances" else 0, 1.5, (inputs, anchors, head.box_columns))
+    if head.objectness != "none":
+        boxes[..., 4 * head.bins] = rng.choice([-20, -1.375, 0.8125, 3.1875], boxes.shape[:2])
+    spoilt = rng.random(boxes.shape) < 0.05 / head.box_columns
+    boxes[spoilt] = rng.choice([np.nan, np.inf, -np.inf], spoilt.sum())
+    table = np.hstack([case.anchors, rng.uniform(0.02, 0.1, (anchors, 2))]).astype(np.float32)
+    scores = case.scores
+    if head.calibration:  # its curves flatten out, where scores that differ would all but tie
+        head = msgspec.structs.replace(head, activation="none")
+        scores = (rng.integers(0, 32, scores.shape) / 32).astype(scores.dtype)
+    boxes, table = boxes.astype(case.boxes.dtype), table[:, : head.anchor_columns]
+    return replace(case, head=head, anchors=table, boxes=boxes, scores=scores)
+
+
 def _random_scores(rng, activation, shape, tied):
     """Scores are equal or well apart: the last bit of exp differs from one library to another."""
     if activation == "none":
@@ -110,3 +145,6 @@ def assert_same(found, expected):
     assert found["crop"].tolist() == expected["crop"].tolist()
     np.testing.assert_allclose(found["score"], expected["score"], rtol=1e-5, atol=1e-30)
     np.testing.assert_allclose(found["box"], expected["box"], rtol=1e-5, atol=1e-3)
+    assert found.dtype == expected.dtype
+    if "keypoints" in expected.dtype.names:
+        np.testing.assert_allclose(found["keypoints"], expected["keypoints"], rtol=1e-5, atol=0.01)

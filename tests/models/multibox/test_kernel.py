@@ -6,8 +6,17 @@ import numpy as np
 import pytest
 
 from ssdserve.model_spec import HeadSpec
-from ssdserve.models.descriptors import DETECTION, RULE, Nms
-from tests.models.multibox.cases import Case, assert_same, make_rule, random_anchors, random_case
+from ssdserve.models.descriptors import RULE, Nms
+from ssdserve.rows import row_dtype
+from tests.models.multibox.cases import (
+    Case,
+    assert_same,
+    extended_case,
+    make_rule,
+    random_anchors,
+    random_case,
+)
+from tests.support.launch_check import check_launchable
 
 pytestmark = pytest.mark.kernels
 
@@ -26,18 +35,19 @@ def on_gpu(case, padding=0):
 
     count, _, columns = case.scores.shape
     stride = int(case.rules["max_detections"].max())
+    dtype = row_dtype(case.head.keypoints)
     multibox = Multibox(case.head, case.anchors, columns, count + 1)
     boxes, scores = padded(case.boxes), padded(case.scores)
     arrays = (
         cupy.asarray(case.rules.view(np.uint8)),
         cupy.asarray(case.thresholds),
-        cupy.asarray(np.full((count, stride * DETECTION.size), POISON, np.uint8)),
+        cupy.asarray(np.full((count, stride * dtype.itemsize), POISON, np.uint8)),
         cupy.asarray(np.full(count, -1, np.int32)),
     )
     stream = cupy.cuda.Stream()
     multibox.run(boxes, scores, count, *(array.data.ptr for array in arrays), stride, stream)
     stream.synchronize()
-    rows, counts = arrays[2].get().view(DETECTION.dtype), arrays[3].get()
+    rows, counts = arrays[2].get().view(dtype), arrays[3].get()
     for row, found in zip(rows, counts, strict=True):
         assert (row[found:].view(np.uint8) == POISON).all()
     return [row[:found] for row, found in zip(rows, counts, strict=True)]
@@ -67,6 +77,27 @@ def test_random_cases(seed):
 def test_random_cases_of_real_size(seed):
     shape = [(1917, 91), (4420, 2), (896, 1), (8732, 21)][seed % 4]
     check(random_case(seed, *shape, inputs=8), padding=seed % 5)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_cases_of_format_2(seed):
+    check(extended_case(seed, *SHAPES[1 + seed % 6]), padding=seed % 2 * 3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(100, 130))
+def test_random_cases_of_format_2_of_real_size(seed):
+    shape = [(3549, 80), (2100, 1), (896, 1), (16800, 2), (1917, 91), (8400, 3), (2100, 80)][
+        seed % 7
+    ]
+    check(extended_case(seed, *shape, inputs=8), padding=seed % 5)
+
+
+def test_the_float32_kernels_launch_on_every_architecture():
+    from ssdserve.models.multibox.gpu import programs
+
+    for program in programs(4, True):
+        check_launchable(program.source, (75, 120))
 
 
 def uniform_case(anchors, columns, rules, threshold, scores=None):

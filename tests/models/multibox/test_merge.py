@@ -5,6 +5,7 @@ import pytest
 
 from ssdserve.models.descriptors import DETECTION, GROUP, RULE, Nms
 from ssdserve.models.multibox import host_merge
+from ssdserve.rows import row_dtype
 from tests.models.multibox.cases import assert_same, make_rule
 
 
@@ -18,7 +19,8 @@ def on_gpu(images):
     parts = [part for found, _, _ in images for part in found]
     rules = np.concatenate([rules for _, rules, _ in images])
     stride = int(rules["max_detections"].max())
-    rows = np.full((len(parts), stride * DETECTION.size), 0x7E, np.uint8).view(DETECTION.dtype)
+    dtype = parts[0].dtype
+    rows = np.full((len(parts), stride * dtype.itemsize), 0x7E, np.uint8).view(dtype)
     for row, part in zip(rows, parts, strict=True):
         row[: len(part)] = part
     groups = np.array([(0, len(found), tiled) for found, _, tiled in images], GROUP.dtype)
@@ -27,14 +29,16 @@ def on_gpu(images):
     workspace, stream = Workspace(cupy.empty(16 << 20, np.uint8)), cupy.cuda.Stream()
     counts = np.array([len(part) for part in parts], np.int32)
     addresses = [workspace.upload(array, stream) for array in (rules, rows, counts)]
-    rows_at, counts_at = merge(groups, *addresses, stride, workspace, stream)
-    rows = workspace.download(rows_at, len(images) * stride, DETECTION.dtype, stream)
+    rows_at, counts_at = merge(
+        groups, *addresses, stride, workspace, stream, (dtype.itemsize - DETECTION.size) // 8
+    )
+    rows = workspace.download(rows_at, len(images) * stride, dtype, stream)
     counts = workspace.download(counts_at, len(images), counts.dtype, stream)
     stream.synchronize()
     return [row[:n].copy() for row, n in zip(rows.reshape(-1, stride), counts, strict=True)]
 
 
-def random_image(rng, crops, limit, tiled):
+def random_image(rng, crops, limit, tiled, keypoints=0):
     """Boxes lie on a coarse grid and scores take few values, so that both tie."""
     nms, iou = rng.integers(len(Nms)), rng.choice([0, 0.25, 0.5, 1])
     found, rules = [], np.zeros(crops, RULE.dtype)
@@ -42,12 +46,14 @@ def random_image(rng, crops, limit, tiled):
         corner = rng.integers(0, 3, 2) * 80
         window = np.array([*corner, *(corner + 160)] if crop else [0, 0, 320, 320])
         rules[crop] = make_rule(nms, limit, iou=iou, window=window)
-        part = np.zeros(rng.choice([0, limit, rng.integers(limit + 1)]), DETECTION.dtype)
+        part = np.zeros(rng.choice([0, limit, rng.integers(limit + 1)]), row_dtype(keypoints))
         start = rng.integers(window[:2] // 16, window[2:] // 16, (len(part), 2)) * 16
         end = np.minimum(start + rng.integers(1, 9, start.shape) * 16, window[2:])
         part["box"] = np.hstack([start, end])
         part["score"] = -np.sort(-rng.integers(0, 32, len(part))) / 32
         part["column"] = rng.integers(3, size=len(part))
+        if keypoints:
+            part["keypoints"] = rng.uniform(0, 320, part["keypoints"].shape)
         found.append(part)
     return found, rules, tiled
 
@@ -113,6 +119,22 @@ def test_what_fits_in_a_tile_is_left_to_the_tile(merged):
     assert merged((0, 10, 70, 0.75, 0), (1, 20, 60, 0.5, 0)) == [(1, 20, 60, 0.5, 0)]
 
 
+@pytest.mark.parametrize("device", ["host", pytest.param("gpu", marks=pytest.mark.kernels)])
+def test_keypoints_come_from_the_tile_that_shows_the_whole_object(device):
+    cut, whole = (
+        ((85, 20, 100, 80), 0.75, 0, 0, [(99, 50)]),
+        ((85, 20, 130, 80), 0.5, 0, 0, [(120, 50)]),
+    )
+    parts = [np.array(rows, row_dtype(1)) for rows in ([], [cut], [whole], [])]
+    image = parts, np.array([make_rule(window=each) for each in WINDOWS], RULE.dtype), True
+    (found,) = on_gpu([image])[0] if device == "gpu" else host_merge.merge(*image)
+    assert (found["score"], found["box"][2], found["keypoints"].tolist()) == (
+        0.75,
+        130,
+        [[120, 50]],
+    )
+
+
 def check(images):
     for ours, image in zip(on_gpu(images), images, strict=True):
         assert_same(ours, host_merge.merge(*image))
@@ -123,11 +145,11 @@ def check(images):
 def test_random_batches(seed):
     rng = np.random.default_rng(seed)
     shapes = [(1, 9, False), (3, 20, False), (5, 1, True), (10, 12, True), (4, 70, True)]
-    check([random_image(rng, *shape) for shape in shapes])
+    check([random_image(rng, *shape, keypoints=seed % 3 * 3) for shape in shapes])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(2))
 def test_the_most_crops_and_boxes(seed):
     rng = np.random.default_rng(seed)
-    check([random_image(rng, 65, 1000, tiled) for tiled in (True, False)])
+    check([random_image(rng, 65, 1000, tiled, 5 * seed) for tiled in (True, False)])
