@@ -1,31 +1,23 @@
 """Tells the kind of a model file by its content, and hands it to that kind's reader."""
 
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from ssdserve.errors import SetupError
+from ssdserve.models.importers.caffe import reader as caffe
+from ssdserve.models.importers.mxnet import reader as mxnet
 from ssdserve.models.importers.onnx.reader import read_onnx
+from ssdserve.models.importers.openvino import reader as openvino
 from ssdserve.models.importers.other_formats import about_archive, about_file, about_folder
 from ssdserve.models.importers.settings import HEAD_FLAGS, ImportSettings
 from ssdserve.models.importers.source import Source
-from ssdserve.models.importers.tflite_model import read_tflite_model
+from ssdserve.models.importers.tflite import reader as tflite
 
-
-def _read_tflite(_path: Path, data: bytes, settings: ImportSettings) -> Source:
-    settings.refuse("a TFLite file tells that itself", *HEAD_FLAGS, "size", "num_classes")
-    return read_tflite_model(data, settings)
-
-
-# Each format's test of a file, and its reader. Checkpoints and ONNX come after these.
-_READERS: list[
-    tuple[Callable[[Path, bytes], bool], Callable[[Path, bytes, ImportSettings], Source]]
-] = [
-    (lambda _path, data: data[4:8] == b"TFL3", _read_tflite),
-]
+# Each can tell its own files and read them. Checkpoints and ONNX come after these.
+_READERS = tflite, mxnet, openvino, caffe
 
 
 def read_source(path: Path, settings: ImportSettings) -> Source:
@@ -35,9 +27,9 @@ def read_source(path: Path, settings: ImportSettings) -> Source:
         data = path.read_bytes()
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from error
-    for recognises, read in _READERS:
-        if recognises(path, data):
-            return read(path, data, settings)
+    for reader in _READERS:
+        if reader.recognises(path, data):
+            return reader.read(path, data, settings)
     if _is_checkpoint(path, data):
         settings.refuse("torchvision fixes that", *HEAD_FLAGS, "fit", "graph")
         return _read_checkpoint(path, settings)

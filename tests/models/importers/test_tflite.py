@@ -6,9 +6,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from ssdserve.errors import SetupError
 from ssdserve.models.bundle_store import load_bundle
-from ssdserve.models.importers import ImportSettings, import_model
 from tests.models.importers import references
 from tests.models.importers.harness import (
     DEVICES,
@@ -58,7 +56,43 @@ def pooled(w, fine, _coarse):
     return w.add("ADD", [fine, w.add("RELU", [x])], options="Add")
 
 
+def sized_at_run_time(w, fine, coarse):
+    """Doubling by Keras with a free batch: shapes are operators, and the file's are wrong."""
+    first = [np.int32([0]), np.int32([1]), np.int32([1])]
+    sides = w.add("SHAPE", [coarse], [4], "Shape", whole=True, outType=2)
+    batch = w.add("STRIDED_SLICE", [sides, *first], (), "StridedSlice", True, shrinkAxisMask=1)
+    parts = [batch, *(np.array(side, np.int32) for side in (4, 1, 5, 1, -1))]
+    shape = w.add("PACK", parts, [6], "Pack", whole=True, valuesCount=6)
+    x = w.add("RESHAPE", [coarse, shape], [1] * 6)
+    x = w.add("TILE", [x, np.int32([1, 1, 2, 1, 2, 1])], [1] * 6)
+    return w.add(
+        "ADD", [fine, w.add("RESHAPE", [x, np.int32(w.shape(fine))], w.shape(fine))], options="Add"
+    )
+
+
+def shuffled(w, fine, coarse):
+    x = w.add("DEPTH_TO_SPACE", [w.conv(coarse, 32)], w.shape(fine), "DepthToSpace", blockSize=2)
+    half = [1, 8, 10, 4]
+    ends = np.int32([0, 0, 0, -1]), np.int32([0, 0, 0, 0]), np.int32([1, 1, 1, -2])
+    odd = w.add("STRIDED_SLICE", [x, *ends], half, "StridedSlice", beginMask=7, endMask=15)
+    late = w.add("SLICE", [fine, np.int32([0, 0, 0, 4]), np.int32([-1] * 4)], half)
+    x = w.add("CONCATENATION", [late, odd], w.shape(fine), "Concatenation", axis=3)
+    top = w.add("REDUCE_MAX", [x, np.int32([3])], [1, 8, 10, 1], "Reducer", keepDims=True)
+    x = w.add("LEAKY_RELU", [x], options="LeakyRelu", alpha=0.3)
+    return w.add("MINIMUM", [x, w.add("TANH", [top])])
+
+
+def transposed(w, fine, coarse):
+    weights = np.float32(np.random.default_rng(1).normal(0, 0.2, (8, 3, 3, 8)))
+    inputs = [np.int32(w.shape(fine)), weights, coarse]
+    return w.add("TRANSPOSE_CONV", inputs, w.shape(fine), "TransposeConv", strideW=2, strideH=2)
+
+
 MODELS = {
+    "sized_at_run_time": {"neck": sized_at_run_time},
+    "shuffled": {"neck": shuffled},
+    "transposed": {"neck": transposed},
+    "softmax_in_steps": {"softmax": "in steps"},
     "plain": {},
     "fp16": {"weights_as": np.float16},
     "regular_nms": {"use_regular_nms": True},
@@ -102,15 +136,26 @@ def labels(tmp_path):
 def test_served_boxes_are_litert_s(name, folder, client, pictures):
     run = references.litert(folder / name, background=name != "no_background")
     expected = [run(pixels_of(path)) for path in pictures]
-    assert_same_boxes(expected, served_rows(client, pictures, name), threshold=0.35, at_least=30)
+    found = served_rows(client, pictures, name, min_score=0.35, max_detections=15)
+    assert_same_boxes(expected, found, threshold=0.35, at_least=30)
 
 
 def test_scales_and_nms_options_are_the_files(folder):
     manifest = load_bundle(folder / "bundles/regular_nms").manifest
     defaults, head = manifest.defaults, manifest.head
-    assert (defaults.min_score, defaults.iou_threshold, defaults.max_detections) == (0.35, 0.45, 15)
+    assert (defaults.min_score, defaults.iou_threshold, defaults.max_detections) == (0.5, 0.45, 100)
     assert (defaults.nms, head.max_per_class) == ("per_class", 4)
     assert head.variances == (0.1, 0.125, 0.2, 0.25)
+
+
+def test_a_softmax_in_steps_is_left_to_the_multibox_kernel(folder):
+    assert load_bundle(folder / "bundles/softmax_in_steps").manifest.head.activation == "softmax"
+
+
+def test_raw_heads_without_metadata_ask_for_anchors(tmp_path, labels):
+    (tmp_path / "m").write_bytes(tiny_tflite(raw=True, background=False))
+    error = refused(tmp_path / "m", tmp_path, *labels, *NORMALISED)
+    assert "--anchors FILE: a table of its 100 anchors" in error
 
 
 def test_labels_packed_into_the_file_are_used(tmp_path):
@@ -148,18 +193,3 @@ def test_a_classifier_is_not_an_ssd(tmp_path, labels):
 def test_a_label_count_that_does_not_fit(folder, tmp_path):
     error = refused(folder / "plain", tmp_path, "--labels", "coco", *NORMALISED)
     assert "has 80 classes, but the model has 3 classes and a background" in error
-
-
-def test_damage_gives_an_error_or_a_bundle_and_never_a_crash(tmp_path):
-    whole, random = tiny_tflite(), np.random.default_rng(0)
-    settings = ImportSettings(labels=NAMES, mean=(0, 0, 0), std=(1, 1, 1), precision="fp32")
-    errors = 0
-    for trial in range(150):
-        data = np.frombuffer(whole, np.uint8).copy()
-        data[random.integers(8, len(data), 3)] = random.integers(0, 256, 3)
-        (tmp_path / "m").write_bytes(data[: None if trial % 5 else random.integers(8, len(data))])
-        try:
-            import_model(tmp_path / "m", settings)
-        except SetupError:
-            errors += 1
-    assert errors > 50

@@ -43,10 +43,12 @@ class Writer:
     def shape(self, tensor):
         return self._tensors[tensor].shape
 
-    def add(self, kind, inputs, shape=None, options=None, **fields):
+    def add(self, kind, inputs, shape=None, options=None, whole=False, **fields):
         """An operator's output, which has its first input's shape unless told otherwise."""
         inputs = [self._constant(x) if isinstance(x, np.ndarray) else x for x in inputs]
-        operator = self._operator(kind, inputs, [self._tensor(shape or self.shape(inputs[0]))])
+        shape = self.shape(inputs[0]) if shape is None else shape
+        output = self._tensor(shape, type=schema.TensorType.INT32 if whole else 0)
+        operator = self._operator(kind, inputs, [output])
         if options:
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{options}Options")
             operator.builtinOptions = _table(f"{options}Options", **fields)
@@ -83,7 +85,9 @@ class Writer:
         return bytes(builder.Output())
 
     def _tensor(self, shape, **fields):
-        self._tensors.append(_table("Tensor", shape=list(shape), name="t", **fields))
+        self._tensors.append(
+            _table("Tensor", shape=list(shape), name=f"t{len(self._tensors)}", **fields)
+        )
         return len(self._tensors) - 1
 
     def _constant(self, value):
@@ -102,7 +106,9 @@ class Writer:
         return operator
 
 
-def tiny_tflite(neck=None, weights_as=np.float32, background=True, softmax=False, **options):
+def tiny_tflite(
+    neck=None, weights_as=np.float32, background=True, softmax=False, raw=False, **options
+):
     """`neck(writer, fine, coarse)` gives a new fine map from maps of 8×10 and 4×5 cells."""
     w = Writer(weights_as)
     x = w.conv(w.image, 8, 3, stride=2, gain=3, bias=0.5, fusedActivationFunction=RELU6)
@@ -129,7 +135,15 @@ def tiny_tflite(neck=None, weights_as=np.float32, background=True, softmax=False
         return w.add("CONCATENATION", parts, [1, len(anchors), columns], "Concatenation", axis=1)
 
     boxes, logits = head(4, 0.5, 0.0), head(CLASSES + background, 0.8, -1.0)
-    if softmax:
+    if raw:
+        return w.to_bytes([boxes, logits])
+    if softmax == "in steps":
+        one, axis = [1, len(anchors), 1], np.int32([-1])
+        top = w.add("REDUCE_MAX", [logits, axis], one, "Reducer", keepDims=True)
+        powers = w.add("EXP", [w.add("SUB", [logits, top], options="Sub")])
+        total = w.add("SUM", [powers, axis], one, "Reducer", keepDims=True)
+        scores = w.add("DIV", [powers, total], options="Div")
+    elif softmax:
         scores = w.add("SOFTMAX", [logits], options="Softmax", beta=1.0)
     else:
         scores = w.add("LOGISTIC", [logits])

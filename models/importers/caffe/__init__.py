@@ -1,0 +1,1 @@
+"""Caffe: a `.caffemodel` of weights, and the `.prototxt` of its deploy graph."""

@@ -1,0 +1,1 @@
+"""MXNet: a `.params` file of weights, and its symbol in JSON."""

@@ -1,0 +1,119 @@
+"""Reads OpenVINO SSDs: those that end in DetectionOutput, and those that end at their heads."""
+
+import re
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ssdserve.errors import SetupError
+from ssdserve.model_spec import Defaults
+from ssdserve.models.importers.label_file import label_rows
+from ssdserve.models.importers.openvino.files import Graph, extent, read_constant, read_graph
+from ssdserve.models.importers.openvino.operators import OPERATORS
+from ssdserve.models.importers.settings import ImportSettings, ask_for
+from ssdserve.models.importers.source import Found, Network, Reference, RunSource, Source
+from ssdserve.models.importers.translation import priors
+from ssdserve.models.importers.translation.handover import to_source
+from ssdserve.models.importers.translation.nodes import Translation, explained, read_companion
+from ssdserve.models.importers.translation.tracer import Tracer
+
+_GRAPH = re.compile(rb"[^<]{0,8}(<\?xml[^>]*>\s*)?(<!--[^>]*>\s*)*<net\s")
+
+
+def recognises(path: Path, data: bytes) -> bool:
+    return bool(_GRAPH.match(data)) or (
+        path.suffix == ".bin" and path.with_suffix(".xml").is_file()
+    )
+
+
+def read(path: Path, data: bytes, settings: ImportSettings) -> Source:
+    if _GRAPH.match(data):
+        settings.refuse("it is the graph itself", "graph")
+        xml, path, weights = path, path.with_suffix(".bin"), None
+    else:
+        xml, weights = settings.graph or path.with_suffix(".xml"), data
+    with explained(f"{xml} is damaged or cut short"):
+        graph = read_graph(read_companion(xml))
+        weights = read_companion(path) if weights is None else weights
+        # Nothing in the .bin tells whose it is, but its length.
+        if not 0 <= len(weights) - extent(graph) < 64:
+            raise SetupError(
+                f"{path} is cut short, or is another model's: "
+                f"it has {len(weights)} bytes, and {xml.name} needs {extent(graph)}"
+            )
+        network = _network(graph, weights, settings, partial(_start_openvino, xml, path))
+    return to_source(network, settings)
+
+
+def _network(graph: Graph, weights: bytes, settings: ImportSettings, start: Any) -> Network:
+    t = Tracer(_input_shape(graph.shape, settings.size))
+    constants = {"Const": lambda _t, node: read_constant(node, weights)}
+    translation = Translation("OpenVINO", t, graph.nodes, OPERATORS | constants)
+    ends = [graph.nodes[key] for key, _ in graph.outputs]  # type: ignore[index]
+    detectors = [node for node in graph.nodes.values() if node.kind == "DetectionOutput"]
+    first_label = None
+    if len(detectors) == 1:
+        if len(ends) > 1 and ends[0] is not detectors[0]:
+            raise SetupError("unsupported detector: DetectionOutput is not its first output")
+        (last,) = detectors
+        fields = priors.detection_output(t, last, translation.values(last.inputs))
+        first_label = int(last.flag("decrease_label_id"))
+        # A converter keeps the source's channel order, unless it is told to reverse it.
+        reversed_ = graph.facts.get("reverse_input_channels", "").lower() == "true"
+        bgr = reversed_ or graph.facts.get("framework") not in ("tf", "mxnet")
+        note = (
+            "Priors and NMS options are its own. Unless flags say otherwise, it takes "
+            f"{'BGR' if bgr else 'RGB'} in 0 to 255 and normalises inside, as Intel's models do."
+        )
+        fields |= {"bgr": bgr, "mean": (0.0,) * 3, "std": (1.0,) * 3, "notes": (note,)}
+    else:
+        values = translation.values(graph.outputs)
+        fields = {"model": t.model({f"output {at}": x for at, x in enumerate(values)})}
+    if names := graph.facts.get("labels", "").split():
+        fields["labels"] = label_rows(names, "the labels inside the model")
+    quantised = any(node.kind == "FakeQuantize" for node in graph.nodes.values())
+    start = partial(start, t.image.shape, first_label)
+    reference = Reference("OpenVINO", start, fields.get("defaults", Defaults()), quantised)
+    return Network("OpenVINO SSD" + ", quantised" * quantised, reference=reference, **fields)
+
+
+def _input_shape(shape: list[int], size: tuple[int, int] | None) -> list[int]:
+    if len(shape) != 4:
+        return shape
+    sides = slice(2, 4) if shape[1] == 3 else slice(1, 3)
+    if all(shape[sides]):
+        if size not in (None, tuple(shape[sides][::-1])):
+            raise SetupError(
+                "--size does not fit: the model takes only {1}x{0}".format(*shape[sides])
+            )
+        return shape
+    if not size:
+        raise ask_for("--size WIDTHxHEIGHT: the input size that it was trained at")
+    return [1, 3, *size[::-1]] if shape[1] == 3 else [1, *size[::-1], shape[3]]
+
+
+def _start_openvino(
+    xml: Path, weights: Path, shape: tuple[int, ...], first_label: int | None
+) -> RunSource:
+    # Importing OpenVINO reports to Intel, unless its telemetry package seems to be missing.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    import openvino
+
+    core = openvino.Core()
+    problem = "OpenVINO cannot run the files (--no-check skips it)"
+    with explained(problem):
+        model = core.read_model(xml, weights)
+        if model.inputs[0].partial_shape.compatible(openvino.PartialShape(shape)) is False:
+            model.reshape(list(shape))
+        compiled = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+
+    def run(_photo: np.ndarray, image: np.ndarray) -> Found | list[np.ndarray]:
+        with explained(problem):
+            results = compiled((image if shape[1] == 3 else image.transpose(1, 2, 0))[None])
+        outputs = [value.astype(np.float32) for value in results.values()]
+        return outputs if first_label is None else priors.detections(outputs[0], first_label)
+
+    return run

@@ -1,0 +1,1 @@
+"""TFLite: one flatbuffer, which may carry metadata and packed files."""

@@ -1,0 +1,1 @@
+"""What the readers of other formats share, to turn a graph into ONNX."""

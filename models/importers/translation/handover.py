@@ -1,0 +1,16 @@
+"""Hands a translated graph on, to have its heads found."""
+
+from dataclasses import replace
+
+from ssdserve.model_spec import ResizeSpec
+from ssdserve.models.importers.heads import find_heads
+from ssdserve.models.importers.settings import HEAD_FLAGS, ImportSettings
+from ssdserve.models.importers.source import Network, Source
+
+
+def to_source(network: Network, settings: ImportSettings) -> Source:
+    """A file with its own decoder takes no flags about its heads, and by default stretches."""
+    if network.anchors is not None:
+        settings.refuse("the file tells that itself", *HEAD_FLAGS)
+        network = replace(network, resize=network.resize or ResizeSpec())
+    return find_heads(network, settings)
