@@ -1,0 +1,23 @@
+"""`import ssdserve` for the light client. Python prefers a folder to a file of the same name, so
+where the full package is installed too, this never runs."""
+
+import sys
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+
+spec = spec_from_file_location(
+    "ssdserve", Path(__file__).with_name("ssdserve_client") / "ssdserve" / "__init__.py"
+)
+sys.modules["ssdserve"] = package = module_from_spec(spec)
+spec.loader.exec_module(package)
+package.__all__.remove("Detector")
+public_name = package.__getattr__
+
+
+def client_name(name: str) -> object:
+    if name == "Detector":
+        raise ImportError("Detector needs the full package, ssdserve; this is ssdserve-client")
+    return public_name(name)
+
+
+package.__getattr__ = client_name

@@ -1,0 +1,94 @@
+"""The wheel of client/pyproject.toml, with nothing beside it but what it declares."""
+
+import json
+import re
+import subprocess
+import sys
+import tomllib
+import zipfile
+from importlib import metadata
+
+import pytest
+from packaging.requirements import Requirement
+
+import ssdserve
+from tests.support import image_files as files
+from tests.support.material import ROOT
+
+DEPENDENCIES = tomllib.loads((ROOT / "client/pyproject.toml").read_text())["project"][
+    "dependencies"
+]
+PROGRAM = """
+import asyncio, json, sys
+import ssdserve
+from ssdserve import *
+from ssdserve.proto import detector_pb2_grpc
+
+async def later():
+    async with AsyncClient(sys.argv[1]) as client:
+        return await client.detect("a.jpg", min_score=0.1)
+
+with Client(sys.argv[1]) as client:
+    results = [*client.detect("a.jpg", min_score=0.1), *client.stream(["a.jpg"], min_score=0.1)]
+print(json.dumps([result.boxes.tolist() for result in results + asyncio.run(later())]))
+"""
+
+
+def files_of_dependencies():
+    for line in DEPENDENCIES:
+        yield from (
+            file for file in metadata.files(Requirement(line).name) if ".." not in file.parts
+        )
+
+
+@pytest.fixture
+def site(tmp_path):
+    pytest.importorskip("hatchling")
+    build = [sys.executable, "-Pm", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=ROOT / "client", check=True, capture_output=True)
+    site = tmp_path / "site"
+    with zipfile.ZipFile(
+        tmp_path / f"ssdserve_client-{ssdserve.__version__}-py3-none-any.whl"
+    ) as z:
+        z.extractall(site)
+    return site
+
+
+def python(site, *arguments):
+    for file in {file.parts[0]: file for file in files_of_dependencies()}.values():
+        if not (link := site / file.parts[0]).exists() and file.parts[0] != "__pycache__":
+            link.symlink_to(file.dist.locate_file(file.parts[0]))
+    command, env = [sys.executable, "-SPc", *arguments], {"PYTHONPATH": str(site)}
+    return subprocess.run(command, cwd=site.parent, env=env, capture_output=True, text=True)
+
+
+def test_it_calls_a_server(site, tiny_server):
+    (site.parent / "a.jpg").write_bytes(data := files.saved(files.picture()))
+    done = python(site, PROGRAM, tiny_server)
+    assert done.returncode == 0, done.stderr
+    with ssdserve.Client(tiny_server) as client:
+        expected = client.detect(data, min_score=0.1)[0].boxes.tolist()
+    assert expected and json.loads(done.stdout) == [expected] * 3
+    assert "needs the full package" in python(site, "from ssdserve import Detector").stderr
+
+
+def test_it_is_light_and_asks_for_the_full_packages_versions(site):
+    paths = [*site.rglob("*"), *(file.locate() for file in files_of_dependencies())]
+    assert sum(path.stat().st_size for path in paths if path.is_file()) < 120e6
+    full = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert set(DEPENDENCIES) <= set(full)
+
+
+def test_it_has_every_module_that_its_own_import(site):
+    """Also those that are imported only for some input."""
+    package = site / "ssdserve_client/ssdserve"
+    sources = "".join(path.read_text() for path in package.rglob("*.py"))
+    for name in set(re.findall(r"^ *from ssdserve\.([\w.]+) import", sources, re.M)):
+        path = package / name.replace(".", "/")
+        assert path.is_dir() or path.with_suffix(".py").exists() or name == "server.detector"
+
+
+def test_the_full_package_shares_no_file_with_it_and_comes_first(site):
+    (site / "ssdserve").mkdir()
+    (site / "ssdserve/__init__.py").write_text("print('full')")
+    assert python(site, "import ssdserve").stdout == "full\n"
