@@ -67,6 +67,17 @@ def gpu_count() -> int:
         return 0
 
 
+def missing_from_onnxruntime() -> str | None:
+    """The reason, if ONNX Runtime has failed on a card for which its wheels have no code."""
+    capability = _cuda().Device().compute_capability
+    if capability not in ("100", "103"):
+        return None
+    return (
+        f"onnxruntime-gpu has no code for this card (sm_{capability}), so only models that the "
+        "fused engine covers run on it, unless you build ONNX Runtime for it"
+    )
+
+
 def _acquire_card(mode: UseGpu, index: int | None) -> Device:
     cuda = _cuda()
     cards = _usable_cards(cuda, index)

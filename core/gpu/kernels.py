@@ -1,12 +1,17 @@
 """Loads `.cu` files. CuPy compiles each with NVRTC on first use and caches it on disk."""
 
+import ctypes
+import os
 import re
 import struct
-from collections.abc import Callable, Mapping, Sequence
-from ctypes import addressof, c_char_p
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import addressof, c_char_p, c_void_p
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -23,6 +28,10 @@ _LOCAL_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _NOT_LOADED = (0, -1)
 _NUMPY_TYPES = (np.ndarray, np.generic)
 _pack_int64 = struct.Struct("q").pack
+# CUlaunchConfig, and a CUlaunchAttribute that turns on programmatic stream serialization.
+_pack_launch = struct.Struct("7IPPI4x").pack
+_EARLY_START = ctypes.create_string_buffer(struct.pack("I4xi60x", 6, 1))
+_programs: "WeakSet[Program]" = WeakSet()
 
 
 class Program:
@@ -33,28 +42,39 @@ class Program:
         path: Path,
         structs: Sequence[CStruct] = (),
         constants: Mapping[str, int | str] | None = None,
+        options: tuple[str, ...] = (),
     ) -> None:
+        """`options` are NVRTC's. It takes the first `-arch`, so one here overrides CuPy's."""
         self.path = path
         self.structs = structs
         self.constants = dict(constants or {})
+        self.options = options
+        self._compiling = threading.Lock()
+        self._module: Any = None
         self._kernels: dict[str, Any] = {}
         # By name and context: the driver's handle, and the shared memory it has opted in to.
         self._functions: dict[tuple[str, int], tuple[int, int]] = {}
+        _programs.add(self)
 
     @cached_property
     def source(self) -> str:
         return source_of(self.path, self.structs, self.constants)
 
-    @cached_property
-    def _module(self) -> Any:
+    def compile(self) -> Any:
+        """The module. If another thread is compiling it, this waits for that."""
         import cupy
 
-        return cupy.RawModule(code=self.source, options=NVRTC_OPTIONS)
+        with self._compiling:
+            if self._module is None:
+                module = cupy.RawModule(code=self.source, options=NVRTC_OPTIONS + self.options)
+                module.compile()
+                self._module = module
+        return self._module
 
     def kernel(self, name: str) -> Any:
         """Compiles the file, if that has not been done."""
         if name not in self._kernels:
-            self._kernels[name] = self._module.get_function(name)
+            self._kernels[name] = self.compile().get_function(name)
         return self._kernels[name]
 
     def launch(
@@ -65,11 +85,14 @@ class Program:
         *arguments: Any,
         stream: Stream,
         shared_bytes: int = 0,
+        early: bool = False,
     ) -> None:
         """A Python int is passed as 64 bits (an address or a `long long`), and a device array as
         its address. Bytes and NumPy scalars and arrays go by value, as structs, `int` or `float`.
+
+        An `early` kernel, on sm_90 or later, may start before the one ahead of it has ended.
         """
-        call, _values = self.prepare(name, grid, block, arguments, stream, shared_bytes)
+        call, _values = self.prepare(name, grid, block, arguments, stream, shared_bytes, early)
         call()
 
     def prepare(
@@ -80,6 +103,7 @@ class Program:
         arguments: Sequence[Any],
         stream: Stream,
         shared_bytes: int = 0,
+        early: bool = False,
     ) -> Prepared:
         """For the current context. It goes straight to the driver, in a third of CuPy's time."""
         driver = _cuda().driver
@@ -88,6 +112,9 @@ class Program:
             function = self._load(name, shared_bytes)
         values = (c_char_p * (len(arguments) + 1))(*map(_as_bytes, arguments))  # ends in null
         shape = _dimensions(grid) + _dimensions(block)
+        if early:
+            launch = _pack_launch(*shape, shared_bytes, stream.ptr, addressof(_EARLY_START), 1)
+            return partial(_launch_early, launch, function, values), values
         rest = shared_bytes, stream.ptr, addressof(values), 0
         return partial(driver.launchKernel, function, *shape, *rest), values
 
@@ -105,6 +132,20 @@ class Program:
         return function
 
 
+def start_compiling(programs: Iterable[Program] | None = None) -> None:
+    """Compiles in the background on all cores, for the current card. By default that is every
+    program made so far. An error is raised later, by the program's first use."""
+    runtime = _cuda().runtime
+    device = runtime.getDevice()
+
+    def work(program: Program) -> None:
+        runtime.setDevice(device)  # each thread has a current card of its own
+        program.compile()
+
+    for program in list(_programs) if programs is None else programs:
+        _compilers().submit(work, program)
+
+
 def source_of(path: Path, structs: Sequence[CStruct], constants: Mapping[str, int | str]) -> str:
     """The whole text. Our headers are pasted in, so that a cache key covers them."""
     defines = [f"#define {name} {value}\n" for name, value in constants.items()]
@@ -117,6 +158,22 @@ def _cuda() -> Any:
     import cupy
 
     return cupy.cuda
+
+
+@cache
+def _compilers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(len(os.sched_getaffinity(0)), "compiler")
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _launch_early(launch: bytes, function: int, values: object) -> None:
+    """CuPy has no launch with attributes."""
+    if status := _driver().cuLaunchKernelEx(launch, c_void_p(function), values, None):
+        raise _cuda().driver.CUDADriverError(status)
 
 
 def _as_bytes(argument: Any) -> bytes:

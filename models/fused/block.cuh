@@ -1,12 +1,18 @@
 // What a block of conv.cu owns: its pixels, and the layout of its shared memory.
-#include "chunk.cuh"
+#include "output.cuh"
+#if DEPTHWISE
+#include "depthwise.cuh"
+#else
+constexpr int FILTER_CHUNKS = 0;
+#endif
 
 constexpr int THREADS = 32 * WARPS_DOWN * WARPS_ACROSS;
 constexpr int BLOCK_ROWS = WARPS_DOWN * WARP_ROWS;
 constexpr int BLOCK_CHUNKS = WARPS_ACROSS * WARP_CHUNKS;
 constexpr int BLOCK_COLUMNS = 8 * BLOCK_CHUNKS;
 constexpr int COLUMN_BLOCKS = ceil_div(CHUNKS, BLOCK_CHUNKS);
-constexpr int DEPTH = KERNEL_HEIGHT * KERNEL_WIDTH * IN_CHUNKS;
+constexpr int TAPS = KERNEL_HEIGHT * KERNEL_WIDTH;
+constexpr int DEPTH = TAPS * IN_CHUNKS;
 constexpr int SLICES = ceil_div(DEPTH, SLICE);
 constexpr bool POINTWISE = DEPTH == IN_CHUNKS && PAD_TOP == 0 && PAD_LEFT == 0 &&
                            (HEIGHT - 1) * STRIDE_Y < IN_HEIGHT && (WIDTH - 1) * STRIDE_X < IN_WIDTH;
@@ -18,11 +24,18 @@ constexpr bool SWIZZLED = (SLICE & (SLICE - 1)) == 0;
 constexpr int INPUT_PITCH = SWIZZLED ? SLICE : SLICE | 1;
 constexpr int RESULT_PITCH = BLOCK_CHUNKS | 1;
 constexpr int STAGE_SIZE = BLOCK_ROWS * INPUT_PITCH + SLICE * BLOCK_COLUMNS;
-constexpr int FILTERS_SIZE = DEPTHWISE ? ceil_div(10 * BLOCK_CHUNKS, 8) * 8 : 0;
+constexpr int FILTERS_SIZE = ceil_div(FILTER_CHUNKS * BLOCK_CHUNKS, 64) * 64;  // swizzles start there
 static_assert(16 * (FILTERS_SIZE + (SLICES < STAGES ? SLICES : STAGES) * STAGE_SIZE) <=
                       SHARED_BYTES &&
                   16 * (FILTERS_SIZE + BLOCK_ROWS * RESULT_PITCH) <= SHARED_BYTES,
               "the launcher gives too little shared memory");
+
+// A thread's team of TEAM warps. The shuffle tells the compiler that a warp agrees on it.
+template <int TEAM>
+__device__ __forceinline__ int team_index() {
+  const int team = threadIdx.x / (32 * TEAM);
+  return THREADS == 32 * TEAM ? 0 : TEAM == 1 ? team : __shfl_sync(~0u, team, 0);
+}
 
 __device__ __forceinline__ int input_slot(int row, int chunk) {
   if (SWIZZLED) chunk ^= SLICE >= 8 ? row & 7 : (row * SLICE >> 3) & (SLICE - 1);
@@ -41,12 +54,12 @@ struct Rows {
   int image, tile_top, tile_left, top, left;
 
   __device__ Rows(unsigned block, int) {
-    constexpr int DOWN = ceil_div(DW_HEIGHT, TILE_HEIGHT), ACROSS = ceil_div(DW_WIDTH, TILE_WIDTH);
+    constexpr int DOWN = ceil_div(OUT_HEIGHT, TILE_HEIGHT), ACROSS = ceil_div(OUT_WIDTH, TILE_WIDTH);
     image = block / (DOWN * ACROSS);
     tile_top = block / ACROSS % DOWN * TILE_HEIGHT;
     tile_left = block % ACROSS * TILE_WIDTH;
-    top = min(max(tile_top * DW_STRIDE - DW_PAD_TOP, 0), HEIGHT - PATCH_HEIGHT);
-    left = min(max(tile_left * DW_STRIDE - DW_PAD_LEFT, 0), WIDTH - PATCH_WIDTH);
+    top = min(max(tile_top * DW_STRIDE_Y - DW_PAD_TOP, 0), HEIGHT - PATCH_HEIGHT);
+    left = min(max(tile_left * DW_STRIDE_X - DW_PAD_LEFT, 0), WIDTH - PATCH_WIDTH);
   }
   __device__ Pixel operator[](unsigned row) const {
     return {image, top + int(row / PATCH_WIDTH), left + int(row % PATCH_WIDTH),

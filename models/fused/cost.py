@@ -4,8 +4,9 @@ from functools import cache
 
 import numpy as np
 
+from ssdserve.models.fused.layers import Conv, ceil_div
 from ssdserve.models.fused.plan import Step
-from ssdserve.models.fused.tiles import Card, Shape, Tile, ceil_div, possible_tiles
+from ssdserve.models.fused.tiles import Card, Shape, Tile, possible_tiles
 
 
 def nanoseconds(shape: Shape, tile: Tile, images: int, card: Card) -> float:
@@ -19,10 +20,11 @@ def nanoseconds(shape: Shape, tile: Tile, images: int, card: Card) -> float:
     fragments = steps * (tile.warp_rows // 16 + ceil_div(tile.warp_chunks, 2))
     copies = shape.depth * (tile.rows + 8 * tile.chunks)  # of a block
     results = tile.rows * tile.chunks
-    filtered = 0
+    filtered = 0.0
     if patch := tile.patch:
         strips = patch.tile_height // patch.strip * patch.tile_width
         filtered = ceil_div(strips, tile.threads // tile.chunks) * (patch.strip + 1)
+        filtered *= shape.axes[0].size * shape.axes[1].size / 9 if shape.axes else 0
 
     # What a block takes of units that all blocks share, and what it waits for while others work.
     queueing = warps * (1.42 + 1.72 * fragments + 13.6 * filtered) + 0.09 * copies + 0.3 * results
@@ -43,7 +45,7 @@ def tuned_batches(max_batch: int) -> list[int]:
 
 def choose_tiles(step: Step, buckets: list[int], card: Card) -> list[Tile | None]:
     """For each bucket, the tile of the nearest tuned size; None for a step with no convolution."""
-    if step.conv is None:
+    if not isinstance(step.layer, Conv):
         return [None] * len(buckets)
     tuned = tuned_batches(buckets[-1])
     best = _best_tiles(Shape.of(step), tuple(tuned), card)
@@ -52,5 +54,5 @@ def choose_tiles(step: Step, buckets: list[int], card: Card) -> list[Tile | None
 
 @cache
 def _best_tiles(shape: Shape, batches: tuple[int, ...], card: Card) -> list[Tile]:
-    tiles = list(possible_tiles(shape, card))
+    tiles = [tile for tile in possible_tiles(shape, card) if not tile.warpgroups]
     return [min(tiles, key=lambda t: nanoseconds(shape, t, images, card)) for images in batches]

@@ -1,52 +1,99 @@
-// A 3×3 depthwise convolution from HEIGHT × WIDTH pixels to DW_HEIGHT × DW_WIDTH.
-#include "chunk.cuh"
+// A depthwise convolution or a pooling, from HEIGHT × WIDTH pixels to OUT_HEIGHT × OUT_WIDTH.
+#include "output.cuh"
 
-constexpr int FILTER_CHUNKS = 10;  // nine taps, then the bias
+enum { FILTER, MAX, AVERAGE };
+constexpr int DW_TAPS = DW_KERNEL_HEIGHT * DW_KERNEL_WIDTH;
+constexpr int FILTER_CHUNKS = DW_KIND == FILTER ? DW_TAPS + 1 : 0;  // the taps, then the bias
 
-// Writes one chunk of STRIP pixels, from (top, x) downwards; `top` is a multiple of STRIP.
-// `pixels[origin]` is that chunk of the input's pixel (0, 0), and `target` of the output's.
+// One chunk's weights, PITCH apart. Up to 3×3 they stay in registers; more are read at each use.
+template <int PITCH>
+struct Filter {
+  static constexpr bool HELD = DW_TAPS <= 9;
+  const uint4* stored;
+  Chunk held[10];
+
+  __device__ Filter(const uint4* stored) : stored(stored) {
+#pragma unroll
+    for (int tap = 0; tap < (HELD ? FILTER_CHUNKS : 0); ++tap) held[tap].bits = stored[tap * PITCH];
+  }
+  __device__ Chunk operator[](int tap) const {
+    return HELD ? held[HELD ? tap : 0] : Chunk(stored[tap * PITCH]);
+  }
+};
+
+// The taps of a window along one axis that lie inside the image.
+template <int TAPS, int DILATION, int SIZE>
+__device__ __forceinline__ int taps_inside(int first) {
+  int count = 0;
+#pragma unroll
+  for (int tap = 0; tap < TAPS; ++tap) count += unsigned(first + tap * DILATION) < SIZE;
+  return count;
+}
+
+// Takes one more tap into `sums`. Sums are halves, which takes a third of float's instructions.
+template <int PITCH>
+__device__ __forceinline__ void add_tap(Chunk& sums, const Chunk& value, int tap,
+                                        const Filter<PITCH>& filter) {
+#pragma unroll
+  for (int p = 0; p < 4; ++p) {
+    __half2& sum = sums.pairs[p];
+    const __half2 pixel = value.pairs[p];
+    if (DW_KIND == FILTER) {
+      const __half2 weight = filter[tap].pairs[p], so_far = tap ? sum : filter[DW_TAPS].pairs[p];
+      sum = tap == DW_TAPS - 1 && DW_LOW == 0 ? __hfma2_relu(pixel, weight, so_far)
+                                              : __hfma2(pixel, weight, so_far);
+    } else {
+      sum = tap == 0 ? pixel : DW_KIND == MAX ? __hmax2(sum, pixel) : __hadd2(sum, pixel);
+    }
+  }
+}
+
+// Writes one chunk of STRIP pixels, from `at` downwards; `at.y` is a multiple of STRIP.
+// `pixels[origin]` is that chunk of the input's pixel (0, 0).
 // Going down a column loads each input row once, and keeps a warp's accesses side by side.
-// Nine terms are summed in half precision, which takes a third of float's instructions.
-template <int ROW_PITCH, int PIXEL_PITCH>
+template <int ROW_PITCH, int PIXEL_PITCH, int PITCH>
 __device__ __forceinline__ void filter_strip(const uint4* pixels, int origin,
-                                             const Chunk (&filter)[FILTER_CHUNKS], int top, int x,
-                                             uint4* target) {
-  constexpr int LAST_TOP = (DW_HEIGHT - 1) / STRIP * STRIP;
-  const int first_y = top * DW_STRIDE - DW_PAD_TOP, first_x = x * DW_STRIDE - DW_PAD_LEFT;
+                                             const Filter<PITCH>& filter, const Position& at,
+                                             const Inputs& inputs, uint4* output) {
+  constexpr int LAST_TOP = (OUT_HEIGHT - 1) / STRIP * STRIP;
+  constexpr int ROWS = (STRIP - 1) * DW_STRIDE_Y + (DW_KERNEL_HEIGHT - 1) * DW_DILATION_Y + 1;
+  constexpr unsigned OUTSIDE = DW_KIND == MAX ? 0xFC00FC00 : 0;  // minus infinity, or zero
+  const int first_y = at.y * DW_STRIDE_Y - DW_PAD_TOP, first_x = at.x * DW_STRIDE_X - DW_PAD_LEFT;
   const int corner = origin + first_y * ROW_PITCH + first_x * PIXEL_PITCH;
-  target += (top * DW_WIDTH + x) * CHUNKS;
 
   Chunk sums[STRIP];
 #pragma unroll
-  for (int row = 0; row < (STRIP - 1) * DW_STRIDE + 3; ++row) {
+  for (int index = 0; index < ROWS * DW_KERNEL_WIDTH; ++index) {
+    // Row by row, few sums are open at a time. Column by column, few weights are.
+    const int row = filter.HELD ? index / DW_KERNEL_WIDTH : index % ROWS;
+    const int column = filter.HELD ? index % DW_KERNEL_WIDTH : index / ROWS;
+    const int across = column * DW_DILATION_X;
     // The first half of each test is constant, and settles it for most taps.
-    const bool row_inside =
+    const bool inside =
         (row >= DW_PAD_TOP || first_y + row >= 0) &&
-        (LAST_TOP * DW_STRIDE - DW_PAD_TOP + row < HEIGHT || first_y + row < HEIGHT);
+        (LAST_TOP * DW_STRIDE_Y - DW_PAD_TOP + row < HEIGHT || first_y + row < HEIGHT) &&
+        (across >= DW_PAD_LEFT || first_x + across >= 0) &&
+        ((OUT_WIDTH - 1) * DW_STRIDE_X - DW_PAD_LEFT + across < WIDTH || first_x + across < WIDTH);
+    Chunk value(make_uint4(OUTSIDE, OUTSIDE, OUTSIDE, OUTSIDE));
+    if (inside) value.bits = pixels[corner + row * ROW_PITCH + across * PIXEL_PITCH];
 #pragma unroll
-    for (int column = 0; column < 3; ++column) {
-      const bool inside =
-          row_inside && (column >= DW_PAD_LEFT || first_x + column >= 0) &&
-          ((DW_WIDTH - 1) * DW_STRIDE - DW_PAD_LEFT + column < WIDTH || first_x + column < WIDTH);
-      Chunk value(make_uint4(0, 0, 0, 0));
-      if (inside) value.bits = pixels[corner + row * ROW_PITCH + column * PIXEL_PITCH];
+    for (int out = 0; out < STRIP; ++out) {
+      const int down = row - out * DW_STRIDE_Y;
+      const int tap = down / DW_DILATION_Y * DW_KERNEL_WIDTH + column;
+      if (down < 0 || down % DW_DILATION_Y != 0 || tap >= DW_TAPS) continue;
+      add_tap(sums[out], value, tap, filter);
+      if (tap < DW_TAPS - 1 || (LAST_TOP + out >= OUT_HEIGHT && at.y + out >= OUT_HEIGHT)) continue;
+
+      const int count =
+          taps_inside<DW_KERNEL_HEIGHT, DW_DILATION_Y, HEIGHT>(first_y + out * DW_STRIDE_Y) *
+          taps_inside<DW_KERNEL_WIDTH, DW_DILATION_X, WIDTH>(first_x);
 #pragma unroll
-      for (int out = 0; out < STRIP; ++out) {
-        const int tap = (row - out * DW_STRIDE) * 3 + column;
-        if (tap < 0 || tap > 8) continue;
-#pragma unroll
-        for (int p = 0; p < 4; ++p) {
-          const __half2 so_far = tap == 0 ? filter[9].pairs[p] : sums[out].pairs[p];
-          const __half2 pixel = value.pairs[p], weight = filter[tap].pairs[p];
-          sums[out].pairs[p] =
-              tap < 8       ? __hfma2(pixel, weight, so_far)
-              : DW_LOW == 0 ? clamp_pair(__hfma2_relu(pixel, weight, so_far), -HALF_MAX, DW_HIGH)
-                            : clamp_pair(__hfma2(pixel, weight, so_far), DW_LOW, DW_HIGH);
-        }
-        if (tap == 8 && (LAST_TOP + out < DW_HEIGHT || top + out < DW_HEIGHT)) {
-          target[out * DW_WIDTH * CHUNKS] = sums[out].bits;
-        }
+      for (int p = 0; p < 4; ++p) {
+        __half2& sum = sums[out].pairs[p];
+        if (DW_KIND == AVERAGE) sum = __hmul2(sum, __float2half2_rn(1.0f / count));
+        sum = clamp_pair(sum, DW_KIND == FILTER && DW_LOW == 0 ? -HALF_MAX : DW_LOW, DW_HIGH);
       }
+      finish(sums[out], {at.image, at.y + out, at.x, at.chunk}, inputs, output);
     }
   }
 }

@@ -1,25 +1,24 @@
-"""Reads an ONNX graph as convolutions, each with the clamp and the addition that follow it."""
+"""A network as the fused engine sees it: four kinds of layer, each ending in a formula."""
 
-from collections import Counter
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
-
-from ssdserve.models.bundle import BOXES, INPUT, SCORES
-
-HALF_MAX = 65504.0  # as a bound of a clamp, no bound
 
 
 class NotCovered(Exception):
     """The fused engine cannot run this network on this card. The message says why."""
 
 
-@dataclass(frozen=True)
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True, eq=False)
 class Tensor:
-    name: str
+    """A feature map in device memory. The channels that fill its last chunk are finite junk."""
+
     height: int
     width: int
     channels: int
@@ -27,158 +26,193 @@ class Tensor:
     @property
     def chunks(self) -> int:
         """A pixel's channels are stored in whole chunks of 8."""
-        return -(-self.channels // 8)
+        return ceil_div(self.channels, 8)
+
+    @property
+    def pixels(self) -> int:
+        return self.height * self.width
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.channels, self.height, self.width
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
-    """target = clamp(convolution(source) + bias) + residual"""
+class Operand:
+    """A tensor as a layer reads it: for each of the layer's channels, rows and columns, the
+    tensor's, or -1 for zeros. Slices, shuffles, padding, upsampling and broadcasts are all this."""
 
-    source: Tensor
+    tensor: Tensor
+    channels: np.ndarray
+    rows: np.ndarray
+    columns: np.ndarray
+
+    @classmethod
+    def of(cls, tensor: Tensor, shape: tuple[int, ...] | None = None) -> "Operand":
+        """The whole tensor, broadcast to `shape`."""
+        sizes = zip(tensor.shape, shape or tensor.shape, strict=True)
+        return cls(tensor, *(np.arange(wanted) % size for size, wanted in sizes))
+
+    @property
+    def tables(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self.channels, self.rows, self.columns
+
+    @property
+    def keeps_pixels(self) -> bool:
+        tensor = self.tensor
+        return _counts_to(self.rows, tensor.height) and _counts_to(self.columns, tensor.width)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.keeps_pixels and _counts_to(self.channels, self.tensor.channels)
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    values: np.ndarray  # [channels, height, width], any of which may be 1
+
+
+@dataclass(frozen=True)
+class Call:
+    code: str  # a C expression of floats, with {0}, {1}, ... for the arguments
+    arguments: tuple["Formula", ...]
+
+
+@dataclass(frozen=True)
+class Own:
+    """In a layer's formula: the result of its convolution or pooling."""
+
+
+OWN = Own()
+Formula: TypeAlias = Call | Operand | Constant | Own | float
+MAXIMUM, MINIMUM, SUM, PRODUCT = "fmaxf({0}, {1})", "fminf({0}, {1})", "({0} + {1})", "({0} * {1})"
+SIGMOID = "sigmoid({0})"
+
+
+def leaves(formula: Formula) -> Iterator[Formula]:
+    if isinstance(formula, Call):
+        for argument in formula.arguments:
+            yield from leaves(argument)
+    else:
+        yield formula
+
+
+def operands(formula: Formula) -> list[Operand]:
+    return [leaf for leaf in leaves(formula) if isinstance(leaf, Operand)]
+
+
+def substitute(formula: Formula, change: Callable[[Formula], Formula]) -> Formula:
+    """The formula with `change` applied to each leaf."""
+    if isinstance(formula, Call):
+        return Call(formula.code, tuple(substitute(each, change) for each in formula.arguments))
+    return change(formula)
+
+
+def total(terms: list[Operand] | list[Formula]) -> Formula:
+    return Call(SUM, (total(terms[:-1]), terms[-1])) if len(terms) > 1 else (terms or [0.0])[0]
+
+
+def is_activation(formula: Formula) -> bool:
+    """Whether it needs nothing but a value and its channel."""
+    constants = [leaf.values for leaf in leaves(formula) if isinstance(leaf, Constant)]
+    return not operands(formula) and all(each.shape[1:] == (1, 1) for each in constants)
+
+
+@dataclass(frozen=True)
+class Window:
+    """Each is for down, then across."""
+
+    size: tuple[int, ...] = (1, 1)
+    strides: tuple[int, ...] = (1, 1)
+    pads: tuple[int, ...] = (0, 0)  # top and left; the target's size implies the others
+    dilations: tuple[int, ...] = (1, 1)
+
+    @property
+    def taps(self) -> int:
+        return self.size[0] * self.size[1]
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive chunks of a tensor."""
+
+    tensor: Tensor
+    first: int
+    chunks: int
+
+
+@dataclass(frozen=True, eq=False)
+class Conv:
+    """It reads its sources side by side, so a concatenation before it costs no copy."""
+
     target: Tensor
-    weights: np.ndarray  # [target channels, source channels or 1 if depthwise, height, width]
+    sources: tuple[Span, ...]
+    window: Window
+    weights: np.ndarray  # [target channels, 8 × the sources' chunks, height, width]
     bias: np.ndarray
-    strides: tuple[int, int]
-    pads: tuple[int, int]  # top and left; the target's size implies the others
-    depthwise: bool = False
-    clamp: tuple[float, float] = (-HALF_MAX, HALF_MAX)
-    residual: Tensor | None = None
+    formula: Formula = OWN
+
+
+@dataclass(frozen=True, eq=False)
+class Depthwise:
+    """A window over each channel alone: a depthwise convolution, or pooling."""
+
+    target: Tensor
+    source: Tensor
+    window: Window
+    kind: Literal["filter", "max", "average"]  # pooling leaves the padding out
+    filters: np.ndarray | None = None  # [taps + 1, channels]: the last row is the bias
+    formula: Formula = OWN
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce:
+    """The mean or the maximum of each channel, or the L2 norm of each pixel."""
+
+    target: Tensor
+    source: Tensor
+    kind: Literal["mean", "max", "norm"]
+    formula: Formula = OWN
+
+
+@dataclass(frozen=True, eq=False)
+class Map:
+    """A formula alone."""
+
+    target: Tensor
+    formula: Formula
+
+
+Layer: TypeAlias = Conv | Depthwise | Reduce | Map
+
+
+def sources_of(layer: Layer) -> list[Tensor]:
+    if isinstance(layer, Conv):
+        return [span.tensor for span in layer.sources]
+    return [] if isinstance(layer, Map) else [layer.source]
+
+
+def reads_of(layer: Layer) -> list[Tensor]:
+    return sources_of(layer) + [operand.tensor for operand in operands(layer.formula)]
+
+
+@dataclass(frozen=True)
+class Level:
+    """Consecutive rows of an output: for each pixel of a feature map, those of its anchors."""
+
+    height: int
+    width: int
+    cell_anchors: int
+    pieces: list[Operand]  # their sum has cell_anchors × the output's columns as its channels
 
 
 @dataclass(frozen=True)
 class Network:
     input: Tensor
-    layers: tuple[Layer, ...]  # each after those it reads
-    # Each output is these tensors, channels last, one after another.
-    boxes: tuple[Tensor, ...]
-    scores: tuple[Tensor, ...]
+    layers: list[Layer]  # each after those it reads
+    boxes: list[Level]
+    scores: list[Level]
 
 
-def read_network(network: bytes, height: int, width: int) -> Network:
-    graph = onnx.load_model_from_string(network).graph
-    reader = _Reader(graph, Tensor(INPUT, height, width, 3))
-    for node in graph.node:
-        reader.read(node)
-    if BOXES not in reader.heads or SCORES not in reader.heads:
-        raise NotCovered("its outputs are not the outputs of convolutions, joined")
-    layers = tuple(reader.layers.values())
-    return Network(reader.tensors[INPUT], layers, reader.heads[BOXES], reader.heads[SCORES])
-
-
-class _Reader:
-    """Sorts each ONNX value, by its name, into one of a few kinds."""
-
-    def __init__(self, graph: onnx.GraphProto, images: Tensor) -> None:
-        self.uses = Counter(name for node in graph.node for name in node.input)
-        self.constants = {each.name: numpy_helper.to_array(each) for each in graph.initializer}
-        self.shapes: set[str] = set()  # arithmetic on sizes, which only a Reshape reads
-        self.tensors = {INPUT: images}
-        self.padded: dict[str, tuple[Tensor, list[int]]] = {}  # zeros that a Conv will supply
-        self.heads: dict[str, tuple[Tensor, ...]] = {}
-        self.layers: dict[Tensor, Layer] = {}  # by target
-
-    def read(self, node: onnx.NodeProto) -> None:
-        kind, inputs, output = node.op_type, list(node.input), node.output[0]
-        attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-        known = self.constants.keys() | self.shapes
-        if kind == "Constant" and "value" in attributes:
-            self.constants[output] = numpy_helper.to_array(attributes["value"])
-        elif kind == "Shape" or all(name in known for name in inputs if name):
-            self.shapes.update(node.output)
-        elif inputs[0] in self.heads:
-            self.heads[output] = self._rearranged(kind, inputs, attributes)
-        elif kind == "Transpose" and attributes.get("perm") == [0, 2, 3, 1]:
-            self.heads[output] = (self._tensor(inputs[0]),)
-        elif kind == "Conv":
-            self.tensors[output] = self._conv(inputs, output, attributes)
-        elif kind == "Pad":
-            self.padded[output] = self._tensor(inputs[0]), self._zero_pads(inputs, attributes)
-        elif kind == "Relu":
-            self.tensors[output] = self._clamp(inputs[0], 0, HALF_MAX)
-        elif kind == "Clip":
-            low = self._constant(inputs, 1, attributes.get("min", -HALF_MAX))
-            high = self._constant(inputs, 2, attributes.get("max", HALF_MAX))
-            self.tensors[output] = self._clamp(inputs[0], low.item(), high.item())
-        elif kind == "Add":
-            self.tensors[output] = self._add(inputs)
-        else:
-            raise NotCovered(f"it has no kernel for {kind}")
-
-    def _tensor(self, name: str) -> Tensor:
-        if name not in self.tensors:
-            raise NotCovered(f"{name!r} is used as a feature map, and no convolution makes it")
-        return self.tensors[name]
-
-    def _constant(self, inputs: list[str], index: int, default: Any = None) -> np.ndarray:
-        if index >= len(inputs) or not inputs[index]:
-            return np.asarray(default)
-        if inputs[index] not in self.constants:
-            raise NotCovered(f"{inputs[index]!r} is computed, where it needs a constant")
-        return self.constants[inputs[index]]
-
-    def _rearranged(self, kind: str, inputs: list[str], attributes: dict) -> tuple[Tensor, ...]:
-        if kind in ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"):
-            return self.heads[inputs[0]]
-        if kind == "Concat" and attributes["axis"] == 1 and self.heads.keys() >= set(inputs):
-            return tuple(part for name in inputs for part in self.heads[name])
-        raise NotCovered(f"it has no kernel for {kind} after the heads")
-
-    def _zero_pads(self, inputs: list[str], attributes: dict) -> list[int]:
-        pads = self._constant(inputs, 1, attributes.get("pads"))
-        value = self._constant(inputs, 2, attributes.get("value", 0))
-        zeros = attributes.get("mode", b"constant") == b"constant" and not value.any()
-        if not zeros or pads.shape != (8,) or pads[[0, 1, 4, 5]].any() or pads.min() < 0:
-            raise NotCovered("it has no kernel for Pad, other than of zeros round the picture")
-        return pads[[2, 3, 6, 7]].tolist()
-
-    def _conv(self, inputs: list[str], output: str, attributes: dict) -> Tensor:
-        source, pads = self.padded.get(inputs[0]) or (self._tensor(inputs[0]), [0, 0, 0, 0])
-        weights = self._constant(inputs, 1)
-        channels, _, height, width = weights.shape
-        stride_y, stride_x = attributes.get("strides", (1, 1))
-        depthwise = attributes.get("group", 1) > 1
-        if max(attributes.get("dilations", [1])) > 1:
-            raise NotCovered("it has no kernel for a dilated convolution")
-        if attributes.get("auto_pad", b"NOTSET") not in (b"NOTSET", b"VALID"):
-            raise NotCovered("a convolution's padding is not explicit")
-        if depthwise and (weights.shape != (source.channels, 1, 3, 3) or stride_y != stride_x):
-            raise NotCovered("of grouped convolutions, it has a kernel only for 3×3 depthwise ones")
-        top, left, bottom, right = np.add(pads, attributes.get("pads", 0)).tolist()
-        target = Tensor(
-            output,
-            (source.height + top + bottom - height) // stride_y + 1,
-            (source.width + left + right - width) // stride_x + 1,
-            channels,
-        )
-        bias = self._constant(inputs, 2, np.zeros(channels, np.float32))
-        self.layers[target] = Layer(
-            source, target, weights, bias, (stride_y, stride_x), (top, left), depthwise
-        )
-        return target
-
-    def _open_layer(self, name: str) -> Layer | None:
-        """The layer that makes `name`, if it may still change: nothing else reads its result."""
-        layer = self.layers.get(self._tensor(name))
-        return layer if layer and self.uses[name] == 1 and layer.residual is None else None
-
-    def _clamp(self, name: str, low: float, high: float) -> Tensor:
-        layer = self._open_layer(name)
-        if layer is None:
-            raise NotCovered("an activation does not directly follow a convolution")
-        low, high = np.clip(layer.clamp, low, high).tolist()
-        self.layers[layer.target] = replace(layer, clamp=(low, high))
-        return layer.target
-
-    def _add(self, inputs: list[str]) -> Tensor:
-        """The later of the two layers does the adding."""
-        order = [self.tensors[INPUT], *self.layers]
-        earlier, later = sorted(inputs, key=lambda name: order.index(self._tensor(name)))
-        layer, residual = self._open_layer(later), self.tensors[earlier]
-        if (
-            layer is None
-            or layer.depthwise
-            or replace(residual, name=layer.target.name) != layer.target
-        ):
-            raise NotCovered("an Add is not a residual connection onto a convolution")
-        self.layers[layer.target] = replace(layer, residual=residual)
-        return layer.target
+def _counts_to(table: np.ndarray, size: int) -> bool:
+    return len(table) == size and bool((table == np.arange(size)).all())

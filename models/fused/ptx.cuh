@@ -37,6 +37,20 @@ __device__ __forceinline__ void load_matrices(unsigned (&matrices)[4], const uin
                : "memory");
 }
 
+#if __CUDA_ARCH__ >= 900
+// The reverse, for four matrices or the first two.
+__device__ __forceinline__ void store_rows(const uint4& matrices, bool all, uint4* row, int offset) {
+  const unsigned address = unsigned(__cvta_generic_to_shared(row)) + 16 * offset;
+  if (all) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(matrices.x), "r"(matrices.y), "r"(matrices.z), "r"(matrices.w));
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(address),
+                 "r"(matrices.x), "r"(matrices.y));
+  }
+}
+#endif
+
 // sums (16×8, float) += a (16×16) · b (16×8), across a warp.
 __device__ __forceinline__ void multiply_add(float (&sums)[4], const unsigned (&a)[4], unsigned b0,
                                              unsigned b1) {
@@ -52,4 +66,59 @@ __device__ __forceinline__ __half2 round_relu(float low, float high) {
   asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
   return reinterpret_cast<const __half2&>(bits);
 }
+
+// Right to 11 bits, as a half is.
+__device__ __forceinline__ float quick_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// From sm_90, a kernel may start before those that it depends on have ended. It must call the
+// second of these before it reads their results or writes anything.
+__device__ __forceinline__ void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+__device__ __forceinline__ void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// On sm_90 alone, four warps can multiply matrices that lie in shared memory, in the background.
+#if WARPGROUPS
+__device__ __forceinline__ void show_copies_to_products() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+__device__ __forceinline__ void begin_products() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+__device__ __forceinline__ void commit_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+template <int PENDING>
+__device__ __forceinline__ void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+// Keeps the compiler from reading a sum ahead of the wait for it.
+__device__ __forceinline__ void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+
+// Starts sums (64 × 8·WARP_CHUNKS) += a (64×16) · b. A row of `a` is SLICE swizzled chunks. The two
+// chunks of a column of `b` are `b_pitch` apart, and its columns adjacent.
+__device__ __forceinline__ void start_product(float (&sums)[WARP_CHUNKS][4], const uint4* a,
+                                              int a_offset, const uint4* b, int b_offset,
+                                              int b_pitch) {
+  // A descriptor counts in chunks: the address, the step in depth, the step of 8 rows, the swizzle.
+  const auto describe = [](const uint4* matrix, int offset, int step, int eight_rows, int swizzle) {
+    const unsigned low = (unsigned(__cvta_generic_to_shared(matrix)) >> 4 & 0x3FFF) + offset;
+    return (low + (step << 16)) | (unsigned long long)(eight_rows | unsigned(swizzle) << 30) << 32;
+  };
+  static_assert(SLICE == 4 || SLICE == 8, "the swizzles are of 64 and 128 bytes");
+  asm volatile(WGMMA
+               : WGMMA_SUMS
+               : "l"(describe(a, a_offset, 1, 8 * SLICE, SLICE == 8 ? 1 : 2)),
+                 "l"(describe(b, b_offset, b_pitch, 8, 0)));
+}
+#endif
 #endif

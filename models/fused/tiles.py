@@ -1,15 +1,19 @@
 """The ways in which conv.cu can cut a step into blocks, and what each needs of a card."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
 
+from ssdserve.models.fused.layers import Conv, ceil_div
 from ssdserve.models.fused.plan import Step
 
 _WARP_GRIDS = ((1, 2), (2, 1), (1, 4), (2, 2), (4, 1), (2, 4), (4, 2), (8, 1), (4, 3), (6, 2))
 _WARP_ROWS = (16, 32, 48, 64, 96, 112)
 _WARP_CHUNKS = (1, 2, 3, 4, 6, 8)
+_WARPGROUP_GRIDS = ((4, 1), (8, 1), (4, 2), (12, 1), (16, 1), (8, 2))
+_WARPGROUP_ROWS = (16, 32, 48)
+_WARPGROUP_CHUNKS = (4, 6, 8, 12, 16, 24, 32)
 _REGISTERS = 65536  # of a multiprocessor
 _RESERVED_SHARED_BYTES = 1024  # by CUDA, for each block
 
@@ -18,6 +22,7 @@ _RESERVED_SHARED_BYTES = 1024  # by CUDA, for each block
 class Card:
     multiprocessors: int
     shared_bytes: int  # the most that one block may have
+    capability: int  # such as 90
 
 
 @dataclass(frozen=True)
@@ -26,13 +31,14 @@ class Axis:
 
     source: int
     target: int
+    size: int
     stride: int
     pad: int
 
     def reach(self, tile: int) -> int:
         """The most source pixels that any run of `tile` target pixels reads."""
         starts = range(-self.pad, self.target * self.stride - self.pad, tile * self.stride)
-        span = (tile - 1) * self.stride + 3
+        span = (tile - 1) * self.stride + self.size
         return max(min(start + span, self.source) - max(start, 0) for start in starts)
 
 
@@ -48,17 +54,14 @@ class Shape:
 
     @classmethod
     def of(cls, step: Step) -> "Shape":
-        assert step.conv
-        middle, axes = step.conv.target, None
-        if after := step.depthwise:
-            axes = (
-                Axis(middle.height, after.target.height, after.strides[0], after.pads[0]),
-                Axis(middle.width, after.target.width, after.strides[1], after.pads[1]),
-            )
-        taps = step.conv.weights[0, 0].size
-        return cls(
-            middle.height * middle.width, middle.chunks, taps * step.conv.source.chunks, taps, axes
-        )
+        conv, axes = step.layer, None
+        assert isinstance(conv, Conv)
+        if after := step.then:
+            sides, window = (conv.target.shape[1:], after.target.shape[1:]), after.window
+            down, across = map(Axis, *sides, window.size, window.strides, window.pads)
+            axes = down, across
+        depth = conv.weights[0].size // 8
+        return cls(conv.target.pixels, conv.target.chunks, depth, conv.window.taps, axes)
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,8 @@ class Tile:
     warp_chunks: int
     slice: int  # chunks of the depth in one stage of the pipeline
     stages: int
+    ahead: int  # stages being filled; any beyond those and the current one are still being read
+    warpgroups: bool
     patch: Patch | None
     shared_bytes: int
     resident: int  # blocks that a multiprocessor can hold
@@ -106,12 +111,18 @@ class Tile:
         return down * ceil_div(shape.chunks, self.chunks)
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def possible_tiles(shape: Shape, card: Card) -> Iterator[Tile]:
-    for (down, across), warp_rows, warp_chunks in product(_WARP_GRIDS, _WARP_ROWS, _WARP_CHUNKS):
+    yield from _tiles(shape, card, product(_WARP_GRIDS, _WARP_ROWS, _WARP_CHUNKS), False)
+    if card.capability == 90 and shape.depth >= 4:
+        grids = product(_WARPGROUP_GRIDS, _WARPGROUP_ROWS, _WARPGROUP_CHUNKS)
+        yield from _tiles(shape, card, grids, True)
+
+
+def _tiles(
+    shape: Shape, card: Card, grids: Iterable[tuple[tuple[int, int], int, int]], warpgroups: bool
+) -> Iterator[Tile]:
+    filter_chunks = shape.axes[0].size * shape.axes[1].size + 1 if shape.axes else 0
+    for (down, across), warp_rows, warp_chunks in grids:
         threads, rows, chunks = 32 * down * across, down * warp_rows, across * warp_chunks
         if ceil_div(shape.chunks, chunks) * chunks > 1.2 * shape.chunks:
             continue
@@ -119,16 +130,16 @@ def possible_tiles(shape: Shape, card: Card) -> Iterator[Tile]:
         # A patch leaves most of the rows idle only where no block is smaller.
         if shape.axes and (patch is None or rows >= max(2 * patch.height * patch.width, 48)):
             continue
-        for slice_, stages in _pipelines(shape.depth):
+        filters = ceil_div(filter_chunks * chunks, 64) * 64
+        for slice_, stages, ahead in _pipelines(shape.depth, warpgroups):
             slices = ceil_div(shape.depth, slice_)
             pitch = slice_ if slice_.bit_count() == 1 else slice_ | 1
             pipeline = min(slices, stages) * (rows * pitch + slice_ * 8 * chunks)
-            filters = ceil_div(10 * chunks, 8) * 8 if patch else 0
             shared_bytes = 16 * (filters + max(pipeline, rows * (chunks | 1)))
 
             # Sums, fragments, and the loader's addresses if it must keep them through the loop.
-            passes = ceil_div(rows, threads // slice_) if slices >= stages else 0
-            registers = warp_rows * warp_chunks // 4 + 2 * warp_chunks + 36
+            passes = ceil_div(rows, threads // slice_) if slices > ahead else 0
+            registers = warp_rows * warp_chunks // 4 + (30 if warpgroups else 2 * warp_chunks + 36)
             registers += passes * (2 if shape.taps == 1 else 4)
             registers = ceil_div(max(registers, 80 if patch else 64), 8) * 8
             resident = min(
@@ -137,26 +148,21 @@ def possible_tiles(shape: Shape, card: Card) -> Iterator[Tile]:
                 // (shared_bytes + _RESERVED_SHARED_BYTES),
             )
             if resident and registers < 256:
-                yield Tile(
-                    down,
-                    across,
-                    warp_rows,
-                    warp_chunks,
-                    slice_,
-                    stages,
-                    patch,
-                    shared_bytes,
-                    resident,
-                )
+                grid = down, across, warp_rows, warp_chunks
+                yield Tile(*grid, slice_, stages, ahead, warpgroups, patch, shared_bytes, resident)
 
 
-def _pipelines(depth: int) -> list[tuple[int, int]]:
-    """Pairs of a slice, which must be even, and a number of stages."""
+def _pipelines(depth: int, warpgroups: bool) -> list[tuple[int, int, int]]:
+    """A slice, which must be even, a number of stages, and how many are filled ahead."""
+    if warpgroups:
+        if depth <= 8:
+            return [(4 if depth == 4 else 8, 2, 1)]
+        return [(4, 4, 3), (4, 5, 3), (8, 2, 1), (8, 3, 2), (8, 4, 2)]
     if depth <= 8:
-        return [(depth + depth % 2, 2)]
+        return [(depth + depth % 2, 2, 1)]
     if depth <= 12:
-        return [(4, 2), (4, 4), (depth + depth % 2, 2)]
-    return [(4, 3), (4, 4), (8, 2), (8, 3), (8, 4), (16, 4)]
+        return [(4, 2, 1), (4, 4, 3), (depth + depth % 2, 2, 1)]
+    return [(4, 3, 2), (4, 4, 3), (8, 2, 1), (8, 3, 2), (8, 4, 3), (16, 4, 3)]
 
 
 @cache
@@ -165,7 +171,11 @@ def _best_patch(axes: tuple[Axis, Axis], rows: int, strips_a_pass: int) -> Patch
 
     def cost(patch: Patch) -> tuple[int, int, int]:
         passes = ceil_div(patch.tile_height // patch.strip * patch.tile_width, strips_a_pass)
-        return patch.per_image, passes * (patch.strip + 1), patch.height * patch.width
+        return (
+            patch.per_image,
+            passes * (patch.strip + axes[0].size // 2),
+            patch.height * patch.width,
+        )
 
     return min(_patches(axes, rows), key=cost, default=None)
 
@@ -181,7 +191,7 @@ def _patches(axes: tuple[Axis, Axis], rows: int) -> list[Patch]:
             count = ceil_div(down.target, tile_height) * ceil_div(across.target, tile_width)
             patches += [
                 Patch(tile_height, tile_width, strip, height, width, count)
-                for strip in range(1, 11)
+                for strip in range(1, 11 if down.size * across.size <= 9 else 6)
                 if tile_height % strip == 0
             ]
     return patches

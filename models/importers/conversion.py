@@ -1,7 +1,7 @@
 """From a model file and the user's settings to a bundle."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -76,13 +76,12 @@ def convert(
     notes, precision = source.notes, settings.precision
     if source.background is None and classes[0] is None:
         notes += ("Going by the labels, its first score column is the background.",)
-    spec = manifest.input
-    if not precision and (obstacle := obstacle_to_fp16(network, spec, photos(spec))):
-        notes += (f"{obstacle}, so it will run in fp32.",)
-        precision = "fp32"
     anchors = np.ascontiguousarray(source.anchors, np.float32)
     bundle = Bundle(_with(manifest, precision=precision), anchors, network.SerializeToString())
     check_bundle(bundle)
+    if not precision and (obstacle := obstacle_to_fp16(bundle, photos(manifest.input))):
+        notes += (f"{obstacle}, so it will run in fp32.",)
+        bundle = replace(bundle, manifest=_with(manifest, precision="fp32"))
     background = source.background_column if source.background else None
     return Conversion(bundle, source.kind, notes, source.reference, background, source.bgr)
 

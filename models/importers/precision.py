@@ -1,4 +1,4 @@
-"""Whether a network's numbers fit in half precision."""
+"""Whether a network gives the same boxes in half precision."""
 
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
@@ -6,38 +6,53 @@ from itertools import chain
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from ssdserve.model_spec import InputSpec
+from ssdserve.models.bundle import Bundle
 from ssdserve.models.importers import graph
-from ssdserve.models.runners.sample import sample_images
+from ssdserve.models.runners.sample import IMPORT_TOLERANCE, Sample
 
 # Half of fp16's largest number: room for pictures that drive the network harder than those tried.
 _LARGEST = 32752.0
-# Trained SSDs lose a few tenths of a percent. At a few percent, NMS keeps other boxes.
-_MOST_ROUNDING_ERROR = 0.01
 
 
-def obstacle_to_fp16(
-    network: onnx.ModelProto, spec: InputSpec, photos: Iterable[np.ndarray]
-) -> str | None:
+def obstacle_to_fp16(bundle: Bundle, photos: Iterable[np.ndarray]) -> str | None:
     """Why the network must run in fp32, if it must. `photos` are inputs to try beside samples."""
-    if (peak := _largest_value(network, chain(_harsh_inputs(spec), photos))) > _LARGEST:
+    network, sample = onnx.load_model_from_string(bundle.network), Sample(bundle)
+    inputs = chain(sample.images, _harsh_inputs(bundle.manifest.input), photos)
+    if (peak := _largest_value(network, inputs)) > _LARGEST:
         return f"Its values reach {peak:.3g}, too much for fp16"
-    if (error := _rounding_error(network, sample_images(spec, 1))) > _MOST_ROUNDING_ERROR:
-        return f"Rounding its weights to fp16 moves its outputs by {error:.1%}"
-    return None
+    boxes, scores = graph.Session(_rounded(network))(sample.images)
+    fault = sample.disagreement(boxes, scores, IMPORT_TOLERANCE)
+    return fault and f"In fp16 {fault}"
 
 
-def _rounding_error(network: onnx.ModelProto, images: np.ndarray) -> float:
-    """The relative error in the worse head, when the convolutions' weights are rounded."""
+def _rounded(network: onnx.ModelProto) -> onnx.ModelProto:
+    """The network with each convolution's weights, input and result rounded to halves."""
     rounded = deepcopy(network)
     for tensor in rounded.graph.initializer:
         if len(tensor.dims) == 4 and tensor.data_type == onnx.TensorProto.FLOAT:
             values = numpy_helper.to_array(tensor).astype(np.float16).astype(np.float32)
             tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
-    heads = zip(graph.Session(network)(images), graph.Session(rounded)(images), strict=True)
-    return max(float(np.linalg.norm(a - b) / (np.linalg.norm(a) or 1)) for a, b in heads)
+    del rounded.graph.node[:]
+    for node in map(deepcopy, network.graph.node):
+        if node.op_type != "Conv":
+            rounded.graph.node.append(node)
+            continue
+        source, target = node.input[0], node.output[0]
+        node.input[0], node.output[0] = f"{target}/input", f"{target}/exact"
+        before, after = _rounding(source, node.input[0]), _rounding(node.output[0], target)
+        rounded.graph.node.extend([*before, node, *after])
+    return rounded
+
+
+def _rounding(source: str, target: str) -> list[onnx.NodeProto]:
+    half = f"{target}/half"
+    return [
+        helper.make_node("Cast", [source], [half], to=onnx.TensorProto.FLOAT16),
+        helper.make_node("Cast", [half], [target], to=onnx.TensorProto.FLOAT),
+    ]
 
 
 def _largest_value(network: onnx.ModelProto, inputs: Iterable[np.ndarray]) -> float:

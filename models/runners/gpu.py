@@ -24,7 +24,7 @@ class GpuRunner(Protocol):
     engine: str
     max_batch: int
     input: DeviceArray  # [max_batch, height, width, 3]
-    boxes: DeviceArray  # [max_batch, anchors, 4]
+    boxes: DeviceArray  # [max_batch, anchors, box columns]
     scores: DeviceArray  # [max_batch, anchors, columns]
 
     def run(self, count: int) -> None:
@@ -33,10 +33,10 @@ class GpuRunner(Protocol):
 
 def open_runner(bundle: Bundle, engine: Engine, stream: Stream, max_batch: int) -> GpuRunner:
     """A warm runner on the current card. `stream` must not be the default stream."""
-    name, sample = bundle.manifest.name, Sample(bundle)
+    name = bundle.manifest.name
     if engine != "onnxruntime":
         try:
-            return _open_fused(bundle, stream, max_batch, sample)
+            return _open_fused(bundle, stream, max_batch)
         except NotCovered as reason:
             if engine == "fused":
                 raise SetupError(
@@ -45,6 +45,7 @@ def open_runner(bundle: Bundle, engine: Engine, stream: Stream, max_batch: int) 
             log.info("%s runs in ONNX Runtime, not the fused engine: %s", name, reason)
 
     buckets = sorted({min(2**power, max_batch) for power in range(max_batch.bit_length() + 1)})
+    sample = Sample(bundle)
     if bundle.manifest.precision == "fp16":
         runner = OnnxRuntimeRunner(bundle, np.float16, stream, buckets)
         fault = _disagreement(runner, sample, [max_batch], stream)
@@ -59,26 +60,26 @@ def open_runner(bundle: Bundle, engine: Engine, stream: Stream, max_batch: int) 
 
 
 def run_from_host(
-    runner: GpuRunner, images: np.ndarray, stream: Stream
+    runner: GpuRunner, images: np.ndarray, stream: Stream, first: int = 0
 ) -> tuple[np.ndarray, np.ndarray]:
-    """As `CpuRunner.run`, with copies and a wait: for checks and benchmarks, not for serving."""
-    count = len(images)
-    memory, mirror = _host_mirror(runner.input, count)
+    """As `CpuRunner.run`, with copies and a wait: for checks and benchmarks, not for serving.
+
+    The images go in the batch from place `first` on.
+    """
+    end = first + len(images)
+    target = runner.input[first:end]
+    memory, mirror = _host_mirror(target)
     mirror[...] = images.transpose(0, 2, 3, 1)
     runtime.memcpyAsync(
-        runner.input.data.ptr,
-        memory.ctypes.data,
-        memory.nbytes,
-        runtime.memcpyHostToDevice,
-        stream.ptr,
+        target.data.ptr, memory.ctypes.data, memory.nbytes, runtime.memcpyHostToDevice, stream.ptr
     )
-    runner.run(count)
-    return _download(runner.boxes, count, stream), _download(runner.scores, count, stream)
+    runner.run(end)
+    return _download(runner.boxes[first:end], stream), _download(runner.scores[first:end], stream)
 
 
-def _open_fused(bundle: Bundle, stream: Stream, max_batch: int, sample: Sample) -> FusedRunner:
+def _open_fused(bundle: Bundle, stream: Stream, max_batch: int) -> FusedRunner:
     runner = FusedRunner(bundle, stream, max_batch)
-    if fault := _disagreement(runner, sample, runner.tuned_batches, stream):
+    if fault := _disagreement(runner, Sample(bundle), runner.tuned_batches, stream):
         raise NotCovered(fault)
     return runner
 
@@ -89,16 +90,15 @@ def _disagreement(
     """The sample goes last in each batch, where a fault in a stride or a bound would show."""
     for batch in batches:
         checked = sample.images[:batch]
-        images = np.zeros((batch, *checked.shape[1:]), np.float32)
-        images[-len(checked) :] = checked
-        boxes, scores = run_from_host(runner, images, stream)
-        if fault := sample.disagreement(boxes[-len(checked) :], scores[-len(checked) :]):
+        if fault := sample.disagreement(
+            *run_from_host(runner, checked, stream, batch - len(checked))
+        ):
             return fault
     return None
 
 
-def _download(array: DeviceArray, count: int, stream: Stream) -> np.ndarray:
-    memory, mirror = _host_mirror(array, count)
+def _download(array: DeviceArray, stream: Stream) -> np.ndarray:
+    memory, mirror = _host_mirror(array)
     runtime.memcpyAsync(
         memory.ctypes.data, array.data.ptr, memory.nbytes, runtime.memcpyDeviceToHost, stream.ptr
     )
@@ -106,9 +106,9 @@ def _download(array: DeviceArray, count: int, stream: Stream) -> np.ndarray:
     return mirror.astype(np.float32)
 
 
-def _host_mirror(array: DeviceArray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Zeroed bytes, and a view of them that is laid out as `array[:count]` is."""
-    shape = (count, *array.shape[1:])
+def _host_mirror(array: DeviceArray) -> tuple[np.ndarray, np.ndarray]:
+    """Zeroed bytes, and a view of them that is laid out as `array` is."""
+    shape = array.shape
     last = sum((extent - 1) * stride for extent, stride in zip(shape, array.strides, strict=True))
     memory = np.zeros(last + array.dtype.itemsize, np.uint8)
     return memory, np.ndarray(shape, array.dtype, memory, strides=array.strides)

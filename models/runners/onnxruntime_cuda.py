@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime
 
 from ssdserve.errors import SetupError
+from ssdserve.gpu.device import missing_from_onnxruntime
 from ssdserve.gpu.kernels import Stream
 from ssdserve.models.bundle import BOXES, INPUT, SCORES, Bundle
 from ssdserve.models.runners.cpu import open_session, session_options
@@ -20,19 +21,26 @@ class OnnxRuntimeRunner:
 
     engine = "onnxruntime"
 
-    def __init__(self, bundle: Bundle, dtype: type, stream: Stream, buckets: list[int]) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        dtype: type,
+        stream: Stream,
+        buckets: list[int],
+        fuse_bias: bool = False,
+    ) -> None:
         """`buckets` are batch sizes, rising."""
         spec, anchors = bundle.manifest.input, len(bundle.anchors)
         self.max_batch = max_batch = buckets[-1]
         self._buckets = buckets
         with stream:
             planes = cupy.zeros((max_batch, 3, spec.height, spec.width), dtype)
-            self.boxes = cupy.zeros((max_batch, anchors, 4), dtype)
+            self.boxes = cupy.zeros((max_batch, anchors, bundle.manifest.head.box_columns), dtype)
             self.scores = cupy.zeros((max_batch, anchors, len(bundle.manifest.classes)), dtype)
         self.input = planes.transpose(0, 2, 3, 1)
 
         device = cupy.cuda.runtime.getDevice()
-        self._session = _open(bundle, dtype, device, stream)
+        self._session = _open(bundle, dtype, device, stream, fuse_bias)
         self._calls = []
         for bucket in buckets:
             binding = self._session.io_binding()
@@ -54,7 +62,7 @@ class OnnxRuntimeRunner:
             except Exception as error:  # ONNX Runtime's exceptions share no narrower base
                 raise SetupError(
                     f"ONNX Runtime cannot run {bundle.manifest.name} on the GPU "
-                    f"at batch {bucket}: {error}"
+                    f"at batch {bucket}: {missing_from_onnxruntime() or error}"
                 ) from error
         stream.synchronize()
 
@@ -62,7 +70,9 @@ class OnnxRuntimeRunner:
         self._session.run_with_iobinding(*self._calls[bisect_left(self._buckets, count)])
 
 
-def _open(bundle: Bundle, dtype: type, device: int, stream: Stream) -> onnxruntime.InferenceSession:
+def _open(
+    bundle: Bundle, dtype: type, device: int, stream: Stream, fuse_bias: bool
+) -> onnxruntime.InferenceSession:
     onnxruntime.preload_dlls()
     options = session_options(threads=1)
     options.enable_mem_pattern = False  # it would hold a block of its own for every bucket
@@ -71,6 +81,7 @@ def _open(bundle: Bundle, dtype: type, device: int, stream: Stream) -> onnxrunti
         "user_compute_stream": str(stream.ptr),
         "enable_cuda_graph": "1",  # which also refuses a network with work left on the CPU
         "prefer_nhwc": "1",
+        "fuse_conv_bias": str(int(fuse_bias)),
         "use_tf32": "0",  # it has no more digits than fp16, and fp32 is for models that need more
         "cudnn_conv_algo_search": "HEURISTIC",
         "arena_extend_strategy": "kSameAsRequested",

@@ -2,6 +2,7 @@
 
 import statistics
 from functools import partial
+from pathlib import Path
 
 import cupy
 import numpy as np
@@ -21,22 +22,32 @@ _ROUNDS, _RUNS_A_ROUND = 7, 10
 
 
 def run(setup: Setup) -> list[Row]:
-    bundle = load_bundle(setup.model)
-    stream = cupy.cuda.Stream(non_blocking=True)
-    ours = open_runner(bundle, "auto", stream, BATCH)
-    peer = OnnxRuntimeRunner(bundle, np.float16, stream, [1, BATCH])
+    paths = setup.networks or (setup.model,)
+    return [row for path in paths for row in _measure(setup, path, named=len(paths) > 1)]
 
+
+def _measure(setup: Setup, path: Path, named: bool) -> list[Row]:
+    bundle, stream = load_bundle(path), cupy.cuda.Stream(non_blocking=True)
     images = _inputs(setup, bundle.manifest.input)
-    (_, our_scores), (_, peer_scores) = (
-        run_from_host(each, images, stream) for each in (ours, peer)
-    )
-    difference = np.abs(our_scores - peer_scores).mean()
-    note = f"{ours.engine} engine; raw scores differ by {difference:.2g} on average"
-    rates = [BATCH / _seconds(each, BATCH, stream) for each in (ours, peer)]
-    times = [1e6 * _seconds(each, 1, stream) for each in (ours, peer)]
+
+    def timed(runner: GpuRunner) -> tuple[np.ndarray, list[float]]:
+        scores = run_from_host(runner, images, stream)[1]
+        return scores, [_seconds(runner, count, stream) for count in (BATCH, 1)]
+
+    runner = open_runner(bundle, "auto", stream, BATCH)
+    scores, ours = timed(runner)
+    # The peer's figure for each size is the better of its two ways to add a bias.
+    peers = [
+        timed(OnnxRuntimeRunner(bundle, np.float16, stream, [1, BATCH], fuse_bias))
+        for fuse_bias in (False, True)
+    ]
+    peer = np.min([seconds for _, seconds in peers], axis=0).tolist()
+    difference = np.abs(scores - peers[0][0]).mean()
+    note = f"{runner.engine} engine; raw scores differ by {difference:.2g} on average"
+    case = path.name if named else "Network alone"
     return [
-        Row(f"Network alone, batch {BATCH}", "images/s", rates[0], PEER, rates[1], note),
-        Row("Network alone, batch 1", "µs", times[0], PEER, times[1]),
+        Row(f"{case}, batch {BATCH}", "images/s", BATCH / ours[0], PEER, BATCH / peer[0], note),
+        Row(f"{case}, batch 1", "µs", 1e6 * ours[1], PEER, 1e6 * peer[1]),
     ]
 
 

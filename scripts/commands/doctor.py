@@ -27,6 +27,10 @@ class Check:
     needs: tuple[str, ...] = ()
 
 
+class _Limited(Exception):
+    """The GPU back end runs, but not every model."""
+
+
 @click.command()
 def command() -> None:
     """Check the driver, the card, the CUDA libraries and ONNX Runtime.
@@ -41,6 +45,9 @@ def command() -> None:
             continue
         try:
             click.echo(f"ok       {check.name}: {check.run()}")
+            passed.add(check.name)
+        except _Limited as limit:
+            click.echo(f"limited  {check.name}: {limit}")
             passed.add(check.name)
         except Exception as error:  # a broken installation raises anything at all
             cause = " ".join(str(error).split())[:400]
@@ -119,7 +126,12 @@ def _network_on_gpu() -> str:
     import onnxruntime
 
     onnxruntime.preload_dlls()
-    _run_convolution("CUDAExecutionProvider")
+    try:
+        _run_convolution("CUDAExecutionProvider")
+    except Exception as error:  # ONNX Runtime's exceptions share no narrower base
+        if reason := device.missing_from_onnxruntime():
+            raise _Limited(reason) from error
+        raise
     return "ran a convolution"
 
 
@@ -130,7 +142,8 @@ def _run_convolution(provider: str) -> None:
 
     model = onnx.parser.parse_model(
         '<ir_version: 8, opset_import: ["": 17]> '
-        "check (float[1, 4, 3, 3] x) => (float[1, 1, 1, 1] y) { y = Conv(x, x) }"
+        "check (float[1, 4, 3, 3] x) => (float[1, 1, 1, 1] y) "
+        "{ sum = Conv(x, x) y = Abs(sum) }"  # cuDNN's code, and then ONNX Runtime's own
     )
     session = onnxruntime.InferenceSession(
         model.SerializeToString(), providers=[provider], enable_fallback=False

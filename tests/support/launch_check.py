@@ -94,6 +94,8 @@ def _report(source, architecture):
     """The log of ptxas, then the head of each kernel's PTX."""
     nvrtc, headers = _toolkit()
     options = [*NVRTC_OPTIONS, *_ADDED_BY_CUPY, f"-arch=sm_{architecture}", f"-I{headers}"]
+    if "wgmma.mma_async" in source:
+        options.insert(0, "-arch=sm_90a")
     options += ["--ptxas-options=-v", "--no-cache"]  # a hit in NVRTC's own cache has no log
     key = f"{Path(nvrtc._name).stat().st_size}{options}{source}"
     path = _CACHE / hashlib.sha256(key.encode()).hexdigest()

@@ -71,3 +71,32 @@ __attribute__((noinline)) inline void multiply_add(float (&sums)[4], const unsig
 }
 
 inline half2 round_relu(float low, float high) { return {low < 0 ? 0 : low, high < 0 ? 0 : high}; }
+
+inline float quick_tanh(float x) { return tanhf(x); }
+inline void admit_next_kernel() {}
+inline void await_earlier_kernels() {}
+inline void show_copies_to_products() {}
+inline void begin_products() {}
+inline void commit_products() {}
+template <int PENDING>
+void await_products() {}
+inline void pin(float&) {}
+
+// The swizzle is of address bits, as in the hardware. Rows are 4 or 8 chunks: SLICE, which is not
+// defined yet, so a macro passes it.
+template <int ROW_CHUNKS, int N>
+__attribute__((noinline)) void emulate_product(float (&sums)[N][4], const uint4* a, int a_offset,
+                                               const uint4* b, int b_offset, int b_pitch) {
+  const uint4* base = (const uint4*)emulator::dynamic_shared;
+  for (int i = 0; i < 4 * N; ++i) {
+    const int row = threadIdx.x / 32 % 4 * 16 + emulator::lane / 4 + i / 2 % 2 * 8;
+    const int column = i / 4 * 8 + emulator::lane % 4 * 2 + i % 2;
+    for (int chunk = 0; chunk < 2; ++chunk) {
+      const int slot = a - base + a_offset + row * ROW_CHUNKS + chunk;
+      const half* left = (const half*)(base + (slot ^ (slot >> 3 & ROW_CHUNKS - 1)));
+      const half* right = (const half*)(b + b_offset + chunk * b_pitch + column);
+      for (int k = 0; k < 8; ++k) sums[i / 4][i % 4] += float(left[k]) * float(right[k]);
+    }
+  }
+}
+#define start_product emulate_product<SLICE>

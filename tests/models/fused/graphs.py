@@ -11,8 +11,8 @@ from ssdserve.models.manifest import ClassLabel, Manifest
 class Builder:
     """Each method adds nodes, and returns the name of a feature map."""
 
-    def __init__(self, height, width, same_padding=True):
-        self.random = np.random.default_rng(0)
+    def __init__(self, height, width, same_padding=True, seed=0):
+        self.random = np.random.default_rng(seed)
         self.same_padding = same_padding  # TensorFlow's, which leans down and right; else PyTorch's
         self.nodes, self.constants = [], []
         self.shapes = {INPUT: (3, height, width)}
@@ -27,8 +27,21 @@ class Builder:
         self.shapes[output] = shape or self.shapes[inputs[0]]
         return output
 
-    def conv(self, x, channels, size=1, stride=1, group=1, pads=None, gain=1.0, **attributes):
-        inputs, *sides = self.shapes[x]
+    def conv(self, x, channels, size=1, stride=1, group=1, pads=None, gain=1.0, dilation=1):
+        inputs = self.shapes[x][0]
+        pads, sides = self.window(x, (size - 1) * dilation + 1, stride, pads)
+        weights = self.random.normal(size=(channels, inputs // group, size, size))
+        weights *= gain / np.sqrt(weights[0].size)
+        bias = self.random.normal(0.2, 0.3, channels)
+        operands = x, self.constant(np.float32(weights)), self.constant(np.float32(bias))
+        attributes = {"strides": [stride] * 2, "pads": pads, "group": group}
+        return self.node(
+            "Conv", *operands, shape=(channels, *sides), dilations=[dilation] * 2, **attributes
+        )
+
+    def window(self, x, size, stride, pads=None):
+        """The pads, and the result's height and width."""
+        sides = self.shapes[x][1:]
         if pads is None and self.same_padding:
             totals = [max((-(-side // stride) - 1) * stride + size - side, 0) for side in sides]
             pads = [total // 2 for total in totals] + [total - total // 2 for total in totals]
@@ -37,12 +50,59 @@ class Builder:
         sides = [
             (side + pads[i] + pads[i + 2] - size) // stride + 1 for i, side in enumerate(sides)
         ]
-        weights = self.random.normal(size=(channels, inputs // group, size, size))
-        weights *= gain / np.sqrt(weights[0].size)
-        bias = self.random.normal(0.2, 0.3, channels)
-        operands = x, self.constant(np.float32(weights)), self.constant(np.float32(bias))
-        attributes |= {"strides": [stride] * 2, "pads": pads, "group": group}
-        return self.node("Conv", *operands, shape=(channels, *sides), **attributes)
+        return pads, sides
+
+    def integers(self, *values):
+        return self.constant(np.int64(values))
+
+    def by_channel(self, x, low, high):
+        return self.constant(np.float32(self.random.uniform(low, high, (self.shapes[x][0], 1, 1))))
+
+    def pool(self, x, kind, size, stride, pads=None, **attributes):
+        pads, sides = self.window(x, size, stride, pads)
+        attributes |= {"kernel_shape": [size] * 2, "strides": [stride] * 2, "pads": pads}
+        return self.node(kind, x, shape=(self.shapes[x][0], *sides), **attributes)
+
+    def concat(self, *parts):
+        shape = sum(self.shapes[x][0] for x in parts), *self.shapes[parts[0]][1:]
+        return self.node("Concat", *parts, axis=1, shape=shape)
+
+    def channels(self, x, start, end):
+        bounds = map(self.integers, (start, end, 1))
+        return self.node("Slice", x, *bounds, shape=(end - start, *self.shapes[x][1:]))
+
+    def focus(self, x):
+        """Space to depth, as YOLO spells it."""
+        channels, height, width = self.shapes[x]
+        rest = self.integers(height, width), self.integers(2, 3), self.integers(2, 2)
+        shape = channels, height // 2, width // 2
+        corners = (self.integers(y, x) for x in (0, 1) for y in (0, 1))
+        return self.concat(*(self.node("Slice", x, at, *rest, shape=shape) for at in corners))
+
+    def upsample(self, x, **attributes):
+        channels, height, width = self.shapes[x]
+        scales, shape = self.constant(np.float32([1, 1, 2, 2])), (channels, 2 * height, 2 * width)
+        return self.node("Resize", x, "", scales, shape=shape, **attributes)
+
+    def silu(self, x):
+        return self.node("Mul", x, self.node("Sigmoid", x))
+
+    def excite(self, x):
+        channels = self.shapes[x][0]
+        pooled = self.node("GlobalAveragePool", x, shape=(channels, 1, 1))
+        gate = self.conv(self.relu(self.conv(pooled, max(channels // 32 * 8, 3))), channels)
+        return self.node("Mul", x, self.node("HardSigmoid", gate, alpha=1 / 6))
+
+    def l2_normalise(self, x):
+        """As torchvision spells it."""
+        norm = self.node(
+            "Clip", self.node("ReduceL2", x, axes=[1]), self.constant(np.float32(1e-12))
+        )
+        unit = self.node("Div", x, self.node("Expand", norm, self.node("Shape", x)))
+        return self.node("Mul", unit, self.by_channel(x, 2, 4))
+
+    def relu(self, x):
+        return self.node("Relu", x)
 
     def relu6(self, x):
         return self.node("Clip", x, self.constant(np.float32(0)), self.constant(np.float32(6)))
@@ -62,12 +122,12 @@ class Builder:
 
     def bundle(self, features, columns=5, cell_anchors=3, head=None):
         head = head or self.conv
-        anchors = cell_anchors * sum(int(np.prod(self.shapes[x][1:])) for x in features)
         outputs = []
         for name, width in ((BOXES, 4), (SCORES, columns)):
-            parts = []
+            parts, anchors = [], 0
             for x in features:
                 y = self.node("Transpose", head(x, cell_anchors * width), perm=[0, 2, 3, 1])
+                anchors += int(np.prod(self.shapes[y])) // width
                 parts.append(self.node("Reshape", y, self.constant(np.int64([0, -1, width]))))
             self.node("Concat", *parts, axis=1, output=name)
             outputs.append(
@@ -102,43 +162,3 @@ def small_v2():
     x, _ = net.inverted_residual(net.conv6(INPUT, 8, 3, 2), 16, 2, 1)
     x, _ = net.inverted_residual(x, 16, 1, 3)
     return net.bundle([x], head=lambda x, channels: net.conv(net.depthwise6(x), channels))
-
-
-def ssdlite_mobilenet_v2():
-    """The published architecture at 320×320, with 91 classes."""
-    net = Builder(320, 320)
-    x, features = net.conv6(INPUT, 32, 3, 2), []
-    stages = (
-        (1, 16, 1, 1),
-        (6, 24, 2, 2),
-        (6, 32, 3, 2),
-        (6, 64, 4, 2),
-        (6, 96, 3, 1),
-        (6, 160, 3, 2),
-        (6, 320, 1, 1),
-    )
-    for expansion, channels, repeats, stride in stages:
-        for repeat in range(repeats):
-            x, wide = net.inverted_residual(x, channels, 1 if repeat else stride, expansion)
-            if channels == 160 and not repeat:
-                features.append(wide)
-    features.append(net.conv6(x, 1280))
-    for channels in (512, 256, 256, 128):
-        features.append(
-            net.conv6(net.depthwise6(net.conv6(features[-1], channels // 2), 2), channels)
-        )
-    return net.bundle(features, 91, 6, lambda x, channels: net.conv(net.depthwise6(x), channels))
-
-
-def ssd_mobilenet_v1():
-    """The default model's architecture."""
-    net = Builder(300, 300)
-    x, features = net.conv6(INPUT, 24, 3, 2), []
-    blocks = [(48, 1), (96, 2), (96, 1), (192, 2), (192, 1), (384, 2), *[(384, 1)] * 5]
-    for stage in (blocks, [(768, 2), (768, 1)]):
-        for channels, stride in stage:
-            x = net.conv6(net.depthwise6(x, stride), channels)
-        features.append(x)
-    for channels in (384, 192, 192, 96):
-        features.append(net.conv6(net.conv6(features[-1], channels // 2), channels, 3, 2))
-    return net.bundle(features, 91, 6)

@@ -1,6 +1,7 @@
 """The fused engine against ONNX Runtime on the CPU."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,8 +11,11 @@ from ssdserve.models.fused import engine
 from ssdserve.models.fused.engine import FusedRunner
 from ssdserve.models.fused.tiles import Shape, possible_tiles
 from ssdserve.models.runners.gpu import run_from_host
+from tests.conftest import HAS_GPU
 from tests.models.fused.checks import assert_agrees, noise
-from tests.models.fused.graphs import Builder, small_v1, small_v2, ssdlite_mobilenet_v2
+from tests.models.fused.graphs import Builder, small_v1, small_v2
+from tests.models.fused.networks import NETWORKS, ssdlite_mobilenet_v2
+from tests.models.fused.random_graphs import BLOCKS, random_network
 
 
 def unusual():
@@ -33,12 +37,16 @@ def test_small_networks_agree_with_onnx_runtime(make, stream):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(24 if HAS_GPU else 4))
 def test_any_tile_gives_the_right_result(seed, stream, monkeypatch):
     chooser = random.Random(seed)
 
     def any_tile(step, buckets, card):
-        return [chooser.choice(list(possible_tiles(Shape.of(step), card)))] * len(buckets)
+        tiles = list(
+            possible_tiles(Shape.of(step), card if HAS_GPU else replace(card, capability=90))
+        )
+        wanted = [tile for tile in tiles if tile.warpgroups == (seed % 4 > 1)]
+        return [chooser.choice(wanted or tiles)] * len(buckets)
 
     monkeypatch.setattr(engine, "choose_tiles", any_tile)
     net = Builder(chooser.randint(30, 50), chooser.randint(30, 50), same_padding=seed % 2)
@@ -48,10 +56,11 @@ def test_any_tile_gives_the_right_result(seed, stream, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_ssdlite_mobilenet_v2_agrees_with_onnx_runtime(stream):
-    bundle = ssdlite_mobilenet_v2()
-    runner = FusedRunner(bundle, stream, max_batch=8)
-    for count in (8, 1):
+@pytest.mark.parametrize("make", [ssdlite_mobilenet_v2, *NETWORKS])
+def test_published_architectures_agree_with_onnx_runtime(make, stream):
+    bundle = make()
+    runner = FusedRunner(bundle, stream, max_batch=2)
+    for count in (2, 1):
         assert_agrees(runner, bundle, noise(bundle, count), stream, tolerance=0.02)
 
 
@@ -63,3 +72,10 @@ def test_an_image_gets_the_same_bits_in_any_batch(stream):
     alone = run_from_host(runner, images[2:], stream)
     for batch, single in zip(together, alone, strict=True):
         np.testing.assert_array_equal(batch[2:], single)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("seed", range(60 if HAS_GPU else len(BLOCKS) // 4))
+def test_random_graphs_agree_with_onnx_runtime(seed, stream):
+    bundle = random_network(seed)
+    assert_agrees(FusedRunner(bundle, stream, max_batch=2), bundle, noise(bundle, 2), stream)

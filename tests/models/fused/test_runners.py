@@ -20,12 +20,9 @@ from tests.models.fused.checks import assert_agrees, noise
 from tests.models.fused.graphs import Builder, small_v1, small_v2
 
 
-def pooled():
+def uncovered():
     net = Builder(16, 16)
-    x = net.conv6(INPUT, 8, 3, 2)
-    return net.bundle(
-        [net.node("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2], shape=(8, 4, 4))]
-    )
+    return net.bundle([net.node("Sin", net.conv6(INPUT, 8, 3, 2))])
 
 
 def overflowing():
@@ -61,10 +58,21 @@ def test_the_sample_notices_one_wrong_value():
     sample = Sample(bundle)
     boxes, scores = CpuRunner(bundle, 1).run(sample.images)
     assert sample.disagreement(boxes, scores.astype(np.float16)) is None
-    scores[1, -1, -1] += 1
-    assert "scores on a sample are up to 1 off" in sample.disagreement(boxes, scores)
+    boxes[1, -1, 0] += 8
+    assert "boxes on a sample move by up to" in sample.disagreement(boxes, scores)
+    scores[0, -1, -1] += 2
+    assert "scores on a sample move by up to" in sample.disagreement(boxes, scores)
     boxes[0, 0, 0] = np.nan
     assert "boxes overflow" in sample.disagreement(boxes, scores)
+
+
+def test_raw_values_that_change_no_box_are_not_held_against_an_engine():
+    bundle = small_v1()
+    head = msgspec.structs.replace(bundle.manifest.head, activation="softmax")
+    bundle = replace(bundle, manifest=msgspec.structs.replace(bundle.manifest, head=head))
+    sample = Sample(bundle)
+    boxes, scores = CpuRunner(bundle, 1).run(sample.images)
+    assert sample.disagreement(boxes, scores + 5) is None
 
 
 @pytest.mark.kernels
@@ -75,7 +83,7 @@ def test_a_covered_network_gets_the_fused_engine(stream):
 @pytest.mark.kernels
 @pytest.mark.parametrize(
     ("make", "reason"),
-    [(pooled, "no kernel for MaxPool"), (in_fp32, "asks for fp32"), (overflowing, "overflow")],
+    [(uncovered, "no kernel for Sin"), (in_fp32, "asks for fp32"), (overflowing, "overflow")],
 )
 def test_insisting_on_the_fused_engine_fails_with_the_reason(make, reason, stream):
     with pytest.raises(SetupError, match=reason):
@@ -88,7 +96,7 @@ def test_a_wrong_result_is_caught_at_load(stream, monkeypatch):
     monkeypatch.setattr(
         launchers, "depthwise_filters", lambda layer: right(layer)[[1, 0, *range(2, 10)]]
     )
-    with pytest.raises(SetupError, match="on a sample are up to"):
+    with pytest.raises(SetupError, match="on a sample move"):
         open_runner(small_v1(), "fused", stream, 3)
 
 
@@ -103,15 +111,15 @@ def test_an_old_card_is_named(stream, monkeypatch):
 @pytest.mark.skipif(HAS_GPU, reason="needs a machine where the CUDA provider cannot load")
 def test_onnx_runtime_never_falls_back_to_the_cpu(stream, caplog):
     with caplog.at_level(logging.INFO), pytest.raises(SetupError, match="ONNX Runtime cannot load"):
-        open_runner(pooled(), "auto", stream, 1)
-    assert "not the fused engine: it has no kernel for MaxPool" in caplog.text
+        open_runner(uncovered(), "auto", stream, 1)
+    assert "not the fused engine: it has no kernel for Sin" in caplog.text
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("make", "dtype", "logged"),
     [
-        (pooled, np.float16, "MaxPool"),
+        (uncovered, np.float16, "Sin"),
         (in_fp32, np.float32, "fp32"),
         (overflowing, np.float32, "runs in fp32"),
     ],

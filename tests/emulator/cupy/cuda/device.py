@@ -1,10 +1,10 @@
-"""One small card of compute capability 9.0."""
+"""One small card of compute capability 8.0."""
 
 from cupy.cuda import runtime
 
 
 class Device:
-    compute_capability = "90"
+    compute_capability = "80"
     pci_bus_id = "0000:00:00.0"
 
     def __init__(self, device=None):

@@ -84,7 +84,7 @@ def getDeviceProperties(device):
     setDevice(device)
     return {
         "name": b"Emulated GPU",
-        "major": 9,
+        "major": 8,
         "minor": 0,
         "totalGlobalMem": memory.TOTAL_BYTES,
         "multiProcessorCount": 2,

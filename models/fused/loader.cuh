@@ -1,0 +1,79 @@
+// Copies slices of a convolution's depth from global to shared memory.
+#include "block.cuh"
+
+// A thread keeps to one chunk of the slice, in every SPAN-th row of the input and column of the
+// weights, so most of its addresses differ by constants.
+struct Loader {
+  static constexpr int SPAN = THREADS / SLICE;
+  static constexpr int ROW_PASSES = ceil_div(BLOCK_ROWS, SPAN);
+  static constexpr int COLUMN_PASSES = ceil_div(BLOCK_COLUMNS, SPAN);
+  const Inputs& inputs;
+  const uint4* weights;
+  int first_column;
+  int ys[ROW_PASSES], xs[ROW_PASSES], corners[ROW_PASSES];  // where each row's window starts
+  bool exists[ROW_PASSES];
+
+  __device__ Loader(const Inputs& inputs, const uint4* weights, const Rows& rows, int first_chunk)
+      : inputs(inputs), weights(weights), first_column(8 * first_chunk) {
+#pragma unroll
+    for (int pass = 0; pass < ROW_PASSES; ++pass) {
+      const Pixel pixel = rows[threadIdx.x / SLICE + pass * SPAN];
+      ys[pass] = pixel.y * STRIDE_Y - PAD_TOP;
+      xs[pass] = pixel.x * STRIDE_X - PAD_LEFT;
+      corners[pass] = (pixel.image * IN_HEIGHT + ys[pass]) * IN_WIDTH + xs[pass];
+      exists[pass] = pixel.exists;
+    }
+  }
+
+  // Each of these starts one of `parts` even shares of a slice's copies.
+  __device__ __forceinline__ void start_input(int slice, uint4* stage, int part, int parts) const {
+    if (THREADS % SLICE != 0 && threadIdx.x >= SPAN * SLICE) return;
+    const unsigned row = threadIdx.x / SLICE, chunk = threadIdx.x % SLICE;
+    const unsigned depth = slice * SLICE + chunk;
+    // The depth runs by group of chunks, then tap, then chunk.
+    const unsigned run = (DEPTH_GROUP % SLICE == 0 ? slice * SLICE : depth) / DEPTH_GROUP;
+    const int tap = run % TAPS;
+    const int within = TAPS == 1 ? depth : depth - (run - run / TAPS) * DEPTH_GROUP;
+    const int dy = tap / KERNEL_WIDTH * DILATION_Y, dx = tap % KERNEL_WIDTH * DILATION_X;
+
+    constexpr int chunks[] = {SOURCE_CHUNKS}, pitches[] = {SOURCE_PITCHES};
+    const uint4* source = inputs.at[0];
+    int pitch = pitches[0];
+#pragma unroll
+    for (int next = 1, first = chunks[0]; next < SOURCES; first += chunks[next++]) {
+      if (within >= first) source = inputs.at[next] - first, pitch = pitches[next];
+    }
+    const int offset = (dy * IN_WIDTH + dx) * pitch + within;
+#pragma unroll
+    for (int pass = 0; pass < ROW_PASSES; ++pass) {
+      const int down = pass * SPAN;
+      if (pass % parts != part || (down + SPAN > BLOCK_ROWS && row + down >= BLOCK_ROWS)) continue;
+      const bool inside =
+          POINTWISE || (unsigned(ys[pass] + dy) < IN_HEIGHT && unsigned(xs[pass] + dx) < IN_WIDTH);
+      const bool valid = exists[pass] && inside && (DEPTH % SLICE == 0 || depth < DEPTH);
+      const int in_swizzle = SWIZZLED ? down % 8 : 0;
+      uint4* target =
+          stage + input_slot(row + in_swizzle, chunk) + (down - in_swizzle) * INPUT_PITCH;
+      copy_async<!POINTWISE>(target, source + (corners[pass] * pitch + offset), valid);
+    }
+  }
+
+  __device__ __forceinline__ void start_weights(int slice, uint4* stage, int part,
+                                                int parts) const {
+    if (THREADS % SLICE != 0 && threadIdx.x >= SPAN * SLICE) return;
+    const int chunk = threadIdx.x / SPAN, column = threadIdx.x % SPAN,
+              depth = slice * SLICE + chunk;
+    const uint4* source = weights + (depth * 8 * CHUNKS + first_column + column);
+    uint4* target = stage + (BLOCK_ROWS * INPUT_PITCH + chunk * BLOCK_COLUMNS + column);
+#pragma unroll
+    for (int pass = 0; pass < COLUMN_PASSES; ++pass) {
+      const int across = pass * SPAN;
+      if ((ROW_PASSES + pass) % parts != part) continue;
+      if (across + SPAN > BLOCK_COLUMNS && column + across >= BLOCK_COLUMNS) continue;
+      const bool valid =
+          (DEPTH % SLICE == 0 || depth < DEPTH) &&
+          (CHUNKS % BLOCK_CHUNKS == 0 || first_column + column + across < 8 * CHUNKS);
+      copy_async<false>(target + across, source + across, valid);
+    }
+  }
+};
