@@ -16,6 +16,9 @@ class FreeList:
                 return start
         return None
 
+    def largest(self) -> int:
+        return max([end - start for start, end in self._free], default=0)
+
     def give_back(self, start: int, size: int) -> None:
         end = start + size
         first = last = bisect(self._free, (start, end))

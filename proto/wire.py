@@ -1,9 +1,4 @@
-"""All the protobuf that is read or written by hand.
-
-protobuf would copy each file twice, into its message and out again, and setting a detection's
-fields one by one costs more than the GPU spends on it. So files are framed and found here, and
-detections filled into templates; protobuf handles everything around them.
-"""
+"""Frames a file as a field without copying it, and parses a message only if that is affordable."""
 
 from typing import Any, TypeVar
 
@@ -11,7 +6,6 @@ from google.protobuf.message import DecodeError, Message
 
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import MIB
-from ssdserve.proto import detector_pb2 as pb
 
 M = TypeVar("M", bound=Message)
 
@@ -93,73 +87,3 @@ def check_field_count(data: bytes, kind: Any) -> None:
             if left < 0:
                 message = f"the request has over {_MOST_FIELDS:,} images, labels and other fields"
                 raise DetectError(ErrorCode.TOO_LARGE, message)
-
-
-_IMAGES = pb.DetectRequest.IMAGES_FIELD_NUMBER << 3 | DELIMITED
-_ID, _ENCODED, _OPTIONS = (
-    pb.Image.DESCRIPTOR.fields_by_name[name].number << 3 | DELIMITED
-    for name in ("id", "encoded", "options")
-)
-_MOST_FIELDS = 1024  # walked here, where a field costs a hundred times what it does in protobuf
-
-Files = dict[int, memoryview]  # by the index of their image
-
-
-def read_request(data: bytes) -> tuple[pb.DetectRequest, Files]:
-    """The message without the files, which are views of `data`. Any may stay in the message."""
-    parts, files = _split(data)
-    # The views keep all of `data` alive, and only they count towards the queue's limit.
-    if 2 * sum(map(len, files.values())) <= len(data):
-        return parse(data, pb.DetectRequest), {}
-    return parse(b"".join(parts), pb.DetectRequest), files
-
-
-def _split(data: bytes) -> tuple[list[memoryview | bytes], Files]:
-    view, size = memoryview(data), len(data)
-    parts: list[memoryview | bytes] = []
-    files: Files = {}
-    kept = at = index = 0  # `parts` stands for data[:kept]
-    for _ in range(_MOST_FIELDS):
-        field = at
-        tag, at = varint(data, at)
-        if tag != _IMAGES:
-            at = skip_value(data, tag, at)
-        else:
-            length, start = varint(data, at)
-            at = start + length
-            if at <= size and (spans := _file_of(data, start, at)):
-                before, first, last = spans
-                if kept < field:
-                    parts.append(view[kept:field])
-                parts += delimited(_IMAGES >> 3, data[start:before], data[last:at])
-                files[index], kept = view[first:last], at
-            index += 1
-        if at >= size:
-            break
-    return [*parts, view[kept:]], files
-
-
-def _file_of(data: bytes, at: int, end: int) -> tuple[int, int, int] | None:
-    """Where an image's `encoded` field starts, and where its bytes start and end. Only for the
-    order that protobuf writes: any id, the file, any options."""
-    if at < end and data[at] == _ID:
-        at = sum(varint(data, at + 1))
-    if at >= end or data[at] != _ENCODED:
-        return None
-    length, first = varint(data, at + 1)
-    after = last = first + length
-    if last < end and data[last] == _OPTIONS:
-        after = sum(varint(data, last + 1))
-    return (at, first, last) if after == end else None
-
-
-# Detection.box with its four fields, then Detection.score: each a tag and four bytes.
-_FLOATS = b"\x22\x14\x0d%b\x15%b\x1d%b%%%b\x1d%b"  # the tag 0x25 is "%"
-_DETECTIONS = pb.DetectionList.DETECTIONS_FIELD_NUMBER << 3 | DELIMITED
-
-
-def detection_template(label: str, class_id: int, region: str) -> bytes:
-    """One entry of a DetectionList, with `%b` for each of its five floats."""
-    words = pb.Detection(label=label, class_id=class_id, region=region).SerializeToString()
-    head = field_head(_DETECTIONS, len(words) + len(_FLOATS % ((bytes(4),) * 5)))
-    return (head + words).replace(b"%", b"%%") + _FLOATS

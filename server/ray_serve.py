@@ -16,8 +16,9 @@ from ssdserve.models.catalogue import resolve_model
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.server.in_process import LocalPipeline
 from ssdserve.server.protocols.auth import Tokens, bearer_token
-from ssdserve.server.protocols.grpc.messages import call_of, error_of, models_of, response_of
+from ssdserve.server.protocols.grpc.messages import call_of, models_of
 from ssdserve.server.protocols.grpc.rpc import status_of
+from ssdserve.server.protocols.grpc.wire import error_of, response_of
 from ssdserve.server.settings import PipelineSettings
 from ssdserve.server.system.credentials import environment_tokens
 
@@ -111,7 +112,8 @@ class _Replica:
             answering.id = request.id
             self._service.admission.check_size(len(request.images), 0)
             # No deadline is passed on: when the caller's runs out, Ray cancels the call.
-            return response_of(request.id, await self._service.detect(call_of(request, {}, None)))
+            reply = await self._service.detect(call_of(request, None), answering)
+            return pb.DetectResponse.FromString(response_of(request.id, reply))
 
     def _authenticate(self, context: RayServegRPCContext) -> None:
         header = dict(context.invocation_metadata()).get("authorization", "")

@@ -11,9 +11,10 @@ from ssdserve.gpu.device import Device
 from ssdserve.limits import Limits
 from ssdserve.models.bundle import Bundle
 from ssdserve.options import Options, Tiles
+from ssdserve.server.frontend.call import Images
 from ssdserve.server.frontend.intake import Intake
 from ssdserve.server.frontend.planner import Planner
-from ssdserve.server.ipc.job import Job, JobWriter
+from ssdserve.server.ipc.job import Item, Job, JobWriter
 from ssdserve.server.ipc.pool_state import served_models
 from ssdserve.server.settings import PipelineSettings
 from ssdserve.server.telemetry.recorder import MetricsRecorder
@@ -33,16 +34,22 @@ def warm_backend(
 
 
 def _send_samples(backend: Backend, bundles: Sequence[Bundle]) -> None:
-    sample = io.BytesIO()
-    Image.linear_gradient("L").resize((48, 32)).convert("RGB").save(sample, "JPEG")
-    intake = Intake(PipelineSettings())
+    picture = Image.linear_gradient("L").resize((48, 32)).convert("RGB")
     for bundle, model in zip(bundles, served_models(bundles, backend.engines), strict=True):
         planner = Planner(model, Limits())
         plan = planner.plan(Options(tiles=Tiles(1, 2)))  # tiles bring in the merge kernel
-        item = intake.direct(0, sample.getvalue(), planner, plan)
-        assert item is not None
-        writer = JobWriter([item], model.index, math.inf, solo=False)
-        memory = np.zeros(writer.size, np.uint8)
-        writer.write(memory, generation=0, now=0)
-        with loading(bundle):
-            backend.launch(Batch([Job(memory, sender=None)], alone=False)).finish()
+        for progressive in (False, True):
+            picture.save(sample := io.BytesIO(), "JPEG", progressive=progressive)
+            images = Images([sample.getvalue()], [""], {}, all_files=True)
+            (item,) = Intake(PipelineSettings()).items(images, planner, [plan])
+            if isinstance(item, Item):
+                with loading(bundle):
+                    backend.launch(batch_of([item], model.index)).finish()
+
+
+def batch_of(items: list[Item], model: int) -> Batch:
+    """With no front end and no shared memory."""
+    writer = JobWriter(items, model, math.inf, solo=False)
+    memory = np.zeros(writer.size, np.uint8)
+    writer.write(memory.data, memory.ctypes.data, generation=0, now=0)
+    return Batch([Job(memory.data, memory.ctypes.data, sender=None)], alone=False)

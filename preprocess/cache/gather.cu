@@ -10,3 +10,22 @@ extern "C" __global__ void __launch_bounds__(THREADS) copy_ranges(const Range* r
     target[i] = source[i];
   }
 }
+
+// Sets the flag of each range whose source and target differ. The work is shared out as above.
+// Addresses are multiples of 16, and a size is any number of bytes.
+extern "C" __global__ void __launch_bounds__(THREADS) compare_ranges(const Range* ranges,
+                                                                     int* flags) {
+  const Range range = ranges[blockIdx.y];
+  const unsigned long long first = blockIdx.x * THREADS + threadIdx.x, count = range.size / 16;
+  unsigned difference = 0;
+  for (unsigned long long i = first; i < count; i += gridDim.x * THREADS) {
+    const uint4 a = reinterpret_cast<const uint4*>(range.source)[i];
+    const uint4 b = reinterpret_cast<const uint4*>(range.target)[i];
+    difference |= (a.x ^ b.x) | (a.y ^ b.y) | (a.z ^ b.z) | (a.w ^ b.w);
+  }
+  if (const unsigned long long i = count * 16 + first; i < range.size) {
+    difference |= reinterpret_cast<const unsigned char*>(range.source)[i] ^
+                  reinterpret_cast<const unsigned char*>(range.target)[i];
+  }
+  if (difference) flags[blockIdx.y] = 1;
+}

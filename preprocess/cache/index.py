@@ -24,18 +24,21 @@ class CacheSettings:
 
 @dataclass(eq=False, slots=True)
 class Entry:
+    """Its room holds the pixels, and after them the file that they came from."""
+
     digest: int
-    file: bytes
+    file_size: int
     offset: int
     size: int  # of the pixels
     room: int  # taken in the store
     description: bytes  # whatever the owner needs to read the pixels again
     users: int = 1  # batches in flight that read or write it; it is not evicted under them
-    valid: bool = False  # the batch that wrote it has finished, and the decoder vouched for it
+    written: bool = False  # the batch that wrote it has finished
+    spoilt: bool = False  # the decoder flagged it, or another file has its digest
 
 
 class CacheIndex:
-    """Keyed by content: found by a hash, confirmed by comparing the files' bytes."""
+    """A digest finds a candidate, which the owner confirms by comparing the files' bytes."""
 
     def __init__(self, settings: CacheSettings) -> None:
         self._settings = settings
@@ -43,40 +46,40 @@ class CacheIndex:
         self._entries: OrderedDict[int, Entry] = OrderedDict()  # least recently used first
         self.used_bytes = 0
 
-    def find(self, digest: int, file: np.ndarray) -> Entry | None:
-        """A hit is held until `release`."""
+    def find(self, digest: int, file_size: int) -> Entry | None:
+        """A candidate is held until `release`."""
         entry = self._entries.get(digest)
-        # startswith is a memcmp; == on a buffer compares byte by byte.
-        if not (entry and entry.valid and len(entry.file) == len(file)):
-            return None
-        if not entry.file.startswith(file.data):
+        if not (entry and entry.written and not entry.spoilt and entry.file_size == file_size):
             return None
         self._entries.move_to_end(digest)
         entry.users += 1
         return entry
 
+    def find_all(self, digests: np.ndarray, file_sizes: np.ndarray) -> list[Entry | None]:
+        return list(map(self.find, digests.tolist(), file_sizes.tolist()))
+
     def admit(
-        self, digest: int, file: np.ndarray, pixels: int, size: int, description: bytes
+        self, digest: int, file_size: int, pixels: int, size: int, description: bytes
     ) -> Entry | None:
         """Room for a newly decoded image, if the policy wants it; held until `release`."""
-        # The file's copy on the host is charged too, so the store's size bounds both.
-        room = aligned(max(size, len(file)), 256)
-        settings = self._settings
-        if digest in self._entries or pixels < settings.min_pixels or room > settings.size_bytes:
+        room, settings = aligned(size + file_size, 256), self._settings
+        if not digest or digest in self._entries:
+            return None
+        if pixels < settings.min_pixels or room > settings.size_bytes:
             return None
         while (offset := self._free.take(room)) is None:
             if (victim := self._victim(room)) is None:
                 return None
             self._remove(victim)
-        entry = Entry(digest, file.tobytes(), offset, size, room, description)
-        self._entries[digest] = entry
+        entry = self._entries[digest] = Entry(digest, file_size, offset, size, room, description)
         self.used_bytes += room
         return entry
 
     def release(self, entry: Entry, valid: bool) -> None:
         entry.users -= 1
-        entry.valid |= valid
-        if not entry.valid:
+        entry.written = True
+        entry.spoilt |= not valid
+        if entry.spoilt and not entry.users:
             self._remove(entry)
 
     def _victim(self, room: int) -> Entry | None:

@@ -12,7 +12,7 @@ from ssdserve.gpu.kernels import Stream
 from ssdserve.gpu.workspace import Workspace
 from ssdserve.limits import MIB, Limits
 from ssdserve.preprocess.cache.gpu import DeviceCache
-from ssdserve.preprocess.cache.index import CacheSettings
+from ssdserve.preprocess.cache.index import CacheSettings, Entry
 from ssdserve.preprocess.jpeg.decoder import decode
 from ssdserve.preprocess.jpeg.header import JPEG, parse_header
 from ssdserve.scripts.bench import gpu_clock
@@ -49,11 +49,12 @@ def _gpu_rows(files: list[bytes]) -> Iterator[Row]:
 
     for name, batch_copy in (("one kernel", True), ("one copy each", False)):
         cache = DeviceCache(CacheSettings(_CACHE_MIB * MIB, batch_copy=batch_copy))
-        kept = cache.keep(
-            list(enumerate(arrays)), decoded.pictures, decoded.sizes, workspace, stream
-        )
-        hits = [entry for entry in kept if entry]
-        fetching = _gpu_microseconds(partial(cache.fetch, hits, workspace, stream), stream)
+        kept: dict[int, Entry] = {}
+        keys = np.arange(1, len(files) + 1), np.array(list(map(len, files)))
+        cache.keep(*keys, addresses, decoded, kept, workspace, stream)
+        hits = list(kept.values())
+        fetch = partial(cache.fetch, hits, addresses[list(kept)], workspace, stream)
+        fetching = _gpu_microseconds(fetch, stream)
         case = f"Cache hits, {len(hits)} camera frames, {name}: GPU time"
         yield Row(case, "µs", fetching, "decoding them, their upload left out", decoding)
 

@@ -24,7 +24,6 @@ from ssdserve.scripts.loadtest.checks import WRONG_KINDS, Checker, Reference, Re
 from ssdserve.scripts.loadtest.links import Link
 from ssdserve.scripts.loadtest.measurement import NOT_SENT, STAGES, Progress, Samples
 from ssdserve.scripts.loadtest.plan import Load, Target
-from ssdserve.server.system.busy_poll import LoopBusyPoll
 from ssdserve.server.system.malloc import keep_freed_memory
 
 _PROGRESS_SECONDS = 0.25
@@ -79,9 +78,6 @@ class _Step:
         self._start = start
         self._first = start + load.warmup
         self._last = self._first + load.seconds
-        # Timing one image at a time, the harness's own waking would count against the server.
-        alone = load.rate is None and load.concurrency == load.batch == 1
-        self._busy_poll = LoopBusyPoll() if alone else None
         self._samples = Samples()
         self._answered = self._failed = 0
 
@@ -148,8 +144,6 @@ class _Step:
         stages = _stage_times(reply.timing)
         reply.ClearField("timing")
         faults = self._checker.faults(request, reply)
-        if self._busy_poll:
-            self._busy_poll.replied(stages[-1] / 1e3)
         if not faults and due >= self._first:
             self._samples.stages.extend(stages)
         self._record(due, done, faults)
@@ -171,8 +165,7 @@ class _Step:
         process, thread = time.process_time(), time.thread_time()
         await self._report_until(self._last, report)
         self._samples.cpu_seconds = time.process_time() - process
-        # With one request in flight no reply waits for another, however busy the loop looks.
-        self._samples.loop_seconds = 0 if self._busy_poll else time.thread_time() - thread
+        self._samples.loop_seconds = time.thread_time() - thread
 
     async def _report_until(self, end: float, report: Callable[[Progress], None]) -> None:
         while (left := end - time.monotonic()) > 0.001:

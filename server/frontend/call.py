@@ -1,42 +1,70 @@
-"""The one internal call, onto which every protocol translates."""
+"""The one internal call, onto which every protocol translates, and its reply."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-
-import numpy as np
+from typing import Any
 
 from ssdserve.errors import DetectError
 from ssdserve.inputs import Image, RawPixels
-from ssdserve.models.descriptors import DETECTION
 from ssdserve.options import NO_OPTIONS, Options
-from ssdserve.results import Box, Detection, Result
+from ssdserve.results import Result
+from ssdserve.rows import Rows
+from ssdserve.server.ipc.job import ViewPlan
 from ssdserve.server.ipc.pool_state import ServedModel
-
-# A view is a file still inside its message. An error is an image that its protocol refused.
-Content = bytes | memoryview | RawPixels | DetectError
-_NOTHING = np.empty(0, DETECTION.dtype)
 
 
 @dataclass(frozen=True, slots=True)
+class DevicePixels:
+    """RGB that is on the worker's card already, which only a caller in its process can have."""
+
+    array: Any
+    address: int
+    width: int
+    height: int
+    pitch: int
+
+
+# A view is a file still inside its message. An error is an image that its protocol refused.
+Content = bytes | memoryview | RawPixels | DevicePixels | DetectError
+
+
+@dataclass(slots=True)
+class Images:
+    """A call's images as columns, so that many need no object each."""
+
+    contents: list[Any]  # of Content
+    ids: list[str]
+    options: dict[int, Options]  # of those that have their own
+    all_files: bool  # every content is bytes or a view
+
+    @staticmethod
+    def of(images: Sequence[Image[Content]]) -> "Images":
+        contents = [image.content for image in images]
+        options = {i: image.options for i, image in enumerate(images) if image.options is not None}
+        all_files = all(isinstance(content, bytes | memoryview) for content in contents)
+        return Images(contents, [image.id for image in images], options, all_files)
+
+    def __len__(self) -> int:
+        return len(self.contents)
+
+    def buffers(self) -> list[bytes | memoryview]:
+        """What each has in host memory."""
+        return self.contents if self.all_files else list(map(_buffer_of, self.contents))
+
+
+def _buffer_of(content: Content) -> bytes | memoryview:
+    if isinstance(content, RawPixels):
+        return content.data
+    return content if isinstance(content, bytes | memoryview) else b""
+
+
+@dataclass(slots=True)
 class Call:
-    images: Sequence[Image[Content]]
+    images: Images | Sequence[Image[Content]]
     options: Options = NO_OPTIONS
     model: str = ""  # empty: the default
     timeout: float | None = None  # seconds from now
     id: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    """One image's answer, still as the kernel's rows."""
-
-    id: str
-    width: int = 0
-    height: int = 0
-    rows: np.ndarray = field(default_factory=lambda: _NOTHING)  # DETECTION
-    regions: tuple[str, ...] = ()  # named by a row's `crop`
-    partial: bool = False
-    error: DetectError | None = None
 
 
 @dataclass(slots=True)
@@ -50,38 +78,31 @@ class Timing:
     total: float = 0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Reply:
+    """As columns too, and still as the kernels' rows."""
+
     model: ServedModel
-    outcomes: Sequence[Outcome]
-    timing: Timing
+    ids: Sequence[str]
+    answers: list[Any]  # each a DetectError, or a ViewPlan and the bytes of its rows
+    timing: Timing = field(default_factory=Timing)
+    failures: int = 0
+    partial: set[int] = field(default_factory=set)
+    zones: dict[int, list[tuple[str, ...]]] = field(default_factory=dict)  # of each row
 
     def results(self) -> list[Result]:
-        return [
-            Result(
-                outcome.id,
-                outcome.width,
-                outcome.height,
-                tuple(self._detections(outcome)),
-                outcome.error,
-                outcome.partial,
-                self.model.manifest.name,
-                self.model.version,
-            )
-            for outcome in self.outcomes
-        ]
-
-    def _detections(self, outcome: Outcome) -> list[Detection]:
-        detections = []
-        for *box, score, column, crop in outcome.rows.view(_FLAT_DETECTION).tolist():
-            kind = self.model.manifest.classes[column]
-            assert kind is not None  # such columns are barred by their thresholds
-            region = outcome.regions[crop] if outcome.regions else None
-            detections.append(Detection(kind.label, kind.id, score, Box(*box), region))
-        return detections
-
-
-_FLAT_DETECTION = np.dtype("f4, f4, f4, f4, f4, u2, u2")
+        name, version = self.model.manifest.name, self.model.version
+        results = []
+        view_plan: ViewPlan
+        for index, (id_, answer) in enumerate(zip(self.ids, self.answers, strict=True)):
+            if type(answer) is tuple:
+                view_plan, data = answer
+                rows = Rows(data, view_plan.plan.table, self.zones.get(index, ()))
+                width, height, partial = view_plan.width, view_plan.height, index in self.partial
+                results.append(Result(id_, width, height, rows, None, partial, name, version))
+            else:
+                results.append(Result(id_, error=answer, model=name, model_version=version))
+        return results
 
 
 def drop_frames(error: BaseException) -> None:

@@ -1,84 +1,129 @@
-"""Takes one call's images to the workers, and a flagged image back through Pillow."""
+"""Takes one call's images to the workers as jobs, and a flagged image back through Pillow.
+
+A call that the kernels take whole costs one future, and no task.
+"""
 
 import asyncio
 import logging
+from ssdserve.server.frontend.planner import Planner
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from functools import partial
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import attrgetter
 
 from ssdserve.errors import DetectError, ErrorCode
-from ssdserve.server.frontend.call import Call, Outcome, Reply, Timing, drop_frames
-from ssdserve.server.frontend.intake import PILLOW_THREADS, Intake
+from ssdserve.preprocess.descriptors import Layout
+from ssdserve.server.frontend.call import Call, Images, Reply, drop_frames
+from ssdserve.server.frontend.host_decoder import HostDecoder
+from ssdserve.server.frontend.intake import Intake, pixels_item
+from ssdserve.server.frontend.worker_link import Finished, WorkerLink, expired
 from ssdserve.server.frontend.worker_pool import WorkerPool
-from ssdserve.server.ipc.job import Item, JobWriter, Plan
+from ssdserve.server.frontend.zones import apply_zones
+from ssdserve.server.ipc.job import Item, JobWriter
 from ssdserve.server.ipc.quarantine import Quarantine
 from ssdserve.server.telemetry.logs import LOGGED_ID
 from ssdserve.server.telemetry.recorder import MetricsRecorder
 
 log = logging.getLogger(__name__)
 
-Step = Callable[[], Awaitable[None]]
-
 # The faults that belong to no one image, and fail the call.
 _WHOLE_CALL = (ErrorCode.UNAVAILABLE, ErrorCode.DEADLINE_EXCEEDED)
-# Headers are read on the event loop, in microseconds each; a contrived one can take a thousand
-# times that. After so long a call stands back, for long enough that the loop polls its sockets.
-_TURN_SECONDS = 0.02
 _JOB_BYTES = 12 << 20  # of payloads; a smaller piece of the arena is easier to find
+_work_class = attrgetter("work_class")
+
+
+@dataclass(frozen=True)
+class Stages:
+    """What all calls share."""
+
+    intake: Intake
+    host_decoder: HostDecoder
+    quarantine: Quarantine
+    recorder: MetricsRecorder
+    window: int  # of one call's jobs, and of its files in Pillow, so that a large call takes turns
 
 
 class Dispatch:
-    def __init__(
-        self,
-        call: Call,
-        pool: WorkerPool,
-        intake: Intake,
-        quarantine: Quarantine,
-        recorder: MetricsRecorder,
-    ) -> None:
+    def __init__(self, call: Call, images: Images, pool: WorkerPool, planner: Planner, stages: Stages) -> None:
         self._began = time.monotonic()
         self._deadline = math.inf if call.timeout is None else self._began + call.timeout
-        self._call = call
-        self._pool = pool
-        self._intake = intake
-        self._quarantine = quarantine
-        self._recorder = recorder
-        self._planner = pool.planner(call.model)
-        self._plan = self._planner.plan(call.options)
-        self._outcomes: dict[int, Outcome] = {}
-        self._timing = Timing()
+        self._call, self._images, self._pool, self._stages = call, images, pool, stages
+        self._planner = planner
+        self._plans = [self._planner.plan(call.options)] * len(images)
+        self._reply = Reply(self._planner.model, images.ids, [None] * len(images))
+        self._unanswered = len(images)
+        self._window = max(stages.window, 2 * len(pool.links))
+        self._unsent: deque[tuple[JobWriter, Callable[[], object] | None]] = deque()
+        self._sent: dict[JobWriter, tuple[WorkerLink, Callable[[], object] | None]] = {}
+        self._for_pillow: deque[int] = deque()
+        self._pillow_tasks: set[asyncio.Task[None]] = set()
+        self.done: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
 
-    async def run(self) -> Reply:
-        steps = await self._prepare()
-        # A window, so that one large call takes turns with the others.
-        await _run_some_at_a_time(steps, max(PILLOW_THREADS, 2 * len(self._pool.links)))
-        self._timing.total = time.monotonic() - self._began
-        outcomes = [self._outcomes[index] for index in range(len(self._call.images))]
-        return Reply(self._planner.model, outcomes, self._timing)
-
-    async def _prepare(self) -> list[Step]:
-        items, others = [], []
-        turn_ends = self._began + _TURN_SECONDS
-        for index, image in enumerate(self._call.images):
-            if time.monotonic() > turn_ends:
-                await asyncio.sleep(_TURN_SECONDS / 4)
-                turn_ends = time.monotonic() + _TURN_SECONDS
+    def start(self) -> None:
+        images = self._images
+        for index, options in images.options.items():
             try:
-                plan = self._plan
-                if image.options is not None:
-                    plan = self._planner.plan(self._call.options, image.options)
-                item = self._intake.direct(index, image.content, self._planner, plan)
-                if item is None:
-                    others.append(partial(self._through_pillow, index, plan))
-                elif self._must_run_alone(item):
-                    others.append(partial(self._detect, [item], True))
-                else:
-                    items.append(item)
+                self._plans[index] = self._planner.plan(self._call.options, options)
             except DetectError as error:
-                self._fail(index, error)
-        self._timing.intake = time.monotonic() - self._began
-        return [*(partial(self._detect, job, False) for job in self._jobs_of(items)), *others]
+                images.contents[index], images.all_files = error, False
+        ready = []
+        for index, item in enumerate(self._stages.intake.items(images, self._planner, self._plans)):
+            if type(item) is Item:
+                ready.append(item)
+            elif isinstance(item, DetectError):
+                self._fail_image(index, item)
+            else:
+                self._for_pillow.append(index)
+        self._make_jobs(ready)
+        self._advance()
+        self._reply.timing.intake = time.monotonic() - self._began
+
+    def expire(self) -> None:
+        self._fail(expired())
+
+    def _fail(self, error: BaseException) -> None:
+        if not self.done.done():
+            self.done.set_exception(error)
+
+    def close(self) -> None:
+        """Calls back whatever is still under way."""
+        for job, (link, _) in self._sent.items():
+            link.cancel(job)
+        for task in self._pillow_tasks:
+            task.cancel()
+        self._sent.clear()
+        self._unsent.clear()
+
+    def _make_jobs(self, items: list[Item], then: Callable[[], object] | None = None) -> None:
+        """`then` is for a single item, and is called once it has its answer."""
+        capacity, suspects = self._pool.state.capacity, self._stages.quarantine.strikes
+        most_views, most_cost = capacity.batch_views, capacity.batch_bytes
+        job: list[Item] = []
+        views = cost = size = work_class = 0
+        for item in sorted(items, key=_work_class) if len(items) > 1 else items:
+            if suspects or item.cost > most_cost:
+                try:
+                    if self._must_run_alone(item):
+                        self._add_job([item], then, solo=True)
+                        continue
+                except DetectError as error:
+                    self._fail_image(item.index, error)
+                    if then:
+                        then()
+                    continue
+            views += item.view_plan.count
+            cost += item.cost
+            size += item.size
+            full = views > most_views or cost > most_cost or size > _JOB_BYTES
+            if job and (full or item.work_class != work_class):
+                self._add_job(job, then)
+                job, views, cost, size = [], item.view_plan.count, item.cost, item.size
+            job.append(item)
+            work_class = item.work_class
+        if job:
+            self._add_job(job, then)
 
     def _must_run_alone(self, item: Item) -> bool:
         """Raises if it must not run at all."""
@@ -88,94 +133,111 @@ class Dispatch:
                 f"the image needs {item.cost >> 20:,} MiB of GPU memory, and the server has "
                 f"{most >> 20:,} for images (--gpu-pool-mib)",
             )
-        return self._quarantine.is_suspect(item.payload)
+        return bool(item.size) and self._stages.quarantine.is_suspect(item.payload)
 
-    def _jobs_of(self, items: list[Item]) -> Iterator[list[Item]]:
-        capacity = self._pool.state.capacity
-        job: list[Item] = []
-        views = cost = size = 0
-        for item in items:
-            views += item.view_plan.count
-            cost += item.cost
-            size += len(item.payload)
-            full = views > capacity.batch_views or cost > capacity.batch_bytes or size > _JOB_BYTES
-            if full and job:
-                yield job
-                job, views, cost, size = [], item.view_plan.count, item.cost, len(item.payload)
-            job.append(item)
-        if job:
-            yield job
+    def _add_job(
+        self, items: list[Item], then: Callable[[], object] | None, solo: bool = False
+    ) -> None:
+        job = JobWriter(items, self._planner.model.index, self._deadline, solo)
+        self._unsent.append((job, then))
 
-    async def _detect(self, items: list[Item], alone: bool) -> None:
-        for item in await self._run_job(items, alone):
-            self._recorder.count("flagged_images")
-            await self._through_pillow(item.index, item.plan)
+    def _advance(self) -> None:
+        if self.done.done():
+            return
+        if not self._unanswered:
+            self._reply.timing.total = time.monotonic() - self._began
+            self.done.set_result(self._reply)
+            return
+        while self._unsent and len(self._sent) < self._window:
+            job, _ = self._unsent[0]
+            link = self._pool.least_loaded()
+            self._sent[job] = link, self._unsent.popleft()[1]
+            link.submit(job, self._job_ended)
+        while self._for_pillow and len(self._pillow_tasks) < self._window:
+            task = asyncio.create_task(self._through_pillow(self._for_pillow.popleft()))
+            self._pillow_tasks.add(task)
+            task.add_done_callback(self._pillow_ended)
 
-    async def _through_pillow(self, index: int, plan: Plan) -> None:
-        began = time.monotonic()
-        content = self._call.images[index].content
-        assert isinstance(content, bytes | memoryview)  # pixels are never flagged
-        data = bytes(content)
+    def _job_ended(self, job: JobWriter, outcome: Finished | Exception) -> None:
+        _, then = self._sent.pop(job)
         try:
-            async with self._intake.through_pillow(index, data, self._planner, plan) as item:
-                self._recorder.count("decodes", "pillow")
-                self._timing.intake = max(self._timing.intake, time.monotonic() - began)
-                await self._run_job([item], self._must_run_alone(item))
-        except DetectError as error:
-            self._fail(index, error)
+            if isinstance(outcome, Finished):
+                self._take_answers(job, outcome)
+            elif isinstance(outcome, DetectError):
+                for item in job.items:
+                    self._fail_image(item.index, outcome)
+            else:
+                raise outcome
+            if then:
+                then()
+            self._advance()
+        except Exception as error:
+            self._fail(error)
 
-    async def _run_job(self, items: list[Item], alone: bool) -> list[Item]:
-        """Gives the items that the worker flagged."""
-        model = self._planner.model.index
-        job = JobWriter(items, model, self._deadline, alone)
-        try:
-            finished = await self._pool.least_loaded().run(job, model)
-        except DetectError as error:
-            for item in items:
-                self._fail(item.index, error)
-            return []
-        if alone:
-            self._quarantine.clear(items[0].payload)
-        timing = self._timing
+    def _take_answers(self, job: JobWriter, finished: Finished) -> None:
+        if job.solo:
+            self._stages.quarantine.clear(job.items[0].payload)
+        timing, answers = self._reply.timing, self._reply.answers
         timing.queue = max(timing.queue, finished.queue_seconds)
         timing.decode = max(timing.decode, finished.decode_seconds)
         timing.network = max(timing.network, finished.network_seconds)
-        flagged = []
-        for item, rows in zip(items, finished.found, strict=True):
+        for item, rows in zip(job.items, finished.found, strict=True):
             if rows is None:
-                flagged.append(item)
-            else:
-                name, view_plan = self._call.images[item.index].id, item.view_plan
-                self._outcomes[item.index] = Outcome(
-                    name, view_plan.width, view_plan.height, rows, item.plan.regions, item.partial
-                )
-        return flagged
+                self._retry(item)
+                continue
+            options = item.view_plan.plan.options
+            if options.zones or options.ignore:
+                rows, self._reply.zones[item.index] = apply_zones(item.view_plan, rows)
+            answers[item.index] = item.view_plan, rows
+            self._unanswered -= 1
 
-    def _fail(self, index: int, error: DetectError) -> None:
+    def _retry(self, flagged: Item) -> None:
+        if flagged.digest:  # the cache may have taken it for another file
+            flagged.digest = 0
+            self._make_jobs([flagged])
+        else:
+            self._stages.recorder.count("flagged_images")
+            self._for_pillow.append(flagged.index)
+
+    async def _through_pillow(self, index: int) -> None:
+        began, plan, timing = time.monotonic(), self._plans[index], self._reply.timing
+        data, allow_partial = bytes(self._images.contents[index]), bool(plan.options.allow_partial)
+        try:
+            async with self._stages.host_decoder.decoded(data, allow_partial) as image:
+                self._stages.recorder.count("decodes", "pillow")
+                timing.decode = max(timing.decode, time.monotonic() - began)
+                if image.partial:
+                    self._reply.partial.add(index)
+                height, width, _ = image.pixels.shape
+                view_plan = self._planner.view_plan(plan, width, height, image.orientation)
+                pixels = image.pixels.reshape(-1).data
+                answered = asyncio.Event()
+                item = pixels_item(index, pixels, Layout.RGB, width, height, view_plan)
+                self._make_jobs([item], answered.set)
+                self._advance()
+                await answered.wait()
+        except DetectError as error:
+            self._fail_image(index, error)
+
+    def _pillow_ended(self, task: asyncio.Task[None]) -> None:
+        self._pillow_tasks.remove(task)
+        try:
+            task.result()
+            self._advance()
+        except asyncio.CancelledError as ending:
+            drop_frames(ending)
+            self.done.cancel()
+        except Exception as error:
+            self._fail(error)
+
+    def _fail_image(self, index: int, error: DetectError) -> None:
         if error.code in _WHOLE_CALL:
             raise error
-        self._recorder.count("image_errors", error.code)
+        self._stages.recorder.count("image_errors", error.code)
         extra = {"request_id": self._call.id[:LOGGED_ID], "code": error.code}
         log.debug("image %d failed: %.300s", index, error.message, extra=extra)
         drop_frames(error)
         # A fresh one, with no cause that might hold a decoder.
-        error = DetectError(error.code, error.message)
-        self._outcomes[index] = Outcome(self._call.images[index].id, error=error)
-
-
-async def _run_some_at_a_time(steps: list[Step], width: int) -> None:
-    waiting = iter(steps)
-
-    async def work() -> None:
-        for step in waiting:
-            await step()
-
-    if len(steps) <= 1:
-        await work()
-        return
-    tasks = [asyncio.create_task(work()) for _ in range(min(width, len(steps)))]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+        self._reply.answers[index] = DetectError(error.code, error.message)
+        self._reply.failures += 1
+        self._unanswered -= 1

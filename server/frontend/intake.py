@@ -1,125 +1,112 @@
-"""Makes an image ready for a worker: by its header if the kernels take it, else through Pillow."""
+"""Makes images ready for a worker: JPEGs by their headers, and pixels as they are."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
-from typing import TypeVar
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.inputs import RawPixels
-from ssdserve.limits import check_sides
+from ssdserve.limits import check_pixels, check_sides
 from ssdserve.preprocess.descriptors import Layout
-from ssdserve.preprocess.jpeg.header import parse_header
-from ssdserve.preprocess.pillow.avif_process import AvifProcess
-from ssdserve.preprocess.pillow.decode import decode_on_host, probe
-from ssdserve.preprocess.pillow.image import HostImage
-from ssdserve.preprocess.pillow.sniff import Format, format_of
-from ssdserve.server.frontend.call import Content
+from ssdserve.preprocess.jpeg.header import RECORD_BYTES, RECORDS, Kind, check_limits, read_headers
+from ssdserve.server.frontend.call import Content, Images
 from ssdserve.server.frontend.planner import Planner
-from ssdserve.server.ipc.job import ENCODED, HUGE_PIXELS, Item, Plan
+from ssdserve.server.ipc.job import ENCODED, Item, Plan, ViewPlan, WorkClass
 from ssdserve.server.settings import PipelineSettings
-from ssdserve.sources import size_of
+from ssdserve.spans import SPAN, spans_of
 
-T = TypeVar("T")
-
-PILLOW_THREADS = 4
-_SMALL_PIXELS, _SMALL_BYTES = 2_200_000, 8 << 20  # a 1080p frame, in any format
-_DECODING_BYTES_A_PIXEL = 24  # above the worst, which is WebP's
+HUGE_PIXELS = 16_000_000
+_LARGE_PROGRESSIVE_BYTES = 400_000
 _HALF_BYTES_A_PIXEL = {"rgb": 6, "bgr": 6, "grey": 2, "nv12": 3}
+_DIGESTED_BYTES = 4096  # at each end of a file
+_RECORD_BYTES: dict[int, int] = {kind: record.size for kind, record in RECORDS.items()}
+_USUAL, _HUGE, _PROGRESSIVE, _LARGE_PROGRESSIVE = map(int, WorkClass)
+_SEQUENTIAL = int(Kind.SEQUENTIAL)
 
 
 class Intake:
     def __init__(self, settings: PipelineSettings) -> None:
         self._limits = settings.limits
-        self._hashing = settings.cache.size_bytes > 0
-        self._held: dict[object, int] = {}  # bytes, by the loop and by Pillow's threads
-        # A few bytes of PNG can hold gigabytes of pixels, so it is the pixels waiting for a
-        # worker that are bounded. Each size queues apart, so slow images hold up no quick ones.
-        self._small = _DecodePool(threads=PILLOW_THREADS, images=2 * PILLOW_THREADS)
-        self._large = _DecodePool(threads=PILLOW_THREADS, images=2 * PILLOW_THREADS)
-        self._huge = _DecodePool(threads=1, images=1)
-        self._avif = _DecodePool(threads=1, images=2)
-        self._avif_process = AvifProcess()
+        self._caching = settings.cache.size_bytes > 0
 
-    @property
-    def held_bytes(self) -> int:
-        """At most, for the pixels of files in Pillow and after it."""
-        return sum(self._held.copy().values())
+    def items(
+        self, images: Images, planner: Planner, plans: Sequence[Plan]
+    ) -> list[Item | DetectError | None]:
+        """None for a file that has to go through Pillow. This loop runs once an image."""
+        spans = spans_of(images.buffers())
+        headers, records = read_headers(spans, self._limits)
+        items: list[Any] = []
+        most, view_plan_of = self._limits.max_image_bytes, planner.view_plan
+        for index, (content, plan, (source, size), header) in enumerate(
+            zip(images.contents, plans, SPAN.flat.iter_unpack(spans), headers, strict=True)
+        ):
+            kind, width, height, orientation, scratch = header
+            if kind not in _RECORD_BYTES or size > most or type(content) is RawPixels:
+                try:
+                    items.append(self._other(index, content, size, header, planner, plan))
+                except DetectError as error:
+                    items.append(error)
+                continue
+            if kind == _SEQUENTIAL:
+                work_class = _HUGE if width * height > HUGE_PIXELS else _USUAL
+            else:
+                work_class = _LARGE_PROGRESSIVE if size > _LARGE_PROGRESSIVE_BYTES else _PROGRESSIVE
+            view_plan = view_plan_of(plan, width, height, orientation)
+            cost, at = size + scratch + view_plan.scratch_bytes, index * RECORD_BYTES
+            record = records[at : at + _RECORD_BYTES[kind]]
+            digest = _digest(content) if self._caching else 0
+            items.append(
+                Item(
+                    index,
+                    content,
+                    source,
+                    size,
+                    ENCODED,
+                    width,
+                    height,
+                    view_plan,
+                    work_class,
+                    cost,
+                    record,
+                    digest,
+                )
+            )
+        return items
 
-    def close(self) -> None:
-        for pool in (self._small, self._large, self._huge, self._avif):
-            pool.threads.shutdown(wait=False, cancel_futures=True)
-        self._avif_process.close()
-
-    def direct(self, index: int, content: Content, planner: Planner, plan: Plan) -> Item | None:
-        """None if the file has to go through Pillow."""
+    def _other(
+        self,
+        index: int,
+        content: Content,
+        size: int,
+        header: tuple[Any, ...],
+        planner: Planner,
+        plan: Plan,
+    ) -> Item | None:
         if isinstance(content, DetectError):
             raise content
-        if (size := size_of(content)) > self._limits.max_image_bytes:
+        if size > self._limits.max_image_bytes:
             raise DetectError(
                 ErrorCode.TOO_LARGE,
                 f"the image has {size:,} bytes; the limit is {self._limits.max_image_bytes:,}",
             )
+        if isinstance(content, bytes | memoryview):
+            check_limits(header[0], header[1], header[2], self._limits)
+            return None
+        width, height = content.width, content.height
         if isinstance(content, RawPixels):
             self._check_raw(content)
-            width, height = content.width, content.height
-            payload, layout = np.frombuffer(content.data, np.uint8), Layout[content.format.upper()]
-            view_plan = planner.frame(plan, width, height, 1)
-            return Item(index, payload, layout, width, height, plan, view_plan)
-        header = parse_header(content, self._limits)
-        if header is None:
-            return None
-        return Item(
-            index,
-            np.frombuffer(content, np.uint8),
-            ENCODED,
-            header.width,
-            header.height,
-            plan,
-            planner.frame(plan, header.width, header.height, header.orientation),
-            header.record,
-            header.scratch_bytes,
-            xxh3_64_intdigest(content) if self._hashing else 0,
+            view_plan = planner.view_plan(plan, width, height, 1)
+            return pixels_item(
+                index, content.data, Layout[content.format.upper()], width, height, view_plan
+            )
+        check_pixels(width, height, self._limits)
+        check_sides(width, height)
+        item = pixels_item(
+            index, b"", Layout.RGB, width, height, planner.view_plan(plan, width, height, 1)
         )
-
-    @asynccontextmanager
-    async def through_pillow(
-        self, index: int, data: bytes, planner: Planner, plan: Plan
-    ) -> AsyncIterator[Item]:
-        """The item counts against its pool until the block is left."""
-        pool = self._small if len(data) <= _SMALL_BYTES else self._large
-        width, height = await pool.run(lambda: probe(data, self._limits))
-        decode = decode_on_host
-        if format_of(data) is Format.AVIF:
-            pool, decode = self._avif, self._avif_process.decode
-        elif width * height > _SMALL_PIXELS:
-            pool = self._huge if width * height > HUGE_PIXELS else self._large
-
-        def work() -> HostImage:  # a thread goes on after its caller has left
-            with self._holding(width * height * _DECODING_BYTES_A_PIXEL + 2 * len(data)):
-                return decode(data, self._limits, bool(plan.options.allow_partial))
-
-        async with pool.room:
-            with self._holding(width * height * 3):
-                image = await pool.run(work)
-                height, width, _ = image.pixels.shape
-                view_plan = planner.frame(plan, width, height, image.orientation)
-                pixels = image.pixels.reshape(-1)
-                yield Item(
-                    index, pixels, Layout.RGB, width, height, plan, view_plan, partial=image.partial
-                )
-
-    @contextmanager
-    def _holding(self, size: int) -> Iterator[None]:
-        self._held[key := object()] = size
-        try:
-            yield
-        finally:
-            del self._held[key]
+        item.payload, item.source, item.pitch = content.array, content.address, content.pitch
+        return item
 
     def _check_raw(self, raw: RawPixels) -> None:
         shape = f"{raw.width} x {raw.height} {raw.format}"
@@ -142,10 +129,24 @@ class Intake:
         raise DetectError(ErrorCode.INVALID_ARGUMENT, cause)
 
 
-class _DecodePool:
-    def __init__(self, threads: int, images: int) -> None:
-        self.threads = ThreadPoolExecutor(threads, thread_name_prefix="pillow")
-        self.room = asyncio.Semaphore(images)
+def pixels_item(
+    index: int,
+    data: bytes | memoryview,
+    layout: Layout,
+    width: int,
+    height: int,
+    view_plan: ViewPlan,
+) -> Item:
+    source, size = SPAN.flat.unpack(spans_of([data]))
+    work_class = _HUGE if width * height > HUGE_PIXELS else _USUAL
+    cost = size + view_plan.scratch_bytes
+    pitch = width * (3 if layout in (Layout.RGB, Layout.BGR) else 1)
+    return Item(
+        index, data, source, size, layout, width, height, view_plan, work_class, cost, pitch=pitch
+    )
 
-    def run(self, work: Callable[[], T]) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self.threads, work)
+
+def _digest(file: bytes | memoryview) -> int:
+    """Only a guess at which cached file this is: the worker compares all their bytes."""
+    head = xxh3_64_intdigest(file[:_DIGESTED_BYTES], len(file))
+    return xxh3_64_intdigest(file[-_DIGESTED_BYTES:], head) or 1

@@ -12,7 +12,7 @@ import numpy as np
 from ssdserve.info import ModelInfo
 from ssdserve.limits import Limits
 from ssdserve.models.descriptors import RULE, Nms
-from ssdserve.options import Options, Region, Tiles, is_tiled
+from ssdserve.options import MOST_DETECTIONS, Options, Region, Tiles, is_tiled
 from ssdserve.preprocess.descriptors import VIEW
 from ssdserve.preprocess.network_input.views import (
     Rect,
@@ -21,9 +21,12 @@ from ssdserve.preprocess.network_input.views import (
     upright_size,
     view_record,
 )
+from ssdserve.rows import RowTable
 from ssdserve.server.frontend.option_checks import check_options
 from ssdserve.server.ipc.job import Plan, ViewPlan
 from ssdserve.server.ipc.pool_state import ServedModel
+
+_ITEM_SLACK = 4096  # of workspace, for descriptors and alignment
 
 
 class Planner:
@@ -46,32 +49,34 @@ class Planner:
             ),
             engine=model.engine,
         )
+        self._classes = [(c.label, c.id) if c else ("", -1) for c in manifest.classes]
         self.plan = lru_cache(maxsize=1024)(self._plan)
-        self.frame = lru_cache(maxsize=4096)(self._frame)
+        self.view_plan = lru_cache(maxsize=8192)(self._view_plan)
 
     def _plan(self, request: Options, image: Options | None = None) -> Plan:
-        options = request.over(self.info.defaults)
-        if image is not None:
-            options = image.over(options)
+        given = request if image is None else image.over(request)
+        options = given.over(self.info.defaults)
         check_options(options, self._labels, self._limits)
         assert options.max_detections is not None
+        stride = options.max_detections
+        if given.max_detections is None:  # the model's default is for one network input
+            stride = min(stride * len(crops_of(options, 1, 1)), self._limits.max_detections)
         wanted = set(options.labels or self._labels)
         scores = dict(options.label_min_scores or ())
         thresholds = [
-            scores.get(entry.label, options.min_score)
-            if entry is not None and entry.label in wanted
-            else np.inf
-            for entry in self.model.manifest.classes
+            scores.get(label, options.min_score) if label in wanted else np.inf
+            for label, _ in self._classes
         ]
+        regions = tuple(region.name for region in options.regions or ())
         return Plan(
-            options,
+            replace(options, max_detections=stride),
             np.array(thresholds, np.float32).tobytes(),
-            options.max_detections,
+            MOST_DETECTIONS if options.ignore else stride,  # what is ignored must not count
             is_tiled(options),
-            tuple(region.name for region in options.regions or ()),
+            RowTable(self._classes, self.model.manifest.head.keypoints, regions),
         )
 
-    def _frame(self, plan: Plan, width: int, height: int, orientation: int) -> ViewPlan:
+    def _view_plan(self, plan: Plan, width: int, height: int, orientation: int) -> ViewPlan:
         spec, options = self.model.manifest.input, plan.options
         upright = upright_size(width, height, orientation)
         flips = bool(options.flip_horizontal), bool(options.flip_vertical)
@@ -80,23 +85,23 @@ class Planner:
         for crop in crops:
             target = target_of(spec, crop)
             views += view_record(upright, orientation, crop, flips, target)
-            rules += self._rule(options, crop, target, flips)
+            rules += self._rule(plan, crop, target, flips)
         scratch = input_scratch_bytes(spec, width, height, np.frombuffer(views, VIEW.dtype))
-        return ViewPlan(*upright, len(crops), views, rules, scratch)
+        scratch += len(views) + len(rules) + len(crops) * len(plan.thresholds) + _ITEM_SLACK
+        return ViewPlan(plan, *upright, len(crops), views, rules, scratch)
 
-    def _rule(self, options: Options, crop: Rect, target: Rect, flips: tuple[bool, bool]) -> bytes:
-        spec = self.model.manifest.input
+    def _rule(self, plan: Plan, crop: Rect, target: Rect, flips: tuple[bool, bool]) -> bytes:
+        spec, options = self.model.manifest.input, plan.options
         x = _back_to_pixels(crop.x, crop.width, target.x, target.width, spec.width, flips[0])
         y = _back_to_pixels(crop.y, crop.height, target.y, target.height, spec.height, flips[1])
         nms = Nms[str(options.nms).upper()]
-        return RULE.pack(
+        return RULE.flat.pack(
             Nms.AGNOSTIC if nms is Nms.BEST_CLASS and options.force_suppress else nms,
-            options.max_detections,
+            plan.stride,
             max(0, options.nms_topk or 0),
             options.iou_threshold,
-            (x[0], y[0]),
-            (x[1], y[1]),
-            (crop.x, crop.y, crop.x + crop.width, crop.y + crop.height),
+            *(x[0], y[0], x[1], y[1]),
+            *(crop.x, crop.y, crop.x + crop.width, crop.y + crop.height),
         )
 
 

@@ -2,30 +2,34 @@
 
 import asyncio
 import logging
+from typing import TYPE_CHECKING
+from ssdserve.server.telemetry.requests import RequestObserver
 from collections.abc import Callable
 from typing import Self
 
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.info import ServerInfo
-from ssdserve.inputs import Image
+from ssdserve.limits import MIB
 from ssdserve.server.frontend.admission import Admission
-from ssdserve.server.frontend.call import Call, Content, Reply, drop_frames
-from ssdserve.server.frontend.dispatch import Dispatch
+from ssdserve.server.frontend.call import Call, Images, Reply, drop_frames
+from ssdserve.server.frontend.dispatch import Dispatch, Stages
+from ssdserve.server.frontend.host_decoder import THREADS, HostDecoder
 from ssdserve.server.frontend.intake import Intake
-from ssdserve.server.frontend.worker_link import expired
+from ssdserve.server.frontend.worker_link import LinkShares
 from ssdserve.server.frontend.worker_pool import WorkerPools
 from ssdserve.server.ipc.job import JobWriter
 from ssdserve.server.ipc.quarantine import Quarantine
 from ssdserve.server.ipc.shared_memory import SharedArena
 from ssdserve.server.settings import PipelineSettings
+from ssdserve.server.system.cpu_limit import cpu_limit
 from ssdserve.server.telemetry.logs import LOGGED_ID
 from ssdserve.server.telemetry.recorder import MetricsRecorder
-from ssdserve.sources import size_of
+
+if TYPE_CHECKING:
+    from ssdserve.server.telemetry.traces import Span
 
 log = logging.getLogger(__name__)
 
-_ARENA_BYTES = 64 << 20
-_STAGES = ("intake", "queue", "decode", "network", "total")
 
 
 class Service:
@@ -37,19 +41,22 @@ class Service:
         recorder: MetricsRecorder,
         quarantine: Quarantine,
         on_change: Callable[[], None] = lambda: None,
-        on_reply: Callable[[float], None] = lambda _: None,
+        in_process: bool = False,
     ) -> None:
-        """`on_change` is called when `ready` or `info` may have changed, and `on_reply` with
-        the seconds that a call took."""
+        """`on_change` is called when `ready` or `info` may have changed. A service `in_process`
+        is the only front end, so it gets the memory and threads of several."""
         self.limits = settings.limits
         self.admission = Admission(settings.limits)
-        self.recorder = recorder
-        self._arena = SharedArena(_ARENA_BYTES)
-        self.pools = WorkerPools(self._arena, self.admission, on_change, self._worker_lost)
+        self.observer = RequestObserver(recorder)
+        self._arena = SharedArena(256 * MIB if in_process else 64 * MIB)
+        shares = LinkShares(
+            self._arena, self.admission, self._worker_lost, 1 * MIB if in_process else 16 * MIB
+        )
+        self.pools = WorkerPools(shares, on_change)
         self._on_change = on_change
-        self._on_reply = on_reply
-        self._intake = Intake(settings)
-        self._quarantine = quarantine
+        threads = max(THREADS, cpu_limit()) if in_process else THREADS
+        self.host_decoder = host_decoder = HostDecoder(settings, quarantine, threads)
+        self._stages = Stages(Intake(settings), host_decoder, quarantine, recorder, threads)
 
     @property
     def ready(self) -> bool:
@@ -63,87 +70,90 @@ class Service:
 
     def held_bytes(self) -> int:
         """About what the accepted calls take of this process's heap."""
-        return self.admission.bytes + self._intake.held_bytes
+        return self.admission.bytes + self.host_decoder.held_bytes
 
     def close(self) -> None:
-        self._intake.close()
+        self.host_decoder.close()
         self._arena.close()
 
     def request(self) -> "Request":
         """Every protocol answers inside one, from a request's headers to its reply."""
-        return Request(self.recorder)
+        return Request(self.observer)
 
-    async def detect(self, call: Call) -> Reply:
-        images, size = len(call.images), sum(map(_size_of, call.images))
-        self.admission.check_size(images, size)
-        size += len(call.id) + sum([len(image.id) for image in call.images])  # held as long
-        self.admission.check_room(images, size)
+    async def detect(self, call: Call, request: "Request") -> Reply:
+        images = call.images if isinstance(call.images, Images) else Images.of(call.images)
         pool = self.pools.current
-        dispatch = Dispatch(call, pool, self._intake, self._quarantine, self.recorder)
-        self.admission.hold(images, size)
+        planner = pool.planner(call.model)
+        request.id, request.model = call.id, planner.model.manifest.name
+        count, size = len(images), sum(map(len, images.buffers()))
+        self.admission.check_size(count, size)
+        size += len(call.id) + sum(map(len, images.ids))  # held as long
+        self.admission.check_room(count, size)
+        dispatch = Dispatch(call, images, pool, planner, self._stages)
+        self.admission.hold(count, size)
         pool.calls += 1
+        timer = None
         try:
-            async with asyncio.timeout(call.timeout):
-                reply = await dispatch.run()
-        except TimeoutError:
-            raise expired() from None
+            dispatch.start()
+            if call.timeout is not None:
+                timer = asyncio.get_running_loop().call_later(call.timeout, dispatch.expire)
+            reply = await dispatch.done
         finally:
-            self.admission.hold(-images, -size)
+            if timer is not None:
+                timer.cancel()
+            dispatch.close()
+            self.admission.hold(-count, -size)
             pool.calls -= 1
             self.pools.tidy()
-        self._record(call, reply)
-        self._on_reply(reply.timing.total)
+        request.reply = reply
         return reply
 
     def _worker_lost(self, started: list[JobWriter]) -> None:
         for job in started:
-            self._quarantine.accuse([item.payload for item in job.items], job.solo)
+            payloads = [item.payload for item in job.items if item.size]
+            self._stages.quarantine.accuse(payloads, job.solo)
         self._on_change()
-
-    def _record(self, call: Call, reply: Reply) -> None:
-        model = reply.model.manifest.name
-        self.recorder.count("requests", "ok")
-        self.recorder.count("images", model, by=len(call.images))
-        for stage in _STAGES:
-            self.recorder.observe(getattr(reply.timing, stage), "stage_seconds", stage)
-        if log.isEnabledFor(logging.DEBUG):
-            extra = {"request_id": call.id[:LOGGED_ID], "model": model}
-            milliseconds = reply.timing.total * 1e3
-            log.debug("%d images in %.1f ms", len(call.images), milliseconds, extra=extra)
 
 
 class Request:
-    """The one place where a failed request is counted and logged. Only a DetectError or a
+    """The one place where a request's end is counted and logged. Only a DetectError or a
     cancellation leaves the block."""
 
     id = ""  # the caller's, once it is known
+    span: "Span | None" = None
+    model = ""  # once it is known to be one that is served
+    reply: Reply | None = None
 
-    def __init__(self, recorder: MetricsRecorder) -> None:
-        self._recorder = recorder
+    def __init__(self, observer: RequestObserver) -> None:
+        self._observer = observer
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        reply, self.reply = self.reply, None
         if error is not None:
             self.failed(error)
+        elif reply is None:
+            self._observer.ended("ok", span=self.span, request_id=self.id)
+        else:
+            images, timing = len(reply.answers), reply.timing
+            self._observer.ended("ok", self.model, images, reply.failures, timing, self.span, self.id)
+            if log.isEnabledFor(logging.DEBUG):
+                extra = {"request_id": self.id[:LOGGED_ID], "model": self.model}
+                log.debug("%d images in %.1f ms", images, timing.total * 1e3, extra=extra)
 
     def failed(self, error: BaseException) -> None:
-        extra = {"request_id": self.id[:LOGGED_ID]}
+        code, extra = "cancelled", {"request_id": self.id[:LOGGED_ID]}
+        if isinstance(error, Exception):
+            code = error.code if isinstance(error, DetectError) else ErrorCode.INTERNAL
+        self._observer.ended(code, self.model, span=self.span, request_id=self.id)
         if isinstance(error, DetectError):
-            self._recorder.count("requests", error.code)
             # Under overload the refusals are many, and a line each would cost what is short.
-            level = logging.DEBUG if error.code == ErrorCode.OVERLOADED else logging.INFO
-            log.log(level, "request refused: %.300s", error, extra=extra | {"code": error.code})
+            level = logging.DEBUG if code == ErrorCode.OVERLOADED else logging.INFO
+            log.log(level, "request refused: %.300s", error, extra=extra | {"code": code})
         elif isinstance(error, Exception):
-            self._recorder.count("requests", ErrorCode.INTERNAL)
             log.error("request failed", exc_info=error, extra=extra)
             message = "the server failed on this request; its log has the cause"
             raise DetectError(ErrorCode.INTERNAL, message) from None
-        else:
-            self._recorder.count("requests", "cancelled")
         drop_frames(error)
-
-
-def _size_of(image: Image[Content]) -> int:
-    return 0 if isinstance(image.content, DetectError) else size_of(image.content)

@@ -4,120 +4,136 @@ import asyncio
 import itertools
 import socket
 import time
-from collections import defaultdict
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-
-import numpy as np
+from functools import partial
 
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.server.frontend.admission import Admission
-from ssdserve.server.ipc.job import CANCELLED, HUGE_PIXELS, REPLY, STARTED, WAKE, JobWriter, Verdict
+from ssdserve.server.ipc.job import CANCELLED, REPLY, STARTED, WAKE, JobWriter, Verdict
 from ssdserve.server.ipc.shared_memory import SharedArena, Slot
+from ssdserve.server.system.busy_poll import keep_awake
 
 # Few enough that their messages fit the socket's buffer, so neither side ever finds it full.
 _MAX_JOBS = 192
 # The worker takes its queues in turn, so no one of them may fill the way there.
 _MAX_JOBS_A_QUEUE = 64
-_COPY_IN_THREAD_BYTES = 16 << 20
+_QUICK_SECONDS = 0.001  # beside a longer job, such as any on the CPU, waking up costs nothing
 
 _generations = itertools.count(1)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Finished:
-    found: list[np.ndarray | None]
+    found: list[bytes | None]
     queue_seconds: float
     decode_seconds: float
     network_seconds: float
 
 
-# Told of a worker's death, with the jobs that it had in its hands: also those whose callers have
-# left, since no caller outwaits a hang.
-OnLost = Callable[[list[JobWriter]], None]
+OnEnd = Callable[[JobWriter, Finished | Exception], None]
 
 
-@dataclass(slots=True, eq=False)
-class _Sent:
-    job: JobWriter
-    slot: Slot
-    answer: asyncio.Future[Finished]
-    queue: asyncio.Semaphore
-    abandoned: bool = False
+@dataclass(frozen=True)
+class LinkShares:
+    """What all of a front end's links share."""
+
+    arena: SharedArena
+    admission: Admission
+    # Told of a worker's death, with the jobs that it had started: also those whose callers have
+    # left, since no caller outwaits a hang.
+    on_lost: Callable[[list[JobWriter]], None]
+    threaded_copy_bytes: int  # a larger job is written off the event loop
 
 
 class WorkerLink:
-    def __init__(
-        self, channel: socket.socket, arena: SharedArena, admission: Admission, on_lost: OnLost
-    ) -> None:
+    def __init__(self, channel: socket.socket, shares: LinkShares) -> None:
         self.alive = True
         self.load = 0  # the cost of the jobs that it has or is about to get
-        self._admission = admission
         self._channel = channel
-        self._arena = arena
-        self._on_lost = on_lost
+        self._shares = shares
         self._loop = asyncio.get_running_loop()
-        self._room = asyncio.Semaphore(_MAX_JOBS)
-        self._queues: defaultdict[tuple[int, bool], asyncio.Semaphore] = defaultdict(
-            lambda: asyncio.Semaphore(_MAX_JOBS_A_QUEUE)
-        )
-        self._sent: dict[int, _Sent] = {}
-        self._unread = b""
-        self._closing = False
+        self._callers: dict[JobWriter, OnEnd] = {}  # of the jobs that are still wanted
+        self._waiting: deque[JobWriter] = deque()  # for their turn
+        self._slots: dict[JobWriter, Slot] = {}  # of those being written, or sent
+        self._sent: dict[int, JobWriter] = {}  # by generation
+        self._queues: Counter[tuple[int, int]] = Counter()
+        self._unsent = self._unread = b""
+        self._closing = self._worker_was_idle = False
         channel.setblocking(False)
         self._loop.add_reader(channel, self._read)
-        self._send(b"\0", arena.descriptor)
+        self._send(b"\0", shares.arena.descriptor)
 
-    async def run(self, job: JobWriter, model: int) -> Finished:
-        huge = max([item.width * item.height for item in job.items]) > HUGE_PIXELS
-        queue = self._queues[model, huge]
+    def submit(self, job: JobWriter, on_end: OnEnd) -> None:
+        """`on_end` is called later, once, unless the job is cancelled."""
+        self._callers[job] = on_end
         self.load += job.cost
-        try:
-            sent = await self._hand_over(job, queue)
-            try:
-                return await sent.answer
-            except asyncio.CancelledError:
-                if sent.answer.cancelled() and sent in self._sent.values():
-                    sent.slot.memory[CANCELLED] = sent.abandoned = True
-                    self._admission.hold(0, job.size)  # until the worker lets go of the slot
-                raise
-        finally:
-            self.load -= job.cost
+        if self._has_turn(job):
+            self._write(job)
+        else:
+            self._waiting.append(job)
+
+    def cancel(self, job: JobWriter) -> None:
+        del self._callers[job]
+        self.load -= job.cost
+        if job in self._slots:
+            self._slots[job].memory[CANCELLED] = 1
+            self._shares.admission.hold(0, job.size)  # until the worker lets go of the slot
+        elif job in self._waiting:
+            self._waiting.remove(job)
 
     def close(self) -> None:
         """Hang up, once the worker has given every slot back."""
         self._closing = True
-        if self.alive and not self._sent:
+        if self.alive and not self._slots:
             self._hang_up()
 
-    async def _hand_over(self, job: JobWriter, queue: asyncio.Semaphore) -> _Sent:
-        await queue.acquire()
+    def _has_turn(self, job: JobWriter) -> bool:
+        return len(self._slots) < _MAX_JOBS and self._queues[job.queue] < _MAX_JOBS_A_QUEUE
+
+    def _write(self, job: JobWriter) -> None:
         try:
-            await self._room.acquire()
-        except asyncio.CancelledError:
-            queue.release()
-            raise
+            slot = self._slots[job] = self._shares.arena.take(job.size)
+        except OSError as error:
+            self._loop.call_soon(self._end, job, error)
+            return
+        self._queues[job.queue] += 1
         generation = next(_generations)
-        slot = None
-        try:
-            if job.size > _COPY_IN_THREAD_BYTES:
-                # A file of its own, because a cancelled thread goes on writing.
-                slot = self._arena.spill(job.size)
-                await asyncio.to_thread(job.write, slot.memory, generation, time.monotonic())
-            else:
-                slot = self._arena.take(job.size)
-                job.write(slot.memory, generation, time.monotonic())
-            if not self.alive:
-                raise _lost()
-        except BaseException:
-            self._room.release()
-            queue.release()
-            if slot is not None:
-                self._arena.give_back(slot)
-            raise
-        sent = self._sent[generation] = _Sent(job, slot, self._loop.create_future(), queue)
-        self._send(WAKE.pack(generation, slot.offset, job.size, slot.spill is not None), slot.spill)
-        return sent
+        write = partial(job.write, slot.memory, slot.address, generation, time.monotonic())
+        if job.size > self._shares.threaded_copy_bytes:
+            writing = self._loop.run_in_executor(None, write)
+            writing.add_done_callback(partial(self._written, job, generation))
+        else:
+            write()
+            self._wake(job, generation, slot)
+
+    def _written(self, job: JobWriter, generation: int, writing: asyncio.Future[None]) -> None:
+        error = writing.exception()
+        if self.alive and job in self._callers and error is None:
+            self._wake(job, generation, self._slots[job])
+        else:
+            self._end(job, error if isinstance(error, Exception) else _lost())
+            self._refill()
+
+    def _wake(self, job: JobWriter, generation: int, slot: Slot) -> None:
+        """A busy worker gets one message for all that this turn of the loop brings."""
+        self._sent[generation] = job
+        message = WAKE.pack(generation, slot.offset, job.size, slot.spill is not None)
+        if slot.spill is not None or len(self._sent) == 1:
+            self._flush()
+            self._send(message, slot.spill)
+            if self._worker_was_idle:
+                keep_awake(self._loop, lambda: generation in self._sent, _QUICK_SECONDS)
+        else:
+            if not self._unsent:
+                self._loop.call_soon(self._flush)
+            self._unsent += message
+
+    def _flush(self) -> None:
+        if self._unsent and self.alive:
+            self._send(self._unsent, None)
+        self._unsent = b""
 
     def _send(self, message: bytes, descriptor: int | None) -> None:
         try:
@@ -146,39 +162,46 @@ class WorkerLink:
     def _take_replies(self, data: bytes) -> None:
         whole = len(data) - len(data) % REPLY.size
         self._unread = data[whole:]
-        for generation, verdict, *seconds in REPLY.iter_unpack(data[:whole]):
-            self._settle(self._sent.pop(generation), verdict, seconds)
+        for generation, verdict, idle, queue, decode, network in REPLY.iter_unpack(data[:whole]):
+            job = self._sent.pop(generation)
+            self._worker_was_idle = idle and decode + network < _QUICK_SECONDS
+            if not verdict:
+                self._end(job, Finished(job.read(self._slots[job].memory), queue, decode, network))
+            elif verdict == Verdict.DROPPED:
+                self._end(job, expired())
+            else:
+                self._end(job, DetectError(ErrorCode.OUT_OF_MEMORY, "the worker ran out of memory"))
+        self._refill()
+
+    def _refill(self) -> None:
+        for _ in range(len(self._waiting) if self.alive else 0):
+            if self._has_turn(job := self._waiting.popleft()):
+                self._write(job)
+            else:
+                self._waiting.append(job)
         if self._closing:
             self.close()
 
-    def _settle(self, sent: _Sent, verdict: int, seconds: list[float]) -> None:
-        if sent.answer.cancelled():
-            pass
-        elif verdict == Verdict.DONE:
-            sent.answer.set_result(Finished(sent.job.read(sent.slot.memory), *seconds))
-        elif verdict == Verdict.DROPPED:
-            sent.answer.set_exception(expired())
-        else:
-            message = "the worker ran out of memory"
-            sent.answer.set_exception(DetectError(ErrorCode.OUT_OF_MEMORY, message))
-        self._free(sent)
-
     def _lose(self) -> None:
         self._hang_up()
-        started = [sent.job for sent in self._sent.values() if sent.slot.memory[STARTED]]
-        while self._sent:
-            _, sent = self._sent.popitem()
-            if not sent.answer.cancelled():
-                sent.answer.set_exception(_lost())
-            self._free(sent)
-        self._on_lost(started)
+        started = [job for job in self._sent.values() if self._slots[job].memory[STARTED]]
+        lost = [*self._sent.values(), *self._waiting]
+        self._sent.clear()
+        self._waiting.clear()
+        for job in lost:
+            self._end(job, _lost())
+        self._shares.on_lost(started)
 
-    def _free(self, sent: _Sent) -> None:
-        if sent.abandoned:
-            self._admission.hold(0, -sent.job.size)
-        self._arena.give_back(sent.slot)
-        self._room.release()
-        sent.queue.release()
+    def _end(self, job: JobWriter, outcome: Finished | Exception) -> None:
+        on_end = self._callers.pop(job, None)
+        if slot := self._slots.pop(job, None):
+            self._shares.arena.give_back(slot)
+            self._queues[job.queue] -= 1
+            if on_end is None:
+                self._shares.admission.hold(0, -job.size)
+        if on_end is not None:
+            self.load -= job.cost
+            on_end(job, outcome)
 
     def _hang_up(self) -> None:
         self.alive = False

@@ -7,11 +7,9 @@ from ssdserve import __version__
 from ssdserve.errors import DetectError, ErrorCode, quoted
 from ssdserve.info import ServerInfo
 from ssdserve.limits import Limits
-from ssdserve.server.frontend.admission import Admission
 from ssdserve.server.frontend.planner import Planner
-from ssdserve.server.frontend.worker_link import OnLost, WorkerLink
+from ssdserve.server.frontend.worker_link import LinkShares, WorkerLink
 from ssdserve.server.ipc.pool_state import PoolState
-from ssdserve.server.ipc.shared_memory import SharedArena
 
 
 class WorkerPool:
@@ -45,6 +43,8 @@ class WorkerPool:
         raise DetectError(ErrorCode.INVALID_ARGUMENT, message)
 
     def least_loaded(self) -> WorkerLink:
+        if len(self.links) == 1 and self.links[0].alive:
+            return self.links[0]
         # Rotating breaks ties: otherwise every front end would favour the same idle worker.
         self.links = self.links[1:] + self.links[:1]
         link = min((link for link in self.links if link.alive), key=_load, default=None)
@@ -56,18 +56,10 @@ class WorkerPool:
 class WorkerPools:
     """The current pool, and older ones for as long as calls still use them."""
 
-    def __init__(
-        self,
-        arena: SharedArena,
-        admission: Admission,
-        on_change: Callable[[], None],
-        on_lost: OnLost,
-    ) -> None:
-        self.current = WorkerPool(PoolState(), [], admission.limits)
-        self._arena = arena
-        self._admission = admission
+    def __init__(self, shares: LinkShares, on_change: Callable[[], None]) -> None:
+        self.current = WorkerPool(PoolState(), [], shares.admission.limits)
+        self._shares = shares
         self._on_change = on_change
-        self._on_lost = on_lost
         self._older: list[WorkerPool] = []
         self._links: dict[int, WorkerLink] = {}
 
@@ -78,10 +70,10 @@ class WorkerPools:
     def update(self, state: PoolState, channels: Mapping[int, socket.socket]) -> None:
         """`channels` lead to the workers that are new to this front end."""
         for worker, channel in channels.items():
-            self._links[worker] = WorkerLink(channel, self._arena, self._admission, self._on_lost)
+            self._links[worker] = WorkerLink(channel, self._shares)
         self._older.append(self.current)
         self.current = WorkerPool(
-            state, [self._links[w] for w in state.workers], self._admission.limits
+            state, [self._links[w] for w in state.workers], self._shares.admission.limits
         )
         self.tidy()
         self._on_change()

@@ -25,10 +25,9 @@ class Capacity:
     batch_views: int  # network inputs a batch; one image may exceed it
     batch_bytes: int  # workspace of a batch that runs beside another
     most_bytes: int  # workspace of a batch that runs alone
-    depth: int  # batches in flight
 
 
-_NO_CAPACITY = Capacity(0, 0, 0, 0)
+_NO_CAPACITY = Capacity(0, 0, 0)
 
 
 @dataclass(frozen=True)

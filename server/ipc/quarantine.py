@@ -1,18 +1,21 @@
-"""Finds and refuses an image that kills the worker again and again.
+"""Finds and refuses an image that kills a process again and again.
 
-Every image in a dying worker's hands becomes a suspect, and a suspect runs alone. If it then
-succeeds it is cleared; if the worker dies under it twice more, it is refused.
+Every image that a dying worker had started, or that a dying front end had in Pillow, becomes a
+suspect, and a suspect runs alone. If it then succeeds it is cleared; after two more deaths it is
+refused.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
-import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
 from ssdserve.errors import DetectError, ErrorCode
 
+Payload = bytes | memoryview
 Fingerprint = tuple[int, int, int]  # a payload's size, the hash of its middle, and of all of it
 Strikes = Mapping[Fingerprint, int]  # 0 clears
+Files = Mapping[Fingerprint, bool]  # whether each runs alone
 
 _REFUSED_AT = 3
 _MOST_REMEMBERED = 4096
@@ -20,28 +23,55 @@ _MIDDLE_BYTES = 4096
 
 
 class Quarantine:
-    def __init__(self, publish: Callable[[Strikes], None] = lambda changes: None) -> None:
-        """`publish` tells the other front ends, which `learn`."""
+    def __init__(
+        self,
+        publish: Callable[[Strikes], None] = lambda changes: None,
+        announce: Callable[[Files], None] | None = None,
+    ) -> None:
+        """`publish` tells the other front ends, which `learn`. `announce` tells the supervisor
+        what to `strike` if this process dies."""
         self.strikes: dict[Fingerprint, int] = {}
         self._sizes: set[int] = set()  # so that an ordinary image is never hashed
         self._middles: set[int] = set()  # nor a camera's raw frames, which have one size
         self._publish = publish
+        self._announce = announce
+        self._in_hand: list[tuple[Fingerprint, bool]] = []
 
-    def is_suspect(self, payload: np.ndarray) -> bool:
+    def is_suspect(self, payload: Payload) -> bool:
         if len(payload) not in self._sizes or _middle(payload) not in self._middles:
             return False
         strikes = self.strikes.get(_fingerprint(payload), 0)
         if strikes >= _REFUSED_AT:
-            message = f"the worker died {strikes} times on this image, so it is refused"
+            message = f"a process died {strikes} times on this image, so it is refused"
             raise DetectError(ErrorCode.QUARANTINED, message)
         return strikes > 0
 
-    def accuse(self, payloads: Iterable[np.ndarray], ran_alone: bool) -> None:
-        known = {key: self.strikes.get(key, 0) for key in map(_fingerprint, payloads)}
-        self._change({key: n + 1 if ran_alone else max(n, 1) for key, n in known.items()})
+    def accuse(self, payloads: Iterable[Payload], ran_alone: bool) -> None:
+        self._publish(self.strike(dict.fromkeys(map(_fingerprint, payloads), ran_alone)))
 
-    def clear(self, payload: np.ndarray) -> None:
-        self._change({_fingerprint(payload): 0})
+    def strike(self, files: Files) -> Strikes:
+        known = {key: self.strikes.get(key, 0) for key in files}
+        changes = {key: n + 1 if files[key] else max(n, 1) for key, n in known.items()}
+        self.learn(changes)
+        return changes
+
+    def clear(self, payload: Payload) -> None:
+        self.learn(changes := {_fingerprint(payload): 0})
+        self._publish(changes)
+
+    @contextmanager
+    def handling(self, payload: Payload, alone: bool) -> Iterator[None]:
+        """Around work on a file that could crash this process."""
+        if self._announce is None:
+            yield
+            return
+        self._in_hand.append(entry := (_fingerprint(payload), alone))
+        self._announce(dict(self._in_hand))
+        try:
+            yield
+        finally:
+            self._in_hand.remove(entry)
+            self._announce(dict(self._in_hand))
 
     def learn(self, changes: Strikes) -> None:
         kept = [
@@ -52,14 +82,10 @@ class Quarantine:
         self._sizes = {size for size, _, _ in self.strikes}
         self._middles = {middle for _, middle, _ in self.strikes}
 
-    def _change(self, changes: Strikes) -> None:
-        self.learn(changes)
-        self._publish(changes)
+
+def _fingerprint(payload: Payload) -> Fingerprint:
+    return len(payload), _middle(payload), xxh3_128_intdigest(payload)
 
 
-def _fingerprint(payload: np.ndarray) -> Fingerprint:
-    return len(payload), _middle(payload), xxh3_128_intdigest(payload.data)
-
-
-def _middle(payload: np.ndarray) -> int:
-    return xxh3_64_intdigest(payload[len(payload) // 2 :][:_MIDDLE_BYTES].data)
+def _middle(payload: Payload) -> int:
+    return xxh3_64_intdigest(payload[len(payload) // 2 :][:_MIDDLE_BYTES])

@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,9 +16,15 @@ _LIBC = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC = 1
 
 
-def map_shared(descriptor: int) -> np.ndarray:
-    """The whole file as bytes. It stays mapped for as long as any view of it lives."""
-    return np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+class Mapping(NamedTuple):
+    memory: memoryview
+    address: int
+
+
+def map_shared(descriptor: int) -> Mapping:
+    """The whole file. It stays mapped for as long as any view of it lives."""
+    array = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+    return Mapping(array.data, array.ctypes.data)
 
 
 def nameless_file(size: int) -> int:
@@ -33,9 +40,10 @@ def nameless_file(size: int) -> int:
     return descriptor
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Slot:
-    memory: np.ndarray
+    memory: memoryview
+    address: int
     offset: int  # in the arena
     spill: int | None  # or else the descriptor of a file of its own
 
@@ -46,18 +54,18 @@ class SharedArena:
 
     def __init__(self, size: int) -> None:
         self.descriptor = nameless_file(size)
-        self._memory = map_shared(self.descriptor)
+        self._memory, self._address = map_shared(self.descriptor)
         self._free = FreeList(size)
 
     def take(self, size: int) -> Slot:
         offset = self._free.take(size)
         if offset is None:
-            return self.spill(size)
-        return Slot(self._memory[offset : offset + size], offset, None)
+            return self._spill(size)
+        return Slot(self._memory[offset : offset + size], self._address + offset, offset, None)
 
-    def spill(self, size: int) -> Slot:
+    def _spill(self, size: int) -> Slot:
         descriptor = nameless_file(size)
-        return Slot(map_shared(descriptor), 0, descriptor)
+        return Slot(*map_shared(descriptor), 0, descriptor)
 
     def give_back(self, slot: Slot) -> None:
         if slot.spill is None:

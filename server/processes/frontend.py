@@ -27,7 +27,6 @@ from ssdserve.server.ipc.quarantine import Quarantine
 from ssdserve.server.protocols.auth import Tokens
 from ssdserve.server.protocols.grpc.server import GrpcServer
 from ssdserve.server.settings import ServerSettings
-from ssdserve.server.system.busy_poll import LoopBusyPoll
 from ssdserve.server.system.credentials import Credentials
 from ssdserve.server.telemetry.recorder import MetricsRecorder
 
@@ -57,7 +56,6 @@ class _Frontend:
             self._recorder,
             self._quarantine,
             self._changed.set,
-            LoopBusyPoll().replied,
         )
         self._grpc = GrpcServer(settings, self._service, self._tokens)
         self._servers: list[Any] = [self._grpc]

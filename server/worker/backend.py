@@ -10,36 +10,40 @@ import numpy as np
 from ssdserve.errors import SetupError
 from ssdserve.models.bundle import Bundle
 from ssdserve.server.ipc.pool_state import Capacity
+from ssdserve.server.ipc.shared_memory import Mapping
 from ssdserve.server.worker.batcher import Batch
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Answers:
-    counts: np.ndarray  # int32, one an item; FLAGGED sends it Pillow's way
-    rows: np.ndarray  # uint8 [items, batch.stride × DETECTION.size]
+    counts: np.ndarray  # int32, one an item; FLAGGED sends it back to its front end
+    rows: np.ndarray  # uint8 [items, batch.stride × batch.row_bytes]
     decode_seconds: float
     network_seconds: float
 
 
 class PendingBatch(Protocol):
-    """A batch under way."""
-
-    def done(self) -> bool: ...
+    def done(self) -> bool:
+        """Also starts any stage that was waiting for the one before."""
 
     def finish(self) -> Answers:
         """Wait for the answers. They are valid until the next `launch`."""
 
 
 class Backend(Protocol):
+    """A MemoryError from `launch` or `finish` fails that batch only."""
+
     capacity: Capacity
     engines: list[str]  # one a model
 
-    def attach(self, arena: np.ndarray) -> None: ...
+    def attach(self, arena: Mapping) -> None: ...
 
-    def detach(self, arena: np.ndarray) -> None: ...
+    def detach(self, arena: Mapping) -> None: ...
 
-    def launch(self, batch: Batch) -> PendingBatch:
-        """Batches finish in the order of their launch. MemoryError fails this batch only."""
+    def room(self, work_class: int) -> tuple[int, int]:
+        """The network inputs and workspace that such a batch may have now; (0, 0) if none."""
+
+    def launch(self, batch: Batch) -> PendingBatch: ...
 
     def take_readings(self) -> None:
         """Set its gauges in the recorder."""

@@ -9,15 +9,16 @@ import numpy as np
 
 from ssdserve.errors import DetectError
 from ssdserve.models.bundle import Bundle
-from ssdserve.models.descriptors import DETECTION
 from ssdserve.models.multibox import cpu as multibox
 from ssdserve.models.runners.cpu import CpuRunner
 from ssdserve.preprocess.cache.index import CacheIndex
 from ssdserve.preprocess.descriptors import Layout
 from ssdserve.preprocess.network_input.cpu import host_input
 from ssdserve.preprocess.pillow.decode import decode_on_host, raw_to_rgb
+from ssdserve.rows import row_dtype
 from ssdserve.server.ipc.job import ENCODED, FLAGGED
 from ssdserve.server.ipc.pool_state import Capacity
+from ssdserve.server.ipc.shared_memory import Mapping
 from ssdserve.server.settings import PipelineSettings
 from ssdserve.server.telemetry.recorder import MetricsRecorder
 from ssdserve.server.worker.backend import Answers, loading
@@ -37,7 +38,7 @@ class _FinishedBatch:
 
 class CpuBackend:
     # Batching gains nothing on a CPU, and jobs of one image spread evenly over the workers.
-    capacity = Capacity(batch_views=1, batch_bytes=sys.maxsize, most_bytes=sys.maxsize, depth=1)
+    capacity = Capacity(batch_views=1, batch_bytes=sys.maxsize, most_bytes=sys.maxsize)
 
     def __init__(
         self, bundles: Sequence[Bundle], settings: PipelineSettings, recorder: MetricsRecorder
@@ -50,18 +51,22 @@ class CpuBackend:
         self._cache = CacheIndex(settings.cache)
         self._store = np.empty(settings.cache.size_bytes, np.uint8)
 
-    def attach(self, arena: np.ndarray) -> None:
+    def attach(self, arena: Mapping) -> None:
         pass
 
-    def detach(self, arena: np.ndarray) -> None:
+    def detach(self, arena: Mapping) -> None:
         pass
+
+    def room(self, work_class: int) -> tuple[int, int]:
+        return 1, sys.maxsize
 
     def take_readings(self) -> None:
         self._recorder.set(self._cache.used_bytes, "cache_bytes")
 
     def launch(self, batch: Batch) -> _FinishedBatch:
+        keypoints = self._bundles[batch.model].manifest.head.keypoints
         counts = np.full(len(batch.items), FLAGGED, np.int32)
-        rows = np.zeros((len(batch.items), batch.stride), DETECTION.dtype)
+        rows = np.zeros((len(batch.items), batch.stride), row_dtype(keypoints))
         started, decoding = time.monotonic(), 0.0
         for index, payload in enumerate(batch.payloads()):
             before = time.monotonic()
@@ -74,14 +79,17 @@ class CpuBackend:
         network = time.monotonic() - started - decoding
         return _FinishedBatch(Answers(counts, rows.view(np.uint8), decoding, network))
 
-    def _pixels(self, item: np.void, payload: np.ndarray) -> np.ndarray | None:
+    def _pixels(self, item: np.void, payload: memoryview) -> np.ndarray | None:
         width, height, digest = int(item["width"]), int(item["height"]), int(item["digest"])
         if item["layout"] != ENCODED:
-            return raw_to_rgb(payload.data, width, height, Layout(item["layout"]))
-        if len(self._store) and (entry := self._cache.find(digest, payload)):
-            self._cache.release(entry, valid=True)  # nothing is admitted while it is read
-            self._recorder.count("decodes", "cache")
-            return self._store[entry.offset : entry.offset + entry.size].reshape(height, width, 3)
+            return raw_to_rgb(payload, width, height, Layout(item["layout"]))
+        if entry := self._cache.find(digest, len(payload)):
+            stored = self._store[entry.offset : entry.offset + entry.room]
+            same = stored[entry.size : entry.size + len(payload)].tobytes() == payload.tobytes()
+            self._cache.release(entry, valid=same)  # nothing is admitted while it is read
+            if same:
+                self._recorder.count("decodes", "cache")
+                return stored[: entry.size].reshape(height, width, 3)
         try:
             pixels = decode_on_host(payload.tobytes(), self._limits, allow_partial=False).pixels
         except DetectError:
@@ -89,8 +97,9 @@ class CpuBackend:
         if pixels.shape != (height, width, 3):
             return None
         self._recorder.count("decodes", "pillow")
-        if entry := self._cache.admit(digest, payload, width * height, pixels.nbytes, b""):
-            self._store[entry.offset : entry.offset + entry.size] = pixels.reshape(-1)
+        if entry := self._cache.admit(digest, len(payload), width * height, pixels.nbytes, b""):
+            stored = self._store[entry.offset : entry.offset + entry.size + len(payload)]
+            stored[: entry.size], stored[entry.size :] = pixels.reshape(-1), payload
             self._cache.release(entry, valid=True)
         return pixels
 

@@ -9,17 +9,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from ssdserve.server.ipc.control import HEARTBEAT_SECONDS
 from ssdserve.server.ipc.job import REPLY, WAKE, Job, Verdict
-from ssdserve.server.ipc.shared_memory import map_shared
-from ssdserve.server.system.busy_poll import BusyPoll
+from ssdserve.server.ipc.shared_memory import Mapping, map_shared
+from ssdserve.server.system.busy_poll import may_poll
 from ssdserve.server.telemetry.recorder import MetricsRecorder
 from ssdserve.server.worker.backend import Backend, PendingBatch
 from ssdserve.server.worker.batcher import Batch, Batcher
 
 _WAKES_A_READ = 256
+_NAP_SECONDS = 0.0001  # between two looks at the GPU
+_POLL_SECONDS = 0.001  # of a lone job's time in flight
 
 
 @dataclass(eq=False)
@@ -27,7 +27,7 @@ class _Sender:
     """A front end, as the worker sees it."""
 
     channel: socket.socket
-    arena: np.ndarray | None = None
+    arena: Mapping | None = None
     unread: bytes = b""
     spills: deque[int] = field(default_factory=deque)
 
@@ -41,9 +41,8 @@ class Worker:
         self._recorder = recorder
         self._send_heartbeat = heartbeat
         self._next_heartbeat = 0.0
-        self._busy_poll = BusyPoll()
-        self._batcher = Batcher(backend.capacity)
-        self._pending: deque[tuple[Batch, PendingBatch, float]] = deque()
+        self._batcher = Batcher(backend.capacity, backend.room)
+        self._pending: dict[Batch, tuple[PendingBatch, float]] = {}  # with when it was launched
         self._selector = selectors.DefaultSelector()
         self._senders: set[_Sender] = set()
         self._retired = False
@@ -64,61 +63,68 @@ class Worker:
         with self._selector:
             while self._senders or not self._retired:
                 self._receive()
-                self._launch()
-                self._finish()
+                launched = self._launch()
+                if not self._finish_what_is_done() and not launched and self._pending:
+                    self._wait_for_gpu()
 
     def _receive(self) -> None:
-        # Polling, not sleeping, while one batch is in flight: it may finish at any moment, and a
-        # job that arrives meanwhile should start at once.
-        busy = self._pending or self._batcher or self._busy_poll.polling
+        busy = self._pending or self._batcher
         for key, _ in self._selector.select(0 if busy else HEARTBEAT_SECONDS):
             key.data()
         if not self._pending:
             self._heartbeat()
 
-    def _launch(self) -> None:
+    def _launch(self) -> bool:
         if not self._batcher:
-            return
+            return False
         now = time.monotonic()
-        for job in self._batcher.drop(lambda job: job.unwanted(now)):
-            self._recorder.count("dropped_images", by=job.item_count)
-            _reply(job, Verdict.DROPPED)
-        if not self._batcher or self._must_finish():
-            return
-        batch = self._batcher.take()
+        if dropped := self._batcher.drop(lambda job: job.unwanted(now)):
+            self._recorder.count("dropped_images", by=sum(job.item_count for job in dropped))
+            _reply(dropped, Verdict.DROPPED)
+        if (batch := self._batcher.take(list(self._pending))) is None:
+            return False
         for job in batch.jobs:
             job.mark_started()
         try:
-            self._pending.append((batch, self._backend.launch(batch), now))
+            self._pending[batch] = self._backend.launch(batch), now
         except MemoryError:
-            for job in batch.jobs:
-                _reply(job, Verdict.OUT_OF_MEMORY)
+            _reply(batch.jobs, Verdict.OUT_OF_MEMORY)
         self._recorder.observe(len(batch.views), "batch_size")
+        return True
 
-    def _finish(self) -> None:
-        if self._pending and (self._must_finish() or self._pending[0][1].done()):
-            self._finish_oldest()
+    def _finish_what_is_done(self) -> bool:
+        done = [batch for batch, (pending, _) in self._pending.items() if pending.done()]
+        for batch in done:
+            self._finish(batch)
+        return bool(done)
 
-    def _must_finish(self) -> bool:
-        """Whether no further batch can start until one in flight has finished."""
-        return bool(self._pending) and (
-            len(self._pending) >= self._backend.capacity.depth
-            or self._pending[0][0].alone
-            or (bool(self._batcher) and self._batcher.next_runs_alone())
-        )
+    def _wait_for_gpu(self) -> None:
+        """Deaf to the front ends meanwhile, so that their jobs cost no wake-up each."""
+        batch, (_, launched) = next(iter(self._pending.items()))
+        quick = time.monotonic() - launched < _POLL_SECONDS
+        if not (quick and self._is_all_there_is(batch) and may_poll()):
+            time.sleep(_NAP_SECONDS)
 
-    def _finish_oldest(self) -> None:
-        batch, pending, launched = self._pending.popleft()
-        answers = pending.finish()
-        first = 0
+    def _is_all_there_is(self, batch: Batch) -> bool:
+        return len(batch.items) == len(self._pending) == 1 and not self._batcher
+
+    def _finish(self, batch: Batch) -> None:
+        idle, oldest = self._is_all_there_is(batch), batch is next(iter(self._pending))
+        pending, launched = self._pending.pop(batch)
+        try:
+            answers = pending.finish()
+        except MemoryError:
+            _reply(batch.jobs, Verdict.OUT_OF_MEMORY)
+            return
+        counts, rows = answers.counts.ctypes.data, answers.rows.ctypes.data
+        pitch = batch.stride * batch.row_bytes
         for job in batch.jobs:
-            last = first + job.item_count
-            job.answer(answers.counts[first:last], answers.rows[first:last])
-            waited = launched - job.sent
-            _reply(job, Verdict.DONE, waited, answers.decode_seconds, answers.network_seconds)
-            first = last
-        self._busy_poll.worked()
-        self._heartbeat()
+            job.answer(counts, rows, pitch)
+            counts, rows = counts + 4 * job.item_count, rows + pitch * job.item_count
+        seconds = answers.decode_seconds, answers.network_seconds
+        _reply(batch.jobs, Verdict.DONE, idle, launched, *seconds)
+        if oldest:  # batches that overtake a hung one are no sign of health
+            self._heartbeat()
 
     def _heartbeat(self) -> None:
         if (now := time.monotonic()) >= self._next_heartbeat:
@@ -141,20 +147,20 @@ class Worker:
             sender.spills.extend(descriptors)
             self._queue_jobs(sender, sender.arena, sender.unread + data)
 
-    def _queue_jobs(self, sender: _Sender, arena: np.ndarray, data: bytes) -> None:
+    def _queue_jobs(self, sender: _Sender, arena: Mapping, data: bytes) -> None:
         whole = len(data) - len(data) % WAKE.size
         sender.unread = data[whole:]
         for generation, offset, size, spilled in WAKE.iter_unpack(data[:whole]):
-            memory = _map_and_close(sender.spills.popleft()) if spilled else arena
-            job = Job(memory[offset : offset + size], sender.channel)
+            memory, address = _map_and_close(sender.spills.popleft()) if spilled else arena
+            job = Job(memory[offset : offset + size], address + offset, sender.channel)
             if job.generation != generation:
                 raise RuntimeError("a front end reused a slot that it had handed over")
             self._batcher.add(job)
 
     def _disconnect(self, sender: _Sender) -> None:
         self._batcher.drop(lambda job: job.sender is sender.channel)
-        while self._pending:  # the GPU may still be reading its arena
-            self._finish_oldest()
+        for batch in list(self._pending):  # the GPU may still be reading its arena
+            self._finish(batch)
         if sender.arena is not None:
             self._backend.detach(sender.arena)
         for descriptor in sender.spills:
@@ -164,7 +170,7 @@ class Worker:
         self._senders.remove(sender)
 
 
-def _map_and_close(descriptor: int) -> np.ndarray:
+def _map_and_close(descriptor: int) -> Mapping:
     try:
         return map_shared(descriptor)
     finally:
@@ -172,9 +178,20 @@ def _map_and_close(descriptor: int) -> np.ndarray:
 
 
 def _reply(
-    job: Job, verdict: Verdict, queue: float = 0, decode: float = 0, network: float = 0
+    jobs: list[Job],
+    verdict: Verdict,
+    idle: bool = False,
+    launched: float = 0,
+    decode: float = 0,
+    network: float = 0,
 ) -> None:
-    try:
-        job.sender.sendall(REPLY.pack(job.generation, verdict, queue, decode, network))
-    except ConnectionError:
-        return  # the front end died; the next read sees that
+    """One message for each front end."""
+    messages: dict[socket.socket, bytes] = {}
+    for job in jobs:
+        reply = REPLY.pack(job.generation, verdict, idle, launched - job.sent, decode, network)
+        messages[job.sender] = messages.get(job.sender, b"") + reply
+    for channel, message in messages.items():
+        try:
+            channel.sendall(message)
+        except ConnectionError:
+            continue  # the front end died; the next read sees that

@@ -1,7 +1,7 @@
 """What every gRPC method does around its work: the token, early refusal, reading, statuses."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NoReturn
 
 import grpc
@@ -16,7 +16,9 @@ from ssdserve.server.protocols.grpc.workarounds import Context, Reader, abort, w
 from ssdserve.server.settings import Access
 
 # A protocol's reading of one message: the call, and how to write its reply. It sets `request.id`.
-Translate = Callable[[bytes, Request, float | None], tuple[Call, Callable[[Reply], Message]]]
+Translate = Callable[
+    [bytes, Request, float | None], tuple[Call, Callable[[Reply], Message | bytes]]
+]
 Failure = Callable[[str, DetectError], Message]  # a stream's reply, from the request's id
 
 _DETAILS_BYTES = 2000  # percent-encoded, they must still fit in 8 kB of trailers
@@ -29,18 +31,19 @@ class Methods:
     """Makes method handlers. All are client-streaming, which is the same on the wire as unary but
     starts on the headers: a call can be refused unread, and every message goes through `Reader`."""
 
-    def __init__(self, service: Service, access: Access, backlog: Backlog, reader: Reader) -> None:
+    def __init__(self, service: Service, tokens: Tokens, mutual_tls: bool, backlog: Backlog, reader: Reader) -> None:
         self.draining = asyncio.Event()
         self._service = service
-        self._tokens = Tokens(access.tokens)
-        self._mutual_tls = access.client_ca is not None
+        self._tokens = tokens
+        self._mutual_tls = mutual_tls
         self._backlog = backlog
         self._reader = reader
 
     def unary(self, translate: Translate) -> grpc.RpcMethodHandler:
-        async def handle(_: object, context: Context) -> Message:
+        async def handle(_: object, context: Context) -> Message | bytes:
             try:
                 with self._service.request() as request:
+                    self._trace(request, context)
                     self._authenticate(context)
                     self._backlog.check()
                     self._reader.check()
@@ -51,27 +54,38 @@ class Methods:
                     call, respond = translate(data, request, context.time_remaining())
                     self._backlog.took(len(call.images), len(data))
                     del data  # the call holds all that is needed
-                    return respond(await self._service.detect(call))
+                    return respond(await self._service.detect(call, request))
             except DetectError as error:
                 await fail(context, error)
 
         return grpc.stream_unary_rpc_method_handler(handle, None, _serialise)
 
     def stream(self, translate: Translate, failure: Failure) -> grpc.RpcMethodHandler:
-        async def answer(data: bytes, context: Context) -> Message:
+        async def answer(data: bytes, context: Context) -> Message | bytes:
             try:
                 with self._service.request() as request:
+                    self._trace(request, context)
                     call, respond = translate(data, request, context.time_remaining())
                     del data
-                    return respond(await self._service.detect(call))
+                    return respond(await self._service.detect(call, request))
             except DetectError as error:
                 return failure(request.id, error)
 
         async def handle(_: object, context: Context) -> None:
+            version = self._tokens.version
+
+            async def read() -> bytes | None:
+                nonlocal version
+                data = await self._reader.read(context, stream=True)
+                if version != self._tokens.version:  # a reload may have removed its token
+                    version = self._tokens.version
+                    self._authenticate(context)
+                return data
+
             try:
                 self._authenticate(context)
                 self._reader.check()
-                if await _answer_in_order(context, self._reader, answer, self.draining):
+                if await _answer_in_order(context, read, answer, self.draining):
                     return
             except DetectError as error:
                 await self._refuse(context, error)
@@ -82,7 +96,7 @@ class Methods:
     def question(self, answer: Callable[[bytes], Message]) -> grpc.RpcMethodHandler:
         """A method that brings no images."""
 
-        async def handle(_: object, context: Context) -> Message:
+        async def handle(_: object, context: Context) -> Message | bytes:
             try:
                 self._authenticate(context)
                 return answer(await self._reader.read(context) or b"")
@@ -97,6 +111,10 @@ class Methods:
             return await self._reader.read(context)
         except DetectError as error:
             await self._refuse(context, error)
+
+    def _trace(self, request: Request, context: Context) -> None:
+        if tracer := self._service.observer.tracer:
+            request.span = tracer.begin("grpc", dict(context.invocation_metadata() or ()))
 
     def _authenticate(self, context: Context) -> None:
         if self._mutual_tls and context.peer().startswith(MARKER_PEER):  # that socket has no TLS
@@ -124,24 +142,24 @@ async def fail(context: Context, error: DetectError) -> NoReturn:
 
 
 def _serialise(message: Any) -> bytes:
-    return message.SerializeToString()
+    return message if type(message) is bytes else message.SerializeToString()
 
 
 async def _answer_in_order(
     context: Context,
-    messages: Reader,
-    answer: Callable[[bytes, Context], Coroutine[Any, Any, Message]],
+    read_message: Callable[[], Awaitable[bytes | None]],
+    answer: Callable[[bytes, Context], Coroutine[Any, Any, Message | bytes]],
     draining: asyncio.Event,
 ) -> bool:
     """False if `draining` cut it short. `answer` puts a bad message's error in its reply, so that
     the stream goes on."""
-    answers: asyncio.Queue[asyncio.Task[Message] | None] = asyncio.Queue()
+    answers: asyncio.Queue[asyncio.Task[Message | bytes] | None] = asyncio.Queue()
     window = asyncio.Semaphore(_WINDOW)
 
     async def read() -> None:
         while (
             await window.acquire()
-            and (data := await messages.read(context, stream=True)) is not None
+            and (data := await read_message()) is not None
         ):
             answers.put_nowait(asyncio.create_task(answer(data, context)))
             del data

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import random
 import time
 from collections.abc import Awaitable, Callable
@@ -40,11 +41,14 @@ class Reader:
     a resource quota, as C++ can.
     """
 
-    def __init__(self, limits: Limits, accounted_bytes: Callable[[], int]) -> None:
-        """`accounted_bytes` is the part of the heap that other limits bound."""
+    def __init__(self, limits: Limits, accounted_bytes: Callable[[], int], ceiling: int | None = None, seconds: float = math.inf) -> None:
+        """`accounted_bytes` is the part of the heap that other limits bound. A single call's
+        message has `seconds` to arrive."""
         self._most_bytes = max(
             8 * limits.max_queued_bytes, 4 * limits.max_request_bytes, _LEAST_BYTES
         )
+        self._most_bytes = min(self._most_bytes, ceiling or self._most_bytes)
+        self._seconds = seconds
         self._accounted_bytes = accounted_bytes
         self._full = False
         # When each read began: those of single calls, and those of streams.
@@ -70,11 +74,21 @@ class Reader:
         at_rest, ticks = heap_bytes(), 0
         while ticks * _TICK_SECONDS < _STUCK_SECONDS:
             await asyncio.sleep(_TICK_SECONDS)
+            self._end_overdue()
             self._full = heap_bytes() - at_rest - self._accounted_bytes() > self._most_bytes
             ticks = ticks + 1 if self._full else 0
             if ticks > 1:
                 self._give_up_some(streams_too=ticks * _TICK_SECONDS > _STREAMS_SECONDS)
         return f"unfinished calls held over {self._most_bytes // MIB} MiB and could not be ended"
+
+    def _end_overdue(self) -> None:
+        before = time.monotonic() - self._seconds
+        for read, began in self._reads[0].items():  # oldest first
+            if began > before:
+                break
+            if not read.done():
+                message = f"the request did not arrive within {self._seconds:g} s"
+                read.set_exception(DetectError(ErrorCode.DEADLINE_EXCEEDED, message))
 
     def _give_up_some(self, streams_too: bool) -> None:
         """By lot: the oldest may be stalled or nearly done. Streams go last, as most are idle."""

@@ -25,7 +25,7 @@ SOURCES = [
     path
     for folder in bootstrap.PACKAGE_FOLDERS
     for path in (ROOT / folder).rglob("*")
-    if path.is_file() and "__pycache__" not in path.parts and path.suffix != ".so"
+    if path.is_file() and "__pycache__" not in path.parts and path.suffix not in (".so", ".toml")
 ]
 
 

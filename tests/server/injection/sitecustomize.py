@@ -14,7 +14,8 @@ While warming, a worker crashes on a model named `crasher`, fails on one named `
 waits for as long as the folder has a file named `cold`.
 A front end's event loop stands still for 1 ms on each image tagged `heavy`. Its Pillow thread
 waits for the file `hold` to go on one tagged `stall`; on `hoard` it first takes 1 GiB and touches
-the file `hoarding`. On SIGUSR1 it writes the size of its heap to the file `heap`.
+the file `hoarding`; on `fatal` it crashes.
+ On SIGUSR1 it writes the size of its heap to the file `heap`.
 A process whose arguments include the word in FAULTS_LOADING touches the file `loading` as it
 imports NumPy, and waits for that file to go.
 FAULTS_START_SECONDS is the time allowed for warming.
@@ -108,20 +109,21 @@ def _patch_worker(folder):
 
 
 def _patch_frontend(folder):
-    from ssdserve.server.frontend import intake
+    from ssdserve.server.frontend import host_decoder, intake
     from ssdserve.server.system.malloc import heap_bytes
 
     signal.signal(signal.SIGUSR1, lambda *_: (folder / "heap").write_text(str(heap_bytes())))
-    parse_header, decode_on_host = intake.parse_header, intake.decode_on_host
+    items, decode_on_host = intake.Intake.items, host_decoder.decode_on_host
 
-    def slow_parse_header(data, limits):
-        if b"<tag heavy>" in bytes(data[:96]):
-            time.sleep(0.001)
-        return parse_header(data, limits)
+    def slow_items(self, images, *rest):
+        time.sleep(0.001 * sum(b"<tag heavy>" in bytes(file[:96]) for file in images.buffers()))
+        return items(self, images, *rest)
 
     def slow_decode_on_host(data, *rest):
         if b"<tag stall>" in data[:96]:
             _wait_while(folder / "hold")
+        if b"<tag fatal>" in data[:96]:
+            _crash()
         if b"<tag hoard>" in data[:96]:
             hoard = bytes(1 << 30)
             (folder / "hoarding").touch()
@@ -129,7 +131,7 @@ def _patch_frontend(folder):
             raise MemoryError(len(hoard))
         return decode_on_host(data, *rest)
 
-    intake.parse_header, intake.decode_on_host = slow_parse_header, slow_decode_on_host
+    intake.Intake.items, host_decoder.decode_on_host = slow_items, slow_decode_on_host
 
 
 def _pause_in_imports(event, arguments):
