@@ -40,3 +40,9 @@ def check_sides(width: int, height: int) -> None:
     if max(width, height) > _LONGEST_SIDE:
         message = f"the image is {width}×{height}; a side may be {_LONGEST_SIDE:,} at most"
         raise DetectError(ErrorCode.TOO_LARGE, message)
+
+
+def check_bytes(size: int, limits: Limits) -> None:
+    if size > limits.max_image_bytes:
+        message = f"the image has {size:,} bytes; the limit is {limits.max_image_bytes:,}"
+        raise DetectError(ErrorCode.TOO_LARGE, message)

@@ -166,7 +166,9 @@ class Detector:
     async def _call(self, images: Images, template: Call, deadline: float | None) -> Reply:
         timeout = None if deadline is None else max(0, deadline - self._loop.time())
         with self._service.request() as request:
-            return await self._service.detect(Call(images, template.options, template.model, timeout), request)
+            return await self._service.detect(
+                Call(images, template.options, template.model, timeout), request
+            )
 
     def _read(self, names: list[str], buffer: np.ndarray) -> Images:
         """As many as fit the buffer."""

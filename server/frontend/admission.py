@@ -11,8 +11,6 @@ class Admission:
         self.limits = limits
         self.images = 0  # accepted and not yet answered
         self.bytes = 0  # theirs, and those of jobs whose callers left before a worker let go
-        # By whether the upload began with no token: strangers cannot crowd out its holders.
-        self._uploading = {False: 0, True: 0}
 
     def check_size(self, images: int, size: int) -> None:
         limits = self.limits
@@ -36,15 +34,6 @@ class Admission:
         """Negative amounts give the room back."""
         self.images += images
         self.bytes += size
-
-    def upload(self, more: int, total: int, stranger: bool) -> None:
-        """For a protocol that sees a request arrive: `more` bytes brought it to `total`."""
-        self._uploading[stranger] += more
-        if self._uploading[stranger] > max(total, self.limits.max_queued_bytes):
-            raise too_many_uploads()
-
-    def end_upload(self, total: int, stranger: bool) -> None:
-        self._uploading[stranger] -= total
 
 
 def too_many_uploads() -> DetectError:

@@ -5,7 +5,6 @@ A call that the kernels take whole costs one future, and no task.
 
 import asyncio
 import logging
-from ssdserve.server.frontend.planner import Planner
 import math
 import time
 from collections import deque
@@ -18,6 +17,7 @@ from ssdserve.preprocess.descriptors import Layout
 from ssdserve.server.frontend.call import Call, Images, Reply, drop_frames
 from ssdserve.server.frontend.host_decoder import HostDecoder
 from ssdserve.server.frontend.intake import Intake, pixels_item
+from ssdserve.server.frontend.planner import Planner
 from ssdserve.server.frontend.worker_link import Finished, WorkerLink, expired
 from ssdserve.server.frontend.worker_pool import WorkerPool
 from ssdserve.server.frontend.zones import apply_zones
@@ -46,7 +46,9 @@ class Stages:
 
 
 class Dispatch:
-    def __init__(self, call: Call, images: Images, pool: WorkerPool, planner: Planner, stages: Stages) -> None:
+    def __init__(
+        self, call: Call, images: Images, pool: WorkerPool, planner: Planner, stages: Stages
+    ) -> None:
         self._began = time.monotonic()
         self._deadline = math.inf if call.timeout is None else self._began + call.timeout
         self._call, self._images, self._pool, self._stages = call, images, pool, stages

@@ -2,19 +2,18 @@
 
 import asyncio
 import math
-from ssdserve.server.settings import PipelineSettings
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, nullcontext
 from typing import TypeVar
 
-from ssdserve.limits import Limits
 from ssdserve.preprocess.pillow.avif_process import AvifProcess
 from ssdserve.preprocess.pillow.decode import decode_on_host, probe
 from ssdserve.preprocess.pillow.image import HostImage
 from ssdserve.preprocess.pillow.sniff import Format, format_of
 from ssdserve.server.frontend.intake import HUGE_PIXELS
 from ssdserve.server.ipc.quarantine import Quarantine
+from ssdserve.server.settings import PipelineSettings
 
 T = TypeVar("T")
 

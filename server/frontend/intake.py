@@ -7,7 +7,7 @@ from xxhash import xxh3_64_intdigest
 
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.inputs import RawPixels
-from ssdserve.limits import check_pixels, check_sides
+from ssdserve.limits import check_bytes, check_pixels, check_sides
 from ssdserve.preprocess.descriptors import Layout
 from ssdserve.preprocess.jpeg.header import RECORD_BYTES, RECORDS, Kind, check_limits, read_headers
 from ssdserve.server.frontend.call import Content, Images
@@ -85,11 +85,7 @@ class Intake:
     ) -> Item | None:
         if isinstance(content, DetectError):
             raise content
-        if size > self._limits.max_image_bytes:
-            raise DetectError(
-                ErrorCode.TOO_LARGE,
-                f"the image has {size:,} bytes; the limit is {self._limits.max_image_bytes:,}",
-            )
+        check_bytes(size, self._limits)
         if isinstance(content, bytes | memoryview):
             check_limits(header[0], header[1], header[2], self._limits)
             return None

@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-from typing import TYPE_CHECKING
-from ssdserve.server.telemetry.requests import RequestObserver
-from collections.abc import Callable
-from typing import Self
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Self
 
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.info import ServerInfo
-from ssdserve.limits import MIB
+from ssdserve.limits import MIB, check_bytes
+from ssdserve.preprocess.pillow.image import HostImage
 from ssdserve.server.frontend.admission import Admission
 from ssdserve.server.frontend.call import Call, Images, Reply, drop_frames
 from ssdserve.server.frontend.dispatch import Dispatch, Stages
@@ -24,12 +24,12 @@ from ssdserve.server.settings import PipelineSettings
 from ssdserve.server.system.cpu_limit import cpu_limit
 from ssdserve.server.telemetry.logs import LOGGED_ID
 from ssdserve.server.telemetry.recorder import MetricsRecorder
+from ssdserve.server.telemetry.requests import RequestObserver
 
 if TYPE_CHECKING:
     from ssdserve.server.telemetry.traces import Span
 
 log = logging.getLogger(__name__)
-
 
 
 class Service:
@@ -55,7 +55,7 @@ class Service:
         self.pools = WorkerPools(shares, on_change)
         self._on_change = on_change
         threads = max(THREADS, cpu_limit()) if in_process else THREADS
-        self.host_decoder = host_decoder = HostDecoder(settings, quarantine, threads)
+        self._host_decoder = host_decoder = HostDecoder(settings, quarantine, threads)
         self._stages = Stages(Intake(settings), host_decoder, quarantine, recorder, threads)
 
     @property
@@ -70,10 +70,10 @@ class Service:
 
     def held_bytes(self) -> int:
         """About what the accepted calls take of this process's heap."""
-        return self.admission.bytes + self.host_decoder.held_bytes
+        return self.admission.bytes + self._host_decoder.held_bytes
 
     def close(self) -> None:
-        self.host_decoder.close()
+        self._host_decoder.close()
         self._arena.close()
 
     def request(self) -> "Request":
@@ -108,6 +108,18 @@ class Service:
         request.reply = reply
         return reply
 
+    @asynccontextmanager
+    async def decoded(self, data: bytes) -> AsyncIterator[HostImage]:
+        """A file's pixels, under the same limits as a call's."""
+        check_bytes(len(data), self.limits)
+        self.admission.check_room(1, len(data))
+        self.admission.hold(1, len(data))
+        try:
+            async with self._host_decoder.decoded(data) as image:
+                yield image
+        finally:
+            self.admission.hold(-1, -len(data))
+
     def _worker_lost(self, started: list[JobWriter]) -> None:
         for job in started:
             payloads = [item.payload for item in job.items if item.size]
@@ -138,7 +150,9 @@ class Request:
             self._observer.ended("ok", span=self.span, request_id=self.id)
         else:
             images, timing = len(reply.answers), reply.timing
-            self._observer.ended("ok", self.model, images, reply.failures, timing, self.span, self.id)
+            self._observer.ended(
+                "ok", self.model, images, reply.failures, timing, self.span, self.id
+            )
             if log.isEnabledFor(logging.DEBUG):
                 extra = {"request_id": self.id[:LOGGED_ID], "model": self.model}
                 log.debug("%d images in %.1f ms", images, timing.total * 1e3, extra=extra)

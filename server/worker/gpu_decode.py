@@ -1,7 +1,6 @@
 """The first half of a batch on the GPU: from payloads in shared memory to pictures."""
 
 from dataclasses import dataclass, field
-from importlib import import_module
 
 import numpy as np
 from cupy.cuda import runtime

@@ -13,7 +13,6 @@ from ssdserve.server.frontend.service import Request, Service
 from ssdserve.server.protocols.auth import Tokens, bearer_token
 from ssdserve.server.protocols.grpc.backlog import MARKER_PEER, Backlog
 from ssdserve.server.protocols.grpc.workarounds import Context, Reader, abort, wait_for_cancellation
-from ssdserve.server.settings import Access
 
 # A protocol's reading of one message: the call, and how to write its reply. It sets `request.id`.
 Translate = Callable[
@@ -31,7 +30,9 @@ class Methods:
     """Makes method handlers. All are client-streaming, which is the same on the wire as unary but
     starts on the headers: a call can be refused unread, and every message goes through `Reader`."""
 
-    def __init__(self, service: Service, tokens: Tokens, mutual_tls: bool, backlog: Backlog, reader: Reader) -> None:
+    def __init__(
+        self, service: Service, tokens: Tokens, mutual_tls: bool, backlog: Backlog, reader: Reader
+    ) -> None:
         self.draining = asyncio.Event()
         self._service = service
         self._tokens = tokens
@@ -157,10 +158,7 @@ async def _answer_in_order(
     window = asyncio.Semaphore(_WINDOW)
 
     async def read() -> None:
-        while (
-            await window.acquire()
-            and (data := await read_message()) is not None
-        ):
+        while await window.acquire() and (data := await read_message()) is not None:
             answers.put_nowait(asyncio.create_task(answer(data, context)))
             del data
 

@@ -26,8 +26,15 @@ class GrpcServer:
         self._settings = settings
         self._renewal: grpc.ServerCertificateConfiguration | None = None
         backlog = Backlog(service.limits)
-        self.reader = Reader(service.limits, service.held_bytes, settings.pipeline.arriving_bytes, 30 * settings.read_timeout)
-        self._methods = methods = Methods(service, tokens, settings.access.client_ca is not None, backlog, self.reader)
+        self.reader = Reader(
+            service.limits,
+            service.held_bytes,
+            settings.pipeline.arriving_bytes,
+            30 * settings.read_timeout,
+        )
+        self._methods = methods = Methods(
+            service, tokens, settings.access.client_ca is not None, backlog, self.reader
+        )
         self._health = HealthApi([SERVICE_NAME, kserve.SERVICE_NAME], methods)
         inference = kserve.InferenceApi(service, methods)
         self._server = server = grpc.aio.server(

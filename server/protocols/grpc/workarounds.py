@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import grpc
 
+from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import MIB, Limits
 from ssdserve.server.frontend.admission import too_many_uploads
 from ssdserve.server.frontend.call import drop_frames
@@ -41,7 +42,13 @@ class Reader:
     a resource quota, as C++ can.
     """
 
-    def __init__(self, limits: Limits, accounted_bytes: Callable[[], int], ceiling: int | None = None, seconds: float = math.inf) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        accounted_bytes: Callable[[], int],
+        ceiling: int | None = None,
+        seconds: float = math.inf,
+    ) -> None:
         """`accounted_bytes` is the part of the heap that other limits bound. A single call's
         message has `seconds` to arrive."""
         self._most_bytes = max(

@@ -12,7 +12,7 @@ from ssdserve.options import KINDS, Options
 from ssdserve.results import Detection, Result
 from ssdserve.server.frontend.call import Call
 from ssdserve.server.frontend.service import Service
-from ssdserve.server.protocols.http.detect import NO_IMAGE, with_query
+from ssdserve.server.protocols.http.detect import NO_IMAGE, REQUEST, with_query
 from ssdserve.server.protocols.http.uploads import Upload, Uploads
 from ssdserve.server.protocols.parameters import amount_of, options_of
 
@@ -41,7 +41,7 @@ class DeepStackApi:
     async def detect(self, request: web.Request) -> web.Response:
         upload = await self._uploads.read(request, key_in_form=True)
         call = _call_of(upload, request, self._service.limits)
-        reply = await self._service.detect(call)
+        reply = await self._service.detect(call, request[REQUEST])
         (result,) = reply.results()
         detections = result.detections
         timing = reply.timing

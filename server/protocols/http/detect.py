@@ -25,8 +25,7 @@ class HttpApi:
 
     async def detect(self, request: web.Request) -> web.Response:
         call = _call_of(await self._uploads.read(request), request)
-        request[REQUEST].id = call.id
-        reply = await self._service.detect(call)
+        reply = await self._service.detect(call, request[REQUEST])
         results = reply.results()
         body: dict[str, Any] = {
             "id": call.id,

@@ -1,6 +1,5 @@
 """Several passes over a shuffled set give the same bits with the cache off, on, and thrashing."""
 
-import math
 import random
 from collections import deque
 
@@ -12,13 +11,14 @@ from ssdserve.limits import MIB, Limits
 from ssdserve.models.descriptors import DETECTION
 from ssdserve.options import Options
 from ssdserve.preprocess.cache.index import CacheSettings
+from ssdserve.server.frontend.call import Images
 from ssdserve.server.frontend.intake import Intake
 from ssdserve.server.frontend.planner import Planner
-from ssdserve.server.ipc.job import FLAGGED, Job, JobWriter
+from ssdserve.server.ipc.job import FLAGGED
 from ssdserve.server.ipc.pool_state import served_models
 from ssdserve.server.settings import PipelineSettings
 from ssdserve.server.telemetry.recorder import MetricsRecorder
-from ssdserve.server.worker.batcher import Batch
+from ssdserve.server.warm_up import batch_of
 from ssdserve.server.worker.open import open_backend
 from tests.support.image_files import picture, pillow_pixels, saved
 from tests.support.tiny_model import tiny_bundle
@@ -44,18 +44,18 @@ class Pipeline:
         bundles = [tiny_bundle(), tiny_bundle("other", seed=1)]
         self.recorder = MetricsRecorder()
         self.backend = open_backend(acquire(use_gpu), bundles, settings, self.recorder)
-        self.intake = Intake(settings)
+        self.intake, self.digest = Intake(settings), None
         models = served_models(bundles, self.backend.engines)
         self.planners = [Planner(model, Limits()) for model in models]
 
     def launch(self, files, model):
         planner = self.planners[model]
         plan = planner.plan(Options(min_score=0.05))
-        items = [self.intake.direct(0, file, planner, plan) for file in files]
-        writer = JobWriter(items, model, math.inf, solo=False)
-        memory = np.zeros(writer.size, np.uint8)
-        writer.write(memory, generation=0, now=0)
-        batch = Batch([Job(memory, sender=None)], alone=False)
+        images = Images(list(files), [""] * len(files), {}, True)
+        items = self.intake.items(images, planner, [plan] * len(files))
+        for item in items:
+            item.digest = self.digest or item.digest
+        batch = batch_of(items, model)
         return batch, self.backend.launch(batch)
 
     def answers(self, batches):
@@ -64,7 +64,7 @@ class Pipeline:
         for number, files in enumerate([*batches, None]):
             if files:
                 flights.append(self.launch(files, number % 2))
-            while len(flights) >= (self.backend.capacity.depth if files else 1):
+            while len(flights) >= (2 if files else 1):
                 answers = flights.popleft()[1].finish()
                 found += [
                     None if count == FLAGGED else rows[: count * DETECTION.size].tobytes()
@@ -140,3 +140,34 @@ def test_images_are_bit_identical(cache):
                 pixels = rows.reshape(height, pitch)[:, : 3 * width].reshape(height, width, 3)
                 np.testing.assert_array_equal(pixels, pillow_pixels(file))
     assert (pipeline.hits() > 0) == (cache.size_bytes > 0)
+
+
+@pytest.mark.parametrize("use_gpu", BACK_ENDS)
+@pytest.mark.parametrize("place", [30, -3], ids=["quantiser", "last bytes"])
+def test_another_file_with_the_same_digest_and_size_never_gets_the_cached_pixels(use_gpu, place):
+    first, other = FILES[1], bytearray(FILES[1])
+    other[place] ^= 0x10
+    pipeline = Pipeline(use_gpu, CacheSettings(MIB))
+    pipeline.digest = 7
+    assert pipeline.answers([[first]]) == pipeline.answers([[first]])
+    assert pipeline.hits() == 1
+    (answer,) = pipeline.answers([[bytes(other)]])
+    assert pipeline.hits() == 0
+    assert answer in (None, *Pipeline(use_gpu, CacheSettings()).answers([[bytes(other)]]))
+
+
+@pytest.mark.kernels
+def test_a_copy_that_finds_no_memory_pins_no_entry(monkeypatch):
+    from ssdserve.preprocess.cache.gpu import DeviceCache
+
+    def fail(*_):
+        raise MemoryError
+
+    pipeline = Pipeline("yes", CacheSettings(MIB))
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(DeviceCache, "_copy", fail)
+        pipeline.answers([FILES[:3]])
+    pipeline.backend.take_readings()
+    assert pipeline.recorder.drain().gauges["cache_bytes",] == 0
+    assert pipeline.answers([FILES[:3]]) == pipeline.answers([FILES[:3]])
+    assert pipeline.hits() == 3

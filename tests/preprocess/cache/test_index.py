@@ -3,7 +3,6 @@
 import random
 from itertools import pairwise
 
-import numpy as np
 import pytest
 
 from ssdserve.preprocess.cache.index import CacheIndex, CacheSettings
@@ -11,17 +10,13 @@ from ssdserve.preprocess.cache.index import CacheIndex, CacheSettings
 KB = 1024
 
 
-def file_of(number):
-    return np.frombuffer(f"file {number}".encode(), np.uint8)
-
-
 def store(index, number, size):
-    if entry := index.admit(number, file_of(number), size, size, b""):
+    if entry := index.admit(number + 1, 0, size, size, b""):
         index.release(entry, valid=True)
 
 
 def held(index, numbers):
-    entries = {number: index.find(number, file_of(number)) for number in numbers}
+    entries = {number: index.find(number + 1, 0) for number in numbers}
     for entry in filter(None, entries.values()):
         index.release(entry, valid=True)
     return [number for number, entry in entries.items() if entry]
@@ -54,17 +49,20 @@ def test_an_image_too_small_or_too_large_is_not_kept_and_evicts_nothing():
     assert held(index, range(3)) == [0]
 
 
-@pytest.mark.parametrize("other", [b"file 2", b"file ", b"file 11"])
-def test_the_same_hash_with_other_bytes_is_a_miss(other):
+def test_a_candidate_of_another_file_goes_once_nobody_uses_it():
     index = CacheIndex(CacheSettings(4 * KB))
     store(index, 1, KB)
-    assert index.find(1, np.frombuffer(other, np.uint8)) is None
-    assert held(index, [1]) == [1]
+    assert index.find(2, 1) is None
+    first, second = index.find(2, 0), index.find(2, 0)
+    index.release(first, valid=False)
+    assert (held(index, [1]), index.used_bytes) == ([], KB)
+    index.release(second, valid=True)
+    assert index.used_bytes == 0
 
 
 def test_pixels_are_not_served_before_the_decoder_vouches_for_them():
     index = CacheIndex(CacheSettings(4 * KB))
-    entry = index.admit(1, file_of(1), KB, KB, b"")
+    entry = index.admit(2, 0, KB, KB, b"")
     assert held(index, [1]) == []
     index.release(entry, valid=False)
     assert (held(index, [1]), index.used_bytes) == ([], 0)
@@ -78,9 +76,9 @@ def test_no_room_is_given_out_under_an_image_in_flight(policy):
     for _ in range(3000):
         number = chooser.randrange(30)
         size = 200 * (number + 1)
-        hit = index.find(number, file_of(number))
+        hit = index.find(number + 1, 0)
         hits += hit is not None
-        if entry := hit or index.admit(number, file_of(number), size, size, b""):
+        if entry := hit or index.admit(number + 1, 0, size, size, b""):
             in_flight.append(entry)
         spans = sorted((each.offset, each.offset + each.size) for each in set(in_flight))
         assert all(end <= start for (_, end), (start, _) in pairwise([*spans, (16 * KB, 0)]))

@@ -1,26 +1,27 @@
-"""A process polls only while work comes at short gaps, and only with cores to spare."""
+"""A loop is kept awake only while it waits, for a bounded time, and with cores to spare."""
 
-from types import SimpleNamespace
+import asyncio
 
 import pytest
 
 from ssdserve.server.system import busy_poll
-from ssdserve.server.system.busy_poll import GAP_SECONDS, BusyPoll
 
 
 @pytest.mark.parametrize(
-    ("cores", "gap", "polls"),
-    [(16, GAP_SECONDS / 2, True), (16, 2 * GAP_SECONDS, False), (2, GAP_SECONDS / 2, False)],
+    ("allowed", "looks", "seconds", "expected"), [(1, 5, 60, 5), (1, 5, 0, 1), (0, 5, 60, 0)]
 )
-def test_when_it_polls(cores, gap, polls, monkeypatch):
-    now = 100.0
-    monkeypatch.setattr(busy_poll, "time", SimpleNamespace(monotonic=lambda: now))
-    monkeypatch.setattr(busy_poll, "cpu_limit", lambda: cores)
-    habit = BusyPoll()
-    habit.worked()
-    assert not habit.polling
-    now += gap
-    habit.worked()
-    assert habit.polling == polls
-    now += 1.1 * GAP_SECONDS
-    assert not habit.polling
+def test_when_it_polls(allowed, looks, seconds, expected, monkeypatch):
+    monkeypatch.setattr(busy_poll, "may_poll", lambda: allowed)
+    asked = []
+
+    def waiting():
+        asked.append(None)
+        return len(asked) < looks
+
+    async def run():
+        busy_poll.keep_awake(asyncio.get_running_loop(), waiting, seconds)
+        for _ in range(20):
+            await asyncio.sleep(0)
+
+    asyncio.run(run())
+    assert len(asked) == expected

@@ -11,5 +11,4 @@ def test_only_not_ready_means_wait(status, done, monkeypatch):
     from ssdserve.server.worker import gpu as gpu_backend
 
     monkeypatch.setattr(gpu_backend, "runtime", SimpleNamespace(eventQuery=lambda event: status))
-    lane = SimpleNamespace(finished=SimpleNamespace(ptr=1))
-    assert gpu_backend._PendingBatch(lane, None, None, None, None).done() == done
+    assert gpu_backend._reached(SimpleNamespace(ptr=1)) == done

@@ -81,7 +81,7 @@ def test_huge_images_take_turns_with_small_ones(cpu):
 
 
 def test_slow_decodes_on_the_host_hold_up_no_small_file(cpu):
-    small = files.saved(files.picture(), progressive=True)
+    small = files.saved(files.picture().convert("CMYK"))
     sizes = [(2000, 1500)] * 9 + [(4100, 4000)] * 2
     slow = [tagged("stall", files.with_frame_header(small, size=size)) for size in sizes]
     with cpu.flag("hold"):

@@ -7,7 +7,8 @@ from google.protobuf.message import DecodeError
 
 from ssdserve import DetectError
 from ssdserve.proto import detector_pb2 as pb
-from ssdserve.proto.wire import field_head, read_request
+from ssdserve.proto.wire import field_head
+from ssdserve.server.protocols.grpc.wire import read_request
 
 IMAGES_TAG = 0x1A
 UNKNOWN_FIELDS = [b"\x78\x05", b"\x79" + bytes(8), b"\x7d" + bytes(4), b"\x7b\x1a\x02\x12\x00\x7c"]
@@ -40,11 +41,12 @@ def request_of(chooser):
 
 
 def rejoined(data):
-    request, files = read_request(data)
-    for index, file in files.items():
+    request, files, with_options = read_request(data)
+    assert with_options or not any(image.HasField("options") for image in request.images)
+    for index, file in enumerate(files or ()):
         assert request.images[index].WhichOneof("content") is None
         request.images[index].encoded = bytes(file)
-    return request, len(files)
+    return request, len(files or ())
 
 
 @pytest.mark.parametrize("damaged", [False, True])
@@ -71,8 +73,8 @@ def test_it_agrees_with_protobuf(damaged):
 def test_an_ordinary_request_is_not_copied():
     images = [pb.Image(id=f"{n}.jpg", encoded=bytes([n]) * 1000) for n in range(256)]
     data = pb.DetectRequest(id="a", images=images, options={"min_score": 0.5}).SerializeToString()
-    _, files = read_request(data)
-    assert [file.obj is data for file in files.values()] == [True] * 256
+    _, files, _ = read_request(data)
+    assert [file.obj is data for file in files] == [True] * 256
 
 
 def test_a_small_file_does_not_keep_a_large_message_alive():

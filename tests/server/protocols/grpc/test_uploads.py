@@ -95,7 +95,7 @@ def test_unfinished_messages_hold_bounded_memory(rig, path):
 @needs_heap_size
 def test_a_huge_photo_in_pillow_is_not_taken_for_uploads_even_after_its_caller_left(rig):
     photo = files.with_frame_header(
-        files.saved(files.picture(), progressive=True), size=(12000, 9000)
+        files.saved(files.picture().convert("CMYK")), size=(12000, 9000)
     )
     with Uploader(rig.address) as uploader:
         slow = stalled(uploader, ONE)
