@@ -29,7 +29,8 @@ PICTURE = CStruct(
 )
 
 # One network input: cut the rectangle out of the stored picture, transpose, flip, then resize
-# it, as an image of its own, into the target rectangle. The rest has the fill colour.
+# it, as an image of its own, into the target rectangle, which may overhang the input. The rest has
+# the fill colour.
 VIEW = CStruct(
     "View",
     picture="i4",  # index in the batch

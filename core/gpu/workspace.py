@@ -59,6 +59,19 @@ class Workspace:
         return self._staging[start : start + size], self._pinned.ptr + start
 
 
+class PoolWorkspace(Workspace):
+    """Takes each piece from CuPy's pool, on the current stream, and holds it until dropped."""
+
+    def __init__(self, staging_bytes: int) -> None:
+        super().__init__(cupy.empty(0, np.uint8), staging_bytes)
+        self._pieces: list[object] = []
+
+    def take(self, size: int) -> int:
+        piece = cupy.cuda.alloc(int(size))
+        self._pieces.append(piece)
+        return int(piece.ptr)
+
+
 def _advance(start: int, size: int, capacity: int, kind: str) -> int:
     if start + size > capacity:
         raise WorkspaceFull(f"needs {start + size:,} bytes of {kind} memory and has {capacity:,}")

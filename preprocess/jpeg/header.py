@@ -5,6 +5,8 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.gpu.structs import CStruct
 from ssdserve.limits import Limits, check_pixels
@@ -63,12 +65,24 @@ class JpegHeader(NamedTuple):
 
 def read_headers(spans: bytes, limits: Limits) -> tuple[list[tuple[Any, ...]], bytearray]:
     """For each SPAN, a JpegHeader's fields but the last; and the records, RECORD_BYTES apart."""
+    headers, records = _read(spans, limits)
+    return list(_HEADER.flat.iter_unpack(headers)) if spans else [], records
+
+
+def header_arrays(spans: bytes, limits: Limits) -> tuple[np.ndarray, np.ndarray]:
+    """The same as arrays, with a row of bytes for each record."""
+    count, (headers, records) = len(spans) // SPAN.size, _read(spans, limits)
+    rows = np.frombuffer(records, np.uint8, count * RECORD_BYTES).reshape(count, RECORD_BYTES)
+    return np.frombuffer(headers, _HEADER.dtype, count), rows
+
+
+def _read(spans: bytes, limits: Limits) -> tuple[bytearray, bytearray]:
     count = len(spans) // SPAN.size
     bounds = _BOUNDS.flat.pack(limits.max_pixels, limits.max_jpeg_segments, limits.max_jpeg_scans)
     headers, to_headers = output(count * _HEADER.size)
     records, to_records = output(count * RECORD_BYTES)
     _read_headers(spans, count, bounds, to_headers, to_records)
-    return list(_HEADER.flat.iter_unpack(headers)) if count else [], records
+    return headers, records
 
 
 def check_limits(kind: int, width: int, height: int, limits: Limits) -> None:

@@ -42,9 +42,11 @@ def write_inputs(
     out: DeviceArray,
     workspace: Workspace,
     stream: Stream,
+    slots: np.ndarray | None = None,
 ) -> None:
-    """Enqueue writing view i to `out[i]`, which is float16 or float32 [H, W, 3] of any strides.
+    """Enqueue writing view i to `out[i]`, or to `out[slots[i]]`.
 
+    Each is uint8, float16 or float32 [H, W, 3] of any strides. With `slots`, targets may overhang.
     Where `out` is the first three channels of four, the fourth may be set to 0.
     """
     shape, strides, address = out.shape, out.strides, out.data.ptr
@@ -54,7 +56,11 @@ def write_inputs(
     if not len(views):
         return
     sampling, output = _describe(spec, strides, out.itemsize, address % 8)
-    if reads_planes(spec):
+    most_pixels = 0  # of a target, where that can be more than the input's
+    if slots is not None:
+        most_pixels = int((views["target_width"].astype(np.int64) * views["target_height"]).max())
+    slots = np.arange(len(views), dtype=np.int32) if slots is None else slots.astype(np.int32)
+    if reads_planes(spec, most_pixels):
         side = max(spec.width, spec.height)  # since a view may be transposed
         for first in range(0, len(views), _LAUNCH_VIEWS):
             some = views[first : first + _LAUNCH_VIEWS]
@@ -63,7 +69,8 @@ def write_inputs(
             arguments = (
                 _padded(theirs),
                 _padded(some),
-                address + first * strides[0],
+                _padded(slots[first : first + _LAUNCH_VIEWS]),
+                address,
                 sampling,
                 output,
             )
@@ -72,6 +79,7 @@ def write_inputs(
     # Wider filters read each pixel several times, so converting it once pays.
     used, index = np.unique(views["picture"], return_inverse=True)
     jobs = _jobs(to_rgb(pictures[used], workspace, stream)[index], views, out)
+    jobs["canvas"] = address + slots.astype(np.int64) * strides[0]
     scratch = workspace.take(plan_windows(jobs, [spec.resize], [blur_of(spec)]))
     jobs["windows"] += scratch
     resample(jobs, workspace.upload(jobs, stream), np.uint8, output, stream)
@@ -114,7 +122,6 @@ def _jobs(pictures: np.ndarray, views: np.ndarray, out: DeviceArray) -> np.ndarr
     jobs["source"] = corner + (flipped * (sizes - 1) * strides).sum(axis=1)
     jobs["source_stride"] = np.where(flipped, -strides, strides)
     jobs["source_size"] = sizes
-    jobs["canvas"] = out.data.ptr + np.arange(len(views)) * out.strides[0]
     jobs["canvas_pitch"] = out.strides[1]
     jobs["canvas_size"] = out.shape[1:3]
     jobs["target_origin"] = pairs("target_y", "target_x")

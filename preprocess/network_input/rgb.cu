@@ -92,9 +92,9 @@ __device__ __forceinline__ void write_run(const Run& run, unsigned char* target,
 
 // A row of blocks owns one picture and strides over it. A thread takes eight pixels at a time.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    write_rgb(const Picture* __restrict__ sources, const Picture* __restrict__ targets) {
+    write_rgb(const Picture* __restrict__ sources, unsigned char* const* __restrict__ targets) {
   const Picture source = sources[blockIdx.y];
-  unsigned char* target = (unsigned char*)targets[blockIdx.y].plane[0];
+  unsigned char* target = targets[blockIdx.y];
   const unsigned across = (source.width + 7) / 8, runs = across * source.height;
   const auto write_all = [&](auto read) {
     for (unsigned at = blockIdx.x * THREADS + threadIdx.x; at < runs; at += gridDim.x * THREADS) {

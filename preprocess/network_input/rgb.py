@@ -28,9 +28,19 @@ def to_rgb(pictures: np.ndarray, workspace: Workspace, stream: Stream) -> np.nda
     targets["pitch"][:, 0] = 3 * pictures["width"]
     targets["width"], targets["height"] = pictures["width"], pictures["height"]
     targets["layout"] = Layout.RGB
-    blocks = min(-(-int(pixels.max()) // (16 * _THREADS)), -(-_MAX_BLOCKS // count))
-    both = workspace.upload(np.frombuffer(pictures.tobytes() + targets.tobytes(), np.uint8), stream)
-    _PROGRAM.launch(
-        "write_rgb", (blocks, count), _THREADS, both, both + pictures.nbytes, stream=stream
-    )
+    write_rgb(pictures, targets["plane"][:, 0], workspace, stream)
     return targets
+
+
+def write_rgb(
+    pictures: np.ndarray, addresses: np.ndarray, workspace: Workspace, stream: Stream
+) -> None:
+    """`addresses` are 64-bit, and each has room for its picture's pixels."""
+    count, most = (
+        len(pictures),
+        int((pictures["width"].astype(np.int64) * pictures["height"]).max()),
+    )
+    blocks = min(-(-most // (16 * _THREADS)), -(-_MAX_BLOCKS // count))
+    both = np.frombuffer(pictures.tobytes() + addresses.tobytes(), np.uint8)
+    at = workspace.upload(both, stream)
+    _PROGRAM.launch("write_rgb", (blocks, count), _THREADS, at, at + pictures.nbytes, stream=stream)

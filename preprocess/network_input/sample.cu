@@ -117,7 +117,8 @@ struct OneAView {
 // rows and a thread's horizontal arithmetic is done once.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 8)
     sample_inputs(const __grid_constant__ OneAView<Picture> pictures,
-                  const __grid_constant__ OneAView<View> views, char* inputs, Sampling sampling,
+                  const __grid_constant__ OneAView<View> views,
+                  const __grid_constant__ OneAView<int> slots, char* inputs, Sampling sampling,
                   Output output) {
   static_assert(32 + BAND_ROWS <= 32 * WARPS, "a thread for the taps of each column and row");
   __shared__ Taps taps[32 + BAND_ROWS];
@@ -147,7 +148,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 8)
   const float unit = 0.25f / (view.target_width * view.target_height);
   const long long row_step = transpose ? output.pixel_stride : sampling.row_stride;
   const long long column_step = transpose ? sampling.row_stride : output.pixel_stride;
-  char* input = inputs + blockIdx.z * sampling.input_stride + column * column_step;
+  char* input = inputs + slots.of[blockIdx.z] * sampling.input_stride + column * column_step;
   const auto write_column = [&](auto reader) {
 #pragma unroll 1
     for (int row = top + threadIdx.y; row < bottom; row += WARPS) {

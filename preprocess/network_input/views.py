@@ -11,7 +11,7 @@ from ssdserve.preprocess.descriptors import VIEW
 from ssdserve.preprocess.operators.filters import NO_BLUR, Gaussian, table_of
 
 # EXIF orientation: (transpose, then flip x, flip y) turns the stored image upright.
-_CORRECTIONS = {
+CORRECTIONS = {
     1: (False, False, False),
     2: (False, True, False),
     3: (False, True, True),
@@ -32,7 +32,7 @@ class Rect(NamedTuple):
 
 
 def upright_size(width: int, height: int, orientation: int) -> tuple[int, int]:
-    return (height, width) if _CORRECTIONS[orientation][0] else (width, height)
+    return (height, width) if CORRECTIONS[orientation][0] else (width, height)
 
 
 def target_of(spec: InputSpec, crop: Rect) -> Rect:
@@ -50,7 +50,7 @@ def view_record(
     upright: tuple[int, int], orientation: int, crop: Rect, flips: tuple[bool, bool], target: Rect
 ) -> bytes:
     """One VIEW. `flips` (horizontal, vertical) apply to the upright crop."""
-    transpose, flip_x, flip_y = _CORRECTIONS[orientation]
+    transpose, flip_x, flip_y = CORRECTIONS[orientation]
     x = upright[0] - crop.x - crop.width if flip_x else crop.x
     y = upright[1] - crop.y - crop.height if flip_y else crop.y
     stored = (y, x, crop.height, crop.width) if transpose else (x, y, crop.width, crop.height)
@@ -76,11 +76,11 @@ def input_scratch_bytes(spec: InputSpec, width: int, height: int, views: np.ndar
     return size + (3 * width + 16) * height + 4 * weights * len(views)
 
 
-def reads_planes(spec: InputSpec) -> bool:
+def reads_planes(spec: InputSpec, target_pixels: int = 0) -> bool:
     """Whether an input pixel needs at most 2×2 of the picture's, too few to pay for full RGB."""
     method = spec.resize
     bilinear = method.filter in ("linear", "triangular") and not method.antialias
-    small = spec.width * spec.height <= _MOST_SAMPLED_PIXELS
+    small = max(spec.width * spec.height, target_pixels) <= _MOST_SAMPLED_PIXELS
     return small and spec.blur is None and (bilinear or method.filter == "nearest")
 
 

@@ -107,16 +107,16 @@ def each(values: list[T], count: int) -> list[T]:
 
 def flips_of(form: Form, horizontal: Any, vertical: Any) -> list[tuple[bool, bool]]:
     return together(
-        per_image("horizontal", horizontal, len(form), _flag),
-        per_image("vertical", vertical, len(form), _flag),
+        per_image("horizontal", horizontal, len(form), flag),
+        per_image("vertical", vertical, len(form), flag),
     )
 
 
 def blurs_of(form: Form, sigma: Any, window: Any) -> list[tuple[Gaussian, Gaussian]]:
     _refuse_two_meanings("sigma", sigma, len(form))
     _refuse_two_meanings("window", window, len(form))
-    sigmas = per_image("sigma", sigma, len(form), _pair_of(Real, "a number"))
-    windows = per_image("window", window, len(form), _pair_of(Integral, "a whole number"))
+    sigmas = per_image("sigma", sigma, len(form), pair_of(Real, "a number"))
+    windows = per_image("window", window, len(form), pair_of(Integral, "a whole number"))
     return [
         (Gaussian.of(sigma[0], window[0]), Gaussian.of(sigma[1], window[1]))
         for sigma, window in together(sigmas, windows)
@@ -126,10 +126,10 @@ def blurs_of(form: Form, sigma: Any, window: Any) -> list[tuple[Gaussian, Gaussi
 def methods_of(form: Form, filter: Any, antialias: Any, centres: Any, fit: Any) -> list[ResizeSpec]:
     count = len(form)
     settings = together(
-        per_image("filter", filter, count, _one_of(*get_args(Filter))),
-        per_image("antialias", antialias, count, _flag),
-        per_image("centres", centres, count, _one_of("half_pixel", "legacy")),
-        per_image("fit", fit, count, _one_of("stretch", "letterbox")),
+        per_image("filter", filter, count, one_of(*get_args(Filter))),
+        per_image("antialias", antialias, count, flag),
+        per_image("centres", centres, count, one_of("half_pixel", "legacy")),
+        per_image("fit", fit, count, one_of("stretch", "letterbox")),
     )
     return [ResizeSpec(*setting) for setting in settings]
 
@@ -142,7 +142,7 @@ def result_form(form: Form, dtype: Any) -> Form:
 def resized_form(form: Form, dtype: Any, size: Any) -> Form:
     """Images resized to one `size` come back stacked, and to a size each as a list."""
     _refuse_two_meanings("size", size.tolist() if hasattr(size, "tolist") else size, len(form))
-    pairs = per_image("size", size, len(form), _pair_of(Integral, "a whole number"))
+    pairs = per_image("size", size, len(form), pair_of(Integral, "a whole number"))
     sizes = np.broadcast_to(np.array(pairs, np.int64).reshape(-1, 2), (len(form), 2))
     shared = not isinstance(size, list) and getattr(size, "ndim", 0) == 0
     return result_form(replace(form, sizes=sizes, stacked=shared and len(form) > 0), dtype)
@@ -171,13 +171,13 @@ def _refuse_two_meanings(name: str, value: Any, count: int) -> None:
         )
 
 
-def _flag(name: str, value: Any) -> bool:
+def flag(name: str, value: Any) -> bool:
     if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 
 
-def _one_of(*choices: str) -> Callable[[str, Any], Any]:
+def one_of(*choices: str) -> Callable[[str, Any], Any]:
     def parse(name: str, value: Any) -> str:
         if value not in choices:
             raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
@@ -186,7 +186,7 @@ def _one_of(*choices: str) -> Callable[[str, Any], Any]:
     return parse
 
 
-def _pair_of(kind: type, description: str) -> Callable[[str, Any], tuple]:
+def pair_of(kind: type, description: str) -> Callable[[str, Any], tuple]:
     def parse(name: str, value: Any) -> tuple:
         pair = tuple(value) if isinstance(value, tuple | list) else (value, value)
         if len(pair) != 2 or not all(isinstance(item, kind) for item in pair):

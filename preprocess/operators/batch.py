@@ -1,15 +1,19 @@
 """A caller's images and results on the device."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import cupy
 import numpy as np
 
+from ssdserve.gpu.device import gpu_count
 from ssdserve.gpu.kernels import DeviceArray, Stream
+from ssdserve.preprocess import no_gpu
 from ssdserve.preprocess.operators.arguments import Form, Images, allocate, form_of
 
 _DLPACK_CPU = 1
+_has_gpu = cache(gpu_count)
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,9 @@ class Batch:
         return bool((started > ends.searchsorted(self.addresses, "right")).any())
 
 
-def cupy_stream(stream: Any) -> Stream:
+def cupy_stream(stream: Any, operator: str) -> Stream:
+    if not _has_gpu():
+        raise no_gpu(operator)
     if stream is None:
         return cupy.cuda.get_current_stream()
     if hasattr(stream, "ptr"):

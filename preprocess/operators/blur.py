@@ -49,7 +49,7 @@ def gaussian_blur(
     repeated = _REPEATER.repeat(settings, images, out, stream)
     if repeated is not None:
         return repeated
-    with cupy_stream(stream) as stream:
+    with cupy_stream(stream, "gaussian_blur") as stream:
         batch = Batch.of(images)
         form = batch.form
         blurs = arguments.blurs_of(form, sigma, window)

@@ -39,7 +39,7 @@ def flip(
     repeated = _REPEATER.repeat(settings, images, out, stream)
     if repeated is not None:
         return repeated
-    with cupy_stream(stream) as stream:
+    with cupy_stream(stream, "flip") as stream:
         batch = Batch.of(images)
         flips = flips_of(batch.form, horizontal, vertical)
         results = batch.results(batch.form, out)

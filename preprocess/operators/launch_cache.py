@@ -66,11 +66,11 @@ class Repeater:
 
     def repeat(self, settings: tuple, images: Any, out: Any, stream: Any) -> DeviceArray | None:
         """The result, or None if the call needs the full treatment, errors included."""
+        if type(images) is not ndarray:
+            return None
         if stream is None:
             stream = get_current_stream()
         elif type(stream) is not Stream:
-            return None
-        if type(images) is not ndarray:
             return None
         last_images, last_out, last_state, prepared = self._last
         same_arrays = last_images() is images and last_out() is out is not None

@@ -37,7 +37,7 @@ def resize(
     repeated = _REPEATER.repeat(settings, images, out, stream)
     if repeated is not None:
         return repeated
-    with cupy_stream(stream) as stream:
+    with cupy_stream(stream, "resize") as stream:
         batch = Batch.of(images)
         methods = arguments.methods_of(batch.form, filter, antialias, centres, fit)
         results = batch.results(arguments.resized_form(batch.form, dtype, size), out)

@@ -1,0 +1,1 @@
+"""Image files to arrays, as a library: `decode` and `decode_cpu`."""

@@ -1,0 +1,157 @@
+"""Files to device arrays: JPEGs through the kernels, and the rest through the host's decoders."""
+
+from collections.abc import Iterator
+from functools import cache
+from itertools import cycle, islice
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from ssdserve.gpu.kernels import Stream
+from ssdserve.gpu.workspace import PoolWorkspace
+from ssdserve.preprocess.decoding.batch_form import batch_form
+from ssdserve.preprocess.decoding.files import LIMITS, Files, OnError
+from ssdserve.preprocess.decoding.results import Results
+from ssdserve.preprocess.decoding.staging import Staging
+from ssdserve.preprocess.descriptors import PICTURE, Layout
+from ssdserve.preprocess.jpeg import decoder, progressive
+from ssdserve.preprocess.jpeg.header import RECORDS, Kind, header_arrays
+from ssdserve.preprocess.operators.arguments import PerAxis
+from ssdserve.preprocess.operators.batch import cupy_stream
+from ssdserve.spans import SPAN, spans_of
+
+# What is on the GPU at a time, unless one file is more.
+_ROUND_FILES, _ROUND_BYTES, _ROUND_SCRATCH = 512, 128 << 20, 1 << 30
+_STAGING_BYTES = 2 << 20  # for a round's descriptors
+# A round goes in parts, each on a stream of its own: one is decoded while the next crosses the bus.
+# Progressive files go first and together, since a few take as long as many.
+_PARTS = (Kind.PROGRESSIVE, progressive.decode, _ROUND_FILES), (Kind.SEQUENTIAL, decoder.decode, 32)
+_STREAMS = 4
+_HOST_IMAGES = 16
+_INT32 = np.dtype(np.int32)
+
+
+def decode(
+    files: Any,
+    size: PerAxis[int] | None = None,
+    *,
+    crop: Any = None,
+    shorter_side: int | None = None,
+    filter: str | None = None,
+    antialias: bool | None = None,
+    mean: Any = None,
+    std: Any = None,
+    layout: str | None = None,
+    dtype: Any = None,
+    allow_partial: bool = False,
+    on_error: OnError = None,
+    stream: Any = None,
+) -> Any:
+    """Paths or bytes to upright RGB on the GPU: a list of uint8 [H, W, 3] arrays.
+
+    With a `size`, which is (height, width), each is cropped, resized and normalised into one array.
+    A bad file raises DecodeError, or is passed to `on_error` and leaves None, or zeros.
+    """
+    with cupy_stream(stream, "decode") as stream:
+        given = Files(files, allow_partial, on_error)
+        form = batch_form(
+            len(given),
+            size,
+            crop=crop,
+            shorter_side=shorter_side,
+            filter=filter,
+            antialias=antialias,
+            mean=mean,
+            std=std,
+            layout=layout,
+            dtype=dtype,
+        )
+        results = Results(form, len(given))
+        spans = spans_of(given.contents)
+        headers, records = header_arrays(spans, LIMITS)
+        places = np.frombuffer(spans, SPAN.dtype)
+        taken = (headers["kind"] == Kind.SEQUENTIAL) | (headers["kind"] == Kind.PROGRESSIVE)
+        left = np.flatnonzero(~taken).tolist()
+        for indexes in _rounds(np.flatnonzero(taken), places["size"], headers["scratch_bytes"]):
+            left += _through_kernels(indexes, places, headers, records, results, stream)
+        _through_host(given, sorted(left), results, stream)
+        results.blank(list(given.errors), stream)
+    given.report()
+    return results.arrays
+
+
+def _rounds(indexes: np.ndarray, sizes: np.ndarray, scratch: np.ndarray) -> Iterator[np.ndarray]:
+    while len(some := indexes[:_ROUND_FILES]):
+        fit = (sizes[some].cumsum() <= _ROUND_BYTES) & (scratch[some].cumsum() <= _ROUND_SCRATCH)
+        count = max(int(np.count_nonzero(fit)), 1)
+        yield indexes[:count]
+        indexes = indexes[count:]
+
+
+def _through_kernels(
+    indexes: np.ndarray,
+    places: np.ndarray,
+    headers: np.ndarray,
+    records: np.ndarray,
+    results: Results,
+    stream: Stream,
+) -> list[int]:
+    """Gives the files that the kernels flagged."""
+    groups = [indexes[headers["kind"][indexes] == kind] for kind, _, _ in _PARTS]
+    order, first = np.concatenate(groups), 0
+    pictures, flags, used = [], [], set()
+    lanes, host_to_device = cycle(_streams(runtime.getDevice())), runtime.memcpyHostToDevice
+    with Staging(places[order]) as staging:
+        workspace, edges = PoolWorkspace(_STAGING_BYTES), staging.edges
+        files = workspace.take(edges[-1])
+        # The pool's memory is free only once the stream's earlier work is done.
+        started = stream.record(cupy.cuda.Event(disable_timing=True))
+        try:
+            for group, (kind, decode_part, most) in zip(groups, _PARTS, strict=True):
+                dtype = RECORDS[kind].dtype
+                described = records[group, : dtype.itemsize].view(dtype)[:, 0]
+                for at in range(0, len(group), most):
+                    part, lane = described[at : at + most], next(lanes)
+                    last = first + len(part)
+                    start, size = int(edges[first]), int(edges[last] - edges[first])
+                    used.add(lane)
+                    lane.wait_event(started)
+                    source = staging.through(last) + start
+                    runtime.memcpyAsync(files + start, source, size, host_to_device, lane.ptr)
+                    decoded = decode_part(part, files + edges[first:last], workspace, lane)
+                    pictures.append(decoded.pictures.tobytes())
+                    flags.append(workspace.download(decoded.flags, len(part), _INT32, lane))
+                    first = last
+            while used:
+                stream.wait_event(used.pop().record(cupy.cuda.Event(disable_timing=True)))
+            joined = np.frombuffer(b"".join(pictures), PICTURE.dtype)
+            results.write(order, joined, headers["orientation"][order], workspace, stream)
+        finally:
+            for each in (*used, stream):
+                each.synchronize()
+    flagged: list[int] = order[np.concatenate(flags) != 0].tolist()
+    return flagged
+
+
+def _through_host(given: Files, indexes: list[int], results: Results, stream: Stream) -> None:
+    images = given.on_host(indexes)
+    while some := dict(islice(images, _HOST_IMAGES)):
+        workspace = PoolWorkspace(_STAGING_BYTES)
+        arrays = [cupy.asarray(image.pixels) for image in some.values()]
+        pictures = np.zeros(len(some), PICTURE.dtype)
+        pictures["plane"][:, 0] = [array.data.ptr for array in arrays]
+        pictures["height"], pictures["width"], _ = np.array([array.shape for array in arrays]).T
+        pictures["pitch"][:, 0], pictures["layout"] = 3 * pictures["width"], Layout.RGB
+        orientations = np.array([image.orientation for image in some.values()])
+        try:
+            results.write(np.array(list(some)), pictures, orientations, workspace, stream)
+        finally:
+            stream.synchronize()
+
+
+@cache
+def _streams(device: int) -> list[Stream]:
+    """On the current device, whose number is `device`."""
+    return [cupy.cuda.Stream(non_blocking=True) for _ in range(_STREAMS)]
