@@ -1,9 +1,11 @@
-"""The JPEG decoder alone, from bytes on the host to RGB on the device, beside nvJPEG."""
+"""The decoder alone, as `decode` from bytes on one thread, beside DALI and nvJPEG."""
 
 import io
 import statistics
+import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -12,22 +14,47 @@ from PIL import Image, ImageOps
 
 from ssdserve.errors import SetupError
 from ssdserve.limits import MIB
-from ssdserve.scripts.bench.decoder_lane import Lane, PinnedFiles
+from ssdserve.preprocess import decode
+from ssdserve.scripts.bench.baselines import dali
+from ssdserve.scripts.bench.decoder_kernels import gpu_microseconds, scratch_bytes
 from ssdserve.scripts.bench.rows import Row, Setup
-from ssdserve.scripts.bench.workloads import workloads_of
 
 BATCH = 64
 PEER = "nvJPEG (torchvision)"
+_SIDE = 224
 _FRAME = (1920, 1080)
 _LARGE_SIZES = ((1632, 1224), (2592, 1944), (3648, 2736), (5184, 3888))  # 2 to 20 megapixels
 
 
 def run(setup: Setup) -> Iterator[Row]:
     seconds = setup.seconds / 5
-    for name, paths in workloads_of(setup).items():
-        yield from _beside_nvjpeg(name, [path.read_bytes() for path in paths], seconds)
+    with tempfile.TemporaryDirectory() as folder:
+        progressive = [Path(folder, f"{index}.jpg") for index in range(len(setup.standard))]
+        for source, path in zip(setup.standard, progressive, strict=True):
+            _opened(source).save(path, progressive=True, quality=90)
+        workloads: dict[str, Sequence[Path]] = {
+            "standard": setup.standard,
+            "camera": setup.camera,
+            "progressive": progressive,
+        }
+        yield from _beside_dali(workloads, seconds)
+        for name, paths in workloads.items():
+            yield from _beside_nvjpeg(name, [path.read_bytes() for path in paths], seconds)
     yield from _flat_frames(setup.camera)
     yield from _large_frames(setup.camera)
+
+
+def _beside_dali(workloads: Mapping[str, Sequence[Path]], seconds: float) -> Iterator[Row]:
+    peers = dali.best_rates(workloads, seconds, _SIDE) if dali.available() else {}
+    batched = partial(decode, size=_SIDE, mean=128, std=128, layout="chw", dtype="float16")
+    for name, paths in workloads.items():
+        files = [path.read_bytes() for path in paths]
+        ours = dali.BATCH / _mean_seconds(batched, files, dali.BATCH, seconds)
+        case = f"decode to {_SIDE}×{_SIDE} float16, {name}, batch {dali.BATCH}"
+        if peers:
+            yield Row(case, "images/s", ours, f"DALI ({peers[name][1]})", peers[name][0])
+        else:
+            yield Row(case, "images/s", ours, note="DALI is not installed")
 
 
 def _beside_nvjpeg(workload: str, files: list[bytes], seconds: float) -> Iterator[Row]:
@@ -38,39 +65,20 @@ def _beside_nvjpeg(workload: str, files: list[bytes], seconds: float) -> Iterato
         decode_jpeg(batch, mode=ImageReadMode.RGB, device="cuda")
         torch.cuda.synchronize()
 
-    lanes = Lane(files, BATCH), Lane(files, BATCH)
-    turns, pinned = cycle(lanes), PinnedFiles(files, BATCH)
-    places = list(range(len(files)))
-
-    def from_pinned(batch: list[int]) -> None:
-        next(turns).start_pinned(pinned, batch[0], BATCH)
-
-    def rate(work: Callable[[list], None], inputs: list) -> float:
-        mean = _mean_seconds(work, inputs, BATCH, seconds)
-        for lane in lanes:
-            lane.finish()
-        return BATCH / mean
-
-    lanes[0].start_pinned(pinned, 1, BATCH)
-    _check_pixels(lanes[0], pinned.files[1 : 1 + BATCH])
-    tensors = [torch.from_numpy(view) for view in pinned.views[: len(files)]]
-    ours, peer = rate(from_pinned, places), rate(nvjpeg, tensors)
-    note = "both from pinned memory, one thread; ours parses a batch while the one before decodes"
-    yield Row(f"Decoder alone, {workload}, batch {BATCH}", "images/s", ours, PEER, peer, note)
-
-    lanes[0].start(files[:BATCH])
-    _check_pixels(lanes[0], files[:BATCH])
-    tensors = [tensor.clone() for tensor in tensors]
-    ours, peer = rate(lambda batch: next(turns).start(batch), files), rate(nvjpeg, tensors)
-    note = "the one thread also copies the files, as front ends do in a server"
-    yield Row(f"The same from pageable memory, {workload}", "images/s", ours, PEER, peer, note)
-
-    ours = 1e6 * _mean_seconds(lanes[0].run, files, 1, seconds / 2)
+    for data, image in zip(files[::16], decode(files)[::16], strict=True):
+        if not np.array_equal(image.get(), np.asarray(_opened(io.BytesIO(data)))):
+            raise SetupError("the decoder's pixels differ from Pillow's")
+    tensors = [torch.frombuffer(bytearray(data), dtype=torch.uint8) for data in files]
+    ours = BATCH / _mean_seconds(decode, files, BATCH, seconds)
+    peer = BATCH / _mean_seconds(nvjpeg, tensors, BATCH, seconds)
+    yield Row(f"decode to RGB, {workload}, batch {BATCH}", "images/s", ours, PEER, peer)
+    ours = 1e6 * _mean_seconds(decode, files, 1, seconds / 2)
     peer = 1e6 * _mean_seconds(nvjpeg, tensors, 1, seconds / 2)
-    yield Row(f"Decoder alone, {workload}, batch 1", "µs", ours, PEER, peer, "from pageable memory")
-    batch = list(islice(cycle(files), BATCH))
-    note = "from bytes on the device to the planes that resizing reads"
-    yield Row(f"Decoder's GPU time, {workload}, batch {BATCH}", "µs", _gpu_us(batch), note=note)
+    yield Row(f"decode to RGB, {workload}, batch 1", "µs", ours, PEER, peer)
+    for count in BATCH, 8 * BATCH:
+        took = gpu_microseconds(list(islice(cycle(files), count)))
+        note = "from bytes on the device to the planes that resizing reads"
+        yield Row(f"Decoder's GPU time, {workload}, batch {count}", "µs", took, note=note)
 
 
 def _flat_frames(photos: Sequence[Path]) -> Iterator[Row]:
@@ -88,8 +96,8 @@ def _flat_frames(photos: Sequence[Path]) -> Iterator[Row]:
     }
 
     def times(files: list[bytes]) -> tuple[float, float]:
-        alone = statistics.mean(_gpu_us([data]) for data in files)
-        return alone, _gpu_us(list(islice(cycle(files), BATCH)))
+        alone = statistics.mean(gpu_microseconds([data]) for data in files)
+        return alone, gpu_microseconds(list(islice(cycle(files), BATCH)))
 
     photo_times = times([path.read_bytes() for path in photos[:8]])
     for kind, images in kinds.items():
@@ -105,16 +113,16 @@ def _large_frames(photos: Sequence[Path]) -> Iterator[Row]:
     smallest: tuple[float, float] | None = None
     for width, height in _LARGE_SIZES:
         data = _saved(Image.fromarray(np.tile(tile, (7, 7, 1))[:height, :width]), False)
-        lane, megapixels = Lane([data], 1), width * height / 1e6
-        took = 1e6 * _mean_seconds(lane.run, [data], 1, 0.1) / megapixels
-        held = lane.workspace.used / MIB / megapixels
+        megapixels = width * height / 1e6
+        took = 1e6 * _mean_seconds(decode, [data], 1, 0.1) / megapixels
+        held = scratch_bytes(data) / MIB / megapixels
         smallest = smallest or (took, held)
         case = f"One image of {megapixels:.0f} megapixels"
         yield Row(f"{case}, time", "µs/megapixel", took, "2 megapixels", smallest[0])
         yield Row(f"{case}, GPU memory", "MiB/megapixel", held, "2 megapixels", smallest[1])
 
 
-def _opened(path: Path) -> Image.Image:
+def _opened(path: Path | io.BytesIO) -> Image.Image:
     with Image.open(path) as image:
         return image.convert("RGB")
 
@@ -125,15 +133,7 @@ def _saved(image: Image.Image, optimised_tables: bool) -> bytes:
     return file.getvalue()
 
 
-def _check_pixels(lane: Lane, files: list[bytes]) -> None:
-    lane.finish()
-    for index in (0, len(files) - 1):
-        expected = np.asarray(Image.open(io.BytesIO(files[index])).convert("RGB"))
-        if not np.array_equal(lane.pixels(index), expected):
-            raise SetupError("the decoder's pixels differ from Pillow's")
-
-
-def _mean_seconds(work: Callable[[list], None], files: list, count: int, seconds: float) -> float:
+def _mean_seconds(work: Callable[[list], object], files: list, count: int, seconds: float) -> float:
     """Of one call with `count` of the files, which are cycled."""
     endless = cycle(files)
     for _ in range(3):
@@ -143,8 +143,3 @@ def _mean_seconds(work: Callable[[list], None], files: list, count: int, seconds
         work(list(islice(endless, count)))
         calls += 1
     return elapsed / calls
-
-
-def _gpu_us(files: list[bytes]) -> float:
-    lane = Lane(files, len(files))
-    return statistics.median(lane.gpu_microseconds(files) for _ in range(5))

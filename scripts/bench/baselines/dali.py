@@ -50,8 +50,9 @@ def _best(pool: PeerPool, workload: str, seconds: float) -> tuple[float, str]:
         note(f"DALI, {workload}, {setting}: {found:,.0f} images/s")
         return found, setting
 
-    brief, setting = max((rate(*s, seconds / 4), s) for s in product(HARDWARE_LOADS, _MEMBERS))
-    return max(brief, rate(*setting, seconds))
+    settings = product(HARDWARE_LOADS, _MEMBERS)
+    brief, load, processes = max((rate(load, n, seconds / 4), load, n) for load, n in settings)
+    return max(brief, rate(load, processes, seconds))
 
 
 def _build_steps(workloads: Mapping[str, Sequence[Path]], side: int, threads: int) -> Steps:

@@ -2,6 +2,8 @@
 
 import contextlib
 import random
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from PIL import Image
 
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import Limits
-from ssdserve.preprocess.jpeg.header import RECORDS, Kind, parse_header
+from ssdserve.preprocess.jpeg.header import LIBRARY, RECORDS, Kind, parse_header
 from ssdserve.preprocess.pillow.decode import decode_on_host, probe
 from tests.preprocess.jpeg.mutation import mutated, originals, progressive_originals
 from tests.support.image_files import picture, saved, segment, turned_jpeg, with_segments
@@ -139,3 +141,36 @@ def test_scratch_memory_grows_with_the_pixels():
         header = parse_header(saved(Image.fromarray(pixels)), Limits())
         per_pixel.append(header.scratch_bytes / (header.width * header.height))
     assert per_pixel[1] <= per_pixel[0] < 2
+
+
+DRIVER = """
+#include <stdio.h>
+#include <stdlib.h>
+int main(void) {
+  int taken = 0;
+  for (unsigned size; fread(&size, 4, 1, stdin);) {
+    char *file = malloc(size), *record = calloc(RECORD_BYTES, 1);
+    if (fread(file, 1, size, stdin) != size) return 2;
+    Header header;
+    read_headers(&(Span){(size_t)file, size}, 1, &(Bounds){1LL << 40, 4096, 1000}, &header, record);
+    taken += header.kind == KIND_SEQUENTIAL || header.kind == KIND_PROGRESSIVE;
+    free(file), free(record);
+  }
+  printf("%d", taken);
+}"""
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
+def test_the_parser_under_address_and_undefined_behaviour_sanitizers(tmp_path):
+    flags = "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
+    program, source = tmp_path / "parse", (LIBRARY.source + DRIVER).encode()
+    subprocess.run(["gcc", *flags, "-o", program, "-xc", "-"], input=source, check=True)
+    rng, turned = random.Random(1), turned_jpeg(picture(16, 8), 6)
+    small = [turned, *(data for data in ORIGINALS if len(data) < 8000)]
+    files = [mutated(rng, rng.choice(small)) for _ in range(10_000)]
+    for data in turned, saved(picture(16, 8), progressive=True):
+        frame = max(data.find(b"\xff\xc0"), data.find(b"\xff\xc2"))
+        files += [data[:end] for end in range(len(data))]
+        files.append(data[: frame + 5] + (65500).to_bytes(2) * 2 + data[frame + 9 :])
+    stream = b"".join(len(data).to_bytes(4, "little") + data for data in files)
+    assert int(subprocess.check_output([program], input=stream)) > 2000

@@ -12,6 +12,8 @@ SAMPLE = [
     "tests/preprocess/jpeg/test_exact.py::test_what_pillow_writes",
     "tests/preprocess/jpeg/test_exact.py::test_every_sampling_at_sizes_around_the_mcu",
     "tests/preprocess/jpeg/test_exact.py::test_small_batches_which_are_described_another_way",
+    "tests/preprocess/jpeg/test_progressive.py::test_what_pillow_writes",
+    "tests/preprocess/jpeg/test_progressive.py::test_random_scripts_samplings_restarts_and_tables",
     "tests/preprocess/jpeg/test_fuzz.py::test_a_sample_of_mutants",
 ]
 WHOLE_FILES = [
