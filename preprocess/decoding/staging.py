@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Self
 
-import cupy
 import numpy as np
 
 from ssdserve.native import Library, output
@@ -23,6 +22,8 @@ class Staging:
     """File i goes to `edges[i]`, a multiple of 16, and has at least 16 bytes after it."""
 
     def __init__(self, spans: np.ndarray) -> None:
+        import cupy  # which the build, where this module is loaded too, does not have
+
         self._spans = spans.tobytes()
         self.edges = np.zeros(len(spans) + 1, np.uint64)
         self.edges[1:] = ((spans["size"] + 31) & ~15).cumsum()
