@@ -1,10 +1,16 @@
 """Measures a server with the load harness."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
+
+from ssdserve.client.connection import Security
 from ssdserve.errors import SetupError
+from ssdserve.scripts.bench.baselines import dali
+from ssdserve.scripts.bench.rows import Row
 from ssdserve.scripts.bench.workloads import OPTIONS
 from ssdserve.scripts.loadtest.harness import CONNECTIONS, Harness, default_processes
 from ssdserve.scripts.loadtest.measurement import STAGES, Measurement, Progress
@@ -18,9 +24,12 @@ _CONCURRENCIES = (1, 10, 30, 45, 60, 80)
 _WARMUP = 0.2
 
 
-def harness_for(address: str, photos: Sequence[Path]) -> Harness:
-    target = Target(address, options=OPTIONS)
-    return Harness(target, take_reference(target, photos, note), default_processes(), CONNECTIONS)
+def harness_for(
+    address: str, photos: Sequence[Path], processes: int = 0, security: Security | None = None
+) -> Harness:
+    target = Target(address, security or Security(), options=OPTIONS)
+    reference = take_reference(target, photos, note)
+    return Harness(target, reference, processes or default_processes(), processes or CONNECTIONS)
 
 
 def streamed(photos: Sequence[Path], concurrency: int, seconds: float) -> Load:
@@ -37,6 +46,38 @@ def measure(
     if step.wrong_images:
         raise SetupError(f"the server gave wrong answers: {dict(step.errors)}")
     return step
+
+
+def measure_cpu(
+    harness: Harness, load: Load, processes: Sequence[psutil.Process]
+) -> tuple[Measurement, float]:
+    """Also gives the cores that `processes` kept busy after the warm-up."""
+    readings: list[tuple[float, float]] = []
+
+    def watch(progress: Progress) -> None:
+        now = time.monotonic()
+        if progress.seconds >= load.warmup and not (readings and now - readings[-1][0] < 0.1):
+            readings.append((now, cpu_seconds(processes)))
+
+    step = measure(harness, load, watch)
+    (began, before), (ended, after) = readings[0], readings[-1]
+    return step, (after - before) / (ended - began)
+
+
+def cpu_seconds(processes: Sequence[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def beside_dali(cases: Mapping[str, tuple[float, Sequence[Path]]], seconds: float) -> Iterator[Row]:
+    """`cases` has our rate and its photos."""
+    workloads = {case: photos for case, (_, photos) in cases.items()}
+    theirs = dali.best_rates(workloads, seconds / 4) if dali.available() else {}
+    for case, (rate, _) in cases.items():
+        if case in theirs:
+            best, setting = theirs[case]
+            yield Row(case, "images/s", rate, f"DALI, decoding and resizing ({setting})", best)
+        else:
+            yield Row(case, "images/s", rate, note="DALI is not installed")
 
 
 def describe(step: Measurement) -> str:

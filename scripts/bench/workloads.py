@@ -32,16 +32,38 @@ def first_jpegs(folder: Path) -> tuple[Path, ...]:
 
 
 def as_camera_frames(photos: Sequence[Path], folder: Path) -> tuple[Path, ...]:
+    return _converted(photos, folder / "camera", (1920, 1080), quality=85)
+
+
+def as_substream_frames(photos: Sequence[Path], folder: Path) -> tuple[Path, ...]:
+    return _converted(photos, folder / "substream", (640, 360), quality=75)
+
+
+def as_progressive(
+    photos: Sequence[Path], folder: Path, size: tuple[int, int] | None = None
+) -> tuple[Path, ...]:
+    return _converted(photos, folder / f"progressive-{size}", size, quality=90, progressive=True)
+
+
+def web_mix(standard: Sequence[Path], progressive: Sequence[Path]) -> tuple[Path, ...]:
+    pairs = enumerate(zip(standard, progressive, strict=True))
+    return tuple(pair[index % 4 == 3] for index, pair in pairs)
+
+
+def _converted(
+    photos: Sequence[Path], folder: Path, size: tuple[int, int] | None, **settings: Any
+) -> tuple[Path, ...]:
     def convert(index: int) -> Path:
-        path = folder / f"camera-{index:02}.jpg"
+        path = folder / f"{index:02}.jpg"
         try:
             with Image.open(photos[index]) as photo:
-                frame = photo.convert("RGB").resize((1920, 1080))
+                frame = photo.convert("RGB").resize(size or photo.size)
         except OSError as error:
             raise SetupError(f"cannot read {photos[index]}: {error}") from error
-        frame.save(path, quality=85, subsampling="4:2:0")
+        frame.save(path, subsampling="4:2:0", **settings)
         return path
 
+    folder.mkdir(exist_ok=True)
     with ThreadPoolExecutor() as threads:
         return tuple(threads.map(convert, range(len(photos))))
 

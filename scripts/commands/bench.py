@@ -29,7 +29,8 @@ from ssdserve.scripts.loadtest.report import record, write_plot
 from ssdserve.scripts.output.terminal import note, plain, show_notices
 from ssdserve.server.system.cpu_limit import cpu_limit
 
-SUITES = ("serving", "overload", "decoder", "network", "multibox", "operators", "cache", "cpu")
+_END_TO_END = "serving cost detector progressive transports overload cache"
+SUITES = (*_END_TO_END.split(), "decoder", "network", "multibox", "operators", "cpu")
 _NEED_TORCH = ("serving", "decoder", "multibox")
 
 
@@ -83,7 +84,7 @@ def command(
         for suite in suites:
             note(f"== {suite}, on {machine}")
             started = time.monotonic()
-            for result in run_suite(f"ssdserve.scripts.bench.{suite}", setup):
+            for result in run_suite(f"ssdserve.scripts.bench.suites.{suite}", setup):
                 if isinstance(result, Row):
                     rows.append((suite, result))
                     note(f"{result.case}: " + ", ".join(filter(None, _figures(result))))

@@ -25,15 +25,10 @@ def available() -> bool:
     return bool(find_spec("nvidia") and find_spec("nvidia.dali"))
 
 
-def best_rate(files: Sequence[Path], seconds: float, side: int = 300) -> tuple[float, str]:
-    """Images a second, and the setting that gave it."""
-    return best_rates({"photos": files}, seconds, side)["photos"]
-
-
 def best_rates(
     workloads: Mapping[str, Sequence[Path]], seconds: float, side: int = 300
 ) -> dict[str, tuple[float, str]]:
-    """The same for several workloads, with one start of DALI's processes."""
+    """Each workload's images a second, and the setting that gave it."""
     threads = _THREADS, max(_THREADS // 2, 1), max(_THREADS // 2, 1)
     with PeerPool([partial(_build_steps, workloads, side, count) for count in threads]) as pool:
         pool.wait_until_ready()

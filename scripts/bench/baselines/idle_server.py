@@ -18,8 +18,8 @@ _KEY_BYTES = 4096
 
 
 @contextmanager
-def idle_server(processes: int) -> Iterator[str]:
-    """Yields the address, which the processes share as the real front ends do."""
+def idle_server(processes: int) -> Iterator[tuple[str, list[int]]]:
+    """Yields the address, which the processes share as the real front ends do, and their ids."""
     context = multiprocessing.get_context("spawn")
     with socket.socket(socket.AF_INET) as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
@@ -33,7 +33,7 @@ def idle_server(processes: int) -> Iterator[str]:
         try:
             for ours, _ in pipes:
                 ours.recv()
-            yield address
+            yield address, [server.pid or 0 for server in servers]
         finally:
             for server in servers:
                 server.kill()

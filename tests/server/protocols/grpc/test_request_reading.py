@@ -79,5 +79,5 @@ def test_an_ordinary_request_is_not_copied():
 
 def test_a_small_file_does_not_keep_a_large_message_alive():
     data = pb.DetectRequest(images=[pb.Image(encoded=b"tiny")]).SerializeToString()
-    request, files = read_request(data + framed(0x7A, bytes(1000)))
-    assert (files, request.images[0].encoded) == ({}, b"tiny")
+    request, files, _ = read_request(data + framed(0x7A, bytes(1000)))
+    assert (files, request.images[0].encoded) == (None, b"tiny")

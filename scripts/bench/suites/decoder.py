@@ -16,8 +16,8 @@ from ssdserve.errors import SetupError
 from ssdserve.limits import MIB
 from ssdserve.preprocess import decode
 from ssdserve.scripts.bench.baselines import dali
-from ssdserve.scripts.bench.decoder_kernels import gpu_microseconds, scratch_bytes
 from ssdserve.scripts.bench.rows import Row, Setup
+from ssdserve.scripts.bench.suites.decoder_kernels import gpu_microseconds, scratch_bytes
 
 BATCH = 64
 PEER = "nvJPEG (torchvision)"

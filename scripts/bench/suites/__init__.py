@@ -1,0 +1,1 @@
+"""A module a suite of `ssdserve bench`, each with a `run` that yields its rows."""

@@ -1,0 +1,85 @@
+"""What a call costs the server and its caller, beside a grpcio server that does nothing."""
+
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from itertools import cycle
+from pathlib import Path
+
+import grpc
+import psutil
+
+from ssdserve.client.sync import Client
+from ssdserve.errors import SetupError
+from ssdserve.options import Options
+from ssdserve.proto import detector_pb2 as pb
+from ssdserve.proto.detector_pb2_grpc import DetectorStub
+from ssdserve.proto.options import options_message
+from ssdserve.scripts.bench.baselines.idle_server import idle_server
+from ssdserve.scripts.bench.one_caller import rate_of
+from ssdserve.scripts.bench.rows import Row, Setup
+from ssdserve.scripts.bench.through_grpc import cpu_seconds, harness_for, measure_cpu, streamed
+from ssdserve.scripts.bench.workloads import OPTIONS, as_substream_frames
+from ssdserve.scripts.loadtest.plan import Load
+from ssdserve.scripts.local_server import local_server
+
+_IN_FLIGHT = 72
+_WARMUP = 0.4
+
+Figures = dict[tuple[str, str], float]  # by case and unit
+
+
+def run(setup: Setup) -> Iterator[Row]:
+    with local_server("--model", str(setup.model), "--use-gpu", "yes") as server:
+        supervisor = psutil.Process(server.pid)
+        processes = [supervisor, *supervisor.children()]
+        frontends = sum("frontend" in process.cmdline() for process in processes)
+        ours = figures_of(server.address, processes, setup)
+        with Client(server.address) as client:
+            rate = rate_of(client.detect, setup.standard, setup.seconds / 4)
+            yield Row("One Client.detect, standard", "images/s", rate)
+            frames = as_substream_frames(setup.standard, setup.camera[0].parent)
+            rate = rate_of(client.stream, frames, setup.seconds / 4)
+            yield Row("One Client.stream, 640×360", "images/s", rate)
+    with idle_server(frontends) as (address, pids):
+        idle = figures_of(address, list(map(psutil.Process, pids)), setup)
+    for (case, unit), value in ours.items():
+        yield Row(case, unit, value, f"{frontends} idle grpcio processes", idle[case, unit])
+
+
+def figures_of(address: str, processes: Sequence[psutil.Process], setup: Setup) -> Figures:
+    seconds, figures = setup.seconds / 2, {}
+    loads = {
+        "Streams, standard": streamed(setup.standard, _IN_FLIGHT, seconds),
+        "Unary, 12 images a call": Load(_IN_FLIGHT, None, 12, False, seconds, _WARMUP),
+        "Unary, 1 image a call": Load(_IN_FLIGHT, None, 1, False, seconds, _WARMUP),
+    }
+    with harness_for(address, setup.standard) as harness:
+        harness.run(streamed(setup.standard, _IN_FLIGHT, _WARMUP))  # the processes' heaps grow
+        for case, load in loads.items():
+            step, cores = measure_cpu(harness, load, processes)
+            figures[case, "images/s"] = step.images_per_second
+            figures[f"{case}: server CPU an image", "µs"] = 1e6 * cores / step.images_per_second
+    used, started = cpu_seconds(processes), time.monotonic()
+    figures["One image at a time, median", "ms"] = median_ms(address, setup.standard, seconds)
+    cores = (cpu_seconds(processes) - used) / (time.monotonic() - started)
+    return figures | {("One image at a time: server cores busy", "cores"): cores}
+
+
+def median_ms(address: str, photos: Sequence[Path], seconds: float) -> float:
+    """From a plain blocking client, which sleeps as it waits."""
+    options = options_message(Options(**OPTIONS))
+    images = (pb.Image(encoded=photo.read_bytes()) for photo in photos)
+    requests = [pb.DetectRequest(images=[image], options=options) for image in images]
+    latencies: list[float] = []
+    known: dict[int, pb.Result] = {}
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        stub, end = DetectorStub(channel), time.monotonic() + seconds
+        for index, request in cycle(enumerate(requests)):
+            if (started := time.monotonic()) > end:
+                break
+            (result,) = stub.Detect(request).results
+            latencies.append(time.monotonic() - started)
+            if result.HasField("error") or known.setdefault(index, result) != result:
+                raise SetupError(f"the server gave a wrong answer for {photos[index]}")
+    return 1e3 * statistics.median(latencies)
