@@ -41,7 +41,8 @@ _HOMES = {**_GPU_HOMES, "decode_cpu": "decoding.cpu", "DecodeError": "decoding.f
 
 def no_gpu(operator: str) -> SetupError:
     return SetupError(
-        f"{operator} needs an NVIDIA GPU, and none can be used (`ssdserve doctor` says why). "
+        f"{operator} needs an NVIDIA GPU, and none can be used: `ssdserve doctor` says why, unless "
+        "this process was forked from one that had used CUDA (start it with 'spawn'). "
         f"ssdserve.preprocess.{operator}_cpu does the same on the CPU."
     )
 

@@ -9,8 +9,9 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
+from ssdserve.free_list import aligned
 from ssdserve.gpu.kernels import Stream
-from ssdserve.gpu.workspace import PoolWorkspace
+from ssdserve.gpu.workspace import ALIGNMENT, PoolWorkspace, Workspace
 from ssdserve.preprocess.decoding.batch_form import batch_form
 from ssdserve.preprocess.decoding.files import LIMITS, Files, OnError
 from ssdserve.preprocess.decoding.results import Results
@@ -104,9 +105,11 @@ def _through_kernels(
     pictures, flags, used = [], [], set()
     lanes, host_to_device = cycle(_streams(runtime.getDevice())), runtime.memcpyHostToDevice
     with Staging(places[order]) as staging:
-        workspace, edges = PoolWorkspace(_STAGING_BYTES), staging.edges
-        files = workspace.take(edges[-1])
-        # The pool's memory is free only once the stream's earlier work is done.
+        edges = staging.edges
+        size = int(edges[-1]) + ALIGNMENT + int(headers["scratch_bytes"][order].sum())
+        workspace = Workspace(cupy.empty(_rounded_up(size), np.uint8), _STAGING_BYTES)
+        for_results, files = PoolWorkspace(_STAGING_BYTES), workspace.take(edges[-1])
+        # Memory from the pool is free only once the stream's earlier work is done.
         started = stream.record(cupy.cuda.Event(disable_timing=True))
         try:
             for group, (kind, decode_part, most) in zip(groups, _PARTS, strict=True):
@@ -127,12 +130,17 @@ def _through_kernels(
             while used:
                 stream.wait_event(used.pop().record(cupy.cuda.Event(disable_timing=True)))
             joined = np.frombuffer(b"".join(pictures), PICTURE.dtype)
-            results.write(order, joined, headers["orientation"][order], workspace, stream)
+            results.write(order, joined, headers["orientation"][order], for_results, stream)
         finally:
             for each in (*used, stream):
                 each.synchronize()
     flagged: list[int] = order[np.concatenate(flags) != 0].tolist()
     return flagged
+
+
+def _rounded_up(size: int) -> int:
+    """By a quarter at most. CuPy's pool keeps a block for each size that is the largest so far."""
+    return aligned(size, 1 << size.bit_length() - 3)
 
 
 def _through_host(given: Files, indexes: list[int], results: Results, stream: Stream) -> None:

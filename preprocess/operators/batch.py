@@ -1,5 +1,6 @@
 """A caller's images and results on the device."""
 
+import os
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -14,6 +15,7 @@ from ssdserve.preprocess.operators.arguments import Form, Images, allocate, form
 
 _DLPACK_CPU = 1
 _has_gpu = cache(gpu_count)
+_first_process = cache(os.getpid)  # to use CUDA, which does not survive a fork
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Batch:
 
 
 def cupy_stream(stream: Any, operator: str) -> Stream:
-    if not _has_gpu():
+    if not _has_gpu() or _first_process() != os.getpid():
         raise no_gpu(operator)
     if stream is None:
         return cupy.cuda.get_current_stream()

@@ -155,6 +155,24 @@ def test_without_a_gpu_the_operators_name_their_twins(without_cupy, monkeypatch)
         assert f"{name}_cpu" in line
 
 
+@pytest.mark.kernels
+def test_a_forked_process_is_told_why_it_has_no_gpu(kernel_environment):
+    script = """if True:
+        import os
+        from ssdserve import SetupError
+        from ssdserve.preprocess import decode
+        decode([])
+        if os.fork():
+            os.wait()
+        else:
+            try:
+                decode([])
+            except SetupError as error:
+                print(error)"""
+    said = subprocess.check_output([sys.executable, "-c", script], env=kernel_environment)
+    assert b"forked" in said
+
+
 @pytest.mark.gpu
 def test_torch_and_jax_take_the_results_without_a_copy(monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
