@@ -1,5 +1,5 @@
 # docker build -t ssdserve .
-# docker run --gpus all -p 127.0.0.1:50051:50051 -v ssdserve:/var/cache/ssdserve ssdserve
+# docker run --gpus all -p 50051:50051 -e SSDSERVE_TOKEN -v ssdserve:/var/cache/ssdserve ssdserve
 #
 # The CUDA libraries come from NVIDIA's wheels, so the base image needs none.
 
@@ -7,7 +7,7 @@ FROM python:3.12-slim-bookworm AS build
 WORKDIR /src
 COPY . .
 RUN python -m venv /opt/ssdserve \
-    && /opt/ssdserve/bin/pip install --no-cache-dir ".[cuda]"
+    && /opt/ssdserve/bin/pip install --no-cache-dir ".[cuda,traces]"
 
 FROM python:3.12-slim-bookworm
 COPY --from=build /opt/ssdserve /opt/ssdserve
@@ -22,7 +22,11 @@ ENV PATH=/opt/ssdserve/bin:$PATH \
     SSDSERVE_CACHE_DIR=/var/cache/ssdserve \
     CUPY_CACHE_DIR=/var/cache/ssdserve/kernels \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and leaves it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    PATH=$PATH:/usr/local/nvidia/bin
 # `--use-gpu yes --host 0.0.0.0`, as variables so that they outlast a change of command.
+# Beyond loopback the server needs a token, a client CA or SSDSERVE_ALLOW_ANONYMOUS=1.
 ENV SSDSERVE_USE_GPU=yes \
     SSDSERVE_HOST=0.0.0.0
 

@@ -1,5 +1,5 @@
 # serve run deploy/ray-serve.yaml
-# Every node needs ssdserve installed with its `ray` extra.
+# Every node needs ssdserve installed with its `ray` extra, and SSDSERVE_TOKEN in Ray's environment.
 proxy_location: EveryNode
 grpc_options:
   port: 50051

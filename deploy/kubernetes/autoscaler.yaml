@@ -21,6 +21,14 @@ spec:
         target:
           type: AverageValue
           averageValue: "128" # two full batches: beyond them, images wait for the card
+    # When the front ends' cores are the limit, calls wait inside gRPC and that queue stays short.
+    - type: Pods
+      pods:
+        metric:
+          name: ssdserve_frontend_utilization
+        target:
+          type: AverageValue
+          averageValue: 650m
   behavior:
     scaleUp:
       policies:

@@ -65,10 +65,10 @@ spec:
           resources:
             requests:
               cpu: "8"
-              memory: 8Gi
+              memory: 16Gi
             limits:
               cpu: "8" # the number of front ends follows this
-              memory: 8Gi
+              memory: 16Gi # and their budgets this
               nvidia.com/gpu: 1
           # The first start fetches the model and compiles the kernels.
           startupProbe:

@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import signal
+import time
 from typing import Any
 
 import uvloop
@@ -13,6 +14,7 @@ from ssdserve.server.frontend.service import Service
 from ssdserve.server.ipc.control import (
     HEARTBEAT_SECONDS,
     Control,
+    Decoding,
     Drained,
     Failed,
     FrontendConfig,
@@ -29,6 +31,7 @@ from ssdserve.server.protocols.grpc.server import GrpcServer
 from ssdserve.server.settings import ServerSettings
 from ssdserve.server.system.credentials import Credentials
 from ssdserve.server.telemetry.recorder import MetricsRecorder
+from ssdserve.server.telemetry.requests import start_tracer
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +53,17 @@ class _Frontend:
         self._recorder = MetricsRecorder()
         self._changed = asyncio.Event()
         self._stop = asyncio.Event()
-        self._quarantine = Quarantine(lambda changes: control.send(Suspects(changes)))
+        self._quarantine = Quarantine(
+            lambda changes: control.send(Suspects(changes)),
+            lambda files: control.send(Decoding(files)),
+        )
         self._service = Service(
             settings.pipeline,
             self._recorder,
             self._quarantine,
             self._changed.set,
         )
+        self._tracer = self._service.observer.tracer = start_tracer()
         self._grpc = GrpcServer(settings, self._service, self._tokens)
         self._servers: list[Any] = [self._grpc]
         if settings.http_port is not None:
@@ -82,6 +89,8 @@ class _Frontend:
             for chore in chores:
                 chore.cancel()
         self._control.send(Heartbeat(self._recorder.drain()))
+        if self._tracer is not None:
+            self._tracer.close()
 
     async def _drain(self) -> None:
         try:
@@ -116,10 +125,14 @@ class _Frontend:
                 self._stop.set()
 
     async def _send_heartbeat(self) -> None:
+        utilization = 0.0
         while True:
+            self._recorder.set(utilization, "frontend_utilization")
             self._recorder.set(self._service.admission.images, "queued_images")
             self._control.send(Heartbeat(self._recorder.drain()))
+            since, worked = time.monotonic(), time.thread_time()
             await asyncio.sleep(HEARTBEAT_SECONDS)
+            utilization = min((time.thread_time() - worked) / (time.monotonic() - since), 1)
 
     async def _watch_memory(self) -> None:
         self._control.send(Failed(await self._grpc.reader.watch()))

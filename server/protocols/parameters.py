@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Mapping
+from typing import Any
 
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.options import NO_OPTIONS, Options, number
 
-Value = str | bool | int | float
+Value = Any  # text to be read, or as JSON or protobuf typed it
 
 _MOST_CHARACTERS = 1 << 20  # a list, once parsed, is many times the size of its text
 _AMOUNT = number(0, sys.float_info.max, "a number, 0 or more")

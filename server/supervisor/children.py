@@ -42,6 +42,7 @@ class Child:
         self.id = next(_ids)
         self.role = "worker" if isinstance(config, WorkerConfig) else "frontend"
         self.failure: Failed | None = None
+        self.drained = False
         waits = isinstance(config, WorkerConfig) and config.use_gpu == "wait"
         self.reset_watchdog(math.inf if waits else START_SECONDS)
         ours, theirs = socket.socketpair()

@@ -13,7 +13,7 @@ from ssdserve.gpu.device import Device
 from ssdserve.info import LoadFailure
 from ssdserve.models.repository import ModelSet, read_in_background
 from ssdserve.server.ipc import control
-from ssdserve.server.ipc.quarantine import Quarantine
+from ssdserve.server.ipc.quarantine import Files, Quarantine
 from ssdserve.server.settings import ServerSettings
 from ssdserve.server.supervisor.access import reread_credentials
 from ssdserve.server.supervisor.children import Child, Children
@@ -50,7 +50,7 @@ class Supervisor:
         self._next: WorkerGroup | None = first_group(models, settings, cores)  # the one warming
         self._reading: Future[ModelSet] | None = None  # the bundles for a reload
         self._quarantine = Quarantine()
-        self._undrained: set[Child] = set()
+        self._decoding: dict[Child, Files] = {}
         self._started = self._stopping = self._hung_up = self._reload_asked = False
 
     def run(self, on_ready: Callable[[str], None]) -> None:
@@ -113,11 +113,12 @@ class Supervisor:
             case control.Serving():
                 self._serving.add(child)
             case control.Drained():
-                self._undrained.discard(child)
+                child.drained = True
+            case control.Decoding(files):
+                self._decoding[child] = files
             case control.Suspects(changes):
                 self._quarantine.learn(changes)
-                for frontend in self._linked.keys() - {child}:
-                    frontend.tell(message)
+                self._tell_frontends(message, but=child)
 
     def _acquired(self, child: Child, device: Device) -> None:
         self._metrics.place(child, device.index)
@@ -210,6 +211,8 @@ class Supervisor:
         self._linked.pop(child, None)
         self._metrics.forget(child)
         cause = child.reap()
+        if files := self._decoding.pop(child, None):
+            self._tell_frontends(control.Suspects(self._quarantine.strike(files)), but=child)
         slots = [*self._frontends, *(slot for group in self._groups() for slot in group.slots)]
         slot = next((slot for slot in slots if slot.child is child), None)
         if slot is None or self._stopping:
@@ -242,22 +245,22 @@ class Supervisor:
 
     def _drain(self) -> None:
         log.info("stopping: finishing the requests already accepted")
-        self._undrained = set(self._linked)
+        frontends = list(self._linked)
         self._tell_frontends(control.Retire())
         seconds = self._settings.drain_timeout
         give_up = time.monotonic() + seconds + 2
         while self._linked and time.monotonic() < give_up:
             self._listen()
-        if self._undrained:
+        if not all(frontend.drained for frontend in frontends):
             message = (
                 f"requests were cut off, unanswered {seconds:g} s into the drain (--drain-timeout)"
             )
             log.error(message)
             raise SystemExit(1)
 
-    def _tell_frontends(self, message: object) -> None:
+    def _tell_frontends(self, message: object, but: Child | None = None) -> None:
         for slot in self._frontends:
-            if slot.child:
+            if slot.child and slot.child is not but:
                 slot.child.tell(message)
 
     def _groups(self) -> list[WorkerGroup]:

@@ -1,5 +1,7 @@
 """Hears of each request once, as it ends, and turns that into metrics and spans."""
 
+import logging
+import os
 from typing import TYPE_CHECKING
 
 from ssdserve.server.telemetry.recorder import MetricsRecorder
@@ -7,6 +9,28 @@ from ssdserve.server.telemetry.recorder import MetricsRecorder
 if TYPE_CHECKING:
     from ssdserve.server.frontend.call import Timing
     from ssdserve.server.telemetry.traces import Span, Tracer
+
+log = logging.getLogger(__name__)
+
+_ENDPOINTS = "OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
+
+
+def start_tracer() -> "Tracer | None":
+    """If the standard variables ask for one. A cluster may set them for every pod, so a server
+    that cannot trace says so and serves."""
+    exporter = os.environ.get("OTEL_TRACES_EXPORTER", "")
+    disabled = exporter == "none" or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
+    if disabled or not (exporter or any(map(os.environ.get, _ENDPOINTS))):
+        return None
+    try:
+        from ssdserve.server.telemetry.traces import Tracer
+
+        return Tracer()
+    except ImportError as error:
+        log.warning("no traces are sent without `pip install 'ssdserve[traces]'`: %s", error)
+    except ValueError as error:
+        log.warning("no traces are sent: %s", error)
+    return None
 
 
 class RequestObserver:

@@ -1,6 +1,7 @@
 """OpenTelemetry traces: a span for each request, and within it one for each stage."""
 
 import os
+import threading
 import time
 from collections.abc import Mapping
 from importlib.metadata import entry_points
@@ -12,7 +13,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from ssdserve import __version__
-from ssdserve.errors import ErrorCode, SetupError, http_status
+from ssdserve.errors import ErrorCode, http_status
 from ssdserve.server.telemetry.logs import LOGGED_ID
 from ssdserve.server.telemetry.recorder import STAGES
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from ssdserve.server.frontend.call import Timing
 
 _SERVERS_FAULTS = {code for code in ErrorCode if http_status(code) >= 500}
+_CLOSING_SECONDS = 2
 _OTLP = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
 
@@ -43,8 +45,10 @@ class Tracer:
         return Span(self._tracer, span) if span.is_recording() else None
 
     def close(self) -> None:
-        """Sends what is left."""
-        self._provider.shutdown()
+        """Sends what is left, unless the collector keeps us waiting."""
+        sending = threading.Thread(target=self._provider.shutdown, daemon=True)
+        sending.start()
+        sending.join(_CLOSING_SECONDS)
 
 
 class Span:
@@ -90,7 +94,7 @@ def _exporter(name: str) -> Any:
         variables = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"
         protocol = next(filter(None, map(os.environ.get, variables)), "http/protobuf")
         if protocol not in _OTLP:
-            raise SetupError(f"the OTLP protocol is {protocol!r}; use {' or '.join(_OTLP)}")
+            raise ValueError(f"the OTLP protocol is {protocol!r}; use {' or '.join(_OTLP)}")
         name = _OTLP[protocol]
     for entry in entry_points(group="opentelemetry_traces_exporter", name=name):
         return entry.load()()

@@ -1,30 +1,24 @@
 """The Open Inference Protocol (KServe v2), with the extensions that Triton's clients lean on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import grpc
 from google.protobuf.message import Message
 
-from ssdserve import __version__
-from ssdserve.errors import DetectError, ErrorCode, quoted
+from ssdserve.errors import DetectError, invalid
 from ssdserve.proto import inference_pb2 as pb
 from ssdserve.proto.wire import parse
 from ssdserve.server.frontend.call import Call, Reply
 from ssdserve.server.frontend.service import Request, Service
-from ssdserve.server.ipc.pool_state import ServedModel
-from ssdserve.server.protocols.grpc.kserve_tensors import (
-    INPUT,
-    OUTPUTS,
-    call_of,
-    response_of,
-    wanted_outputs,
-)
 from ssdserve.server.protocols.grpc.rpc import Methods
+from ssdserve.server.protocols.kserve import metadata
+from ssdserve.server.protocols.kserve.inputs import call_of, check_inputs, images_of
+from ssdserve.server.protocols.kserve.outputs import OUTPUTS, raw_form, tensors_of, wanted_outputs
 
 SERVICE_NAME = "inference.GRPCInferenceService"
-_PLATFORM = "ssdserve"
-_ANY_VERSION = ("", "1")  # Triton numbers versions from 1, and its users' code often says so
+
+_FINAL = "triton_final_response"  # without it, Triton's callers wait for more
 
 
 class InferenceApi:
@@ -63,72 +57,79 @@ class InferenceApi:
         return pb.ReadyResponse(ready=self._ready).SerializeToString()
 
     def _server_metadata(self, _: bytes) -> Message:
-        extensions = ["model_configuration", "parameters"]
-        return pb.ServerMetadataResponse(name=_PLATFORM, version=__version__, extensions=extensions)
+        return pb.ServerMetadataResponse(**metadata.SERVER)
 
     def _model_ready(self, data: bytes) -> Message:
-        request = parse(data, pb.ModelRequest)
-        try:
-            self._model(request.name, request.version)
-        except DetectError:
-            return pb.ReadyResponse(ready=False)
-        return pb.ReadyResponse(ready=self._ready)
+        ready = metadata.model_is_ready(self._service, *_model_of(data))
+        return pb.ReadyResponse(ready=ready and self._ready)
 
     def _metadata(self, data: bytes) -> Message:
-        request = parse(data, pb.ModelRequest)
-        model = self._model(request.name, request.version)
-        response = pb.ModelMetadataResponse(
-            name=model.manifest.name, versions=[model.version], platform=_PLATFORM
-        )
-        response.inputs.add(name=INPUT, datatype="BYTES", shape=[-1])
-        for name, (datatype, shape) in OUTPUTS.items():
-            response.outputs.add(name=name, datatype=datatype, shape=shape)
-        return response
+        return pb.ModelMetadataResponse(**metadata.model_metadata(self._service, *_model_of(data)))
 
     def _config(self, data: bytes) -> Message:
-        request = parse(data, pb.ModelRequest)
-        model = self._model(request.name, request.version)
-        config = pb.ModelConfigResponse.Config(name=model.manifest.name, platform=_PLATFORM)
-        config.input.add(name=INPUT, data_type="TYPE_STRING", dims=[-1])
-        for name, (datatype, shape) in OUTPUTS.items():
-            kind = "TYPE_STRING" if datatype == "BYTES" else f"TYPE_{datatype}"
-            config.output.add(name=name, data_type=kind, dims=shape)
-        return pb.ModelConfigResponse(config=config)
+        return pb.ModelConfigResponse(config=metadata.model_config(self._service, *_model_of(data)))
 
     def _index(self, _: bytes) -> Message:
-        response = pb.RepositoryIndexResponse()
-        state = "READY" if self._ready else "UNAVAILABLE"
-        for model in self._service.info.models:
-            response.models.add(name=model.name, version=model.version, state=state)
-        return response
-
-    def _model(self, name: str, version: str) -> ServedModel:
-        model = self._service.pools.current.planner(name).model
-        if version not in (*_ANY_VERSION, model.version):
-            raise DetectError(
-                ErrorCode.UNKNOWN_MODEL,
-                f"{model.manifest.name} is at version {model.version}, not {quoted(version)}",
-            )
-        return model
+        return pb.RepositoryIndexResponse(
+            models=metadata.repository_index(self._service, self._ready)
+        )
 
     def _translate(
         self, data: bytes, request: Request, timeout: float | None
     ) -> tuple[Call, Callable[[Reply], pb.ModelInferResponse]]:
         message = parse(data, pb.ModelInferRequest)
         request.id = message.id
-        self._model(message.model_name, message.model_version)
-        respond = partial(response_of, request.id, wanted=wanted_outputs(message))
-        return call_of(message, timeout, self._service), respond
+        metadata.find_model(self._service, message.model_name, message.model_version)
+        wanted = wanted_outputs((output.name, output.parameters) for output in message.outputs)
+        check_inputs(message.inputs)
+        images = images_of(message.inputs[0], _data(message), self._service.admission)
+        parameters = {
+            name: getattr(value, value.WhichOneof("choice") or "string_param")
+            for name, value in message.parameters.items()
+        }
+        call = call_of(images, parameters, message.model_name, message.id, timeout)
+        return call, partial(_response, request.id, wanted)
 
     def _translate_for_stream(
         self, data: bytes, request: Request, timeout: float | None
     ) -> tuple[Call, Callable[[Reply], Message]]:
         call, respond = self._translate(data, request, timeout)
-        return call, lambda reply: pb.ModelStreamInferResponse(infer_response=respond(reply))
+        return call, lambda reply: _streamed(respond(reply))
+
+
+def _model_of(data: bytes) -> tuple[str, str]:
+    request = parse(data, pb.ModelRequest)
+    return request.name, request.version
+
+
+def _data(message: pb.ModelInferRequest) -> bytes | Sequence[bytes]:
+    (tensor,), raw = message.inputs, message.raw_input_contents
+    contents = tensor.contents
+    if len(raw) > 1 or (raw and (contents.bytes_contents or contents.uint_contents)):
+        raise invalid("send the images in one raw_input_contents entry, or in bytes_contents")
+    if raw or tensor.datatype == "BYTES":
+        return raw[0] if raw else contents.bytes_contents
+    try:
+        return bytes(contents.uint_contents)
+    except ValueError:
+        raise invalid("uint_contents must hold numbers to 255") from None
+
+
+def _response(request_id: str, wanted: list[str], reply: Reply) -> pb.ModelInferResponse:
+    response = pb.ModelInferResponse(
+        model_name=reply.model.manifest.name, model_version=reply.model.version, id=request_id
+    )
+    for name, tensor in tensors_of(reply.results(), wanted).items():
+        response.outputs.add(name=name, datatype=OUTPUTS[name][0], shape=tensor.shape)
+        # Always raw: tritonclient does not read numbers from `contents`.
+        response.raw_output_contents.append(raw_form(tensor))
+    return response
+
+
+def _streamed(response: pb.ModelInferResponse, error: str = "") -> Message:
+    response.parameters[_FINAL].bool_param = True
+    return pb.ModelStreamInferResponse(error_message=error, infer_response=response)
 
 
 def _failure(request_id: str, error: DetectError) -> Message:
-    return pb.ModelStreamInferResponse(
-        error_message=f"{error.code}: {error.message}",
-        infer_response=pb.ModelInferResponse(id=request_id),
-    )
+    return _streamed(pb.ModelInferResponse(id=request_id), f"{error.code}: {error.message}")

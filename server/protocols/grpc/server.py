@@ -2,8 +2,6 @@
 
 import grpc
 from grpc_health.v1 import health
-from grpc_reflection.v1alpha import reflection
-from grpc_reflection.v1alpha.reflection_pb2_grpc import add_ServerReflectionServicer_to_server
 
 from ssdserve.limits import ENVELOPE_BYTES
 from ssdserve.server.frontend.service import Service
@@ -11,8 +9,9 @@ from ssdserve.server.protocols.auth import Tokens
 from ssdserve.server.protocols.grpc import kserve
 from ssdserve.server.protocols.grpc.backlog import Backlog
 from ssdserve.server.protocols.grpc.detector import SERVICE_NAME, detector_handler
+from ssdserve.server.protocols.grpc.health import HealthApi
+from ssdserve.server.protocols.grpc.reflection import ReflectionApi
 from ssdserve.server.protocols.grpc.rpc import Methods
-from ssdserve.server.protocols.grpc.standard import HealthApi, ReflectionApi
 from ssdserve.server.protocols.grpc.workarounds import Reader
 from ssdserve.server.settings import ServerSettings
 from ssdserve.server.system.credentials import Certificates
@@ -45,8 +44,7 @@ class GrpcServer:
         # A registered method has a line of its own, so no probe waits behind an overload.
         server.add_registered_method_handlers(health.SERVICE_NAME, self._health.probes())
         server.add_registered_method_handlers(kserve.SERVICE_NAME, inference.probes())
-        names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        add_ServerReflectionServicer_to_server(ReflectionApi(names, methods), server)
+        server.add_generic_rpc_handlers(ReflectionApi(methods).handlers())
 
     def use(self, certificates: Certificates) -> None:
         """For connections to come."""

@@ -16,7 +16,7 @@ from ssdserve.server.protocols.http.detect import NO_IMAGE, REQUEST, with_query
 from ssdserve.server.protocols.http.uploads import Upload, Uploads
 from ssdserve.server.protocols.parameters import amount_of, options_of
 
-PREFIX = "/v1/vision/"
+PREFIXES = "/v1/vision/", "//v1/vision/"  # clients join a URL that ends in a slash to the path
 
 _MIN_CONFIDENCE = 0.4  # DeepStack's default
 # Frigate has room for this many and raises on one more. It alone sends no min_confidence.
@@ -86,6 +86,7 @@ def _call_of(upload: Upload, request: web.Request, limits: Limits) -> Call:
 
 def _prediction(found: Detection, image: Result) -> dict[str, Any]:
     """In the whole pixels that cover the box."""
+    more = found.to_dict() if found.keypoints or found.zones else {}
     return {
         "label": _COCO_SPELLINGS.get(found.label, found.label),
         "confidence": round(found.score, 5),
@@ -93,4 +94,5 @@ def _prediction(found: Detection, image: Result) -> dict[str, Any]:
         "y_min": math.floor(found.box.y1),
         "x_max": min(math.ceil(found.box.x2), image.width),
         "y_max": min(math.ceil(found.box.y2), image.height),
+        **{name: more[name] for name in ("keypoints", "zones") if name in more},
     }

@@ -1,13 +1,18 @@
-"""Our own HTTP routes: files in, JSON out."""
+"""Our own HTTP routes: files or JSON in, JSON out."""
 
+import re
 from dataclasses import asdict
 from typing import Any
 
+import msgspec
 from aiohttp import web
 
 from ssdserve.errors import DetectError, http_status, invalid, quoted
-from ssdserve.server.frontend.call import Call
+from ssdserve.inputs import Image
+from ssdserve.server.frontend.admission import Admission
+from ssdserve.server.frontend.call import Call, Content
 from ssdserve.server.frontend.service import Request, Service
+from ssdserve.server.protocols.http.json_body import from_base64, parse_json
 from ssdserve.server.protocols.http.uploads import Upload, Uploads
 from ssdserve.server.protocols.parameters import amount_of, options_of
 
@@ -15,6 +20,24 @@ REQUEST = web.RequestKey("request", Request)
 NO_IMAGE = (
     "there is no image: send a file in the form field `image`, as `curl -F image=@a.jpg` does"
 )
+
+_JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,999}\{")  # no image's; `curl -d` states no type
+
+
+class _JsonImage(msgspec.Struct, forbid_unknown_fields=True):
+    encoded: str
+    id: str = ""
+    options: dict[str, Any] = {}
+
+
+class _JsonCall(msgspec.Struct):
+    """Its other fields are those of a form."""
+
+    image: str | None = None
+    images: list[str | _JsonImage] = []
+    options: dict[str, Any] = {}
+    model: str = ""
+    id: str = ""
 
 
 class HttpApi:
@@ -24,7 +47,7 @@ class HttpApi:
         self._grpc_port = grpc_port
 
     async def detect(self, request: web.Request) -> web.Response:
-        call = _call_of(await self._uploads.read(request), request)
+        call = _call_of(await self._uploads.read(request), request, self._service.admission)
         reply = await self._service.detect(call, request[REQUEST])
         results = reply.results()
         body: dict[str, Any] = {
@@ -38,22 +61,27 @@ class HttpApi:
         }
         errors = [result.error for result in results if result.error is not None]
         if len(errors) < len(results):
-            return web.json_response(body)
+            return json_response(body)
         # With nothing but failures, the status says so too, for `curl --fail` and its like.
-        return web.json_response(body | error_body(errors[0]), status=http_status(errors[0].code))
+        return json_response(body | error_body(errors[0]), http_status(errors[0].code))
 
     async def models(self, request: web.Request) -> web.Response:
         self._uploads.authenticate(request)
         info = self._service.info
         models = [asdict(model) | {"defaults": model.defaults.given()} for model in info.models]
-        return web.json_response(asdict(info) | {"models": models, "grpc_port": self._grpc_port})
+        return json_response(asdict(info) | {"models": models, "grpc_port": self._grpc_port})
+
+
+def json_response(body: object, status: int = 200) -> web.Response:
+    data = msgspec.json.encode(body)
+    return web.Response(body=data, status=status, content_type="application/json", charset="utf-8")
 
 
 def error_body(error: DetectError) -> dict[str, Any]:
     return {"error": {"code": error.code, "message": error.message, "retryable": error.retryable}}
 
 
-def with_query(fields: dict[str, str], request: web.Request) -> dict[str, str]:
+def with_query(fields: dict[str, Any], request: web.Request) -> dict[str, Any]:
     given = dict(fields)
     for name, value in request.query.items():
         if name in given:
@@ -62,10 +90,39 @@ def with_query(fields: dict[str, str], request: web.Request) -> dict[str, str]:
     return given
 
 
-def _call_of(upload: Upload, request: web.Request) -> Call:
-    if not upload.images:
+def _call_of(upload: Upload, request: web.Request, admission: Admission) -> Call:
+    images, fields = upload.images, upload.fields
+    if images and not upload.is_form and _JSON_START.match(images[0].content):
+        images, fields = _from_json(images[0].content, admission)
+    if not images:
         raise invalid(NO_IMAGE)
-    given = with_query(upload.fields, request)
+    given = with_query(fields, request)
     model, request_id, milliseconds = (given.pop(n, "") for n in ("model", "id", "timeout_ms"))
-    timeout = amount_of("timeout_ms", milliseconds) / 1e3 if milliseconds else None
-    return Call(upload.images, options_of(given), model, timeout, request_id)
+    timeout = None if milliseconds == "" else amount_of("timeout_ms", milliseconds) / 1e3
+    return Call(images, options_of(given), model, timeout, request_id)
+
+
+def _from_json(body: bytes, admission: Admission) -> tuple[list[Image[Content]], dict[str, Any]]:
+    fields = {n: v for n, v in parse_json(body, dict[str, Any]).items() if v is not None}
+    try:
+        call = msgspec.convert(fields, _JsonCall)
+    except msgspec.ValidationError as error:
+        raise invalid(f"the JSON is not valid: {error!s:.200}") from None
+    listed = call.images if call.image is None else [call.image, *call.images]
+    admission.check_size(len(listed), 0)
+    fields = {n: v for n, v in fields.items() if n not in ("image", "images", "options")}
+    if twice := fields.keys() & call.options.keys():
+        raise invalid(f"the parameter {quoted(min(twice))} is given twice")
+    if misplaced := call.options.keys() & {"model", "id"}:
+        raise invalid(f"{min(misplaced)} goes beside `options`, not in it")
+    return [_image_of(each, str(index)) for index, each in enumerate(listed)], fields | call.options
+
+
+def _image_of(given: str | _JsonImage, index: str) -> Image[Content]:
+    if isinstance(given, str):
+        return Image(from_base64(given), index)
+    try:
+        options = options_of(given.options) if given.options else None
+    except DetectError as error:
+        return Image(DetectError(error.code, error.message), given.id or index)
+    return Image(from_base64(given.encoded), given.id or index, options)

@@ -11,19 +11,14 @@ from aiohttp.typedefs import Handler
 from ssdserve.errors import DetectError, ErrorCode, http_status, invalid, quoted
 from ssdserve.server.frontend.service import Service
 from ssdserve.server.protocols.auth import Tokens
-from ssdserve.server.protocols.http import deepstack, detect
+from ssdserve.server.protocols.http import deepstack, detect, kserve, openapi
 from ssdserve.server.protocols.http.connections import Connection, Listener
 from ssdserve.server.protocols.http.uploads import LEAST_HEADWAY, Uploads
 from ssdserve.server.settings import ServerSettings
 from ssdserve.server.system.credentials import Certificates
 from ssdserve.server.system.origins import foreign_caller
 
-_PAGE = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/snippets.js": ("snippets.js", "text/javascript"),
-}
+_PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src blob: data:; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -67,20 +62,34 @@ class HttpServer:
         uploads = Uploads(self._service.admission, self._tokens, self._patience)
         ours = detect.HttpApi(self._service, uploads, self._settings.port)
         theirs = deepstack.DeepStackApi(self._service, uploads)
+        inference = kserve.InferenceApi(self._service, uploads)
+        self._detectors = {ours.detect, theirs.detect, inference.infer}
         posts = {
             "/": ours.detect,
             "/v1/detect": ours.detect,
-            "/v1/vision/detection": theirs.detect,
-            "/v1/vision/custom/list": theirs.models,
-            "/v1/vision/custom/{model}": theirs.detect,
+            "/v2/repository/index": inference.index,
         }
+        gets = _page_files() | {
+            "/v1/models": ours.models,
+            "/openapi.json": _openapi,
+            "/health/live": _live,
+            "/health/ready": self._ready,
+            "/v2": inference.server_metadata,
+            "/v2/health/live": _live,
+            "/v2/health/ready": inference.ready,
+        }
+        for prefix in deepstack.PREFIXES:
+            posts[prefix + "detection"] = theirs.detect
+            posts[prefix + "custom/list"] = gets[prefix + "custom/list"] = theirs.models
+            posts[prefix + "custom/{model}"] = theirs.detect
+        for path in kserve.MODEL_PATHS:
+            gets[path] = inference.model_metadata
+            gets[path + "/ready"] = inference.model_ready
+            gets[path + "/config"] = inference.model_config
+            posts[path + "/infer"] = inference.infer
         return [
-            *(web.get(path, _page_file(*file)) for path, file in _PAGE.items()),
+            *(web.get(path, run) for path, run in gets.items()),
             *(web.post(path, run, expect_handler=_not_yet) for path, run in posts.items()),
-            web.get("/v1/models", ours.models),
-            web.get("/v1/vision/custom/list", theirs.models),
-            web.get("/health/live", _live),
-            web.get("/health/ready", self._ready),
         ]
 
     async def _ready(self, _: web.Request) -> web.Response:
@@ -125,9 +134,14 @@ class HttpServer:
                 raise DetectError(ErrorCode.UNAVAILABLE, "the server is stopping")
             if (unrouted := request.match_info.http_exception) is not None:
                 return _no_route(request, unrouted)
-            if request.path.startswith("/health/"):  # a probe that fails is no refusal
+            if request.path.startswith(
+                ("/health/", "/v2/health/")
+            ):  # a probe that fails is no refusal
                 return await handler(request)
             with self._service.request() as request[detect.REQUEST]:
+                tracer = self._service.observer.tracer
+                if tracer and request.match_info.handler in self._detectors:
+                    request[detect.REQUEST].span = tracer.begin("http", request.headers)
                 try:
                     return await handler(request)
                 except ConnectionError:
@@ -145,18 +159,32 @@ def _no_route(request: web.Request, error: web.HTTPException) -> web.Response:
 
 
 def _failure(request: web.Request, error: DetectError, status: int) -> web.Response:
-    theirs = request.path.startswith(deepstack.PREFIX)
-    body = deepstack.error_body(error) if theirs else detect.error_body(error)
+    if request.path.startswith(deepstack.PREFIXES):
+        body = deepstack.error_body(error)
+    elif request.path.startswith(kserve.PREFIX):
+        body = kserve.error_body(error)
+    else:
+        body = detect.error_body(error)
     return web.json_response(body, status=status, headers=_STATUS_HEADERS.get(status))
 
 
-def _page_file(name: str, kind: str) -> Handler:
-    body = files(__package__).joinpath("page", name).read_bytes()
+def _page_files() -> dict[str, Handler]:
+    return {
+        "/" + file.name.removesuffix("index.html"): _page_file(file.read_bytes(), kind)
+        for file in files(__package__).joinpath("page").iterdir()
+        if (kind := _PAGE_TYPES.get(file.name.rpartition(".")[2]))
+    }
 
+
+def _page_file(body: bytes, kind: str) -> Handler:
     async def send(_: web.Request) -> web.Response:
         return web.Response(body=body, content_type=kind, charset="utf-8", headers=_PAGE_HEADERS)
 
     return send
+
+
+async def _openapi(_: web.Request) -> web.Response:
+    return detect.json_response(openapi.document())
 
 
 async def _live(_: web.Request) -> web.Response:

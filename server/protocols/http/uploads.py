@@ -1,11 +1,10 @@
 """Reads a request's images and fields, and refuses it as early as it can be refused."""
 
 import asyncio
-import random
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from typing import Any
 
 from aiohttp import HttpVersion11, StreamReader, hdrs, web
 from multipart import MultipartError, MultipartSegment, PushMultipartParser, parse_options_header
@@ -21,53 +20,58 @@ _KEY = "api_key"
 _MOST_FIELDS = 64
 _BYTES_BEFORE_KEY = 16 * MIB  # some DeepStack clients send their key after the image
 LEAST_HEADWAY = 32 << 10  # bytes, within each stretch of the server's patience
-_SLOW_SECONDS = 1
 
 
 @dataclass
 class Upload:
-    images: list[Image] = field(default_factory=list)
+    images: list[Image[Any]] = field(default_factory=list)
     fields: dict[str, str] = field(default_factory=dict)
+    is_form: bool = True
 
 
 class Uploads:
-    """A front end's uploads in progress, which together hold no more than its queue may."""
+    """Reads bodies for all routes."""
 
     def __init__(self, admission: Admission, tokens: Tokens, patience: float) -> None:
         self._admission = admission
         self._tokens = tokens
         self._patience = patience
-        # By whether the upload began with no token: strangers cannot crowd out its holders.
-        self._rooms = {key: _Room(admission.limits.max_queued_bytes) for key in (False, True)}
 
     def authenticate(self, request: web.Request) -> None:
         self._tokens.check(bearer_token(request.headers.get(hdrs.AUTHORIZATION, "")))
 
     async def read(self, request: web.Request, key_in_form: bool = False) -> Upload:
-        """`key_in_form` lets the field `api_key` stand in for the Authorization header."""
+        """A form, or one file. `key_in_form` lets the field `api_key` stand in for the
+        Authorization header."""
         awaits_key = (
             key_in_form and bool(self._tokens) and hdrs.AUTHORIZATION not in request.headers
         )
-        if not awaits_key:
+        kind, details = parse_options_header(request.headers.get(hdrs.CONTENT_TYPE, ""))
+        if kind != "multipart/form-data":
+            if awaits_key:
+                raise _no_key()
+            body = await self.read_whole(request)
+            return Upload([Image(body, "0")] if body else [], is_form=False)
+        self._admit(request, awaits_key)
+        try:
+            async with aclosing(self._chunks(request, awaits_key)) as chunks:
+                form = _Form(details.get("boundary", ""), self._admission)
+                return await self._read_form(form, chunks, awaits_key)
+        except (MultipartError, UnicodeError) as error:
+            raise invalid(f"the body is not valid multipart/form-data: {error}") from None
+
+    async def read_whole(self, request: web.Request) -> bytes:
+        self._admit(request, stranger=False)
+        async with aclosing(self._chunks(request, stranger=False)) as chunks:
+            return b"".join([chunk async for chunk in chunks])
+
+    def _admit(self, request: web.Request, stranger: bool) -> None:
+        if not stranger:
             self.authenticate(request)
         self._check_length(request.content_length or 0)
         self._admission.check_room()
         if request.headers.get(hdrs.CONTENT_ENCODING, "identity").lower() != "identity":
             raise invalid("send the body as it is, with no Content-Encoding")
-        kind, details = parse_options_header(request.headers.get(hdrs.CONTENT_TYPE, ""))
-        try:
-            async with aclosing(self._chunks(request, awaits_key)) as chunks:
-                if kind == "multipart/form-data":
-                    form = _Form(details.get("boundary", ""), self._admission)
-                    return await self._read_form(form, chunks, awaits_key)
-                if awaits_key:
-                    raise _no_key()
-                body = b"".join([chunk async for chunk in chunks])
-                return Upload([Image(body, "0")] if body else [])
-        except (MultipartError, UnicodeError) as error:
-            raise invalid(f"the body is not valid multipart/form-data: {error}") from None
-        except web.RequestPayloadError:
-            raise invalid("the body breaks HTTP's chunked encoding") from None
 
     async def _read_form(
         self, form: "_Form", chunks: AsyncIterator[bytes], awaits_key: bool
@@ -89,14 +93,16 @@ class Uploads:
         if request.version == HttpVersion11 and hdrs.EXPECT in request.headers:
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             request.writer.output_size = 0  # else aiohttp takes the reply to have begun
-        room, arrival = self._rooms[stranger], _Arrival(request.content, self._patience)
+        room, arrival = self._admission.uploads[stranger], _Arrival(request.content, self._patience)
         try:
             while chunk := await arrival.read():
-                room.grow(arrival, len(chunk))
                 self._check_length(arrival.size)
+                room.grow(arrival.give_up, len(chunk))
                 yield chunk
+        except web.RequestPayloadError:
+            raise invalid("the body breaks HTTP's chunked encoding") from None
         finally:
-            room.release(arrival)
+            room.release(arrival.give_up)
 
     def _check_length(self, length: int) -> None:
         if length > self._admission.limits.max_request_bytes + ENVELOPE_BYTES:
@@ -108,7 +114,6 @@ class _Arrival:
 
     def __init__(self, body: StreamReader, patience: float) -> None:
         self.size = 0
-        self.began = time.monotonic()
         self._body = body
         self._patience = patience
         self._due = 0  # the size that has to be reached by `_deadline`
@@ -132,40 +137,13 @@ class _Arrival:
             self._waiting = None
         if self._given_up:
             raise too_many_uploads()
+        self.size += len(chunk)
         return chunk
 
     def give_up(self) -> None:
         self._given_up = True
         if self._waiting is not None and not self._waiting.expired():
             self._waiting.reschedule(0)
-
-
-class _Room:
-    """The memory of uploads. When it is full slow ones give way, so that none can sit in it."""
-
-    def __init__(self, most_bytes: int) -> None:
-        self._most_bytes = most_bytes
-        self._bytes = 0
-        self._arrivals: set[_Arrival] = set()
-
-    def grow(self, arrival: _Arrival, more: int) -> None:
-        self._arrivals.add(arrival)
-        arrival.size += more
-        self._bytes += more
-        if self._bytes > self._most_bytes:
-            before = time.monotonic() - _SLOW_SECONDS
-            slow = [each for each in self._arrivals if each.began < before]
-            random.shuffle(slow)  # the oldest may be stalled, or nearly done
-            while self._bytes > self._most_bytes and len(self._arrivals) > 1:
-                if not slow or (loser := slow.pop()) is arrival:
-                    raise too_many_uploads()
-                self.release(loser)
-                loser.give_up()
-
-    def release(self, arrival: _Arrival) -> None:
-        if arrival in self._arrivals:
-            self._arrivals.remove(arrival)
-            self._bytes -= arrival.size
 
 
 class _Form:

@@ -3,6 +3,7 @@
 import datetime
 import io
 import ipaddress
+import json
 import shutil
 import time
 from dataclasses import replace
@@ -23,6 +24,7 @@ ODD_MODEL = "odd-labels"
 MOST_IMAGES = 8
 MOST_BYTES = 1_000_000
 QUEUE_BYTES = 2_000_000
+HALF, WHOLE = ([(0, 0), (right, 0), (right, 1), (0, 1)] for right in (0.5, 1))
 
 # Each option, as a Python keyword and as the text of a parameter.
 OPTIONS = [
@@ -44,6 +46,8 @@ OPTIONS = [
         {"regions": {"door": (0, 0, 0.5, 1), "tür": (0.4, 0.1, 1, 0.9)}},
         {"regions": '{"door": [0, 0, 0.5, 1], "tür": [0.4, 0.1, 1, 0.9]}'},
     ),
+    ({"zones": {"tür": HALF, "all": WHOLE}}, {"zones": json.dumps({"tür": HALF, "all": WHOLE})}),
+    ({"ignore": [HALF]}, {"ignore": json.dumps([HALF])}),
     ({"tiles": (2, 3)}, {"tiles": "2x3"}),
     ({"tiles": (2, 2, 0.5)}, {"tiles": "2x2:0.5"}),
 ]

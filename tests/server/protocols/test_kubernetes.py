@@ -23,7 +23,7 @@ TEMPLATE = DEPLOYMENT["spec"]["template"]
 (CONTAINER,) = TEMPLATE["spec"]["containers"]
 FLAGS = dict(flag.split("=") for flag in CONTAINER["args"][1:])
 PROBES = [CONTAINER[kind + "Probe"]["grpc"] for kind in ("startup", "readiness", "liveness")]
-METRIC = AUTOSCALER["spec"]["metrics"][0]["pods"]["metric"]["name"]
+METRICS = [each["pods"]["metric"]["name"] for each in AUTOSCALER["spec"]["metrics"]]
 
 
 @pytest.mark.parametrize("version", ["1.30", "1.37"])
@@ -60,13 +60,15 @@ def test_the_resources_agree():
     (rule,) = yaml.safe_load((ROOT / "deploy/prometheus-adapter.yaml").read_text())["rules"][
         "custom"
     ]
-    assert rule["seriesQuery"].startswith(METRIC + "{")
+    assert "|".join(METRICS) in rule["seriesQuery"]
+    assert "optional" not in CONTAINER["env"][0]["valueFrom"]["secretKeyRef"]
 
 
 def test_the_pod_fits_the_image():
     dockerfile = (ROOT / "Dockerfile").read_text()
     assert f"USER {TEMPLATE['spec']['securityContext']['runAsUser']}" in dockerfile
     assert 'ENTRYPOINT ["ssdserve"]' in dockerfile and CONTAINER["args"][0] == "serve"
+    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in dockerfile  # GKE's place for the driver
     writable = tuple(mount["mountPath"] for mount in CONTAINER["volumeMounts"])
     caches = re.findall(r"CACHE_DIR=(\S+)", dockerfile)
     assert caches and all(folder.startswith(writable) for folder in caches)
@@ -87,7 +89,8 @@ def test_the_probes_of_a_server_with_these_arguments(http_packages, tiny_model):
             return [check(a).status == serving for a in asked] + [requests.get(u).ok for u in urls]
 
         assert all(passing())
-        assert f"\n{METRIC} 0" in requests.get(f"http://{server.metrics_address}/metrics").text
+        scraped = requests.get(f"http://{server.metrics_address}/metrics").text
+        assert all(f"\n{name} " in scraped for name in METRICS)
 
         # A pod that is replacing its worker must leave the Service, and must not be restarted.
         supervisor = psutil.Process(server.pid)

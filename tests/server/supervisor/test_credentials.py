@@ -74,7 +74,6 @@ def test_comments_are_no_tokens_and_a_reload_revokes_and_grants(guarded):
     assert not guarded.reload() and admitted() == []
 
 
-@pytest.mark.xfail(reason="streams do not look at Tokens.version yet")
 def test_a_revoked_token_ends_its_open_stream(guarded):
     guarded.tokens.write_text("camera\nother\n")
     assert guarded.reload()

@@ -1,9 +1,13 @@
 """Metrics and the log."""
 
+import numpy as np
 import pytest
+from prometheus_client import CollectorRegistry, Histogram
 
 from ssdserve import Client
+from ssdserve.server.telemetry import prometheus
 from ssdserve.server.telemetry.prometheus import Metrics
+from ssdserve.server.telemetry.recorder import MetricsRecorder
 from tests.server.rig import CPU, GPU, JPEG, refusal, running, wait_until
 from tests.support import image_files as files
 from tests.support.material import ROOT
@@ -28,6 +32,14 @@ def test_one_endpoint_adds_up_all_processes(tmp_path, shared_flags, kernel_envir
         rig.wait_for("requests_total", 11, code="ok")
         rig.wait_for("requests_total", 1, code="unknown_model")
         rig.wait_for("images_total", 30, model="tiny")
+        refusal(rig.send(JPEG, model="boxed", options={"labels": {"labels": ["unicorn"]}}))
+        rig.wait_for("model_requests_total", 1, model="boxed", code="invalid_argument")
+        for model, requests, failed in (("tiny", 10, 10), ("boxed", 1, 0)):
+            rig.wait_for("model_requests_total", requests, model=model, code="ok")
+            rig.wait_for("model_seconds_count", requests, model=model)
+            rig.wait_for("failed_images_total", failed, model=model)
+        for model in rig.client.list_models().models:
+            assert rig.metric("model_info", model=model.name, version=model.version) == 1
         rig.wait_for("image_errors_total", 10, code="not_an_image")
         rig.wait_for("batch_size_sum", 21)
         rig.wait_for("decodes_total", 10, decoder="cache")
@@ -87,6 +99,26 @@ def test_a_callers_text_stays_on_its_line_in_the_text_log(tmp_path, tiny_model):
     with running(tmp_path, "--model", tiny_model, *CPU, "--log-format", "text") as rig:
         refusal(rig.send(JPEG, id="a\nERROR forged\x1b[2J", model="none"))
         assert "request_id=a\\nERROR forged\\x1b[2J code=unknown_model\n" in rig.log_text()
+
+
+def test_histograms_count_as_the_librarys_own():
+    metrics, recorder, registry = Metrics(), MetricsRecorder(), CollectorRegistry()
+    theirs = Histogram("ssdserve_batch_size", "", registry=registry, buckets=prometheus._SIZES)
+    for sizes in np.random.default_rng(0).integers(0, 300, (3, 500)).tolist():
+        for size in sizes:
+            recorder.observe(size, "batch_size")
+            theirs.observe(size)
+        metrics.add("worker", recorder.drain())
+    for sample in theirs.collect()[0].samples[:-1]:  # the last is the time of its creation
+        assert metrics.registry.get_sample_value(sample.name, sample.labels) == sample.value
+
+
+def test_only_the_versions_in_service_are_listed():
+    metrics = Metrics()
+    for version in ("old", "new"):
+        metrics.set_models([("tiny", version, "onnx")])
+    (info,) = [each for each in metrics.registry.collect() if each.name == "ssdserve_model_info"]
+    assert [sample.labels["version"] for sample in info.samples] == ["new"]
 
 
 def test_a_card_that_workers_share_counts_once():

@@ -5,6 +5,7 @@ import json
 import subprocess
 
 import numpy as np
+import pytest
 
 from tests.server.protocols import scene
 
@@ -22,10 +23,32 @@ def detect_request(**fields):
 
 def test_every_listed_service_can_be_described(two_models):
     services = grpcurl(two_models, "list").stdout.split()
-    assert {"ssdserve.v1.Detector", "grpc.health.v1.Health"} <= set(services)
+    assert sorted(services) == [
+        "grpc.health.v1.Health",
+        "grpc.reflection.v1.ServerReflection",
+        "grpc.reflection.v1alpha.ServerReflection",
+        "inference.GRPCInferenceService",
+        "ssdserve.v1.Detector",
+    ]
     described = grpcurl(two_models, "describe")
     assert described.returncode == 0, described.stderr
     assert "rpc Detect ( .ssdserve.v1.DetectRequest )" in described.stdout
+
+
+@pytest.mark.parametrize("version", ["v1", "v1alpha"])
+def test_each_version_of_reflection(two_models, version):
+    method = f"grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"
+    assert "ssdserve.v1" in grpcurl(two_models, method, request='{"list_services": ""}').stdout
+
+
+def test_the_inference_service_and_its_health(two_models):
+    name = "inference.GRPCInferenceService"
+    reply = grpcurl(two_models, f"{name}/ModelMetadata", request='{"name": "tiny"}')
+    assert json.loads(reply.stdout)["inputs"][0]["name"] == "images"
+    health = grpcurl(
+        two_models, "grpc.health.v1.Health/Check", request=json.dumps({"service": name})
+    )
+    assert json.loads(health.stdout) == {"status": "SERVING"}
 
 
 def test_detect(two_models, client):

@@ -1,7 +1,11 @@
 """NVIDIA's own client, in the same process as our stubs."""
 
+import base64
+import json
 import queue
+import re
 import struct
+import subprocess
 
 import grpc
 import numpy as np
@@ -11,6 +15,7 @@ from ssdserve import __version__
 from ssdserve.proto import inference_pb2
 from tests.server.protocols import scene
 from tests.server.protocols.scene import picture
+from tests.server.protocols.tensors import assert_same, padded
 
 triton = pytest.importorskip("tritonclient.grpc")
 theirs = triton.service_pb2
@@ -35,22 +40,6 @@ def inputs(*files, shape=None):
     return [tensor]
 
 
-def assert_same(answer, results):
-    for index, result in enumerate(results):
-        count = answer.as_numpy("counts")[index]
-        assert count == len(result.detections) > 0
-        row = {n: answer.as_numpy(n)[index] for n in ("boxes", "scores", "classes", "labels")}
-        np.testing.assert_array_equal(row["boxes"][:count], result.boxes)
-        np.testing.assert_array_equal(row["scores"][:count], result.scores)
-        np.testing.assert_array_equal(row["classes"][:count], result.class_ids)
-        assert [label.decode() for label in row["labels"][:count]] == result.labels
-        regions = [name.decode() or None for name in answer.as_numpy("regions")[index, :count]]
-        assert regions == [found.region for found in result.detections]
-        assert tuple(answer.as_numpy("sizes")[index]) == (result.width, result.height)
-        assert not row["boxes"][count:].any() and not row["scores"][count:].any()
-        assert set(row["classes"][count:]) <= {-1} and set(row["labels"][count:]) <= {b""}
-
-
 def test_our_messages_have_tritons_numbers_and_types():
     def compare(ours, original):
         for field in ours.fields:
@@ -66,6 +55,7 @@ def test_our_messages_have_tritons_numbers_and_types():
         "ReadyResponse": ["ServerReadyResponse", "ModelReadyResponse"],
         "ModelRequest": ["ModelReadyRequest", "ModelMetadataRequest", "ModelConfigRequest"],
         "Parameter": ["InferParameter"],
+        "Empty": [],
         "Tensor": [],  # compared where it is used
     }
     for name, message in inference_pb2.DESCRIPTOR.message_types_by_name.items():
@@ -92,7 +82,8 @@ def test_metadata_and_config_describe_what_comes(connection):
     metadata, config = connection.get_model_metadata("tiny"), connection.get_model_config("tiny")
     sent = connection.infer("tiny", inputs(picture())).get_response().outputs
     assert [(t.name, t.datatype) for t in metadata.inputs] == [("images", "BYTES")]
-    assert [t.name for t in config.config.input] == ["images"]
+    assert [(t.name, t.dims) for t in config.config.input] == [("images", [1])]
+    assert config.config.max_batch_size == scene.MOST_IMAGES
     for tensor, described, configured in zip(
         sent, metadata.outputs, config.config.output, strict=True
     ):
@@ -100,7 +91,7 @@ def test_metadata_and_config_describe_what_comes(connection):
         assert tensor.datatype == described.datatype
         kind = triton.model_config_pb2.DataType.Name(configured.data_type)
         assert kind == "TYPE_" + tensor.datatype.replace("BYTES", "STRING")
-        assert configured.dims == described.shape
+        assert configured.dims == described.shape[1:]
         assert all(d in (-1, n) for d, n in zip(described.shape, tensor.shape, strict=True))
 
 
@@ -181,7 +172,11 @@ def test_files_in_contents_as_kserve_sends_them(stub, client):
     ("fields", "status", "words"),
     [
         ({"name": "input"}, "INVALID_ARGUMENT", "one input, 'images'"),
-        ({"datatype": "UINT8"}, "INVALID_ARGUMENT", "BYTES"),
+        ({"datatype": "FP32"}, "INVALID_ARGUMENT", "BYTES or UINT8"),
+        ({"datatype": "UINT8"}, "INVALID_ARGUMENT", "says 1 bytes"),
+        ({"datatype": "UINT8", "shape": [1, 3, 8, 8]}, "INVALID_ARGUMENT", "HEIGHT, WIDTH, 3"),
+        ({"datatype": "UINT8", "shape": [-1, -1], "raw": [b"x"]}, "INVALID_ARGUMENT", "LENGTH"),
+        ({"datatype": "UINT8", "shape": [2**40, 0]}, "RESOURCE_EXHAUSTED", "images"),
         ({"shape": []}, "INVALID_ARGUMENT", "[N] or [N, 1]"),
         ({"shape": [-1]}, "INVALID_ARGUMENT", "[N] or [N, 1]"),
         ({"shape": [1, 2]}, "INVALID_ARGUMENT", "[N] or [N, 1]"),
@@ -230,6 +225,51 @@ def test_a_stream_goes_on_after_a_bad_message(connection, client):
     assert second.message().startswith("unknown_model: ")
     assert_same(third, client.detect(picture(2)))
     assert third.get_response().id == "2"
+
+
+def test_each_reply_of_a_stream_says_that_it_is_the_last(stub):
+    replies = stub.ModelStreamInfer(iter([request(), request(model_name="absent")]))
+    flags = [r.infer_response.parameters["triton_final_response"].bool_param for r in replies]
+    assert flags == [True, True]
+
+
+def test_uint8_files_padded_as_for_dali_and_pixels(connection, stub, client):
+    def infer(array):
+        tensor = triton.InferInput("images", array.shape, "UINT8").set_data_from_numpy(array)
+        return connection.infer("tiny", [tensor])
+
+    files = picture(0, (90, 200)), picture(1), picture(2, kind="PNG"), picture(3, kind="WEBP")
+    assert_same(infer(padded(files)), client.detect(files))
+    assert_same(infer(padded(files[:1])[0]), client.detect(files[0]))
+    cut = infer(padded([files[1], files[1][:-2000]]))
+    assert cut.as_numpy("errors")[1].startswith(b"truncated_image")
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 60, 80, 3), np.uint8)
+    assert_same(infer(pixels), client.detect(list(pixels)))
+    listed = request([1, len(files[0])], raw=[], datatype="UINT8")
+    listed.inputs[0].contents.uint_contents.extend(files[0])
+    assert_same(triton.InferResult(stub.ModelInfer(listed)), client.detect(files[0]))
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http"])
+def test_perf_analyzer_sends_batches(two_models, tmp_path, protocol):
+    image = {"b64": base64.b64encode(struct.pack("<I", len(picture())) + picture()).decode()}
+    (tmp_path / "data.json").write_text(json.dumps({"data": [{"images": image}]}))
+    address = two_models.address if protocol == "grpc" else two_models.http_address
+    command = [
+        scene.program("perf_analyzer"),
+        "-m",
+        "tiny",
+        "-i",
+        protocol,
+        "-u",
+        address,
+        "-b",
+        "8",
+    ]
+    command += ["--input-data", tmp_path / "data.json", "--request-count", "3"]
+    before = scene.metric(two_models, "ssdserve_failed_images_total")
+    assert re.search(r"Throughput: [1-9]", subprocess.check_output(command, text=True, timeout=60))
+    assert scene.metric(two_models, "ssdserve_failed_images_total") < before + 8
 
 
 @pytest.mark.parametrize("method", ["ModelInfer", "ModelMetadata"])

@@ -102,6 +102,18 @@ def test_options_in_the_form(url, client, form, options):
     )
 
 
+def test_a_base_url_that_ends_in_a_slash(url, client):
+    reply = requests.post(f"{url}/{DETECTION}", files={"image": picture()})
+    assert_same(reply.json()["predictions"], client.detect(picture(), min_score=0.4)[0])
+    assert requests.post(f"{url}/{DETECTION}").json()["success"] is False
+
+
+def test_zones(url):
+    zones = {"zones": json.dumps({"all": scene.WHOLE})}
+    reply = requests.post(url + DETECTION, zones, files={"image": picture()})
+    assert reply.json()["predictions"][0]["zones"] == ["all"]
+
+
 def test_frigate_gets_the_best_20_of_a_crowd(url, client):
     (crowd,) = client.detect(picture(), min_score=0.4, tiles=(4, 4))
     assert len(crowd.detections) > 20

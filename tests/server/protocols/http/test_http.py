@@ -1,5 +1,6 @@
 """Our own HTTP routes, through curl and requests."""
 
+import base64
 import json
 import subprocess
 import sys
@@ -60,6 +61,49 @@ def test_options_in_the_form_or_the_query(url, client, keywords, texts):
     wanted = expected(client, picture(), **keywords)
     assert post(url, picture(), data=texts).json()["results"] == wanted
     assert post(url, picture(), params=texts).json()["results"] == wanted
+    image = {"id": "0.jpg", "encoded": base64.b64encode(picture()).decode()}
+    for body in (
+        {"images": [image], "options": keywords},
+        {"images": [image], **texts},
+        {"images": [image | {"options": keywords}]},
+    ):
+        assert requests.post(url, json=body).json()["results"] == wanted
+
+
+def test_json_takes_base64_as_tools_write_it(url, client):
+    plain, wrapped, safe = (
+        encode(picture()).decode()
+        for encode in (base64.b64encode, base64.encodebytes, base64.urlsafe_b64encode)
+    )
+    texts = [plain, wrapped, safe.rstrip("="), f"data:image/jpeg;base64,{plain}", "a.jpg", "é"]
+    body = json.dumps({"image": texts[0], "images": texts[1:], "id": "r1", "timeout_ms": 60_000})
+    reply = requests.post(f"{url}/v1/detect", ("\ufeff" + body).encode()).json()
+    found = client.detect(picture())[0].to_dict()["detections"]
+    assert [result["detections"] for result in reply["results"][:4]] == [found] * 4
+    assert all("not base64" in result["error"]["message"] for result in reply["results"][4:])
+    assert (reply["id"], [result["id"] for result in reply["results"]]) == ("r1", [*"012345"])
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "words"),
+    [
+        ("{}", 400, "no image"),
+        ('{"image": "', 400, "JSON is not valid"),
+        ('{"image": 1}', 400, "$.image"),
+        ('{"image": "", "model": []}', 400, "$.model"),
+        ('{"images": [{"data": ""}]}', 400, "unknown field `data`"),
+        ('{"image": "", "threshold": 1}', 400, "the options are"),
+        ('{"image": "", "nms": "a", "options": {"nms": "a"}}', 400, "twice"),
+        ('{"image": "", "timeout_ms": 0.0, "options": {"id": 1}}', 400, "beside"),
+        ('{"image": ' + "[" * 100_000, 400, "JSON is not valid"),
+        ('{"image": ' + "[" * 1_100_000, 413, "too many values"),
+        (json.dumps({"images": [""] * 9}), 413, "9 images"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_bad_json(url, body, status, words):
+    reply = requests.post(url, body)
+    assert (reply.status_code, words in reply.json()["error"]["message"]) == (status, True)
 
 
 def test_every_option_has_a_parameter():

@@ -1,15 +1,13 @@
-"""The standard health and reflection services. They need no token.
+"""The standard health service. It needs no token.
 
 grpcio's own health servicer never ends a Watch, which would hold every drain to its time limit.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
-from grpc_reflection.v1alpha.reflection import aio
 
 from ssdserve.server.protocols.grpc.rpc import Methods
 from ssdserve.server.protocols.grpc.workarounds import Context
@@ -62,17 +60,3 @@ class HealthApi:
             return HealthCheckResponse.SERVING
         known = name in self._services
         return HealthCheckResponse.NOT_SERVING if known else HealthCheckResponse.SERVICE_UNKNOWN
-
-
-class ReflectionApi(aio.ReflectionServicer):
-    def __init__(self, services: Iterable[str], methods: Methods) -> None:
-        super().__init__(services)
-        self._methods = methods
-
-    async def ServerReflectionInfo(self, _: object, context: Context) -> AsyncIterator[Any]:
-        async for response in super().ServerReflectionInfo(self._requests(context), context):
-            yield response
-
-    async def _requests(self, context: Context) -> AsyncIterator[Any]:
-        while (request := await self._methods.read(context)) is not None:
-            yield request

@@ -1,0 +1,161 @@
+"""The Open Inference Protocol's REST form, with Triton's extension for binary tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+from aiohttp import web
+
+from ssdserve.errors import DetectError, invalid, quoted
+from ssdserve.server.frontend.service import Service
+from ssdserve.server.protocols.http.detect import REQUEST, json_response
+from ssdserve.server.protocols.http.json_body import from_base64, parse_json
+from ssdserve.server.protocols.http.uploads import Uploads
+from ssdserve.server.protocols.kserve import metadata
+from ssdserve.server.protocols.kserve.inputs import INPUT, call_of, check_inputs, images_of
+from ssdserve.server.protocols.kserve.outputs import (
+    OUTPUTS,
+    listed_form,
+    raw_form,
+    tensors_of,
+    wanted_outputs,
+)
+
+PREFIX = "/v2"
+MODEL_PATHS = "/v2/models/{model}", "/v2/models/{model}/versions/{version}"
+
+_JSON_LENGTH = "Inference-Header-Content-Length"  # binary tensors follow that much JSON
+
+
+class _Input(msgspec.Struct):
+    name: str
+    shape: list[int]
+    datatype: str
+    parameters: dict[str, Any] = {}
+    data: list[Any] | None = None
+
+
+class _Output(msgspec.Struct):
+    name: str
+    parameters: dict[str, Any] = {}
+
+
+class InferRequest(msgspec.Struct):
+    inputs: list[_Input]
+    id: str = ""
+    parameters: dict[str, Any] = {}
+    outputs: list[_Output] = []
+
+
+class InferenceApi:
+    def __init__(self, service: Service, uploads: Uploads) -> None:
+        self._service = service
+        self._uploads = uploads
+
+    async def ready(self, _: web.Request) -> web.Response:
+        return _readiness(self._service.ready)
+
+    async def server_metadata(self, request: web.Request) -> web.Response:
+        self._uploads.authenticate(request)
+        return json_response(metadata.SERVER)
+
+    async def model_ready(self, request: web.Request) -> web.Response:
+        self._uploads.authenticate(request)
+        name, version = _model_of(request)
+        return _readiness(metadata.model_is_ready(self._service, name, version), name=name)
+
+    async def model_metadata(self, request: web.Request) -> web.Response:
+        self._uploads.authenticate(request)
+        return json_response(metadata.model_metadata(self._service, *_model_of(request)))
+
+    async def model_config(self, request: web.Request) -> web.Response:
+        self._uploads.authenticate(request)
+        return json_response(metadata.model_config(self._service, *_model_of(request)))
+
+    async def index(self, request: web.Request) -> web.Response:
+        self._uploads.authenticate(request)
+        return json_response(metadata.repository_index(self._service, self._service.ready))
+
+    async def infer(self, request: web.Request) -> web.Response:
+        message, raw = _split(await self._uploads.read_whole(request), request)
+        request[REQUEST].id = message.id
+        name, version = _model_of(request)
+        metadata.find_model(self._service, name, version)
+        wanted = wanted_outputs((output.name, output.parameters) for output in message.outputs)
+        check_inputs(message.inputs)
+        tensor, admission = message.inputs.pop(), self._service.admission
+        data = _data(tensor, raw, admission.limits.max_request_images + 1)
+        images = images_of(tensor, data, admission)
+        del tensor, data, raw  # the images are all that is needed
+        call = call_of(images, message.parameters, name, message.id)
+        reply = await self._service.detect(call, request[REQUEST])
+        head = {"model_name": reply.model.manifest.name, "model_version": reply.model.version}
+        return _response(head, tensors_of(reply.results(), wanted), message)
+
+
+def error_body(error: DetectError) -> dict[str, Any]:
+    return {"error": f"{error.code}: {error.message}"}
+
+
+def _model_of(request: web.Request) -> tuple[str, str]:
+    return request.match_info["model"], request.match_info.get("version", "")
+
+
+def _readiness(ready: bool, **more: str) -> web.Response:
+    return json_response({**more, "ready": ready}, 200 if ready else 400)  # the protocol's "false"
+
+
+def _split(body: bytes, request: web.Request) -> tuple[InferRequest, bytes]:
+    given = request.headers.get(_JSON_LENGTH, str(len(body)))
+    if not (given.isascii() and given.isdigit() and len(given) < 20 and int(given) <= len(body)):
+        raise invalid(f"{_JSON_LENGTH} is {quoted(given)}, and the body has {len(body)} bytes")
+    return parse_json(body[: int(given)], InferRequest), body[int(given) :]
+
+
+def _data(tensor: _Input, raw: bytes, most: int) -> bytes | Sequence[Any]:
+    """Its raw form, or at most so many of its BYTES."""
+    if tensor.data is None:
+        if (size := tensor.parameters.get("binary_data_size")) != len(raw):
+            raise invalid(
+                f"{INPUT!r} has no `data`, and {len(raw)} bytes follow the JSON where its "
+                f"binary_data_size is {quoted(size)}"
+            )
+        return raw
+    if raw:
+        raise invalid(f"send {INPUT!r} either in `data` or after the JSON")
+    flat = tensor.data
+    while flat and all(isinstance(each, list) for each in flat):
+        flat = [value for each in flat for value in each]
+    try:
+        if tensor.datatype == "UINT8":
+            return bytes(flat)
+        texts = [each["b64"] if isinstance(each, dict) else each for each in flat[:most]]
+        return [from_base64(text) for text in msgspec.convert(texts, list[str])]
+    except (TypeError, ValueError, KeyError, msgspec.ValidationError):
+        raise invalid("`data` must hold base64 for BYTES, and numbers to 255 for UINT8") from None
+
+
+def _response(
+    head: dict[str, Any], tensors: dict[str, np.ndarray], message: InferRequest
+) -> web.Response:
+    parameters = {output.name: output.parameters for output in message.outputs}
+    all_binary = message.parameters.get("binary_data_output")
+    outputs, raws = [], []
+    for name, tensor in tensors.items():
+        output: dict[str, Any] = {"name": name, "datatype": OUTPUTS[name][0], "shape": tensor.shape}
+        if parameters.get(name, {}).get("binary_data", all_binary):
+            raws.append(raw_form(tensor))
+            output["parameters"] = {"binary_data_size": len(raws[-1])}
+        else:
+            output["data"] = listed_form(tensor)
+        outputs.append(output)
+    body = head | {"id": message.id, "outputs": outputs}
+    if not raws:
+        return json_response(body)
+    text = msgspec.json.encode(body)
+    return web.Response(
+        body=b"".join([text, *raws]),
+        content_type="application/octet-stream",
+        headers={_JSON_LENGTH: str(len(text))},
+    )

@@ -1,0 +1,1 @@
+"""The Open Inference Protocol (KServe v2), as far as its gRPC and REST forms are alike."""
