@@ -24,9 +24,9 @@ from ssdserve.server.supervisor.worker_group import (
     WorkerSlot,
     first_group,
 )
+from ssdserve.server.system.cgroups import memory_limit
 from ssdserve.server.system.cpu_limit import cpu_limit
 from ssdserve.server.system.credentials import Credentials
-from ssdserve.server.system.memory_limit import memory_limit
 from ssdserve.server.telemetry.prometheus import Metrics
 
 log = logging.getLogger(__name__)

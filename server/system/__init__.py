@@ -1,1 +1,1 @@
-"""Cores, ports and the C allocator."""
+"""What the server needs of its host: limits, ports, credentials and the C allocator."""

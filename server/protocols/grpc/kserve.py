@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import grpc
 from google.protobuf.message import Message
@@ -14,7 +15,7 @@ from ssdserve.server.frontend.service import Request, Service
 from ssdserve.server.protocols.grpc.rpc import Methods
 from ssdserve.server.protocols.kserve import metadata
 from ssdserve.server.protocols.kserve.inputs import call_of, check_inputs, images_of
-from ssdserve.server.protocols.kserve.outputs import OUTPUTS, raw_form, tensors_of, wanted_outputs
+from ssdserve.server.protocols.kserve.outputs import raw_form, response_of, wanted_outputs
 
 SERVICE_NAME = "inference.GRPCInferenceService"
 
@@ -37,42 +38,36 @@ class InferenceApi:
         question = self._methods.question
         handlers = {
             "ServerMetadata": question(self._server_metadata),
-            "ModelReady": question(self._model_ready),
-            "ModelMetadata": question(self._metadata),
-            "ModelConfig": question(self._config),
             "RepositoryIndex": question(self._index),
+            "ModelReady": self._about_model(metadata.model_ready, pb.ReadyResponse),
+            "ModelMetadata": self._about_model(metadata.model_metadata, pb.ModelMetadataResponse),
+            "ModelConfig": self._about_model(metadata.model_config, _config),
             "ModelInfer": self._methods.unary(self._translate),
             "ModelStreamInfer": self._methods.stream(self._translate_for_stream, _failure),
         }
         return grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)
 
-    @property
-    def _ready(self) -> bool:
-        return self._service.ready and not self._methods.draining.is_set()
-
     async def _live(self, *_: object) -> bytes:
         return pb.ServerLiveResponse(live=True).SerializeToString()
 
     async def _server_ready(self, *_: object) -> bytes:
-        return pb.ReadyResponse(ready=self._ready).SerializeToString()
+        ready = self._service.ready and not self._methods.draining.is_set()
+        return pb.ReadyResponse(ready=ready).SerializeToString()
 
     def _server_metadata(self, _: bytes) -> Message:
-        return pb.ServerMetadataResponse(**metadata.SERVER)
-
-    def _model_ready(self, data: bytes) -> Message:
-        ready = metadata.model_is_ready(self._service, *_model_of(data))
-        return pb.ReadyResponse(ready=ready and self._ready)
-
-    def _metadata(self, data: bytes) -> Message:
-        return pb.ModelMetadataResponse(**metadata.model_metadata(self._service, *_model_of(data)))
-
-    def _config(self, data: bytes) -> Message:
-        return pb.ModelConfigResponse(config=metadata.model_config(self._service, *_model_of(data)))
+        return pb.ServerMetadataResponse(**metadata.server_metadata(self._service))
 
     def _index(self, _: bytes) -> Message:
-        return pb.RepositoryIndexResponse(
-            models=metadata.repository_index(self._service, self._ready)
-        )
+        return pb.RepositoryIndexResponse(models=metadata.repository_index(self._service))
+
+    def _about_model(
+        self, ask: Callable[..., dict[str, Any]], message: Callable[..., Message]
+    ) -> grpc.RpcMethodHandler:
+        def answer(data: bytes) -> Message:
+            request = parse(data, pb.ModelRequest)
+            return message(**ask(self._service, request.name, request.version))
+
+        return self._methods.question(answer)
 
     def _translate(
         self, data: bytes, request: Request, timeout: float | None
@@ -97,9 +92,8 @@ class InferenceApi:
         return call, lambda reply: _streamed(respond(reply))
 
 
-def _model_of(data: bytes) -> tuple[str, str]:
-    request = parse(data, pb.ModelRequest)
-    return request.name, request.version
+def _config(**fields: Any) -> Message:
+    return pb.ModelConfigResponse(config=fields)
 
 
 def _data(message: pb.ModelInferRequest) -> bytes | Sequence[bytes]:
@@ -116,14 +110,9 @@ def _data(message: pb.ModelInferRequest) -> bytes | Sequence[bytes]:
 
 
 def _response(request_id: str, wanted: list[str], reply: Reply) -> pb.ModelInferResponse:
-    response = pb.ModelInferResponse(
-        model_name=reply.model.manifest.name, model_version=reply.model.version, id=request_id
-    )
-    for name, tensor in tensors_of(reply.results(), wanted).items():
-        response.outputs.add(name=name, datatype=OUTPUTS[name][0], shape=tensor.shape)
-        # Always raw: tritonclient does not read numbers from `contents`.
-        response.raw_output_contents.append(raw_form(tensor))
-    return response
+    fields, tensors = response_of(request_id, wanted, reply)
+    # Always raw: tritonclient does not read numbers from `contents`.
+    return pb.ModelInferResponse(**fields, raw_output_contents=map(raw_form, tensors))
 
 
 def _streamed(response: pb.ModelInferResponse, error: str = "") -> Message:

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
+from google.protobuf import text_format
 from google.protobuf.descriptor import FileDescriptor
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from google.protobuf.descriptor_pool import DescriptorPool
@@ -57,21 +58,6 @@ class ReflectionApi(aio.ReflectionServicer):
 
 def _renamed(file: FileDescriptor, package: str) -> FileDescriptorProto:
     copy = FileDescriptorProto.FromString(file.serialized_pb)
-    if package == file.package:
-        return copy
-    copy.name = f"{package.replace('.', '/')}/{file.name.rpartition('/')[2]}"
-    copy.package = package
-
-    def rename(owner: Any, attribute: str) -> None:
-        if name := getattr(owner, attribute):
-            setattr(owner, attribute, name.replace(file.package, package, 1))
-
-    for message in (messages := list(copy.message_type)):
-        messages += message.nested_type
-        for field in message.field:
-            rename(field, "type_name")
-    for service in copy.service:
-        for method in service.method:
-            rename(method, "input_type")
-            rename(method, "output_type")
-    return copy
+    copy.name, copy.package = f"{package}/{file.name.rpartition('/')[2]}", package
+    text = str(copy).replace(f'".{file.package}.', f'".{package}.')  # the names of its types
+    return text_format.Parse(text, FileDescriptorProto())

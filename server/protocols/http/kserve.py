@@ -1,29 +1,23 @@
 """The Open Inference Protocol's REST form, with Triton's extension for binary tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from ssdserve.errors import DetectError, invalid, quoted
 from ssdserve.server.frontend.service import Service
 from ssdserve.server.protocols.http.detect import REQUEST, json_response
 from ssdserve.server.protocols.http.json_body import from_base64, parse_json
 from ssdserve.server.protocols.http.uploads import Uploads
-from ssdserve.server.protocols.kserve import metadata
+from ssdserve.server.protocols.kserve import metadata, outputs
 from ssdserve.server.protocols.kserve.inputs import INPUT, call_of, check_inputs, images_of
-from ssdserve.server.protocols.kserve.outputs import (
-    OUTPUTS,
-    listed_form,
-    raw_form,
-    tensors_of,
-    wanted_outputs,
-)
 
 PREFIX = "/v2"
-MODEL_PATHS = "/v2/models/{model}", "/v2/models/{model}/versions/{version}"
+NOT_READY = 400  # the protocol's status for "false"
 
 _JSON_LENGTH = "Inference-Header-Content-Length"  # binary tensors follow that much JSON
 
@@ -53,57 +47,34 @@ class InferenceApi:
         self._service = service
         self._uploads = uploads
 
-    async def ready(self, _: web.Request) -> web.Response:
-        return _readiness(self._service.ready)
+    def question(self, answer: Callable[..., Any]) -> Handler:
+        """`answer` takes the service, and what the path names."""
 
-    async def server_metadata(self, request: web.Request) -> web.Response:
-        self._uploads.authenticate(request)
-        return json_response(metadata.SERVER)
+        async def handle(request: web.Request) -> web.Response:
+            self._uploads.authenticate(request)
+            body = answer(self._service, **request.match_info)
+            unready = answer is metadata.model_ready and not body["ready"]
+            return json_response(body, NOT_READY if unready else 200)
 
-    async def model_ready(self, request: web.Request) -> web.Response:
-        self._uploads.authenticate(request)
-        name, version = _model_of(request)
-        return _readiness(metadata.model_is_ready(self._service, name, version), name=name)
-
-    async def model_metadata(self, request: web.Request) -> web.Response:
-        self._uploads.authenticate(request)
-        return json_response(metadata.model_metadata(self._service, *_model_of(request)))
-
-    async def model_config(self, request: web.Request) -> web.Response:
-        self._uploads.authenticate(request)
-        return json_response(metadata.model_config(self._service, *_model_of(request)))
-
-    async def index(self, request: web.Request) -> web.Response:
-        self._uploads.authenticate(request)
-        return json_response(metadata.repository_index(self._service, self._service.ready))
+        return handle
 
     async def infer(self, request: web.Request) -> web.Response:
         message, raw = _split(await self._uploads.read_whole(request), request)
         request[REQUEST].id = message.id
-        name, version = _model_of(request)
-        metadata.find_model(self._service, name, version)
-        wanted = wanted_outputs((output.name, output.parameters) for output in message.outputs)
+        metadata.find_model(self._service, **request.match_info)
+        wanted = outputs.wanted_outputs((each.name, each.parameters) for each in message.outputs)
         check_inputs(message.inputs)
         tensor, admission = message.inputs.pop(), self._service.admission
         data = _data(tensor, raw, admission.limits.max_request_images + 1)
         images = images_of(tensor, data, admission)
         del tensor, data, raw  # the images are all that is needed
-        call = call_of(images, message.parameters, name, message.id)
+        call = call_of(images, message.parameters, request.match_info["model"], message.id)
         reply = await self._service.detect(call, request[REQUEST])
-        head = {"model_name": reply.model.manifest.name, "model_version": reply.model.version}
-        return _response(head, tensors_of(reply.results(), wanted), message)
+        return _response(*outputs.response_of(message.id, wanted, reply), message)
 
 
 def error_body(error: DetectError) -> dict[str, Any]:
     return {"error": f"{error.code}: {error.message}"}
-
-
-def _model_of(request: web.Request) -> tuple[str, str]:
-    return request.match_info["model"], request.match_info.get("version", "")
-
-
-def _readiness(ready: bool, **more: str) -> web.Response:
-    return json_response({**more, "ready": ready}, 200 if ready else 400)  # the protocol's "false"
 
 
 def _split(body: bytes, request: web.Request) -> tuple[InferRequest, bytes]:
@@ -136,21 +107,16 @@ def _data(tensor: _Input, raw: bytes, most: int) -> bytes | Sequence[Any]:
         raise invalid("`data` must hold base64 for BYTES, and numbers to 255 for UINT8") from None
 
 
-def _response(
-    head: dict[str, Any], tensors: dict[str, np.ndarray], message: InferRequest
-) -> web.Response:
-    parameters = {output.name: output.parameters for output in message.outputs}
-    all_binary = message.parameters.get("binary_data_output")
-    outputs, raws = [], []
-    for name, tensor in tensors.items():
-        output: dict[str, Any] = {"name": name, "datatype": OUTPUTS[name][0], "shape": tensor.shape}
-        if parameters.get(name, {}).get("binary_data", all_binary):
-            raws.append(raw_form(tensor))
+def _response(body: dict[str, Any], tensors: list[np.ndarray], asked: InferRequest) -> web.Response:
+    parameters = {output.name: output.parameters for output in asked.outputs}
+    all_binary = asked.parameters.get("binary_data_output")
+    raws = []
+    for output, tensor in zip(body["outputs"], tensors, strict=True):
+        if parameters.get(output["name"], {}).get("binary_data", all_binary):
+            raws.append(outputs.raw_form(tensor))
             output["parameters"] = {"binary_data_size": len(raws[-1])}
         else:
-            output["data"] = listed_form(tensor)
-        outputs.append(output)
-    body = head | {"id": message.id, "outputs": outputs}
+            output["data"] = outputs.listed_form(tensor)
     if not raws:
         return json_response(body)
     text = msgspec.json.encode(body)

@@ -1,6 +1,7 @@
 """One front end's HTTP server: the routes, the page, errors as JSON, and the drain."""
 
 import asyncio
+import json
 from contextlib import suppress
 from importlib.resources import files
 from typing import cast
@@ -14,6 +15,7 @@ from ssdserve.server.protocols.auth import Tokens
 from ssdserve.server.protocols.http import deepstack, detect, kserve, openapi
 from ssdserve.server.protocols.http.connections import Connection, Listener
 from ssdserve.server.protocols.http.uploads import LEAST_HEADWAY, Uploads
+from ssdserve.server.protocols.kserve import metadata
 from ssdserve.server.settings import ServerSettings
 from ssdserve.server.system.credentials import Certificates
 from ssdserve.server.system.origins import foreign_caller
@@ -24,6 +26,7 @@ _PAGE_HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
+_PROBES = "/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready"
 _STATUS_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
@@ -59,43 +62,46 @@ class HttpServer:
         await self._runner.cleanup()
 
     def _routes(self) -> list[web.RouteDef]:
-        uploads = Uploads(self._service.admission, self._tokens, self._patience)
-        ours = detect.HttpApi(self._service, uploads, self._settings.port)
-        theirs = deepstack.DeepStackApi(self._service, uploads)
-        inference = kserve.InferenceApi(self._service, uploads)
-        self._detectors = {ours.detect, theirs.detect, inference.infer}
+        service = self._service
+        uploads = Uploads(service.admission, self._tokens, self._patience)
+        ours = detect.HttpApi(service, uploads, self._settings.port)
+        theirs = deepstack.DeepStackApi(service, uploads)
+        inference = kserve.InferenceApi(service, uploads)
+        self._traced = {ours.detect, theirs.detect, inference.infer}
         posts = {
             "/": ours.detect,
             "/v1/detect": ours.detect,
-            "/v2/repository/index": inference.index,
+            "/v2/repository/index": inference.question(metadata.repository_index),
         }
         gets = _page_files() | {
             "/v1/models": ours.models,
-            "/openapi.json": _openapi,
-            "/health/live": _live,
-            "/health/ready": self._ready,
-            "/v2": inference.server_metadata,
-            "/v2/health/live": _live,
-            "/v2/health/ready": inference.ready,
+            "/openapi.json": _file(json.dumps(openapi.document()).encode(), "application/json"),
+            "/v2": inference.question(metadata.server_metadata),
+            **dict.fromkeys(_PROBES, self._probe),
         }
         for prefix in deepstack.PREFIXES:
             posts[prefix + "detection"] = theirs.detect
             posts[prefix + "custom/list"] = gets[prefix + "custom/list"] = theirs.models
             posts[prefix + "custom/{model}"] = theirs.detect
-        for path in kserve.MODEL_PATHS:
-            gets[path] = inference.model_metadata
-            gets[path + "/ready"] = inference.model_ready
-            gets[path + "/config"] = inference.model_config
+        for path in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
+            gets[path] = inference.question(metadata.model_metadata)
+            gets[path + "/ready"] = inference.question(metadata.model_ready)
+            gets[path + "/config"] = inference.question(metadata.model_config)
             posts[path + "/infer"] = inference.infer
         return [
             *(web.get(path, run) for path, run in gets.items()),
             *(web.post(path, run, expect_handler=_not_yet) for path, run in posts.items()),
         ]
 
-    async def _ready(self, _: web.Request) -> web.Response:
-        if not self._service.ready:
-            raise DetectError(ErrorCode.UNAVAILABLE, "no worker is running yet")
-        return web.json_response({"ready": True})
+    async def _probe(self, request: web.Request) -> web.Response:
+        """One that fails is no refusal, so it raises nothing."""
+        state = request.path.rpartition("/")[2]
+        if state == "live" or (self._service.ready and not self._draining):
+            return web.json_response({state: True})
+        if request.path.startswith(kserve.PREFIX):
+            return web.json_response({state: False}, status=kserve.NOT_READY)
+        cause = "the server is stopping" if self._draining else "no worker is running yet"
+        return _failure(request, DetectError(ErrorCode.UNAVAILABLE, cause), 503)
 
     @web.middleware
     async def _attend(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -122,32 +128,29 @@ class HttpServer:
 
     async def _respond(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Every failure is JSON: Frigate raises on anything else."""
-        if not self._tokens:
-            header, settings = request.headers.get, self._settings
-            host, origin = header(hdrs.HOST), header(hdrs.ORIGIN)
-            if cause := foreign_caller(host, origin, settings.host, settings.access.hosts):
-                error = DetectError(ErrorCode.UNAUTHENTICATED, cause)
-                self._service.request().failed(error)
-                return _failure(request, error, 403)
         try:
-            if self._draining:
-                raise DetectError(ErrorCode.UNAVAILABLE, "the server is stopping")
-            if (unrouted := request.match_info.http_exception) is not None:
-                return _no_route(request, unrouted)
-            if request.path.startswith(
-                ("/health/", "/v2/health/")
-            ):  # a probe that fails is no refusal
-                return await handler(request)
             with self._service.request() as request[detect.REQUEST]:
+                self._check_caller(request)
+                if (unrouted := request.match_info.http_exception) is not None:
+                    return _no_route(request, unrouted)
                 tracer = self._service.observer.tracer
-                if tracer and request.match_info.handler in self._detectors:
+                if tracer and request.match_info.handler in self._traced:
                     request[detect.REQUEST].span = tracer.begin("http", request.headers)
+                if self._draining and request.path not in _PROBES:
+                    raise DetectError(ErrorCode.UNAVAILABLE, "the server is stopping")
                 try:
                     return await handler(request)
                 except ConnectionError:
                     raise asyncio.CancelledError from None  # the caller has hung up
         except DetectError as error:
-            return _failure(request, error, http_status(error.code))
+            foreign = error.code == ErrorCode.UNAUTHENTICATED and not self._tokens
+            return _failure(request, error, 403 if foreign else http_status(error.code))
+
+    def _check_caller(self, request: web.Request) -> None:
+        host, origin = request.headers.get(hdrs.HOST), request.headers.get(hdrs.ORIGIN)
+        ours = self._settings.host, self._settings.access.hosts
+        if not self._tokens and (cause := foreign_caller(host, origin, *ours)):
+            raise DetectError(ErrorCode.UNAUTHENTICATED, cause)
 
 
 def _no_route(request: web.Request, error: web.HTTPException) -> web.Response:
@@ -170,25 +173,17 @@ def _failure(request: web.Request, error: DetectError, status: int) -> web.Respo
 
 def _page_files() -> dict[str, Handler]:
     return {
-        "/" + file.name.removesuffix("index.html"): _page_file(file.read_bytes(), kind)
+        "/" + file.name.removesuffix("index.html"): _file(file.read_bytes(), kind)
         for file in files(__package__).joinpath("page").iterdir()
         if (kind := _PAGE_TYPES.get(file.name.rpartition(".")[2]))
     }
 
 
-def _page_file(body: bytes, kind: str) -> Handler:
+def _file(body: bytes, kind: str) -> Handler:
     async def send(_: web.Request) -> web.Response:
         return web.Response(body=body, content_type=kind, charset="utf-8", headers=_PAGE_HEADERS)
 
     return send
-
-
-async def _openapi(_: web.Request) -> web.Response:
-    return detect.json_response(openapi.document())
-
-
-async def _live(_: web.Request) -> web.Response:
-    return web.json_response({"live": True})
 
 
 async def _not_yet(_: web.Request) -> None:

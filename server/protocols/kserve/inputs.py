@@ -1,8 +1,8 @@
 """From the input tensor and the parameters to the internal call."""
 
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from ssdserve.errors import invalid, quoted
 from ssdserve.inputs import Image, RawPixels
@@ -16,16 +16,7 @@ INPUT = "images"
 _HINTS = "sequence_id", "sequence_start", "sequence_end", "priority", "binary_data_output"
 _JPEG_START = b"\xff\xd8"
 
-
-class Tensor(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def datatype(self) -> str: ...
-    @property
-    def shape(self) -> Sequence[int]: ...
-    @property
-    def parameters(self) -> Container[str]: ...
+Tensor = Any  # a message or a struct, with a name, a datatype, a shape and parameters
 
 
 def check_inputs(inputs: Sequence[Tensor]) -> None:

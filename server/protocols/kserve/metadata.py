@@ -11,70 +11,54 @@ from ssdserve.server.protocols.kserve.outputs import OUTPUTS
 
 _PLATFORM = "ssdserve"
 _ANY_VERSION = ("", "1")  # Triton numbers versions from 1, and its users' code often says so
-_INPUTS = {INPUT: ("BYTES", (-1, 1))}
-
-SERVER: dict[str, Any] = {
-    "name": _PLATFORM,
-    "version": __version__,
-    "extensions": ["model_configuration", "parameters", "binary_tensor_data"],
-}
+_TENSORS: dict[str, dict[str, Any]] = {"input": {INPUT: ("BYTES", (-1, 1))}, "output": OUTPUTS}
 
 
-def find_model(service: Service, name: str, version: str) -> ServedModel:
-    model = service.pools.current.planner(name).model
-    if version not in (*_ANY_VERSION, model.version):
-        raise DetectError(
-            ErrorCode.UNKNOWN_MODEL,
-            f"{model.manifest.name} is at version {model.version}, not {quoted(version)}",
-        )
-    return model
+def server_metadata(_: Service) -> dict[str, Any]:
+    extensions = ["model_configuration", "parameters", "binary_tensor_data"]
+    return {"name": _PLATFORM, "version": __version__, "extensions": extensions}
 
 
-def model_is_ready(service: Service, name: str, version: str) -> bool:
-    try:
-        find_model(service, name, version)
-    except DetectError:
-        return False
-    return service.ready
-
-
-def model_metadata(service: Service, name: str, version: str) -> dict[str, Any]:
-    model = find_model(service, name, version)
-    inputs, outputs = (
-        [{"name": name, "datatype": kind, "shape": shape} for name, (kind, shape) in side.items()]
-        for side in (_INPUTS, OUTPUTS)
-    )
-    return {
-        "name": model.manifest.name,
-        "versions": [model.version],
-        "platform": _PLATFORM,
-        "inputs": inputs,
-        "outputs": outputs,
-    }
-
-
-def model_config(service: Service, name: str, version: str) -> dict[str, Any]:
-    """Given a batch size, Triton leaves the batch axis out of `dims`."""
-    inputs, outputs = (
-        [
-            {
-                "name": name,
-                "data_type": "TYPE_" + kind.replace("BYTES", "STRING"),
-                "dims": shape[1:],
-            }
-            for name, (kind, shape) in side.items()
-        ]
-        for side in (_INPUTS, OUTPUTS)
-    )
-    return {
-        "name": find_model(service, name, version).manifest.name,
-        "platform": _PLATFORM,
-        "max_batch_size": service.admission.limits.max_request_images,
-        "input": inputs,
-        "output": outputs,
-    }
-
-
-def repository_index(service: Service, ready: bool) -> list[dict[str, Any]]:
-    state = "READY" if ready else "UNAVAILABLE"
+def repository_index(service: Service) -> list[dict[str, Any]]:
+    state = "READY" if service.ready else "UNAVAILABLE"
     return [{"name": m.name, "version": m.version, "state": state} for m in service.info.models]
+
+
+def find_model(service: Service, model: str, version: str = "") -> ServedModel:
+    found = service.pools.current.planner(model).model
+    if version not in (*_ANY_VERSION, found.version):
+        message = f"{found.manifest.name} is at version {found.version}, not {quoted(version)}"
+        raise DetectError(ErrorCode.UNKNOWN_MODEL, message)
+    return found
+
+
+def model_ready(service: Service, model: str, version: str = "") -> dict[str, Any]:
+    try:
+        find_model(service, model, version)
+    except DetectError:
+        return {"ready": False}
+    return {"ready": service.ready}
+
+
+def model_metadata(service: Service, model: str, version: str = "") -> dict[str, Any]:
+    found = find_model(service, model, version)
+    described = {"name": found.manifest.name, "versions": [found.version], "platform": _PLATFORM}
+    return described | {
+        f"{side}s": [{"name": n, "datatype": k, "shape": s} for n, (k, s) in tensors.items()]
+        for side, tensors in _TENSORS.items()
+    }
+
+
+def model_config(service: Service, model: str, version: str = "") -> dict[str, Any]:
+    """Given a batch size, Triton leaves the batch axis out of `dims`."""
+    name, most = (
+        find_model(service, model, version).manifest.name,
+        service.limits.max_request_images,
+    )
+    return {"name": name, "platform": _PLATFORM, "max_batch_size": most} | {
+        side: [
+            {"name": n, "data_type": "TYPE_" + kind.replace("BYTES", "STRING"), "dims": shape[1:]}
+            for n, (kind, shape) in tensors.items()
+        ]
+        for side, tensors in _TENSORS.items()
+    }

@@ -4,12 +4,14 @@ import json
 import struct
 from collections.abc import Container, Iterable, Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from ssdserve.errors import DetectError, invalid, quoted
 from ssdserve.results import Result
 from ssdserve.rows import Rows, RowTable
+from ssdserve.server.frontend.call import Reply
 
 # Datatype and shape. The first axis is the images, and a second -1 is their longest answer.
 OUTPUTS = {
@@ -48,14 +50,24 @@ def refuse_shared_memory(parameters: Container[str]) -> None:
         raise invalid("Triton's shared memory is not supported; send the tensors in the request")
 
 
-def tensors_of(results: Sequence[Result], wanted: list[str]) -> dict[str, np.ndarray]:
-    """Raises an image's error if the outputs would hide it, or have nothing else to tell."""
+def response_of(
+    request_id: str, wanted: list[str], reply: Reply
+) -> tuple[dict[str, Any], list[np.ndarray]]:
+    """The message, and the data of its outputs. Raises an image's error if those would hide it, or
+    have nothing else to tell."""
+    results, model = reply.results(), reply.model
     failed = [(result.id, result.error) for result in results if result.error is not None]
     if failed and (len(failed) == len(results) or not {"counts", "errors"} & {*wanted}):
         image, error = failed[0]
         raise DetectError(error.code, f"image {image}: {error.message}")
     tensors = _Tensors(results)
-    return {name: getattr(tensors, name)() for name in wanted}
+    data = [getattr(tensors, name)() for name in wanted]
+    outputs = [
+        {"name": name, "datatype": OUTPUTS[name][0], "shape": tensor.shape}
+        for name, tensor in zip(wanted, data, strict=True)
+    ]
+    head = {"id": request_id, "model_name": model.manifest.name, "model_version": model.version}
+    return head | {"outputs": outputs}, data
 
 
 def raw_form(tensor: np.ndarray) -> bytes:

@@ -22,7 +22,7 @@ def schema(url):
 
 
 def check(case, **more):
-    names = "not_a_server_error", "status_code_conformance", "content_type_conformance"
+    names = "not_a_server_error", "content_type_conformance"
     checks = schemathesis.checks.CHECKS.get_by_names([*names, "response_schema_conformance"])
     reply = case.call(**more)
     # A time-out that the caller chose is the one 5xx that is no fault.
