@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from typing import Generic, TypeVar
 
-from ssdserve.errors import invalid
+from ssdserve.errors import SetupError, invalid
 from ssdserve.results import Result
 
 Frame = TypeVar("Frame")
@@ -42,7 +42,7 @@ def stream_results(
     try:
         while True:
             if os.getpid() != process:
-                raise invalid("a stream cannot go on after a fork; start it in the child process")
+                raise SetupError("a stream cannot go on after a fork; start it in the child")
             with changed:
                 changed.wait_for(window.has_news)
                 if not window.tickets:

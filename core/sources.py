@@ -30,6 +30,8 @@ def each_source(images: Sources) -> Iterator[Source]:
     value: Any = images
     if _is_array(value):
         single = value.ndim != 4 and value.dtype.kind not in "OUS"  # else a stack, or names
+    elif _is_tensor(value):
+        single = len(getattr(value, "shape", ())) != 4
     else:
         single = isinstance(value, (str, *_BYTES)) or _is_file(value)
         single = single or not isinstance(value, Iterable)
@@ -71,6 +73,8 @@ def _content(source: Any, max_bytes: int | None) -> bytes | RawPixels:
         content = _checked(source)
     elif _is_array(source):
         content = _from_array(source)
+    elif _is_tensor(source):
+        content = _from_array(_on_host(source))
     elif (pillow := sys.modules.get("PIL.Image")) and isinstance(source, pillow.Image):
         content = _from_pillow(source, max_bytes)
     else:
@@ -85,6 +89,23 @@ def _content(source: Any, max_bytes: int | None) -> bytes | RawPixels:
 def _is_array(value: Any) -> bool:
     # Whoever holds an array has imported NumPy; everyone else is spared its start-up time.
     return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray)
+
+
+def _is_tensor(value: Any) -> bool:
+    """Another library's array, such as PyTorch's or CuPy's."""
+    return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+
+
+def _on_host(tensor: Any) -> "np.ndarray":
+    import numpy as np
+
+    try:
+        return np.from_dlpack(tensor)
+    except Exception as error:  # each library refuses in its own way
+        raise invalid(
+            f"cannot read this {type(tensor).__name__} ({error}); only a Detector takes an array "
+            "that is on a GPU"
+        ) from error
 
 
 def _is_file(value: Any) -> bool:

@@ -15,7 +15,8 @@ from ssdserve.server.frontend.call import Content, DevicePixels, Images
 from ssdserve.sources import Source, size_of, to_image
 
 CHUNK_BYTES = 24 * MIB
-_ON_HOST = 1  # DLPack's device type
+_ON_HOST = 1, 3  # DLPack's device types: ordinary and pinned memory
+_DEVICE_SHARE = 8  # a chunk may hold this many times more on the GPU
 
 
 @dataclass
@@ -32,7 +33,7 @@ class Chunker:
         self._gpu = gpu
 
     def chunks(self, sources: Iterable[Source], lasting: bool) -> Iterator[Images | Paths]:
-        """A view is copied unless the sources are `lasting`: an iterator may reuse its buffer."""
+        """Nothing is copied if the sources are `lasting`. An iterator may reuse its buffer."""
         images, paths, size = Images([], [], {}, True), Paths(), 0
         source: Any
         for index, source in enumerate(sources):
@@ -54,14 +55,14 @@ class Chunker:
                 images.ids.append(str(index))
                 size += len(source)
             else:
-                size += add(images, self.image(source, index))
+                size += add(images, self.image(source, index, lasting))
             if size > CHUNK_BYTES or len(images.contents) == self._most_images:
                 yield images
                 images, size = Images([], [], {}, True), 0
         if paths.names or images.contents:
             yield paths if paths.names else images
 
-    def image(self, source: Source, index: int) -> Image[Content]:
+    def image(self, source: Source, index: int, lasting: bool = False) -> Image[Content]:
         """Any source, read. One that cannot be has its error for content."""
         wrapped = source if isinstance(source, Image) else None
         array = wrapped.content if wrapped else source
@@ -72,11 +73,11 @@ class Chunker:
         if isinstance(named, Result):
             return _failed(named)
         try:
-            return Image(self._device_pixels(array), named.id, named.options)
+            return Image(self._device_pixels(array, lasting), named.id, named.options)
         except DetectError as error:
             return Image(error, named.id)
 
-    def _device_pixels(self, given: Any) -> DevicePixels:
+    def _device_pixels(self, given: Any, lasting: bool) -> DevicePixels:
         """Waits until whatever is writing the array has finished."""
         if self._gpu is None:
             raise invalid("the array is on a GPU, and this Detector runs on the CPU")
@@ -84,7 +85,10 @@ class Chunker:
 
         with cupy.cuda.Device(self._gpu):
             foreign = hasattr(given, "__dlpack__") and not isinstance(given, cupy.ndarray)
-            array = cupy.from_dlpack(given) if foreign else cupy.asarray(given)
+            try:
+                array = cupy.from_dlpack(given) if foreign else cupy.asarray(given)
+            except Exception as error:  # each library refuses in its own way
+                raise invalid(f"cannot use this {type(given).__name__}: {error}") from error
             if array.dtype != "uint8" or array.shape[2:] != (3,) or not array.size:
                 raise invalid(
                     f"a device array of {array.dtype} shaped {array.shape} is not an image; "
@@ -92,21 +96,23 @@ class Chunker:
                 )
             if (card := array.device.id) != self._gpu:
                 raise invalid(f"the array is on GPU {card}, and this Detector on GPU {self._gpu}")
-            if array.strides[1:] != (3, 1) or not 0 < array.strides[0] < 2**31:
-                array = cupy.ascontiguousarray(array)
+            if not (lasting and array.strides[1:] == (3, 1) and 0 < array.strides[0] < 2**31):
+                array = array.copy(order="C")
             cupy.cuda.get_current_stream().synchronize()
         height, width, _ = array.shape
         return DevicePixels(array, array.data.ptr, width, height, array.strides[0])
 
 
 def add(images: Images, image: Image[Content]) -> int:
-    """Gives the bytes that it holds on the host."""
+    """Gives the bytes that it counts for."""
     if isinstance(image.options, Options):
         images.options[len(images)] = image.options
     images.contents.append(content := image.content)
     images.ids.append(image.id)
     images.all_files &= isinstance(content, bytes | memoryview)
-    return 0 if isinstance(content, DevicePixels | DetectError) else size_of(content)
+    if isinstance(content, DevicePixels):
+        return content.height * content.width * 3 // _DEVICE_SHARE
+    return 0 if isinstance(content, DetectError) else size_of(content)
 
 
 def _failed(result: Result) -> Image[Content]:
@@ -116,9 +122,10 @@ def _failed(result: Result) -> Image[Content]:
 
 def is_on_device(value: Any) -> bool:
     if hasattr(value, "__dlpack_device__"):
-        return bool(value.__dlpack_device__()[0] != _ON_HOST)
+        return value.__dlpack_device__()[0] not in _ON_HOST
     return hasattr(value, "__cuda_array_interface__")
 
 
 def _can_stay(view: memoryview, lasting: bool) -> bool:
-    return (lasting or view.readonly) and view.contiguous and view.nbytes == len(view)
+    constant = view.readonly and memoryview(view.obj).readonly
+    return (lasting or constant) and view.contiguous and view.nbytes == len(view)

@@ -7,6 +7,8 @@ import weakref
 from collections import deque
 from collections.abc import Coroutine, Iterable, Iterator
 from concurrent.futures import Future
+from functools import partial
+from itertools import count
 from typing import Any, Self, TypeVar, get_args
 
 import numpy as np
@@ -35,6 +37,7 @@ _CALLS_AHEAD = 8
 _CHUNK_IMAGES = 64
 # Callers' threads wait for their own calls, which bounds the queue: nothing need be refused.
 _LIMITS = Limits(max_request_bytes=1 << 50, max_queued_images=1 << 30, max_queued_bytes=1 << 50)
+_GPU_USERS: set[int] = set()  # process ids, which a forked child inherits
 
 
 class Detector:
@@ -51,9 +54,16 @@ class Detector:
         """`model` is a bundle, a folder of bundles or a catalogue name."""
         if engine not in get_args(Engine):
             raise SetupError(f"engine is {engine!r}; choose from {', '.join(get_args(Engine))}")
+        if use_gpu != "no" and _GPU_USERS - {os.getpid()}:
+            raise SetupError(
+                "this process was forked after a Detector had opened the GPU, and CUDA cannot be "
+                "used after that. Fork first, or use multiprocessing's 'spawn' method"
+            )
         path = resolve_model(None if model is None else os.fspath(model))
         pipeline = LocalPipeline([path], None, use_gpu, PipelineSettings(_LIMITS, engine))
         self.gpu = pipeline.device.index  # CUDA's number for its card; None on the CPU
+        if self.gpu is not None:
+            _GPU_USERS.add(os.getpid())
         self._chunker = Chunker(_CHUNK_IMAGES, _LIMITS.max_image_bytes, self.gpu)
         self._buffers: list[np.ndarray] = []  # for reading files, and free
         self._process = os.getpid()
@@ -88,9 +98,10 @@ class Detector:
     ) -> Iterator[Result]:
         """As `detect`, in flat memory however many images there are."""
         template, deadline = _template(model, options), self._deadline(timeout)
+        lasting = isinstance(images, list | tuple) or is_on_device(images)
         ahead: deque[Future[list[Reply]]] = deque()
         try:
-            for chunk in self._chunker.chunks(_each(images), isinstance(images, list | tuple)):
+            for chunk in self._chunker.chunks(each_source(images), lasting):
                 ahead.append(self._submit(self._answer(chunk, template, deadline)))
                 while ahead and (len(ahead) == _CALLS_AHEAD or ahead[0].done()):
                     yield from self._collect(ahead.popleft())
@@ -117,7 +128,7 @@ class Detector:
             return self._submit(self._answer_frames(group, template, self._deadline(timeout)))
 
         self._deadline(timeout)  # a wrong one is the caller's mistake, not a frame's
-        read = (self._chunker.image(frame, index) for index, frame in enumerate(_each(frames)))
+        read = map(self._chunker.image, each_source(frames), count())
         return stream_results(read, submit, self._collect, max_in_flight, drop_stale, self._cancel)
 
     def list_models(self, timeout: float | None = None) -> ServerInfo:
@@ -144,7 +155,7 @@ class Detector:
         buffer = self._buffers.pop() if self._buffers else np.empty(CHUNK_BYTES, np.uint8)
         names, replies = chunk.names, []
         while names:
-            images = await self._loop.run_in_executor(None, self._read, names, buffer)
+            images = await self._service.threads.run(partial(self._read, names, buffer))
             replies.append(await self._call(images, template, deadline))
             names = names[len(images) :]
         if len(self._buffers) < _CALLS_AHEAD:  # only now: after a failure a thread may still use it
@@ -194,7 +205,7 @@ class Detector:
                 if not self._stop.alive:
                     raise invalid("the Detector is closed")
                 return asyncio.run_coroutine_threadsafe(work, self._loop)
-        except DetectError:
+        except (DetectError, SetupError):
             work.close()
             raise
 
@@ -212,21 +223,16 @@ class Detector:
 
     def _check_process(self) -> None:
         if os.getpid() != self._process:
-            raise invalid(
+            raise SetupError(
                 "this Detector was made before a fork, which its threads and the GPU do not "
                 "survive; make it in the process that uses it"
             )
 
 
 def _template(model: str | None, options: dict[str, Any]) -> Call:
+    if not isinstance(model, str | None):
+        raise invalid(f"model is {model!r}, not a model's name")
     return Call((), Options.of(options), model or "")
-
-
-def _each(images: Any) -> Iterator[Source]:
-    if is_on_device(images):
-        stack = len(getattr(images, "shape", ())) == 4
-        return (images[i] for i in range(images.shape[0])) if stack else iter([images])
-    return each_source(images)
 
 
 def _run_until(

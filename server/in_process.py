@@ -1,6 +1,5 @@
 """The server's pipeline inside one process: a front end's service, and workers on threads."""
 
-import asyncio
 import logging
 import socket
 import threading
@@ -66,7 +65,7 @@ class LocalPipeline:
     async def close(self) -> None:
         self._service.pools.update(PoolState(), {})
         for thread in self._threads:
-            await asyncio.to_thread(thread.join)
+            await self._service.threads.run(thread.join)
         self._service.close()
 
     def _start(self, open_backend: Callable[[], Backend | None]) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import math
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, nullcontext
 from typing import TypeVar
 
@@ -14,6 +13,7 @@ from ssdserve.preprocess.pillow.sniff import Format, format_of
 from ssdserve.server.frontend.intake import HUGE_PIXELS
 from ssdserve.server.ipc.quarantine import Quarantine
 from ssdserve.server.settings import PipelineSettings
+from ssdserve.server.system.daemon_threads import DaemonThreads
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ class HostDecoder:
 
     def close(self) -> None:
         for pool in (self._small, self._large, self._huge, self._avif):
-            pool.threads.shutdown(wait=False, cancel_futures=True)
+            pool.threads.close()
         self._avif_process.close()
 
     @asynccontextmanager
@@ -86,7 +86,7 @@ class HostDecoder:
         """Suspects go one at a time, so that a death adds a strike to only one of them."""
         async with self._suspects if suspect else nullcontext():
             with self._quarantine.handling(data, suspect):
-                return await asyncio.get_running_loop().run_in_executor(pool.threads, work)
+                return await pool.threads.run(work)
 
     @contextmanager
     def _holding(self, size: int) -> Iterator[None]:
@@ -99,5 +99,5 @@ class HostDecoder:
 
 class _DecodePool:
     def __init__(self, threads: int, images: int) -> None:
-        self.threads = ThreadPoolExecutor(threads, thread_name_prefix="pillow")
+        self.threads = DaemonThreads(threads, "pillow")
         self.room = asyncio.Semaphore(images)

@@ -22,6 +22,7 @@ from ssdserve.server.ipc.quarantine import Quarantine
 from ssdserve.server.ipc.shared_memory import SharedArena
 from ssdserve.server.settings import PipelineSettings
 from ssdserve.server.system.cpu_limit import cpu_limit
+from ssdserve.server.system.daemon_threads import DaemonThreads
 from ssdserve.server.telemetry.logs import LOGGED_ID
 from ssdserve.server.telemetry.recorder import MetricsRecorder
 from ssdserve.server.telemetry.requests import RequestObserver
@@ -49,8 +50,10 @@ class Service:
         self.admission = Admission(settings.limits)
         self.observer = RequestObserver(recorder)
         self._arena = SharedArena(256 * MIB if in_process else 64 * MIB)
+        self.threads = DaemonThreads(cpu_limit() + 4, "ssdserve copier")
+        threaded_bytes = 1 * MIB if in_process else 16 * MIB
         shares = LinkShares(
-            self._arena, self.admission, self._worker_lost, 1 * MIB if in_process else 16 * MIB
+            self._arena, self.admission, self._worker_lost, threaded_bytes, self.threads
         )
         self.pools = WorkerPools(shares, on_change)
         self._on_change = on_change
@@ -74,6 +77,7 @@ class Service:
 
     def close(self) -> None:
         self._host_decoder.close()
+        self.threads.close()
         self._arena.close()
 
     def request(self) -> "Request":

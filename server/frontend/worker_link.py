@@ -6,6 +6,7 @@ import socket
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,6 +15,7 @@ from ssdserve.server.frontend.admission import Admission
 from ssdserve.server.ipc.job import CANCELLED, REPLY, STARTED, WAKE, JobWriter, Verdict
 from ssdserve.server.ipc.shared_memory import SharedArena, Slot
 from ssdserve.server.system.busy_poll import keep_awake
+from ssdserve.server.system.daemon_threads import DaemonThreads
 
 # Few enough that their messages fit the socket's buffer, so neither side ever finds it full.
 _MAX_JOBS = 192
@@ -45,6 +47,7 @@ class LinkShares:
     # left, since no caller outwaits a hang.
     on_lost: Callable[[list[JobWriter]], None]
     threaded_copy_bytes: int  # a larger job is written off the event loop
+    copiers: DaemonThreads
 
 
 class WorkerLink:
@@ -102,7 +105,7 @@ class WorkerLink:
         generation = next(_generations)
         write = partial(job.write, slot.memory, slot.address, generation, time.monotonic())
         if job.size > self._shares.threaded_copy_bytes:
-            writing = self._loop.run_in_executor(None, write)
+            writing = self._shares.copiers.run(write)
             writing.add_done_callback(partial(self._written, job, generation))
         else:
             write()
@@ -206,6 +209,8 @@ class WorkerLink:
     def _hang_up(self) -> None:
         self.alive = False
         self._loop.remove_reader(self._channel)
+        with suppress(OSError):  # closing is not enough: a forked child may hold a copy
+            self._channel.shutdown(socket.SHUT_RDWR)
         self._channel.close()
 
 

@@ -127,3 +127,16 @@ def test_an_open_file_is_one_image_and_not_its_lines(tmp_path):
 def test_an_array_must_have_its_formats_shape(array, format, cause):
     with pytest.raises(DetectError, match=cause):
         RawPixels.from_array(array, format)
+
+
+def test_another_librarys_array_is_read_as_numpys_is():
+    class Tensor:
+        def __init__(self, array):
+            self.shape, self.__dlpack__ = array.shape, array.__dlpack__
+            self.__dlpack_device__ = array.__dlpack_device__
+
+        def __iter__(self):
+            return iter([Tensor(PIXELS)] * self.shape[0])
+
+    assert [sent(one) for one in each_source(Tensor(PIXELS))] == [sent(PIXELS)]
+    assert [sent(one) for one in each_source(Tensor(np.stack([PIXELS] * 2)))] == [sent(PIXELS)] * 2
