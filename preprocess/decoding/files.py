@@ -37,8 +37,9 @@ class Files:
         self._sources = list(each_source(files))
         self._allow_partial, self._on_error = allow_partial, on_error
         self.errors: dict[int, DetectError] = {}
+        most = LIMITS.max_image_bytes
         self.contents = [
-            source if type(source) is bytes else self._read(index)
+            source if type(source) is bytes and len(source) <= most else self._read(index)
             for index, source in enumerate(self._sources)
         ]
 

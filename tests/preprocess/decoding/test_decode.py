@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 
 from ssdserve import preprocess
 from ssdserve.errors import ErrorCode
+from ssdserve.limits import Limits
 from ssdserve.preprocess import DecodeError, decode_cpu
 from tests.support.image_files import picture, saved, turned_jpeg
 
@@ -102,6 +103,11 @@ def test_a_bad_file_is_reported_by_index_and_cause(decode, tmp_path):
     assert not batch[1:4].any()
     np.testing.assert_array_equal(batch[::4], decode(files[::4], 8, mean=128))
     assert decode(files[:2], allow_partial=True)[1].shape == (40, 61, 3)
+
+
+def test_the_limit_on_a_files_size_holds_for_bytes_too(decode):
+    with pytest.raises(DecodeError, match="larger than the limit"):
+        decode([PLAIN + bytes(Limits().max_image_bytes)])
 
 
 @pytest.mark.parametrize(
