@@ -1,6 +1,7 @@
 """Image files as they really come, all generated, each beside the clean picture it stands for."""
 
 import base64
+import re
 import struct
 import zlib
 from io import BytesIO
@@ -100,7 +101,7 @@ def tiff(samples, tags=None, deflate=False):
 
 def with_frame_header(jpeg, *, bits=8, size=None):
     """The same data under a frame header that claims something else."""
-    start = max(jpeg.find(b"\xff\xc0\x00\x11"), jpeg.find(b"\xff\xc2\x00\x11")) + 4
+    start = re.search(rb"\xff[\xc0\xc2]\x00[\x11\x14]", jpeg).end()
     shape = struct.pack(">HH", size[1], size[0]) if size else jpeg[start + 1 : start + 5]
     return jpeg[:start] + bytes([bits]) + shape + jpeg[start + 5 :]
 

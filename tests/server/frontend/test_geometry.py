@@ -108,3 +108,16 @@ def test_the_most_tiles_span_several_batches(server):
     results = server.client.detect([small, data, small], tiles=(8, 8), max_detections=20)
     assert [len(result.detections) for result in results] == [20] * 3
     assert results[0].detections == results[2].detections != results[1].detections
+
+
+def test_an_unset_cap_grows_with_the_crops_and_a_set_one_holds(server):
+    data, cap = files.saved(PICTURE), server.client.list_models().models[0].defaults.max_detections
+    options = {"min_score": 0.0, "iou_threshold": 1.0}
+    regions = {"left": (0, 0, 0.5, 1), "right": (0.5, 0, 1, 1)}
+
+    def count(**more):
+        return len(server.client.detect(data, **options, **more)[0].detections)
+
+    assert (count(), count(regions=regions)) == (cap, 2 * cap)
+    assert cap < count(tiles=Tiles(2, 2)) <= 5 * cap
+    assert count(regions=regions, max_detections=cap) == cap

@@ -7,15 +7,16 @@ tag (see `rig.tagged`) is one of these words does this to its batch:
     crash   a segmentation fault
     last    waits like `hold`, and is answered; the worker then crashes before it reads on
     sticky  an assertion fails in a kernel, which breaks the CUDA context for good
-    hang    never finishes
+    hang    never returns
+    stuck   never finishes, while the worker goes on with other batches
     oom     an allocation fails
 
 While warming, a worker crashes on a model named `crasher`, fails on one named `unrunnable`, and
-waits for as long as the folder has a file named `cold`.
+waits for as long as the folder has a file named `cold`. With FAULTS_NO_PINNING, CUDA refuses to pin.
 A front end's event loop stands still for 1 ms on each image tagged `heavy`. Its Pillow thread
 waits for the file `hold` to go on one tagged `stall`; on `hoard` it first takes 1 GiB and touches
 the file `hoarding`; on `fatal` it crashes.
- On SIGUSR1 it writes the size of its heap to the file `heap`.
+On SIGUSR1 it writes the size of its heap to the file `heap`.
 A process whose arguments include the word in FAULTS_LOADING touches the file `loading` as it
 imports NumPy, and waits for that file to go.
 FAULTS_START_SECONDS is the time allowed for warming.
@@ -34,7 +35,7 @@ from pathlib import Path
 _TAG = re.compile(rb"<tag ([\w-]+)>")
 
 
-class _Hung:
+class _Stuck:
     def done(self):
         return False
 
@@ -59,6 +60,15 @@ def _break_context():
     cupy.RawKernel(source, "fail")((1,), (1,), (cupy.int32(0),))
 
 
+def _refuse_pinning():
+    from cupy.cuda import runtime
+
+    def refuse(*_):
+        raise runtime.CUDARuntimeError(801)  # cudaErrorNotSupported
+
+    runtime.hostRegister = runtime.hostUnregister = refuse
+
+
 def _sabotage(backend, folder):
     from ssdserve.server.ipc.control import HEARTBEAT_SECONDS
 
@@ -80,7 +90,9 @@ def _sabotage(backend, folder):
         if "sticky" in tags:
             _break_context()
         if "hang" in tags:
-            return _Hung()
+            time.sleep(3600)
+        if "stuck" in tags:
+            return _Stuck()
         if "oom" in tags:
             raise MemoryError
         return launch(batch)
@@ -96,6 +108,8 @@ def _patch_worker(folder):
     warm_backend = warm_up.warm_backend
 
     def open_faulty_backend(device, bundles, *rest):
+        if "FAULTS_NO_PINNING" in os.environ:
+            _refuse_pinning()
         _wait_while(folder / "cold")
         for bundle in bundles:
             with loading(bundle):

@@ -172,7 +172,7 @@ def test_an_image_that_hangs_the_worker_is_refused_though_its_caller_never_waits
 
 
 def test_a_child_that_reads_nothing_cannot_block_the_supervisor():
-    child = Child(FrontendConfig(settings=None))
+    child = Child(FrontendConfig(settings=None, credentials=None))
     psutil.Process(child.pid).suspend()
     child.tell(bytes(10_000_000))
     assert child.reap() == "hung, and read none of its messages"
@@ -185,3 +185,12 @@ def test_a_hung_front_end_is_replaced(watchful):
     watchful.wait_for_health()
     assert watchful.client.detect(JPEG)[0].detections
     assert deaths(watchful)[-1] == ("frontend", f"died: hung for {HANG_SECONDS} s")
+
+
+def test_batches_that_overtake_a_stuck_one_do_not_hide_it(watchful):
+    (worker,) = watchful.workers()
+    stuck = watchful.send(tagged("stuck"))
+    wait_until(lambda: watchful.send(JPEG).exception() or stuck.done())
+    assert refusal(stuck)[:2] == ("UNAVAILABLE", "unavailable")
+    assert watchful.client.detect(JPEG)[0].detections
+    assert is_gone(worker)

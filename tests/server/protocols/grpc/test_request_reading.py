@@ -1,14 +1,17 @@
 """Reading a request around its files gives what protobuf gives, whatever the bytes."""
 
+import ctypes
+import mmap
 import random
 
+import numpy as np
 import pytest
 from google.protobuf.message import DecodeError
 
 from ssdserve import DetectError
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.proto.wire import field_head
-from ssdserve.server.protocols.grpc.wire import read_request
+from ssdserve.server.protocols.grpc.wire import _split_request, _to_bytes, _to_split, read_request
 
 IMAGES_TAG = 0x1A
 UNKNOWN_FIELDS = [b"\x78\x05", b"\x79" + bytes(8), b"\x7d" + bytes(4), b"\x7b\x1a\x02\x12\x00\x7c"]
@@ -52,7 +55,7 @@ def rejoined(data):
 @pytest.mark.parametrize("damaged", [False, True])
 def test_it_agrees_with_protobuf(damaged):
     chooser, views = random.Random(damaged), 0
-    for _ in range(2000):
+    for _ in range(8000 if damaged else 2000):
         data = request_of(chooser)
         if damaged:
             at = chooser.choice([chooser.randrange(len(data)), chooser.randrange(10)])
@@ -81,3 +84,19 @@ def test_a_small_file_does_not_keep_a_large_message_alive():
     data = pb.DetectRequest(images=[pb.Image(encoded=b"tiny")]).SerializeToString()
     request, files, _ = read_request(data + framed(0x7A, bytes(1000)))
     assert (files, request.images[0].encoded) == (None, b"tiny")
+
+
+def test_no_byte_past_a_message_is_read():
+    """Each message ends where a page begins that may not be touched."""
+    size = 64 * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    end = memory.ctypes.data + size
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(end), mmap.PAGESIZE, 0) == 0
+    chooser, sizes = random.Random(0), set()
+    for _ in range(300):
+        whole = request_of(chooser)
+        for length in [*range(1, 20), *chooser.choices(range(1, len(whole)), k=20), len(whole)]:
+            data = whole[:length]
+            memory[size - len(data) : size] = np.frombuffer(data, np.uint8)
+            sizes.add(_split_request(end - len(data), len(data), _to_split, _to_bytes))
+    assert min(sizes) == -1 and max(sizes) > 0
