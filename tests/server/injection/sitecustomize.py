@@ -12,7 +12,8 @@ tag (see `rig.tagged`) is one of these words does this to its batch:
     oom     an allocation fails
 
 While warming, a worker crashes on a model named `crasher`, fails on one named `unrunnable`, and
-waits for as long as the folder has a file named `cold`. With FAULTS_NO_PINNING, CUDA refuses to pin.
+waits for as long as the folder has a file named `cold`.
+With FAULTS_NO_PINNING, CUDA refuses to pin shared memory.
 A front end's event loop stands still for 1 ms on each image tagged `heavy`. Its Pillow thread
 waits for the file `hold` to go on one tagged `stall`; on `hoard` it first takes 1 GiB and touches
 the file `hoarding`; on `fatal` it crashes.
