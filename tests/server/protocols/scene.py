@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 import pytest
 import requests
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from prometheus_client.parser import text_string_to_metric_families
 
 from ssdserve.models.manifest import ClassLabel
@@ -59,6 +59,14 @@ def picture(seed=0, size=(320, 240), kind="JPEG", orientation=1):
     exif[0x0112] = orientation
     file = io.BytesIO()
     Image.fromarray(cells).resize(size, Image.Resampling.NEAREST).save(file, kind, exif=exif)
+    return file.getvalue()
+
+
+def tagged_png(tag):
+    """For Pillow, with a word in it for `injection/sitecustomize.py`."""
+    text, file = PngImagePlugin.PngInfo(), io.BytesIO()
+    text.add_text("Comment", f"<tag {tag}>")
+    Image.open(io.BytesIO(picture())).save(file, "PNG", pnginfo=text)
     return file.getvalue()
 
 

@@ -20,6 +20,7 @@ from ssdserve.scripts.local_server import _wait_until_ready
 from ssdserve.server.system.origins import foreign_caller
 from tests.server.protocols import scene
 from tests.server.protocols.scene import picture
+from tests.server.rig import CPU
 
 DESCRIPTORS, CROWD = 1024, 1100
 
@@ -27,26 +28,8 @@ DESCRIPTORS, CROWD = 1024, 1100
 @pytest.fixture(scope="module")
 def impatient(tiny_model):
     command = [sys.executable, "-P", "-m", "ssdserve", "serve", "--model", tiny_model]
-    command += [
-        "--use-gpu",
-        "no",
-        "--workers",
-        "1",
-        "--frontends",
-        "1",
-        "--port",
-        "0",
-        "--http-port",
-        "0",
-    ]
-    command += [
-        "--metrics-port",
-        "0",
-        "--read-timeout",
-        "1",
-        "--allow-host",
-        "https://Proxy.example:8443",
-    ]
+    command += [*map(str, CPU), "--frontends=1", "--port=0", "--http-port=0", "--metrics-port=0"]
+    command += ["--read-timeout=1", "--allow-host=https://Proxy.example:8443"]
     limited = ["sh", "-c", f'ulimit -n {DESCRIPTORS} && exec "$@"', "sh", *command]
     with subprocess.Popen(limited, stdout=subprocess.PIPE, text=True) as process:
         try:

@@ -62,6 +62,14 @@ def test_a_host_that_is_no_name_is_an_error(tiny_model):
     )
 
 
+def test_it_will_not_start_as_an_open_door(tiny_model):
+    flags = "--model", tiny_model, *CPU, "--port", 0
+    assert "--allow-anonymous" in failed_start(*flags, "--host", "0.0.0.0")
+    assert "SSDSERVE_TOKEN is empty" in failed_start(
+        *flags, env=os.environ | {"SSDSERVE_TOKEN": ""}
+    )
+
+
 def test_a_worker_that_cannot_start_ends_the_server_with_its_cause(tiny_model):
     env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     message = failed_start("--model", tiny_model, "--port", 0, "--use-gpu", "yes", env=env)
@@ -220,21 +228,18 @@ def test_the_cpu_limit_is_read_from_cgroups(tmp_path, monkeypatch, files, cores)
 
 
 @pytest.mark.skipif(cpu_limit() < 2, reason="needs two cores")
-@pytest.mark.parametrize("cores", [1, 2])
-def test_process_counts_follow_the_cpu_limit(tmp_path, tiny_model, cores):
-    root = cgroups(tmp_path / "root", {"sys/fs/cgroup/cpu.max": f"{cores}00000 100000\n"})
-    env = os.environ | {"FAULTS_ROOT": str(root)}
-    with running(
-        tmp_path, "--model", tiny_model, "--use-gpu", "no", env=env, frontends=None
-    ) as rig:
-        assert (len(rig.workers()), len(rig.frontends())) == (cores, 1)
-
-
-def test_the_limit_on_open_files_is_raised(tmp_path, tiny_model):
+@pytest.mark.parametrize(("cores", "memory", "queue_mib"), [(1, "max", 256), (2, 1216 << 20, 32)])
+def test_it_sizes_itself_by_the_hosts_limits(tmp_path, tiny_model, cores, memory, queue_mib):
+    limits = {"cpu.max": f"{cores}00000 100000\n", "memory.max": f"{memory}\n"}
+    cgroups(tmp_path / "root/sys/fs/cgroup", limits)
+    env = os.environ | {"FAULTS_ROOT": str(tmp_path / "root")}
+    flags = "--model", tiny_model, "--use-gpu", "no"
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (512, hard))
     try:
-        with running(tmp_path, "--model", tiny_model, *CPU) as rig:
+        with running(tmp_path, *flags, env=env, frontends=None) as rig:
+            assert (len(rig.workers()), len(rig.frontends())) == (cores, 1)
+            assert rig.client.list_models().limits.max_queued_bytes == queue_mib << 20
             assert rig.frontends()[0].rlimit(resource.RLIMIT_NOFILE)[0] >= min(hard, 65536)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))

@@ -167,6 +167,11 @@ def test_a_lone_model_stays_the_default_through_an_addition_and_an_empty_folder(
         now, failures = reload(rig)
         assert now == versions and str(models / "first") in failures["first"]
         assert rig.metric("reloads_total", outcome="failed") == rig.metric("load_failures") == 1
+        for folder in versions:
+            shutil.rmtree(models / folder)
+        now, failures = reload(rig)
+        assert now == versions and failures.keys() == versions.keys()
+        assert rig.metric("reloads_total", outcome="failed") == 2
     assert {reply[0] for reply in replies} == {versions["first"]}
 
 

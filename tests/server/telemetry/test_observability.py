@@ -1,5 +1,7 @@
 """Metrics and the log."""
 
+import time
+
 import numpy as np
 import pytest
 from prometheus_client import CollectorRegistry, Histogram
@@ -8,6 +10,7 @@ from ssdserve import Client
 from ssdserve.server.telemetry import prometheus
 from ssdserve.server.telemetry.prometheus import Metrics
 from ssdserve.server.telemetry.recorder import MetricsRecorder
+from tests.server.protocols.scene import tagged_png
 from tests.server.rig import CPU, GPU, JPEG, refusal, running, wait_until
 from tests.support import image_files as files
 from tests.support.material import ROOT
@@ -55,6 +58,16 @@ def test_one_endpoint_adds_up_all_processes(tmp_path, shared_flags, kernel_envir
             frontend.kill()
         rig.wait_for("restarts_total", 2, process="frontend")
         assert rig.metric("requests_total", code="ok") == 11
+
+
+def test_pillows_time_counts_as_decoding(cpu):
+    cpu.wait_for("queued_images", 0)
+    with cpu.flag("hold"):
+        call = cpu.send(tagged_png("stall"))
+        cpu.wait_for("queued_images", 1)
+        time.sleep(0.5)
+    timing = call.result().timing
+    assert timing.decode_ms >= 500 and timing.intake_ms + timing.decode_ms <= timing.total_ms
 
 
 def test_no_label_is_a_callers_and_every_metric_is_in_the_manual(cpu):

@@ -20,7 +20,7 @@ def test_calls_that_pile_up_before_the_front_end_are_refused(cpu):
     outcomes = Counter(refusal(call)[:2] if call.exception(PATIENCE) else "ok" for call in calls)
     assert outcomes.keys() == {"ok", ("UNAVAILABLE", "overloaded")}
     assert 32 < outcomes["ok"] < 300
-    assert cpu.send(HEAVY).result().results[0].error.code == "too_large"
+    assert cpu.client.detect(HEAVY)[0].error.code == "too_large"
 
 
 def test_a_busy_front_end_with_a_short_line_refuses_nothing(cpu):

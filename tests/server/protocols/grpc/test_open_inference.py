@@ -255,17 +255,8 @@ def test_perf_analyzer_sends_batches(two_models, tmp_path, protocol):
     image = {"b64": base64.b64encode(struct.pack("<I", len(picture())) + picture()).decode()}
     (tmp_path / "data.json").write_text(json.dumps({"data": [{"images": image}]}))
     address = two_models.address if protocol == "grpc" else two_models.http_address
-    command = [
-        scene.program("perf_analyzer"),
-        "-m",
-        "tiny",
-        "-i",
-        protocol,
-        "-u",
-        address,
-        "-b",
-        "8",
-    ]
+    command = [scene.program("perf_analyzer"), "-m", "tiny", "-b", "8", "-i", protocol]
+    command += ["-u", address]
     command += ["--input-data", tmp_path / "data.json", "--request-count", "3"]
     before = scene.metric(two_models, "ssdserve_failed_images_total")
     assert re.search(r"Throughput: [1-9]", subprocess.check_output(command, text=True, timeout=60))

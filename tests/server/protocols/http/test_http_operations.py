@@ -8,13 +8,15 @@ import ssl
 import time
 from contextlib import ExitStack, closing
 
-import psutil
 import pytest
 import requests
 
+from ssdserve import Security
+from ssdserve.proto.detector_pb2_grpc import DetectorStub
 from ssdserve.scripts.local_server import local_server
 from tests.server.protocols import scene
 from tests.server.protocols.scene import picture, self_signed
+from tests.server.rig import children, refusal, request
 
 BEARER = {"Authorization": f"Bearer {scene.TOKEN}"}
 
@@ -76,25 +78,37 @@ def test_slow_uploads_give_way_when_their_memory_is_full(locked_server):
         assert all(detect().ok for _ in range(3))
 
 
-def test_a_full_queue_refuses_early_and_a_hang_up_cancels(locked_server):
+@pytest.mark.parametrize("filled_by", ["http", "grpc"])
+def test_both_protocols_share_one_queue_and_a_hang_up_leaves_it(locked_server, filled_by):
     def measured(name, **labels):
         return scene.metric(locked_server, f"ssdserve_{name}", **labels)
 
-    file, cancelled = (
-        picture() + bytes(scene.QUEUE_BYTES),
-        measured("requests_total", code="cancelled"),
-    )
-    (worker,) = [p for p in psutil.Process(locked_server.pid).children() if "worker" in p.cmdline()]
-    worker.suspend()
-    try:
-        with begin(locked_server, len(file), BEARER) as waiting:
-            waiting.send(file)
+    def counts():
+        return [measured("requests_total", code=code) for code in ("overloaded", "cancelled")]
+
+    def by_grpc(file):
+        return DetectorStub(channel).Detect.future(request(file), metadata=security.metadata)
+
+    security, file = Security(token=scene.TOKEN), picture() + bytes(scene.QUEUE_BYTES)
+    (worker,) = children(locked_server.pid, "worker")
+    marks = measured("requests_total", code="unknown_model")  # with it, all before it is counted
+    requests.post(f"http://{locked_server.http_address}?model=x", picture(), headers=BEARER)
+    scene.wait_for(lambda: measured("requests_total", code="unknown_model") > marks)
+    refused, cancelled = counts()
+    with security.channel(locked_server.address) as channel, ExitStack() as stack:
+        worker.suspend()
+        stack.callback(worker.resume)
+        with ExitStack() as caller:
+            if filled_by == "http":
+                caller.enter_context(begin(locked_server, len(file), BEARER)).send(file)
+            else:
+                caller.callback(by_grpc(file).cancel)
             scene.wait_for(lambda: measured("queued_images") == 1)
-            with begin(locked_server, 10, BEARER) as late:
-                assert answer(late)[1]["error"]["code"] == "overloaded"
-        scene.wait_for(lambda: measured("requests_total", code="cancelled") > cancelled)
-    finally:
-        worker.resume()
+            with begin(locked_server, 10, BEARER) as unsent:
+                assert answer(unsent)[1]["error"]["code"] == "overloaded"
+            assert refusal(by_grpc(picture()))[1] == "overloaded"
+        scene.wait_for(lambda: counts()[1] > cancelled and counts()[0] >= refused + 2)
+        assert counts()[0] == refused + 2
     url = f"http://{locked_server.http_address}"
     scene.wait_for(lambda: requests.post(url, picture(), headers=BEARER).ok)
 
