@@ -10,6 +10,15 @@ from ssdserve.errors import DetectError, ErrorCode
 
 _TAG = ExifTags.Base
 _RAW_PHOTOMETRICS = (32803, 34892)  # a colour filter array, and DNG's linear raw
+_TURNS: dict[object, Image.Transpose] = {  # that undo each EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 # Large images are converted a strip at a time, so that only the result is ever whole.
 _STRIP_PIXELS = 1 << 21
 
@@ -85,11 +94,13 @@ def upright_pixels(image: Image.Image) -> np.ndarray:
         check_tiff(image)
     image.load()
     pixels, orientation = rgb_pixels(image), _exif_orientation(image)
-    if orientation in (5, 6, 7, 8):
-        pixels = pixels.swapaxes(0, 1)
-    down = -1 if orientation in (3, 4, 7, 8) else 1
-    across = -1 if orientation in (2, 3, 6, 7) else 1
-    return pixels[::down, ::across]
+    if orientation not in _TURNS:
+        return pixels
+    return np.asarray(turned(Image.fromarray(pixels), orientation))
+
+
+def turned(image: Image.Image, orientation: object) -> Image.Image:
+    return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
 
 
 def _exif_orientation(image: Image.Image) -> object:

@@ -43,6 +43,8 @@ def to_image(source: Source, index: int, max_bytes: int | None = None) -> Image 
 
     Its id is the one given, else a path as spelt, else `index`.
     """
+    if type(source) is bytes and (max_bytes is None or len(source) <= max_bytes):
+        return Image(source, str(index))
     name = os.fsdecode(source) if isinstance(source, str | os.PathLike) else str(index)
     try:
         if isinstance(source, Image):

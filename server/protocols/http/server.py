@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 from ssdserve.errors import DetectError, ErrorCode, http_status, invalid, quoted
 from ssdserve.server.frontend.service import Service
 from ssdserve.server.protocols.auth import Tokens
-from ssdserve.server.protocols.http import deepstack, detect, kserve, openapi
+from ssdserve.server.protocols.http import deepstack, detect, kserve, openapi, picture
 from ssdserve.server.protocols.http.connections import Connection, Listener
 from ssdserve.server.protocols.http.uploads import LEAST_HEADWAY, Uploads
 from ssdserve.server.protocols.kserve import metadata
@@ -71,6 +71,7 @@ class HttpServer:
         posts = {
             "/": ours.detect,
             "/v1/detect": ours.detect,
+            "/v1/picture": picture.PictureApi(service, uploads).picture,
             "/v2/repository/index": inference.question(metadata.repository_index),
         }
         gets = _page_files() | {

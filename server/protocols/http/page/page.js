@@ -1,89 +1,100 @@
-// Sends each photo to /v1/detect and lays the boxes over it. Names, labels and messages reach the
-// document only through textContent.
+// Sends each photo to /v1/detect, and lays the boxes over the picture that the server saw. Names,
+// labels and messages reach the document only through textContent.
 
+import { $, draw, element, paint } from "./boxes.js";
 import * as snippets from "./snippets.js";
+import * as viewer from "./viewer.js";
 
 const STAGES = ["intake", "queue", "decode", "network"];
 const GRIDS = [2, 3, 4, 6];
 const COUNTS = [1, 10, 100, 1000];
+const POLL_MILLISECONDS = 2000;
 
-const $ = (selector, within = document) => within.querySelector(selector);
-
-let server = null; // the reply of /v1/models
+let server = null; // the last reply of /v1/models
+let reachable = false;
+let nextPoll = null;
 let token = ""; // kept in memory only
-let photos = []; // newest first: {file, card, asked, result}
-let sending = false;
-
-function element(tag, text = "", className = "") {
-  const made = document.createElement(tag);
-  made.textContent = text;
-  if (className) made.className = className;
-  return made;
-}
+let photos = []; // newest first: {file, folder, card, asked, result, tryAgain, picture}
+let sending = null; // the photo whose request is under way
 
 function say(where, message) {
   where.textContent = message ?? "";
   where.hidden = !message;
 }
 
-// Always gives a body; a failure of any kind is its `error`.
+// Always gives a body, which is JSON or `picture`; a failure of any kind is its `error`.
 async function ask(path, body) {
   const headers = token ? { Authorization: `Bearer ${token}` } : {};
   try {
     const reply = await fetch(path, { method: body ? "POST" : "GET", body, headers });
-    if (reply.status === 401) $("#sign-in").hidden = false;
-    const notOurs = { error: { message: `the answer had status ${reply.status} and no JSON` } };
-    return await reply.json().catch(() => notOurs);
+    if (reply.headers.get("Content-Type") === "image/jpeg") return { picture: await reply.blob() };
+    const message = `the answer had status ${reply.status} and no JSON`;
+    return await reply.json().catch(() => ({ error: { message, retryable: reply.status > 500 } }));
   } catch {
-    const message = `cannot ${body ? "read the file or " : ""}reach the server`;
-    return { error: { message, retryable: true } };
+    return { error: { message: "cannot reach the server", retryable: true } };
   }
 }
 
+// Runs again and again, so that the page follows a restart or a reload of the models.
 async function connect() {
   const reply = await ask("v1/models");
+  const locked = reply.error?.code === "unauthenticated";
+  clearTimeout(nextPoll);
+  if (!locked) nextPoll = setTimeout(connect, POLL_MILLISECONDS);
+  reachable = !reply.error;
+  $("#sign-in").hidden = !locked;
+  say($("#problem"), locked && !token ? "" : reply.error?.message);
   if (reply.error) {
-    const locked = reply.error.code === "unauthenticated";
     say($("#device"), locked ? "This server needs a token." : "Connecting…");
-    say($("#problem"), locked && !token ? "" : reply.error.message);
-    if (reply.error.retryable) setTimeout(connect, 1000);
-    return;
+    return showWaiting();
   }
-  server = reply;
-  say($("#problem"), "");
-  say($("#device"), `Version ${server.server_version} on ${server.device}`);
+  say($("#device"), `Version ${reply.server_version} on ${reply.device}`);
+  if (JSON.stringify(reply) !== JSON.stringify(server)) {
+    server = reply;
+    showServer();
+  }
+  for (const photo of photos) if (photo.tryAgain) photo.asked = null;
+  send();
+}
+
+function showServer() {
+  const model = $("#model").value;
+  const { models, default_model, limits } = server;
+  offer($("#model"), models.map(({ name }) => new Option(name, name)), default_model);
+  const grids = GRIDS.filter((side) => side * side < limits.max_crops);
+  const tiles = grids.map((side) => new Option(`${side} × ${side}`, `${side}x${side}`));
+  offer($("#tiles"), [new Option("Off", ""), ...tiles], "");
+  const counts = new Set(COUNTS.map((count) => Math.min(count, limits.max_detections)));
+  const most = [...counts].map((count) => new Option(count));
+  offer($("#most"), [new Option("The model's default", ""), ...most], "");
   $("#settings").disabled = false;
-  $("#sign-in").hidden = true;
   $("#call").hidden = false;
-  $("#model").replaceChildren(...server.models.map(({ name }) => new Option(name, name)));
-  $("#model").value = server.default_model ?? server.models[0].name;
-  const grids = GRIDS.filter((side) => side * side < server.limits.max_crops);
-  const choices = grids.map((side) => new Option(`${side} × ${side}`, `${side}x${side}`));
-  $("#tiles").replaceChildren(new Option("Off", ""), ...choices);
-  const counts = new Set(COUNTS.map((count) => Math.min(count, server.limits.max_detections)));
-  $("#most").replaceChildren(...[...counts].map((count) => new Option(count)));
-  $("#most").value = Math.min(100, server.limits.max_detections);
-  chooseModel();
+  if ($("#model").value !== model) resetThreshold();
+  refresh();
+}
+
+// Keeps the user's choice, if it is still there to choose.
+function offer(select, options, usual) {
+  const wanted = select.length ? [select.value, usual] : [usual];
+  select.replaceChildren(...options);
+  const values = options.map(({ value }) => value);
+  select.value = wanted.find((value) => values.includes(value)) ?? values[0];
 }
 
 function currentModel() {
   return server.models.find(({ name }) => name === $("#model").value);
 }
 
-function chooseModel() {
-  const { input_width, input_height, labels, engine, defaults } = currentModel();
-  const input = `${input_width} × ${input_height} input`;
-  say($("#about-model"), `${input}, ${labels.length} labels, ${engine} engine`);
-  // A model's own default may be meant for scoring it, and far too low to look at.
-  $("#threshold").value = Math.max(defaults.min_score, 0.5);
-  refresh();
+// A model's own default may be meant for scoring it, and far too low to look at.
+function resetThreshold() {
+  $("#threshold").value = Math.max(currentModel().defaults.min_score, 0.5);
 }
 
 function parameters() {
   return {
     model: $("#model").value,
     min_score: $("#threshold").value,
-    max_detections: $("#most").value,
+    ...($("#most").value && { max_detections: $("#most").value }),
     ...($("#tiles").value && { tiles: $("#tiles").value }),
   };
 }
@@ -96,91 +107,103 @@ function showCall() {
   $("#copy").textContent = "Copy";
 }
 
-// One request at a time, always with the latest settings: a dragged slider cannot pile them up,
-// a late answer cannot replace a newer one, and no photo's time includes waiting for another.
-async function refresh() {
-  if (!server) return;
-  $("#threshold-value").value = Number($("#threshold").value).toFixed(2);
-  showCall();
-  const stale = (photo) => photo.asked !== JSON.stringify(parameters());
-  for (const photo of photos.filter(stale)) photo.card.ariaBusy = "true";
-  if (sending) return;
-  sending = true;
-  for (let photo; (photo = photos.find(stale)); ) {
-    photo.asked = JSON.stringify(parameters());
-    show(photo, await detect(photo.file));
-    photo.card.ariaBusy = String(stale(photo));
+function refresh() {
+  if (server) {
+    const { input_width, input_height, labels, engine } = currentModel();
+    const input = `${input_width} × ${input_height} input`;
+    const kinds = labels.length === 1 ? "1 label" : `${labels.length} labels`;
+    say($("#about-model"), `${input}, ${kinds}, ${engine} engine`);
+    $("#threshold-value").value = Number($("#threshold").value).toFixed(2);
+    showCall();
   }
-  for (const photo of photos) photo.card.ariaBusy = "false";
-  sending = false;
+  send();
 }
 
-async function detect(file) {
-  const most = Math.min(server.limits.max_image_bytes, server.limits.max_request_bytes);
-  if (file.size > most) {
-    const [size, limit] = [file.size, most].map((bytes) => bytes.toLocaleString("en"));
-    return { error: { message: `the file has ${size} bytes; the limit is ${limit}` } };
+function question() {
+  return JSON.stringify([parameters(), server]);
+}
+
+// One request at a time, always with the latest settings: a dragged slider cannot pile them up,
+// a late answer cannot replace a newer one, and no photo's time includes waiting for another.
+async function send() {
+  showWaiting();
+  if (sending) return;
+  while (reachable && (sending = photos.find(({ asked }) => asked !== question()))) {
+    const asked = question();
+    showWaiting();
+    show(sending, await detect(sending));
+    sending.asked = asked;
   }
+  sending = null;
+  showWaiting();
+}
+
+function showWaiting() {
+  for (const photo of photos) {
+    const waiting = photo.asked !== question();
+    const turn = photo === sending ? "Detecting…" : "Waiting for its turn…";
+    const status = reachable ? turn : "Waiting for the server…";
+    photo.card.ariaBusy = String(waiting);
+    // A status over a picture would make the page jump at each step of the slider.
+    say($(".status", photo.card), waiting && !(reachable && photo.result) ? status : "");
+  }
+}
+
+async function detect(photo) {
+  const { file } = photo;
+  const message = await obstacle(photo);
+  if (message) return { error: { message } };
   const form = new FormData();
   for (const [name, value] of Object.entries(parameters())) form.append(name, value);
   form.append("image", file);
-  return ask("v1/detect", form);
+  const answer = await ask("v1/detect", form);
+  if (answer.error || photo.picture) return answer;
+  const alone = new FormData();
+  alone.append("image", file);
+  const { picture, error } = await ask("v1/picture", alone);
+  if (error) return { error };
+  if (photos.includes(photo)) {
+    photo.picture = $("img", photo.card).src = URL.createObjectURL(picture);
+  }
+  return answer;
+}
+
+// To `fetch`, a file that cannot be read and a server that cannot be reached look the same.
+async function obstacle({ file, folder }) {
+  if (folder) return "this is a folder; open it and drop the photos in it";
+  const most = Math.min(server.limits.max_image_bytes, server.limits.max_request_bytes);
+  if (file.size > most) {
+    const [size, limit] = [file.size, most].map((bytes) => bytes.toLocaleString("en"));
+    return `the file has ${size} bytes; the limit is ${limit}`;
+  }
+  const unreadable = "the file cannot be read; if it has moved or changed, drop it again";
+  return file.slice(0, 1).arrayBuffer().then(() => null, () => unreadable);
 }
 
 function show(photo, { error, results, timing }) {
   const { card } = photo;
-  say($(".error", card), error?.message);
-  for (const part of [".mount", ".found", "footer"]) $(part, card).hidden = !!error;
   photo.result = error ? null : results[0];
-  showPicture(photo);
-  const { width, height, detections = [] } = photo.result ?? {};
-  // The best come last, and so lie on top.
-  const boxes = detections.map((found) => boxOf(found, width, height)).reverse();
-  $(".boxes", card).replaceChildren(...boxes);
-  if (error) return;
+  photo.tryAgain = error?.retryable || error?.code === "unauthenticated";
+  say($(".error", card), error?.message);
+  for (const part of [".enlarge", ".mount", ".found", "footer"]) $(part, card).hidden = !!error;
+  viewer.update(photo);
+  if (error) return $(".boxes", card).replaceChildren();
+  const { width, height, detections } = photo.result;
   $(".size", card).textContent = `${width} × ${height}`;
   $(".frame", card).style.setProperty("--ratio", width / height);
-  $(".found", card).replaceChildren(...legendOf(detections, boxes));
+  const marks = draw($(".boxes", card), photo.result);
+  $(".found", card).replaceChildren(...legendOf(detections, marks));
   showTiming(card, timing);
 }
 
-// A browser cannot show every format, and does not turn every format upright.
-function showPicture({ card, result }) {
-  const image = $("img", card);
-  const differs = image.naturalWidth !== result?.width || image.naturalHeight !== result?.height;
-  image.hidden = !!result && image.complete && differs;
-  $(".note", card).hidden = !image.hidden;
-}
-
-function paint(made, classId) {
-  made.style.setProperty("--hue", (classId * 137.508) % 360); // the golden angle parts neighbours
-  return made;
-}
-
-function boxOf({ label, class_id, score, box: [x1, y1, x2, y2] }, width, height) {
-  const box = paint(element("div", "", "box"), class_id);
-  const shares = {
-    left: x1 / width,
-    top: y1 / height,
-    width: (x2 - x1) / width,
-    height: (y2 - y1) / height,
-  };
-  for (const [side, share] of Object.entries(shares)) box.style[side] = `${100 * share}%`;
-  box.classList.toggle("at-top", shares.top < 0.07);
-  box.classList.toggle("at-right", shares.left > 0.75);
-  box.dataset.label = label;
-  box.append(element("span", `${label} ${score.toFixed(2)}`));
-  return box;
-}
-
-function legendOf(detections, boxes) {
+function legendOf(detections, marks) {
   if (!detections.length) return [element("li", "Nothing above the threshold.", "quiet")];
   return [...new Set(detections.map(({ label }) => label))].map((label) => {
     const kin = detections.filter((found) => found.label === label);
     const item = paint(element("li", `${label} × ${kin.length}`), kin[0].class_id);
-    const others = boxes.filter((box) => box.dataset.label !== label);
-    item.onpointerenter = () => others.forEach((box) => box.classList.add("faded"));
-    item.onpointerleave = () => others.forEach((box) => box.classList.remove("faded"));
+    const others = marks.filter((_, index) => detections[index].label !== label);
+    item.onpointerenter = () => others.forEach((mark) => mark.classList.add("faded"));
+    item.onpointerleave = () => others.forEach((mark) => mark.classList.remove("faded"));
     return item;
   });
 }
@@ -199,17 +222,14 @@ function showTiming(card, timing) {
   );
 }
 
-function add(files) {
-  const added = [...files].map((file) => {
+function add(files, folders = []) {
+  const added = [...files].map((file, index) => {
     const card = $("#card").content.firstElementChild.cloneNode(true);
-    const photo = { file, card, asked: null, result: null };
-    const image = $("img", card);
+    const photo = { file, folder: folders[index], card, asked: null, result: null, picture: null };
     $(".name", card).textContent = $(".name", card).title = file.name;
-    card.ariaBusy = "true";
-    image.onload = image.onerror = () => showPicture(photo);
-    image.src = URL.createObjectURL(file);
+    $(".enlarge", card).onclick = $(".mount", card).onclick = () => viewer.view(photo);
     $(".remove", card).onclick = () => {
-      URL.revokeObjectURL(image.src);
+      URL.revokeObjectURL(photo.picture);
       card.remove();
       photos = photos.filter((other) => other !== photo);
       refresh();
@@ -230,7 +250,10 @@ async function copy() {
   if (copied) getSelection().removeAllRanges();
 }
 
-$("#model").onchange = chooseModel;
+$("#model").onchange = () => {
+  resetThreshold();
+  refresh();
+};
 $("#threshold").oninput = $("#most").onchange = $("#tiles").onchange = refresh;
 $("#languages").onchange = showCall;
 $("#copy").onclick = copy;
@@ -241,13 +264,14 @@ $("#files").onchange = ({ target }) => {
 $("#sign-in").onsubmit = (event) => {
   event.preventDefault();
   token = $("#token").value.trim();
-  for (const photo of photos) photo.asked = null;
   connect();
 };
 document.onpaste = (event) => add(event.clipboardData.files);
 document.ondragover = document.ondragleave = document.ondrop = (event) => {
   event.preventDefault();
   document.body.classList.toggle("dragging", event.type === "dragover");
-  if (event.type === "drop") add(event.dataTransfer.files);
+  if (event.type !== "drop") return;
+  const items = [...event.dataTransfer.items].filter(({ kind }) => kind === "file");
+  add(event.dataTransfer.files, items.map((item) => item.webkitGetAsEntry()?.isDirectory));
 };
 connect();

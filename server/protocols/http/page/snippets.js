@@ -42,7 +42,7 @@ export function python({ names, parameters, locked, grpcPort }) {
     ...list(names.map((name) => literal(name))).map((line) => `        ${line}`),
     `        model=${literal(model)},`,
     `        min_score=${min_score},`,
-    `        max_detections=${max_detections},`,
+    ...(max_detections ? [`        max_detections=${max_detections},`] : []),
     ...(tiles ? [`        tiles=(${tiles.replace("x", ", ")}),`] : []),
     "    )",
     "for result in results:",

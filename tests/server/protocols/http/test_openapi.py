@@ -65,7 +65,7 @@ def test_every_route_succeeds_as_described_and_wants_a_token_as_described(schema
         path = operation.path
         known = {n: v for n, v in (("model", "tiny"), ("version", "1")) if f"{{{n}}}" in path}
         more = {}
-        if "vision" in path and list(operation.body):
+        if ("vision" in path or "picture" in path) and list(operation.body):
             more = {"body": {"image": picture()}, "media_type": "multipart/form-data"}
         elif list(operation.body):
             body = {"inputs": [tensor]} if "infer" in path else ours
