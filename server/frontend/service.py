@@ -25,10 +25,9 @@ from ssdserve.server.system.cpu_limit import cpu_limit
 from ssdserve.server.system.daemon_threads import DaemonThreads
 from ssdserve.server.telemetry.logs import LOGGED_ID
 from ssdserve.server.telemetry.recorder import MetricsRecorder
-from ssdserve.server.telemetry.requests import RequestObserver
 
 if TYPE_CHECKING:
-    from ssdserve.server.telemetry.traces import Span
+    from ssdserve.server.telemetry.traces import Span, Tracer
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +47,7 @@ class Service:
         is the only front end, so it gets the memory and threads of several."""
         self.limits = settings.limits
         self.admission = Admission(settings.limits)
-        self.observer = RequestObserver(recorder)
+        self.tracer: Tracer | None = None
         self._arena = SharedArena(256 * MIB if in_process else 64 * MIB)
         self.threads = DaemonThreads(cpu_limit() + 4, "ssdserve copier")
         threaded_bytes = 1 * MIB if in_process else 16 * MIB
@@ -82,7 +81,7 @@ class Service:
 
     def request(self) -> "Request":
         """Every protocol answers inside one, from a request's headers to its reply."""
-        return Request(self.observer)
+        return Request(self._stages.recorder)
 
     async def detect(self, call: Call, request: "Request") -> Reply:
         images = call.images if isinstance(call.images, Images) else Images.of(call.images)
@@ -140,8 +139,8 @@ class Request:
     model = ""  # once it is known to be one that is served
     reply: Reply | None = None
 
-    def __init__(self, observer: RequestObserver) -> None:
-        self._observer = observer
+    def __init__(self, recorder: MetricsRecorder) -> None:
+        self._recorder = recorder
 
     def __enter__(self) -> Self:
         return self
@@ -150,13 +149,12 @@ class Request:
         reply, self.reply = self.reply, None
         if error is not None:
             self.failed(error)
-        elif reply is None:
-            self._observer.ended("ok", span=self.span, request_id=self.id)
-        else:
+        elif reply is not None:  # else it was a question, such as for the list of models
             images, timing = len(reply.answers), reply.timing
-            self._observer.ended(
-                "ok", self.model, images, reply.failures, timing, self.span, self.id
-            )
+            stages = timing.intake, timing.queue, timing.decode, timing.network, timing.total
+            self._recorder.answered(self.model, (images, reply.failures, *stages))
+            if self.span is not None:
+                self.span.end("ok", self.model, self.id, reply)
             if log.isEnabledFor(logging.DEBUG):
                 extra = {"request_id": self.id[:LOGGED_ID], "model": self.model}
                 log.debug("%d images in %.1f ms", images, timing.total * 1e3, extra=extra)
@@ -165,7 +163,11 @@ class Request:
         code, extra = "cancelled", {"request_id": self.id[:LOGGED_ID]}
         if isinstance(error, Exception):
             code = error.code if isinstance(error, DetectError) else ErrorCode.INTERNAL
-        self._observer.ended(code, self.model, span=self.span, request_id=self.id)
+        self._recorder.count("requests", code)
+        if self.model:
+            self._recorder.count("model_requests", self.model, code)
+        if self.span is not None:
+            self.span.end(code, self.model, self.id)
         if isinstance(error, DetectError):
             # Under overload the refusals are many, and a line each would cost what is short.
             level = logging.DEBUG if code == ErrorCode.OVERLOADED else logging.INFO

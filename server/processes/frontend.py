@@ -31,7 +31,7 @@ from ssdserve.server.protocols.grpc.server import GrpcServer
 from ssdserve.server.settings import ServerSettings
 from ssdserve.server.system.credentials import Credentials
 from ssdserve.server.telemetry.recorder import MetricsRecorder
-from ssdserve.server.telemetry.requests import start_tracer
+from ssdserve.server.telemetry.start_tracer import start_tracer
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class _Frontend:
             self._quarantine,
             self._changed.set,
         )
-        self._tracer = self._service.observer.tracer = start_tracer()
+        self._service.tracer = start_tracer()
         self._grpc = GrpcServer(settings, self._service, self._tokens)
         self._servers: list[Any] = [self._grpc]
         if settings.http_port is not None:
@@ -89,8 +89,8 @@ class _Frontend:
             for chore in chores:
                 chore.cancel()
         self._control.send(Heartbeat(self._recorder.drain()))
-        if self._tracer is not None:
-            self._tracer.close()
+        if self._service.tracer is not None:
+            self._service.tracer.close()
 
     async def _drain(self) -> None:
         try:

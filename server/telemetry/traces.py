@@ -18,7 +18,7 @@ from ssdserve.server.telemetry.logs import LOGGED_ID
 from ssdserve.server.telemetry.recorder import STAGES
 
 if TYPE_CHECKING:
-    from ssdserve.server.frontend.call import Timing
+    from ssdserve.server.frontend.call import Reply
 
 _SERVERS_FAULTS = {code for code in ErrorCode if http_status(code) >= 500}
 _CLOSING_SECONDS = 2
@@ -57,33 +57,25 @@ class Span:
         self._span = span
         self._began = time.time_ns()
 
-    def end(
-        self,
-        code: str,
-        model: str,
-        images: int,
-        failed_images: int,
-        timing: "Timing | None",
-        request_id: str,
-    ) -> None:
+    def end(self, code: str, model: str, request_id: str, reply: "Reply | None" = None) -> None:
         span, now = self._span, time.time_ns()
         facts: dict[str, str | int] = {
             "ssdserve.code": str(code),
             "ssdserve.model": model,
             "ssdserve.request_id": request_id[:LOGGED_ID],
-            "ssdserve.images": images,
-            "ssdserve.failed_images": failed_images,
+            "ssdserve.images": len(reply.answers) if reply else 0,
+            "ssdserve.failed_images": reply.failures if reply else 0,
         }
         span.set_attributes({name: value for name, value in facts.items() if value})
         if code in _SERVERS_FAULTS:
             span.set_attribute("error.type", str(code))
             span.set_status(trace.StatusCode.ERROR)
-        if timing is not None:
+        if reply is not None:
             # Only their lengths are known, so the stages are laid end to end.
             within = trace.set_span_in_context(span)
-            at = max(now - int(timing.total * 1e9), self._began)
+            at = max(now - int(reply.timing.total * 1e9), self._began)
             for stage in STAGES[:-1]:
-                length = min(int(getattr(timing, stage) * 1e9), now - self._began)
+                length = min(int(getattr(reply.timing, stage) * 1e9), now - self._began)
                 start = min(at, now - length)  # those of a request's images can overlap
                 self._tracer.start_span(stage, within, start_time=start).end(at := start + length)
         span.end(now)

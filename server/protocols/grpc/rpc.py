@@ -114,7 +114,7 @@ class Methods:
             await self._refuse(context, error)
 
     def _trace(self, request: Request, context: Context) -> None:
-        if tracer := self._service.observer.tracer:
+        if tracer := self._service.tracer:
             request.span = tracer.begin("grpc", dict(context.invocation_metadata() or ()))
 
     def _authenticate(self, context: Context) -> None:

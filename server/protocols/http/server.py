@@ -134,7 +134,7 @@ class HttpServer:
                 self._check_caller(request)
                 if (unrouted := request.match_info.http_exception) is not None:
                     return _no_route(request, unrouted)
-                tracer = self._service.observer.tracer
+                tracer = self._service.tracer
                 if tracer and request.match_info.handler in self._traced:
                     request[detect.REQUEST].span = tracer.begin("http", request.headers)
                 if self._draining and request.path not in _PROBES:

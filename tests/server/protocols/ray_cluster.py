@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 from ray import serve
@@ -19,7 +18,8 @@ SYSTEM = {"health_check_period_ms": 500, "enable_worker_prestart": False}
 
 
 def deploy(cluster, config):
-    command = [Path(sys.executable).with_name("serve"), "run", "--non-blocking", config]
+    command = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()"]
+    command += ["run", "--non-blocking", config]
     subprocess.run([*command, "--address", cluster.address], check=True, stdout=sys.stderr)
     cluster.connect()
     while (app := serve.status().applications["ssdserve"]).status != "RUNNING":

@@ -12,7 +12,7 @@ import requests
 from ssdserve.client.connection import Security
 from ssdserve.proto.detector_pb2_grpc import DetectorStub
 from ssdserve.scripts.local_server import local_server
-from ssdserve.server.telemetry.requests import start_tracer
+from ssdserve.server.telemetry.start_tracer import start_tracer
 from tests.server.rig import CPU, JPEG, request
 
 pytest.importorskip("opentelemetry.exporter.otlp.proto.http")
@@ -105,7 +105,7 @@ def test_which_requests_have_spans(exported):
     ],
 )
 def test_nothing_is_loaded_while_traces_are_off(variables):
-    code = "import sys; from ssdserve.server.telemetry.requests import start_tracer\n"
+    code = "import sys; from ssdserve.server.telemetry.start_tracer import start_tracer\n"
     code += "print(start_tracer(), 'opentelemetry' in sys.modules)"
     output = subprocess.check_output([sys.executable, "-P", "-c", code], env=variables, text=True)
     assert output == "None False\n"
