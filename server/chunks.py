@@ -35,6 +35,7 @@ class Chunker:
     def chunks(self, sources: Iterable[Source], lasting: bool) -> Iterator[Images | Paths]:
         """Nothing is copied if the sources are `lasting`. An iterator may reuse its buffer."""
         images, paths, size = Images([], [], {}, True), Paths(), 0
+        settled = False  # one wait serves all the device arrays of a list
         source: Any
         for index, source in enumerate(sources):
             kind = type(source)
@@ -55,14 +56,17 @@ class Chunker:
                 images.ids.append(str(index))
                 size += len(source)
             else:
-                size += add(images, self.image(source, index, lasting))
+                size += add(images, self.image(source, index, lasting, settled))
+                settled |= lasting and type(images.contents[-1]) is DevicePixels
             if size > CHUNK_BYTES or len(images.contents) == self._most_images:
                 yield images
                 images, size = Images([], [], {}, True), 0
         if paths.names or images.contents:
             yield paths if paths.names else images
 
-    def image(self, source: Source, index: int, lasting: bool = False) -> Image[Content]:
+    def image(
+        self, source: Source, index: int, lasting: bool = False, settled: bool = False
+    ) -> Image[Content]:
         """Any source, read. One that cannot be has its error for content."""
         wrapped = source if isinstance(source, Image) else None
         array = wrapped.content if wrapped else source
@@ -73,12 +77,13 @@ class Chunker:
         if isinstance(named, Result):
             return _failed(named)
         try:
-            return Image(self._device_pixels(array, lasting), named.id, named.options)
+            return Image(self._device_pixels(array, lasting, settled), named.id, named.options)
         except DetectError as error:
             return Image(error, named.id)
 
-    def _device_pixels(self, given: Any, lasting: bool) -> DevicePixels:
-        """Waits until whatever is writing the array has finished."""
+    def _device_pixels(self, given: Any, lasting: bool, settled: bool) -> DevicePixels:
+        """Waits until whatever is writing the array has finished. Once the current stream has
+        `settled`, a CuPy array that is used as it is needs no wait."""
         if self._gpu is None:
             raise invalid("the array is on a GPU, and this Detector runs on the CPU")
         import cupy
@@ -98,7 +103,8 @@ class Chunker:
                 raise invalid(f"the array is on GPU {card}, and this Detector on GPU {self._gpu}")
             if not (lasting and array.strides[1:] == (3, 1) and 0 < array.strides[0] < 2**31):
                 array = array.copy(order="C")
-            cupy.cuda.get_current_stream().synchronize()
+            if array is not given or not settled:
+                cupy.cuda.get_current_stream().synchronize()
         height, width, _ = array.shape
         return DevicePixels(array, array.data.ptr, width, height, array.strides[0])
 

@@ -82,6 +82,21 @@ def test_it_waits_for_the_stream_that_writes_the_array(on_gpu):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("form", [list, iter])
+def test_it_waits_for_every_array_of_many(on_gpu, form):
+    import cupy
+
+    spin = "for (long long start = clock64(); clock64() - start < 50000000;); y = x;"
+    late_copy = cupy.ElementwiseKernel("uint8 x", "uint8 y", spin)
+    arrays = [np.roll(PIXELS, 9 * step, axis=1) for step in range(3)]
+    pairs = [(cupy.asarray(array), cupy.zeros_like(cupy.asarray(array))) for array in arrays]
+    cupy.cuda.runtime.deviceSynchronize()
+    with cupy.cuda.Stream(non_blocking=True):
+        results = on_gpu.detect(form(late_copy(*pair) for pair in pairs), **EVERY_BOX)
+    assert_as_from_the_host(on_gpu, results, arrays)
+
+
+@pytest.mark.gpu
 def test_what_is_no_image_fails_alone(on_gpu, upload):
     wrong = [PIXELS.astype("float32"), PIXELS.transpose(2, 0, 1), PIXELS[:0], PIXELS[0, 0]]
     *failed, good = on_gpu.detect([*map(upload, wrong), upload(PIXELS)])
