@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from ssdserve.inputs import Image, RawPixels
     from ssdserve.options import Options, Region, Tiles, Zone
     from ssdserve.results import Box, Detection, Point, Result
+    from ssdserve.scripts.video.cameras import Camera
+    from ssdserve.scripts.video.frames import Frame
+    from ssdserve.scripts.video.pipeline import detect_video
     from ssdserve.server.detector import Detector
 
 # ONNX Runtime reports its use to Microsoft unless this is set before it loads.
@@ -22,11 +25,13 @@ __version__ = "0.1.0"
 __all__ = [
     "AsyncClient",
     "Box",
+    "Camera",
     "Client",
     "DetectError",
     "Detection",
     "Detector",
     "ErrorCode",
+    "Frame",
     "Image",
     "ModelInfo",
     "Options",
@@ -39,6 +44,7 @@ __all__ = [
     "SetupError",
     "Tiles",
     "Zone",
+    "detect_video",
 ]
 
 _HOMES = {
@@ -50,6 +56,9 @@ _HOMES = {
     "inputs": ("Image", "RawPixels"),
     "options": ("Options", "Region", "Tiles", "Zone"),
     "results": ("Box", "Detection", "Point", "Result"),
+    "scripts.video.cameras": ("Camera",),
+    "scripts.video.frames": ("Frame",),
+    "scripts.video.pipeline": ("detect_video",),
     "server.detector": ("Detector",),
 }
 

@@ -12,7 +12,7 @@ from ssdserve import __version__
 from ssdserve.errors import DetectError, SetupError
 from ssdserve.scripts.output.terminal import plain
 
-_COMMANDS = "demo serve detect import download evaluate loadtest bench doctor health"
+_COMMANDS = "demo serve detect video import download evaluate loadtest bench doctor health"
 _MODULES = {name: name for name in _COMMANDS.split()} | {"import": "import_model"}
 
 

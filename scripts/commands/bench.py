@@ -30,7 +30,7 @@ from ssdserve.scripts.output.terminal import note, plain, show_notices
 from ssdserve.server.system.cpu_limit import cpu_limit
 
 _END_TO_END = "serving cost detector progressive transports overload cache"
-SUITES = (*_END_TO_END.split(), "decoder", "network", "multibox", "operators", "cpu")
+SUITES = (*_END_TO_END.split(), "decoder", "network", "multibox", "operators", "video", "cpu")
 _NEED_TORCH = ("serving", "decoder", "multibox")
 
 

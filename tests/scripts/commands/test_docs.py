@@ -42,7 +42,8 @@ def test_every_public_name_is_documented():
             names |= {field.name for field in fields(kind)}
         if kind not in (ErrorCode, ssdserve.Options, ssdserve.Security):
             names |= set(vars(kind))
-    assert {name for name in names if name[0] != "_"} - set(re.findall(r"\w+", API)) == set()
+    words = set(re.findall(r"\w+", API + (ROOT / "docs/cameras.md").read_text("utf-8")))
+    assert {name for name in names if name[0] != "_"} - words == set()
 
 
 @pytest.mark.parametrize("code", ErrorCode)
