@@ -3,6 +3,7 @@
 Front ends get the content, not the paths, so one that restarts never meets a half-written file.
 """
 
+import codecs
 import os
 import re
 import ssl
@@ -52,7 +53,7 @@ def read_certificates(chain: Path, key: Path, client_ca: Path | None) -> Certifi
 
 
 def read_tokens(file: Path) -> tuple[str, ...]:
-    lines = _read(file).decode("utf-8-sig", errors="replace").splitlines()
+    lines = _read(file).decode(errors="replace").splitlines()
     return tuple(
         _token(line, f"line {number} of {file}")
         for number, line in enumerate(map(str.strip, lines), 1)
@@ -77,7 +78,7 @@ def _token(text: str, source: str) -> str:
 
 def _read(path: Path) -> bytes:
     try:
-        return path.read_bytes()
+        return path.read_bytes().removeprefix(codecs.BOM_UTF8)  # gRPC takes no PEM with one
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from error
 

@@ -3,6 +3,7 @@
 import grpc
 from grpc_health.v1 import health
 
+from ssdserve.errors import SetupError
 from ssdserve.limits import ENVELOPE_BYTES
 from ssdserve.server.frontend.service import Service
 from ssdserve.server.protocols.auth import Tokens
@@ -59,7 +60,10 @@ class GrpcServer:
         else:
             mutual = self._settings.access.client_ca is not None
             tls = grpc.dynamic_ssl_server_credentials(self._renewal, self._renew, mutual)
-            self._server.add_secure_port(address, tls)
+            try:
+                self._server.add_secure_port(address, tls)
+            except RuntimeError:  # the port is ours, and OpenSSL has taken these files
+                raise SetupError("gRPC cannot use this TLS key; give it RSA or P-256") from None
         await self._server.start()
 
     def set_ready(self, ready: bool) -> None:

@@ -101,6 +101,8 @@ def test_a_certificate_is_renewed_and_a_broken_one_never_used(guarded):
     old.write_bytes(guarded.cert.read_bytes())
     self_signed(guarded.folder)
     new.write_bytes(guarded.cert.read_bytes())
+    for file in (guarded.cert, guarded.folder / "key"):  # as Notepad saves them
+        file.write_text(file.read_text(), "utf-8-sig", newline="\r\n")
     assert guarded.reload()
     assert (guarded.lets_in("token", old), guarded.lets_in("token", new)) == (False, True)
 

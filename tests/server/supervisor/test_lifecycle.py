@@ -15,6 +15,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ssdserve import Client
 from ssdserve.server.system.cpu_limit import cpu_limit
+from tests.server.protocols.scene import self_signed
 from tests.server.rig import (
     CPU,
     JPEG,
@@ -68,6 +69,12 @@ def test_it_will_not_start_as_an_open_door(tiny_model):
     assert "SSDSERVE_TOKEN is empty" in failed_start(
         *flags, env=os.environ | {"SSDSERVE_TOKEN": ""}
     )
+
+
+def test_a_key_that_grpc_cannot_use_is_named(tmp_path, tiny_model):
+    cert, key = self_signed(tmp_path, "SECP256K1")
+    flags = "--model", tiny_model, *CPU, "--port", 0, "--tls-cert", cert, "--tls-key", key
+    assert "cannot use this TLS key" in failed_start(*flags)
 
 
 def test_a_worker_that_cannot_start_ends_the_server_with_its_cause(tiny_model):
