@@ -28,7 +28,7 @@ _ROUND_FILES, _ROUND_BYTES, _ROUND_SCRATCH = 512, 128 << 20, 1 << 30
 _STAGING_BYTES = 2 << 20  # for a round's descriptors
 # A round goes in parts, each on a stream of its own: one is decoded while the next crosses the bus.
 # Progressive files go first and together, since a few take as long as many.
-_PARTS = (Kind.PROGRESSIVE, progressive.decode, _ROUND_FILES), (Kind.SEQUENTIAL, decoder.decode, 32)
+_PARTS = (Kind.PROGRESSIVE, progressive.decode, _ROUND_FILES), (Kind.SEQUENTIAL, decoder.decode, 64)
 _STREAMS = 4
 _HOST_IMAGES = 16
 _INT32 = np.dtype(np.int32)

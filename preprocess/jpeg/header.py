@@ -51,7 +51,8 @@ LIBRARY = Library(
         "RECORD_BYTES": RECORD_BYTES,
     },
 )
-_read_headers = LIBRARY.function("read_headers", "pippp", brief=True)
+_read_headers = LIBRARY.function("read_headers", "piippp", brief=True)
+_read_rest = LIBRARY.function("read_headers", "piippp")
 
 
 class JpegHeader(NamedTuple):
@@ -81,7 +82,8 @@ def _read(spans: bytes, limits: Limits) -> tuple[bytearray, bytearray]:
     bounds = _BOUNDS.flat.pack(limits.max_pixels, limits.max_jpeg_segments, limits.max_jpeg_scans)
     headers, to_headers = output(count * _HEADER.size)
     records, to_records = output(count * RECORD_BYTES)
-    _read_headers(spans, count, bounds, to_headers, to_records)
+    if (done := _read_headers(spans, 0, count, bounds, to_headers, to_records)) < count:
+        _read_rest(spans, done, count, bounds, to_headers, to_records)
     return headers, records
 
 

@@ -17,7 +17,6 @@ from tests.support.material import shared
 pytestmark = pytest.mark.kernels
 
 LIMITS = Limits(max_pixels=300_000)  # a damaged size can ask for gigabytes
-MUTANTS_A_BATCH = 250
 
 
 def mutants_that_reach_the_kernels(rng, good):
@@ -30,7 +29,7 @@ def mutants_that_reach_the_kernels(rng, good):
             continue
 
 
-def fuzz(seed, batches, good):
+def fuzz(seed, batches, count, good):
     """The workspace holds other random bytes for each batch, so a pixel that no kernel wrote
     cannot equal Pillow's."""
     rng = random.Random(seed)
@@ -38,7 +37,7 @@ def fuzz(seed, batches, good):
     mutants = mutants_that_reach_the_kernels(rng, good)
     unflagged = 0
     for batch in range(batches):
-        files = [next(mutants) for _ in range(MUTANTS_A_BATCH)] + good
+        files = [next(mutants) for _ in range(count)] + good * (count // 100)
         rng.shuffle(files)
         results = kernel_pixels(files, dirt=rng.randbytes(4099))
         for index, (data, pixels) in enumerate(zip(files, results, strict=True)):
@@ -49,7 +48,7 @@ def fuzz(seed, batches, good):
                 unflagged += 1
                 on_host = decode_on_host(data, LIMITS, allow_partial=False)
                 assert np.array_equal(pixels, on_host.pixels), where
-    total = batches * MUTANTS_A_BATCH
+    total = batches * count
     print(f"{total} mutants, of which {unflagged} were not flagged and equal Pillow")
     assert total / 20 < unflagged < total * 0.9
 
@@ -61,14 +60,14 @@ both_kinds = pytest.mark.parametrize(
 
 @both_kinds
 def test_a_sample_of_mutants(kind):
-    fuzz("sample", 2, kind())
+    fuzz("sample", 2, 250, kind())
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(4))
 @both_kinds
 def test_25_000_mutants(kind, seed):
-    fuzz(seed, 100, kind())
+    fuzz(seed, 25, 1000, kind())
 
 
 @pytest.mark.parametrize("progressive", [False, True])
