@@ -17,25 +17,29 @@ _BAR_SECONDS = 0.2
 
 def with_progress(
     items: Iterable[Item],
-    total: int | None,
+    total: int | Callable[[], int | None] | None,
     shown: bool = True,
     unit: str = "photos",
     size: Callable[[Item], int] = lambda _: 1,
 ) -> Iterator[Item]:
+    """A `total` that is not yet known, or only roughly, is a function."""
+    shown = shown and sys.stderr is not None
+    expected = total if callable(total) else lambda: total
     terminal = shown and sys.stderr.isatty()
     began, done, drawn = time.monotonic(), 0, False
-    due = began + QUIET_SECONDS
     try:
         for item in items:
+            if not done:  # the wait for the first says little of the rate
+                due = time.monotonic() + QUIET_SECONDS
             yield item
             done += size(item)
             if shown and (now := time.monotonic()) >= due:
                 due, drawn = now + (_BAR_SECONDS if terminal else _LOG_SECONDS), True
-                _show(done, total, unit, now - began, terminal)
+                _show(done, expected(), unit, now - began, terminal)
     finally:
         if drawn:
             with suppress(OSError):
-                _show(done, total, unit, time.monotonic() - began, terminal)
+                _show(done, expected(), unit, time.monotonic() - began, terminal)
                 print(end="\n" * terminal, file=sys.stderr)
 
 

@@ -29,7 +29,7 @@ from ssdserve.scripts.loadtest.report import record, write_plot
 from ssdserve.scripts.output.terminal import note, plain, show_notices
 from ssdserve.server.system.cpu_limit import cpu_limit
 
-_END_TO_END = "serving cost detector progressive transports overload cache"
+_END_TO_END = "serving cost detector archive progressive transports overload cache"
 SUITES = (*_END_TO_END.split(), "decoder", "network", "multibox", "operators", "video", "cpu")
 _NEED_TORCH = ("serving", "decoder", "multibox")
 

@@ -10,10 +10,11 @@ from ssdserve.errors import SetupError
 from ssdserve.gpu.device import UseGpu
 from ssdserve.models import catalogue
 from ssdserve.models.fetching import Download, Member, answers_within, cached_path, fetch, is_cached
+from ssdserve.scripts.archive.detecting import Request
+from ssdserve.scripts.archive.printing import print_results
+from ssdserve.scripts.archive.run import Run
 from ssdserve.scripts.data import datasets
-from ssdserve.scripts.data.photos import find_photos
 from ssdserve.scripts.flags.server import Target, use_gpu_flag
-from ssdserve.scripts.output.results import report
 from ssdserve.scripts.output.terminal import note, plain, show_notices
 
 _STAND_IN = "blazeface"  # its makers publish it on the package index, which pip has just reached
@@ -35,25 +36,23 @@ _PATIENCE_SECONDS = 5.0
 def command(
     names: tuple[str, ...], model: str | None, out: Path, min_score: float, use_gpu: UseGpu
 ) -> None:
-    """Fetch a model, serve it, and draw what it finds.
+    """Fetch a model and draw what it finds.
 
     It looks at your photos if you name any, and otherwise at samples.
     """
     show_notices()
-    photos = find_photos(names, skip=out) if names else []
+    run = Run(names, {"drawn": out}) if names else None
     model = model or _default_or_stand_in()
-    if not photos:
+    if run is None:
         samples = [*datasets.PORTRAITS, *(() if model in _FACE_MODELS else datasets.OBJECTS)]
-        photos = [str(fetch(sample)) for sample in samples]
-    bundle = catalogue.resolve_model(model)
-    note("starting a server")
-    with Target(None, str(bundle), use_gpu, Security()).connect() as client:
-        info = client.list_models()
+        run = Run([str(fetch(sample)) for sample in samples], {"drawn": out})
+    with Target(None, model, use_gpu, Security()).connect() as detector:
+        info = detector.list_models()
         click.echo(plain(f"Model: {info.default_model}") + f"\nDevice: {info.device}\n")
-        failures = report(client, photos, None, {"min_score": min_score}, out)
-    if failures < len(photos):
+        print_results(run, Request(detector, None, {"min_score": min_score}))
+    if run.failures < run.photos:
         click.echo(f"\nPictures with boxes are in {plain(str(out.resolve()))}")
-    if failures:
+    if run.failures:
         sys.exit(1)
 
 

@@ -1,45 +1,87 @@
 """`ssdserve detect`"""
 
+import os
 import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ssdserve.scripts.data.photos import find_photos
+from ssdserve.errors import SetupError
+from ssdserve.scripts.archive.detecting import Request
+from ssdserve.scripts.archive.job import FORMATS, Job
+from ssdserve.scripts.archive.printing import print_results
+from ssdserve.scripts.archive.run import Run
+from ssdserve.scripts.data.names import STDIN, is_url
 from ssdserve.scripts.flags.options import option_flags
 from ssdserve.scripts.flags.server import Target, target_flags
-from ssdserve.scripts.output.results import report
+from ssdserve.scripts.flags.types import Output
+from ssdserve.scripts.output.signed_pictures import Kind
 from ssdserve.scripts.output.terminal import note, show_notices
+
+_FOLDER: dict[str, Any] = {"type": click.Path(file_okay=False, path_type=Path), "metavar": "DIR"}
 
 
 @click.command()
-@click.argument("names", nargs=-1, required=True, metavar="PHOTOS_OR_FOLDERS...")
+@click.argument("sources", nargs=-1, required=True, metavar="SOURCES...")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON Lines instead of a table.")
 @click.option(
-    "--draw",
-    type=click.Path(file_okay=False, path_type=Path),
-    metavar="OUT",
-    help="Save copies with the boxes drawn in this folder.",
+    "--out",
+    type=Output(suffixes=tuple(FORMATS)),
+    help="Write a .parquet, .jsonl, .csv or COCO .json file. The same command resumes.",
 )
+@click.option("--force", is_flag=True, help="Replace a finished --out, or another job's progress.")
+@click.option(
+    "--record-all-failures",
+    "record_all",
+    is_flag=True,
+    help="Finish --out even if photos fail for a reason that may pass.",
+)
+@click.option("--draw", help="Save copies with the boxes drawn.", **_FOLDER)
+@click.option("--crops", help="Save each detection.", **_FOLDER)
+@click.option("--redact", help="Save copies with the detections blurred.", **_FOLDER)
 @target_flags
 @option_flags
 def command(
-    names: tuple[str, ...],
+    sources: tuple[str, ...],
     as_json: bool,
+    out: Path | None,
+    force: bool,
+    record_all: bool,
     draw: Path | None,
+    crops: Path | None,
+    redact: Path | None,
     target: Target,
     options: dict[str, Any],
 ) -> None:
     """Find objects in photos.
 
-    Folders are searched to any depth. A bad file is reported and the rest go on; the exit status
-    is then 1.
+    A source is a photo, a folder, a tar or zip archive, a URL (s3://, gs://, https://), or - for a
+    list on standard input. A bad file is reported and the rest go on; the exit status is then 1.
     """
     show_notices()
-    photos = find_photos(names, skip=draw)
-    with target.connect() as client:
-        failures = report(client, photos, target.model_name, options, draw, as_json)
-    if failures:
-        note(f"{failures:,} of {len(photos):,} photos failed")
+    if out and as_json:
+        raise click.UsageError("--json prints; for JSON Lines in a file, give --out NAME.jsonl")
+    if not out and (force or record_all):
+        raise click.UsageError("--force and --record-all-failures need --out")
+    wanted: dict[Kind, Path | None] = {"drawn": draw, "cropped": crops, "redacted": redact}
+    folders = {kind: folder for kind, folder in wanted.items() if folder}
+    if redact and any(redact.resolve() == other.resolve() for other in (draw, crops) if other):
+        raise click.UsageError("--redact needs a folder of its own: other pictures hide nothing")
+    job = Job(out, force, record_all) if out else None
+    for source in sources if job else ():  # a disk that is not mounted must not finish the job
+        if not (source == STDIN or is_url(source) or os.path.lexists(source)):
+            raise SetupError(f"{source} does not exist")
+    run = Run(sources, folders)
+    with target.connect() as detector:
+        if redact:  # the model's own limit would leave part of a crowd in the clear
+            options = {"max_detections": detector.list_models().limits.max_detections} | options
+        request = Request(detector, target.model_name, options)
+        if job:
+            job.complete(run, request)
+            note(f"wrote {run.photos:,} photos to {out}")
+        else:
+            print_results(run, request, as_json)
+    if run.failures:
+        note(f"{run.failures:,} of {run.photos:,} photos failed")
         sys.exit(1)

@@ -10,7 +10,6 @@ from typing import Any
 import click
 import msgspec
 
-from ssdserve.client.sync import Client
 from ssdserve.errors import SetupError
 from ssdserve.progress import with_progress
 from ssdserve.scripts.accuracy.coco import (
@@ -22,6 +21,7 @@ from ssdserve.scripts.accuracy.coco import (
     read_json,
     score,
 )
+from ssdserve.scripts.archive.detecting import Request
 from ssdserve.scripts.flags.options import option_flags
 from ssdserve.scripts.flags.server import Target, target_flags
 from ssdserve.scripts.flags.types import Output
@@ -62,7 +62,7 @@ def command(
     target: Target,
     options: dict[str, Any],
 ) -> None:
-    """Measure COCO mAP, and AP by class, through a server.
+    """Measure COCO mAP, and AP by class.
 
     Unless flags say otherwise: per-class NMS, scores from 0.02, 100 boxes a photo. A photo that
     fails counts as one in which nothing was found, and the exit status is then 1.
@@ -87,8 +87,9 @@ def command(
         found, failures = _load(saved, truth), 0
         _note_absent(photos, found)
     else:
-        with target.connect() as client:
-            found, failures = _detect(client, target.model_name, _DEFAULTS | options, truth, paths)
+        with target.connect() as detector:
+            request = Request(detector, target.model_name, _DEFAULTS | options)
+            found, failures = _detect(request, truth, paths)
     try:
         if save_detections is not None:
             with staged(save_detections) as temporary:
@@ -146,16 +147,14 @@ def _note_absent(photos: Sequence[Photo], found: Sequence[Found]) -> None:
 
 
 def _detect(
-    client: Client,
-    model: str | None,
-    options: dict[str, Any],
+    request: Request,
     truth: Annotations,
     paths: dict[Photo, Path],
 ) -> tuple[list[Found], int]:
-    categories = _categories(client, model, truth)
+    categories = _categories(request, truth)
     found, failures, resized = [], 0, []
-    results = with_progress(client.detect_iter(paths.values(), model, **options), len(paths))
-    for photo, result in zip(paths, results, strict=True):
+    results = request.detector.detect_iter(paths.values(), request.model, **request.options)
+    for photo, result in zip(paths, with_progress(results, len(paths)), strict=True):
         if result.error is not None:
             note(f"{result.id}: {result.error.message}")
             failures += 1
@@ -171,12 +170,9 @@ def _detect(
     return found, failures
 
 
-def _categories(client: Client, model: str | None, truth: Annotations) -> dict[str, int]:
-    info = client.list_models()
-    served = {entry.name: entry for entry in info.models}
-    if (name := model or info.default_model) not in served:
-        raise SetupError(plain(f"--model must name one of the server's: {', '.join(served)}"))
-    labels = served[name].labels
+def _categories(request: Request, truth: Annotations) -> dict[str, int]:
+    model = request.model_info()
+    name, labels = model.name, model.labels
     categories = match_categories(labels, truth.categories)
     lacking = [c.name for c in truth.categories if c.id not in categories.values()]
     if not categories:
@@ -185,7 +181,7 @@ def _categories(client: Client, model: str | None, truth: Annotations) -> dict[s
         )
     if lacking:
         note(f"{name} has no label for {len(lacking)} categories, which score 0: {_some(lacking)}")
-    note(f"evaluating {name} on {info.device}")
+    note(f"evaluating {name} on {request.detector.list_models().device}")
     return categories
 
 

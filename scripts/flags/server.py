@@ -1,11 +1,10 @@
-"""The server that a command calls: the user's, or one started for as long as the command runs."""
+"""What a command detects with: the user's server, or else a Detector in its own process."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
@@ -14,26 +13,16 @@ from ssdserve.client.sync import Client
 from ssdserve.gpu.device import UseGpu
 from ssdserve.scripts.flags.connection import security_flags
 
+if TYPE_CHECKING:
+    from ssdserve.server.detector import Detector
+
 use_gpu_flag = click.option(
     "--use-gpu",
     type=click.Choice(get_args(UseGpu)),
     default="optional",
     envvar="SSDSERVE_USE_GPU",
     show_envvar=True,
-    help="For the server that this command starts.",
-)
-
-# These describe the user's standing server. Ours is private, and must not ask for that one's
-# token, take its ports, or look for its models.
-_NOT_INHERITED = (
-    "SSDSERVE_DEFAULT_MODEL",
-    "SSDSERVE_HTTP_PORT",
-    "SSDSERVE_METRICS_PORT",
-    "SSDSERVE_TLS_CERT",
-    "SSDSERVE_TLS_CLIENT_CA",
-    "SSDSERVE_TLS_KEY",
-    "SSDSERVE_TOKEN",
-    "SSDSERVE_TOKEN_FILE",
+    help="Where the model runs in this process.",
 )
 
 
@@ -46,24 +35,20 @@ class Target:
 
     @property
     def model_name(self) -> str | None:
-        """What to ask the server for. One of our own has only the one model."""
+        """What to ask the server for. A Detector's default is the model that it was given."""
         return self.model if self.server else None
 
     @contextmanager
-    def connect(self) -> Iterator[Client]:
+    def connect(self) -> Iterator["Client | Detector"]:
         if self.server:
             with Client(self.server, self.security) as client:
                 yield client
             return
         # Not at the top: calling the user's server needs none of a server's libraries.
-        from ssdserve.models.catalogue import resolve_model
-        from ssdserve.scripts.local_server import local_server
+        from ssdserve.server.detector import Detector
 
-        flags = ("--model", str(resolve_model(self.model)), "--use-gpu", self.use_gpu)
-        dropped = {*_NOT_INHERITED, *(["SSDSERVE_GPUS"] if self.use_gpu == "no" else [])}
-        env = {name: value for name, value in os.environ.items() if name not in dropped}
-        with local_server(*flags, env=env) as server, Client(server.address) as client:
-            yield client
+        with Detector(self.model, use_gpu=self.use_gpu) as detector:
+            yield detector
 
 
 def target_flags(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -74,7 +59,7 @@ def target_flags(function: Callable[..., Any]) -> Callable[..., Any]:
         metavar="HOST:PORT",
         envvar="SSDSERVE_SERVER",
         show_envvar=True,
-        help="A running server, or several with commas. Without it, one is started.",
+        help="A running server, or several with commas. Without it, the model runs here.",
     )
     @click.option(
         "--model",

@@ -32,14 +32,16 @@ class ListOf(click.ParamType):
 
 
 class Output(click.Path):
-    def __init__(self, plot: bool = False) -> None:
+    def __init__(self, plot: bool = False, suffixes: tuple[str, ...] = ()) -> None:
         super().__init__(dir_okay=False, writable=True, path_type=Path)
-        self._plot = plot
+        self._suffixes = _PLOT_SUFFIXES if plot else suffixes
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if "://" in str(value):
+            self.fail("it must be a file on this machine, not a URL", param, ctx)
         path = Path(os.fsdecode(super().convert(value, param, ctx)))
         if not path.exists() and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
             self.fail(f"cannot write in the folder {str(path.parent)!r}", param, ctx)
-        if self._plot and path.suffix.lower() not in _PLOT_SUFFIXES:
-            self.fail(f"the name must end in one of {', '.join(_PLOT_SUFFIXES)}", param, ctx)
+        if self._suffixes and path.suffix.lower() not in self._suffixes:
+            self.fail(f"the name must end in one of {', '.join(self._suffixes)}", param, ctx)
         return path

@@ -1,75 +1,18 @@
-"""Pictures with their boxes drawn."""
+"""Drawing detections on a picture, and blurring them away."""
 
 import colorsys
-import errno
-import os
+import math
 from collections.abc import Sequence
-from functools import cache, cached_property
-from itertools import count
-from pathlib import Path
+from functools import cache
 from typing import Any
 
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageFont
 
-from ssdserve.errors import SetupError
-from ssdserve.limits import Limits
-from ssdserve.preprocess.pillow.decode import decode_on_host
-from ssdserve.results import Detection, Result
+from ssdserve.results import Box, Detection
 
-_MARK = b"drawn by ssdserve"  # a JPEG comment, by which a later run knows what it may replace
-_ORIENTATION = 0x0112
 _GOLDEN = 0.618034  # steps of this much keep neighbouring classes' hues far apart
-_JPEG_SIDE = 65500
-
-
-class Gallery:
-    """A folder of drawn copies, laid out as the photos are below the folder they share.
-
-    It replaces only pictures that an earlier run drew and that this one does not read.
-    """
-
-    def __init__(self, folder: Path, photos: Sequence[str], limits: Limits) -> None:
-        self._folder = folder
-        self._photos = photos
-        self._limits = limits
-        parents = {os.path.dirname(photo) for photo in photos}  # noqa: PTH120
-        self._root = os.path.commonpath([_absolute(parent) for parent in parents])
-        self._taken: set[str] = set()
-
-    def add(self, result: Result) -> Path:
-        """Draws on the photo whose path is the result's id."""
-        picture = _upright(Path(result.id).read_bytes(), self._limits)
-        draw_boxes(picture, result.detections)
-        picture.thumbnail((_JPEG_SIDE, _JPEG_SIDE))
-        try:
-            path = self._free_path(self._folder / _absolute(result.id).relative_to(self._root))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            picture.save(path, "JPEG", quality=90, comment=_MARK)
-        except OSError as error:
-            if error.errno == errno.ENAMETOOLONG:
-                raise  # only this photo's trouble
-            raise SetupError(f"cannot write a picture in {self._folder}: {error}") from error
-        return path
-
-    def _free_path(self, wanted: Path) -> Path:
-        names = (f"{wanted.stem}{f'-{n}' if n > 1 else ''}.jpg" for n in count(1))
-        path = next(filter(self._is_free, map(wanted.with_name, names)))
-        self._taken.add(str(path).casefold())
-        return path
-
-    def _is_free(self, path: Path) -> bool:
-        if str(path).casefold() in self._taken or path.is_symlink():
-            return False
-        if not path.exists():
-            return True
-        if not path.is_file():
-            return False
-        with path.open("rb") as file:
-            return _MARK in file.read(128) and _identity(path) not in self._inputs
-
-    @cached_property
-    def _inputs(self) -> set[tuple[int, int]]:
-        return {_identity(Path(photo)) for photo in filter(os.path.isfile, self._photos)}
+_BLUR_CELLS = 3  # a side
+_BLUR_MARGIN = 0.15  # of each side: a face's box leaves out hair and ears
 
 
 def draw_boxes(picture: Image.Image, detections: Sequence[Detection]) -> None:
@@ -86,26 +29,32 @@ def draw_boxes(picture: Image.Image, detections: Sequence[Detection]) -> None:
         top = y1 - height if y1 >= height else y1
         pen.rectangle((left, top, left + width, top + height), fill=colour)
         pen.text((left + line, top + line // 2), text, fill="black", font=font)
+        radius = max(2.0, min(1.5 * line, (x2 - x1) / 25))
+        for point in found.keypoints:
+            pen.circle(point, radius, fill=colour, outline="black")
 
 
-def _upright(data: bytes, limits: Limits) -> Image.Image:
-    """By the server's own decoder, so that boxes and pixels agree on broken EXIF too."""
-    decoded = decode_on_host(data, limits, allow_partial=True)
-    picture = Image.fromarray(decoded.pixels)
-    picture.getexif()[_ORIENTATION] = decoded.orientation
-    return ImageOps.exif_transpose(picture)
+def blur_boxes(picture: Image.Image, detections: Sequence[Detection]) -> None:
+    """Leaves nine mean colours of each box. A Gaussian blur could be partly undone."""
+    for found in detections:
+        area = pixels_of(found.box, picture.size, _BLUR_MARGIN)
+        patch = picture.crop(area)
+        means = patch.resize((_BLUR_CELLS, _BLUR_CELLS), Image.Resampling.BOX)
+        picture.paste(means.resize(patch.size, Image.Resampling.BICUBIC), area)
+
+
+def pixels_of(box: Box, size: tuple[int, int], margin: float = 0) -> tuple[int, int, int, int]:
+    """Every pixel of the picture that the box touches, and at least one."""
+
+    def span(start: float, end: float, side: int) -> tuple[int, int]:
+        extra = margin * (end - start)
+        first = min(max(math.floor(start - extra), 0), side - 1)
+        return first, min(max(math.ceil(end + extra), first + 1), side)
+
+    (left, right), (top, bottom) = span(box.x1, box.x2, size[0]), span(box.y1, box.y2, size[1])
+    return left, top, right, bottom
 
 
 @cache
 def _font(size: int) -> Any:
     return ImageFont.load_default(size)
-
-
-def _absolute(path: str) -> Path:
-    # Links are not followed, so the gallery's layout is the one that the user sees.
-    return Path(os.path.abspath(path))  # noqa: PTH100
-
-
-def _identity(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_dev, status.st_ino

@@ -21,19 +21,24 @@ def note(message: str) -> None:
 
 def plain(text: str) -> str:
     """With escapes for control characters, and for a file name's bytes that are not UTF-8."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def table_rows(result: Result) -> str:
+def table_rows(id: str, result: Result) -> str:
     """An image's part of the table under TABLE_HEADER."""
     if result.error is not None:
-        return plain(f"{result.id}  FAILED, {result.error.code}: {result.error.message}")
+        return plain(f"{id}  FAILED, {result.error.code}: {result.error.message}")
     cut = ", cut short" if result.partial else ""
-    rows = [f"{result.id}  ({result.width}×{result.height}{cut})"]
+    rows = [f"{id}  ({result.width}×{result.height}{cut})"]
     for found in result.detections:
         edges = " ".join(f"{edge:7.1f}" for edge in found.box)
         region = f"  in {found.region}" if found.region else ""
-        rows.append(f"  {found.label:<16} {found.score:5.2f} {edges}{region}")
+        zones = f"  zones: {', '.join(found.zones)}" if found.zones else ""
+        points = " ".join(f"{x:.1f},{y:.1f}" for x, y in found.keypoints)
+        rest = f"{region}{zones}{points and f'  keypoints: {points}'}"
+        rows.append(f"  {found.label:<16} {found.score:5.2f} {edges}{rest}")
     if len(rows) == 1:
         rows.append("  nothing found")
     return "\n".join(plain(row) for row in rows)

@@ -43,8 +43,8 @@ def run(tmp_path, monkeypatch):
     """Runs `ssdserve` in this process, from an empty folder, and checks its exit status."""
     monkeypatch.chdir(tmp_path)
 
-    def run(*arguments, status=0):
-        outcome = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    def run(*arguments, status=0, input=None):
+        outcome = CliRunner().invoke(main, list(map(str, arguments)), input, catch_exceptions=False)
         assert outcome.exit_code == status, outcome.output
         return outcome
 
@@ -64,3 +64,8 @@ def photo(tmp_path):
         return path
 
     return photo
+
+
+@pytest.fixture
+def detect(run, tiny_server):
+    return lambda *arguments, **more: run("detect", "--server", tiny_server, *arguments, **more)

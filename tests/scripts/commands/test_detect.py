@@ -6,21 +6,14 @@ import signal
 import socket
 import subprocess
 import sys
-import tracemalloc
 
 import numpy as np
 import PIL.Image
 import psutil
 import pytest
 
-from ssdserve import Client, Result, progress
-from ssdserve.scripts.commands import detect as detect_module
+from ssdserve import Client
 from tests.client.scripted_server import ScriptedServer
-
-
-@pytest.fixture
-def detect(run, tiny_server):
-    return lambda *arguments, **more: run("detect", "--server", tiny_server, *arguments, **more)
 
 
 def rows(outcome):
@@ -98,7 +91,14 @@ def test_a_folder_is_searched_and_bad_files_fail_alone(detect, photo, tmp_path):
         ("in/e.jpg", "unreadable_file"),
         ("in/deep/z.png", None),
     ]
-    assert "4 of 6 photos failed" in outcome.stderr
+    assert outcome.stderr.splitlines() == [
+        "left out 5:",
+        f"  2 hidden, such as {outcome.stderr.splitlines()[1].split()[-1]}",
+        "  1 links to folders, such as in/loop",
+        "  1 pipes or devices, such as in/pipe.jpg",
+        "  1 without a photo's suffix, such as in/notes.txt",
+        "4 of 6 photos failed",
+    ]
 
 
 def test_a_folder_without_photos_is_an_error(detect):
@@ -126,34 +126,6 @@ def test_boxes_are_drawn_where_they_are_on_the_upright_photo(detect, photo, tmp_
     assert changed.mean() < 0.03
 
 
-def test_drawing_replaces_only_its_own_earlier_pictures(detect, photo, tmp_path):
-    originals = {path: path.read_bytes() for path in (photo("in/a.jpg"), photo("in/a.png", 1))}
-    for _ in range(2):
-        detect(*originals, "--draw", "in")
-    assert sorted(os.listdir("in")) == ["a-2.jpg", "a-3.jpg", "a.jpg", "a.png"]  # noqa: PTH208
-    assert {path: path.read_bytes() for path in originals} == originals
-
-
-def test_the_drawn_folder_is_not_searched(detect, photo):
-    photo("in/a.jpg")
-    assert [len(rows(detect("in", "--json", "--draw", "in/out"))) for _ in range(2)] == [1, 1]
-
-
-def test_a_long_run_shows_progress_and_keeps_no_result(monkeypatch, capfd):
-    class Endless:
-        def detect_iter(self, photos, model):
-            return (Result(name, model="x" * (1000 + i % 2)) for i, name in enumerate(photos))
-
-    photos = ["a.jpg"] * 10_000
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
-    tracemalloc.start()
-    detect_module.report(Endless(), photos, None, {}, None)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 3_000_000  # the results come to 11 MB
-    assert "100% of 10,000" in capfd.readouterr().err
-
-
 def test_an_absent_server_is_named(run, photo):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
@@ -171,7 +143,9 @@ def test_an_unknown_model_lists_the_catalogue(run, photo):
     assert "ultraface" in run("detect", photo("a.jpg"), "--model", "yolo", status=1).stderr
 
 
-def test_its_own_server_is_private_and_ends_with_it(tiny_model, tiny_server, photo, tmp_path):
+def test_without_a_server_it_is_one_process_that_listens_nowhere(
+    tiny_model, tiny_server, photo, tmp_path
+):
     standing = {
         "SSDSERVE_TOKEN": "secret",
         "SSDSERVE_METRICS_PORT": tiny_server.rpartition(":")[2],
@@ -186,12 +160,11 @@ def test_its_own_server_is_private_and_ends_with_it(tiny_model, tiny_server, pho
         command, cwd=tmp_path, env=os.environ | standing, stdout=subprocess.PIPE
     ) as process:
         assert json.loads(process.stdout.readline())["detections"]
-        server = psutil.Process(process.pid).children(recursive=True)
+        running = psutil.Process(process.pid)
+        assert (running.children(), running.net_connections()) == ([], [])
         process.terminate()
         process.communicate(timeout=120)
     assert process.returncode == 128 + signal.SIGTERM
-    assert server
-    assert psutil.wait_procs(server, timeout=60)[1] == []
 
 
 def test_the_token_comes_from_a_file_or_else_the_environment(run, photo, tmp_path, monkeypatch):
@@ -243,3 +216,37 @@ def test_a_full_disk_is_an_error_and_a_closed_pipe_is_not_mentioned(photo, tiny_
         said.append(done.stderr)
     assert "Error: [Errno 28] No space left" in said[0]
     assert ("Traceback" in said[0], "Broken pipe" in said[1]) == (False, False)
+
+
+def test_a_closed_standard_output_is_named(photo, tiny_server):
+    command = [sys.executable, "-m", "ssdserve", "detect", photo("a.jpg"), "--server", tiny_server]
+    done = subprocess.run(
+        ["sh", "-c", '"$@" >&-', "sh", *command], stderr=subprocess.PIPE, text=True
+    )
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "standard output is closed" in done.stderr
+
+
+def test_a_video_fails_and_names_the_command_for_it(detect, photo, tmp_path):
+    frame = photo("in/a.jpg").read_bytes()
+    part = b"--frame\r\nContent-Type: image/jpeg\r\n\r\n" + frame + b"\r\n"
+    videos = {
+        "in/clip.mjpeg": frame * 3,
+        "clip.MP4": b"",
+        "frames": frame * 3,
+        "camera.dump": part * 3,
+        "download": b"\0\0\0\x18ftypisom" + bytes(100),
+    }
+    for name, data in videos.items():
+        (tmp_path / name).write_bytes(data)
+    picture = PIL.Image.open("in/a.jpg")
+    picture.save("stereo", "MPO", save_all=True, append_images=[picture])
+    *failed, stereo = rows(detect(*videos, "stereo", "--json", status=1))
+    assert ["ssdserve video" in row["error"]["message"] for row in failed] == [True] * len(videos)
+    assert stereo["detections"]
+    assert "1 videos, which `ssdserve video` reads" in detect("in").stderr
+
+
+def test_a_camera_names_that_command_too_and_keeps_its_password(detect):
+    said = detect("rtsp://me:hun/ter2@127.0.0.1/live?password=hunter2", status=1).output
+    assert ("ssdserve video" in said, "ter2" in said) == (True, False)

@@ -10,6 +10,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from ssdserve import Client
+from tests.conftest import HAS_GPU
 from tests.support.material import shared
 
 CATEGORIES = {"cat": 70, "dog": 80, "bird": 90}  # not the model's own numbers
@@ -143,6 +144,7 @@ def test_the_default_model_reaches_its_reference_accuracy(run, cache):
     for file in source.iterdir():
         (cache / "downloads" / file.name).symlink_to(file.resolve())
     flags = ("--images", coco / "images", "--annotations", coco / "instances.json")
+    flags += ("--use-gpu", "yes" if HAS_GPU else "no")  # never the emulator
     assert 19.3 <= scores(run("evaluate", *flags, "--json"))["mAP"] <= 20.6
 
 

@@ -1,0 +1,143 @@
+"""The drawings, crops and redacted copies of photos."""
+
+import errno
+import io
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
+from pathlib import Path
+from urllib.parse import unquote
+
+from PIL import Image, ImageOps
+from xxhash import xxh3_64
+
+from ssdserve.errors import DetectError, SetupError
+from ssdserve.limits import Limits
+from ssdserve.preprocess.pillow.decode import decode_on_host
+from ssdserve.results import Result
+from ssdserve.scripts.archive.reading import Photo
+from ssdserve.scripts.data.names import (
+    MEMBER,
+    STDIN,
+    is_archive,
+    is_http,
+    is_photo,
+    is_url,
+    without_password,
+)
+from ssdserve.scripts.output import signed_pictures
+from ssdserve.scripts.output.drawing import blur_boxes, draw_boxes, pixels_of
+from ssdserve.scripts.output.signed_pictures import Kind
+from ssdserve.scripts.output.terminal import note
+
+_ORIENTATION = 0x0112
+_JPEG_SIDE = 65500
+_MOST_THREADS = 16  # each holds a decoded photo
+_ONE_PHOTOS_TROUBLE = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EEXIST, errno.EINVAL, errno.EILSEQ)
+
+
+class Pictures:
+    """Lays each folder out as the photos are, below the folder that their sources share."""
+
+    def __init__(
+        self, folders: Mapping[Kind, Path], sources: Sequence[str], limits: Limits
+    ) -> None:
+        self._folders = folders
+        self._limits = limits
+        self._root = _shared([_folder_of(source) for source in sources])
+        for folder in folders.values():
+            folder.mkdir(parents=True, exist_ok=True)
+
+    def add(self, photos: Sequence[Photo], results: Sequence[Result]) -> int:
+        """Gives how many photos that did not fail have been left without their pictures."""
+        failures = 0
+        good = [pair for pair in zip(photos, results, strict=True) if pair[1].error is None]
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
+            made = [threads.submit(list, self._make(*pair)) for pair in good]
+            # Saved in order, so that photos of one name get the same numbers in every run.
+            for ((id, _), _), pictures in zip(good, made, strict=True):
+                try:
+                    for picture in pictures.result():
+                        signed_pictures.save(*picture)
+                except (DetectError, OSError) as error:
+                    if isinstance(error, OSError) and error.errno not in _ONE_PHOTOS_TROUBLE:
+                        raise SetupError(f"cannot save a picture of {id}: {error}") from error
+                    note(f"cannot save a picture of {id}: {error}")
+                    failures += 1
+        return failures
+
+    def _make(self, photo: Photo, result: Result) -> Iterator[tuple[bytes, Kind, str, Path]]:
+        """From the very bytes that were detected in."""
+        id, content = photo
+        assert isinstance(content, bytes | memoryview)
+        found = result.detections
+        if not found and self._folders.keys() == {"cropped"}:
+            return
+        parts = _parts(id)
+        place = Path(*parts[len(_shared([self._root, parts[:-1]])) :])
+        digest = xxh3_64(content)
+        digest.update(os.fsencode(place))
+        origin = digest.hexdigest()
+        upright = _upright(bytes(content), self._limits)
+        for kind, folder in self._folders.items():
+            if kind == "cropped":
+                for index, each in enumerate(found):
+                    crop = upright.crop(pixels_of(each.box, upright.size))
+                    path = folder / _file_name(each.label) / place
+                    yield _jpeg(crop), kind, origin, path.with_name(f"{place.stem}_{index}.jpg")
+            else:
+                picture = upright.copy()
+                (draw_boxes if kind == "drawn" else blur_boxes)(picture, found)
+                yield _jpeg(picture), kind, origin, folder / place
+
+
+def _upright(data: bytes, limits: Limits) -> Image.Image:
+    """By the server's own decoder, so that boxes and pixels agree on broken EXIF too."""
+    decoded = decode_on_host(data, limits, allow_partial=True)
+    picture = Image.fromarray(decoded.pixels)
+    picture.getexif()[_ORIENTATION] = decoded.orientation
+    return ImageOps.exif_transpose(picture)
+
+
+def _jpeg(picture: Image.Image) -> bytes:
+    """Pixels alone: no metadata of the photo ever reaches `picture`."""
+    picture.thumbnail((_JPEG_SIDE, _JPEG_SIDE))
+    picture.save(file := io.BytesIO(), "JPEG", quality=90)
+    return file.getvalue()
+
+
+def _parts(id: str) -> list[str]:
+    """Folders and a file name, none of which leads upwards. Links are not followed."""
+    outer, found, member = id.partition(MEMBER)
+    if not (found and is_archive(outer)):
+        outer, member = id, ""
+    if is_http(outer):
+        path, _, query = outer.partition("://")[2].partition("?")
+        parts = unquote(path).split("/")
+        if query and not (is_photo(outer) or is_archive(outer)):  # photo.php?id=7
+            parts.append(xxh3_64(os.fsencode(query)).hexdigest())
+    elif is_url(outer):
+        parts = outer.partition("://")[2].split("/")
+    else:
+        parts = list(Path(os.path.abspath(outer)).parts[1:])  # noqa: PTH100
+    return [_file_name(part) for part in (*parts, *member.split("/")) if part not in ("", ".")]
+
+
+def _folder_of(source: str) -> list[str]:
+    if source == STDIN:
+        return _parts(".")
+    is_folder = os.path.isdir(source)  # noqa: PTH112
+    if is_url(source) and not is_http(source):
+        is_folder = not (is_photo(source) or is_archive(source) or "*" in source)
+    return _parts(without_password(source))[: None if is_folder else -1]
+
+
+def _shared(paths: list[list[str]]) -> list[str]:
+    levels = takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
+    return [names[0] for names in levels]
+
+
+def _file_name(text: str) -> str:
+    return re.sub(r"[/\\:\0]|^\.{0,2}\Z", "_", text)

@@ -1,0 +1,149 @@
+"""`ssdserve detect` on a folder and on tar shards, beside `Detector`; and its memory.
+
+The files are hard links, so that they fit in the page cache. Every row of every output is checked.
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+import tarfile
+import time
+from collections.abc import Iterator, Sequence
+from itertools import cycle, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import psutil
+
+from ssdserve.errors import SetupError
+from ssdserve.results import Result
+from ssdserve.scripts.bench.one_caller import rate_of
+from ssdserve.scripts.bench.rows import Row, Setup
+from ssdserve.scripts.bench.workloads import PHOTOS
+from ssdserve.scripts.output.parquet import pq
+from ssdserve.server.detector import Detector
+
+_FILES_A_SECOND = 40_000  # of --seconds, whose default so gives 200,000 files and a million ids
+_IDS_A_FILE = 5
+_FEW_IDS = 10_000
+_SHARD_PHOTOS = 20 * PHOTOS
+_DISTINCT_SHARDS = 4  # together far larger than a processor's cache
+
+
+def run(setup: Setup) -> Iterator[Row]:
+    with TemporaryDirectory(prefix="ssdserve-bench-") as name:
+        folder, count = Path(name), max(round(_FILES_A_SECOND * setup.seconds), _FEW_IDS)
+        photos = list(islice(cycle(setup.standard), PHOTOS))
+        with Detector(setup.model, use_gpu="yes") as detector:
+            peer = rate_of(detector.detect, photos, setup.seconds / 2)
+            command = Command(setup.model, folder, detector.detect(photos))
+        files, shards = make_files(photos, folder, count), make_shards(photos, folder, count)
+
+        rate = command.to_json("photos", len(files))
+        yield Row("detect, folder to JSON", "images/s", rate, "Detector", peer, f"{count:,} files")
+        rate, _ = command.to_parquet(shards, len(shards) * _SHARD_PHOTOS)
+        note = f"{len(shards)} shards of {_SHARD_PHOTOS:,}"
+        yield Row("detect, tar shards to Parquet", "images/s", rate, "Detector", peer, note)
+
+        ids = make_ids(files, folder)
+        few, many = (command.to_parquet(["-"], n, ids[:n])[1] for n in (_FEW_IDS, len(ids)))
+        yield Row(f"detect, peak memory, {len(ids):,} ids", "MB", many, f"{_FEW_IDS:,} ids", few)
+
+
+def make_files(photos: Sequence[Path], folder: Path, count: int) -> list[str]:
+    """Their names in `folder`/photos. In that order they go round the photos."""
+    (files := folder / "photos").mkdir()
+    names = [f"{number:07}.jpg" for number in range(count)]
+    for number, name in enumerate(names):
+        if number < len(photos):
+            shutil.copyfile(photos[number], files / name)
+        else:
+            (files / name).hardlink_to(files / names[number % len(photos)])
+    return names
+
+
+def make_shards(photos: Sequence[Path], folder: Path, count: int) -> list[str]:
+    names = [f"shard-{number:04}.tar" for number in range(-(-count // _SHARD_PHOTOS))]
+    for number, name in enumerate(names):
+        if number >= _DISTINCT_SHARDS:
+            (folder / name).hardlink_to(folder / names[number % _DISTINCT_SHARDS])
+            continue
+        with tarfile.open(folder / name, "w", dereference=True) as shard:
+            for place, photo in enumerate(islice(cycle(photos), _SHARD_PHOTOS)):
+                shard.add(photo, f"{place:06}.jpg")
+    return names
+
+
+def make_ids(files: Sequence[str], folder: Path) -> list[str]:
+    """More paths to the same files, in an order that still goes round the photos."""
+    rounds = files[: len(files) - len(files) % PHOTOS]
+    ids = []
+    for number in range(_IDS_A_FILE + 1):
+        (link := folder / f"disk-{number}").symlink_to("photos")
+        ids += [f"{link}/{name}" for name in rounds]
+    return ids[: _IDS_A_FILE * len(files)]
+
+
+class Command:
+    """Runs `detect` as a user would. Its rates leave out the start and the exit."""
+
+    def __init__(self, model: Path, folder: Path, known: Sequence[Result]) -> None:
+        self._command = [
+            sys.executable,
+            "-m",
+            "ssdserve",
+            "detect",
+            "--model",
+            str(model.resolve()),
+        ]
+        self._command += ["--use-gpu", "yes", "--server", ""]
+        self._folder = folder
+        self._known = known
+
+    def to_json(self, source: str, count: int) -> float:
+        command = [*self._command, source, "--json"]
+        with subprocess.Popen(command, 0, stdout=subprocess.PIPE, cwd=self._folder) as process:
+            parts = []
+            while process.stdout and (part := process.stdout.read(1 << 20)):
+                parts.append((time.monotonic(), part))
+        lines = b"".join(part for _, part in parts).splitlines()
+        wanted = islice(cycle([each.to_dict()["detections"] for each in self._known]), count)
+        _check(process, [json.loads(line).get("detections") for line in lines] == list(wanted))
+        return (count - parts[0][1].count(b"\n")) / (parts[-1][0] - parts[0][0])
+
+    def to_parquet(
+        self, sources: Sequence[str], count: int, ids: Sequence[str] = ()
+    ) -> tuple[float, float]:
+        """The rate from the journal's opening to the finished file, and the peak memory in MB."""
+        out, journal = self._folder / "out.parquet", self._folder / "out.parquet.partial"
+        (listed := self._folder / "ids.txt").write_text("\n".join(ids), "utf-8")
+        command = [*self._command, *sources, "--out", out.name]
+        with (
+            listed.open() as stdin,
+            subprocess.Popen(command, stdin=stdin, cwd=self._folder) as process,
+        ):
+            began, peak, watched = 0.0, 0, psutil.Process(process.pid)
+            while process.poll() is None and not out.exists():
+                began = began or (time.monotonic() if journal.exists() else 0)
+                peak = max(peak, watched.memory_info().rss)
+                time.sleep(0.01)
+            seconds = time.monotonic() - began
+        _check(process, out.exists() and self._holds_the_known_boxes(out, count))
+        out.unlink()
+        return count / seconds, peak / 1e6
+
+    def _holds_the_known_boxes(self, out: Path, count: int) -> bool:
+        found = pq.read_table(out, columns=["detections"])["detections"].combine_chunks()
+        wanted = list(islice(cycle([each.boxes for each in self._known]), count))
+        boxes = found.flatten().field("box").flatten().to_numpy().reshape(-1, 4)
+        counts = found.value_lengths().to_pylist()
+        return counts == list(map(len, wanted)) and np.array_equal(boxes, np.concatenate(wanted))
+
+
+def _check(process: subprocess.Popen[bytes], is_right: bool) -> None:
+    if process.returncode:
+        raise SetupError(f"detect ended with status {process.returncode}; any error is above")
+    if not is_right:
+        raise SetupError("detect gave other boxes than Detector did")

@@ -1,0 +1,66 @@
+"""What a source's name says of it."""
+
+import re
+
+STDIN = "-"
+MEMBER = "::"  # in an id, between an archive and its member
+
+PHOTO_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif"),
+    *(".tif", ".tiff", ".avif", ".heic", ".heif"),
+)
+_ARCHIVE_SUFFIXES = (".tar", ".zip", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
+_VIDEO_SUFFIXES = (
+    *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".wmv", ".flv", ".3gp", ".mpg", ".mpeg"),
+    *(".ts", ".mts", ".m2ts", ".m3u8", ".h264", ".264", ".h265", ".hevc", ".mjpeg", ".mjpg"),
+)
+_CAMERAS = ("rtsp://", "rtsps://")
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
+_HIDDEN = re.compile(r"(?:^|/)\.(?!\.?/)")  # but not ./ or ../
+_PASSWORD = re.compile(r"(?<=://)[^/?#]*@")
+
+
+def is_url(name: str) -> bool:
+    return "://" in name and _URL.match(name) is not None
+
+
+def is_http(name: str) -> bool:
+    return name[:8].lower().startswith(("http://", "https://"))
+
+
+def is_photo(name: str) -> bool:
+    return _path(name).endswith(PHOTO_SUFFIXES)
+
+
+def is_archive(name: str) -> bool:
+    return _path(name).endswith(_ARCHIVE_SUFFIXES)
+
+
+def is_zip(name: str) -> bool:
+    return _path(name).endswith(".zip")
+
+
+def is_video(name: str) -> bool:
+    return _path(name).endswith(_VIDEO_SUFFIXES) or name.startswith(_CAMERAS)
+
+
+def without_password(name: str) -> str:
+    """A name as ids and messages give it."""
+    if name.startswith(_CAMERAS):  # which take passwords anywhere in a URL
+        return f"{name.partition(':')[0]}://..."
+    return _PASSWORD.sub("", name, 1) if "@" in name and is_url(name) else name
+
+
+def reason_to_leave_out(path: str) -> str | None:
+    """Of a path below a folder, in a bucket or in an archive. None for a photo."""
+    if (path[:1] == "." or "/." in path) and _HIDDEN.search(path):
+        return "hidden"
+    if path.lower().endswith(PHOTO_SUFFIXES):
+        return None
+    if is_video(path):
+        return "videos, which `ssdserve video` reads"
+    return "archives, which are read if named" if is_archive(path) else "without a photo's suffix"
+
+
+def _path(name: str) -> str:
+    return (name.partition("?")[0] if "?" in name and is_http(name) else name).lower()

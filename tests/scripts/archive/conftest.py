@@ -1,0 +1,24 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from ssdserve.scripts.archive import remote
+from tests.scripts.commands.conftest import cache, detect, photo, publisher, run  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(remote, "PAUSES", (0.01, 0.01))
+
+
+@pytest.fixture
+def table(detect):  # noqa: F811
+    """The rows that `detect --json` prints, or that it writes to `out`."""
+
+    def table(*arguments, out=None, **more):
+        outcome = detect(*arguments, *(["--out", out] if out else ["--json"]), **more)
+        text = Path(out).read_text() if out else outcome.stdout
+        return [json.loads(line) for line in text.splitlines()]
+
+    return table

@@ -1,0 +1,137 @@
+"""`--draw`, `--crops` and `--redact`."""
+
+import io
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import pytest
+
+from ssdserve import Box, Detection, Point
+from ssdserve.scripts.output.drawing import blur_boxes, draw_boxes
+
+
+def files(folder):
+    paths = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def pixels(path):
+    return np.asarray(PIL.Image.open(path).convert("L"), int)
+
+
+def test_a_run_replaces_its_own_pictures_and_nothing_else(detect, photo):
+    photo("in/a.jpg"), photo("in/a.png", 1)
+    detect("in", "--draw", "in")
+    first = files("in")
+    assert sorted(first) == ["a-2.jpg", "a-3.jpg", "a.jpg", "a.png"]
+    detect("in", "--draw", "in", "--max-detections", 1)
+    assert {name for name, data in files("in").items() if data != first[name]} == {
+        "a-2.jpg",
+        "a-3.jpg",
+    }
+
+
+def test_an_edited_drawing_is_kept(detect, photo):
+    detect(photo("a.jpg"), "--draw", "out")
+    with PIL.Image.open("out/a.jpg") as picture:
+        picture.rotate(180).save("out/a.jpg", comment=picture.info["comment"])
+    edited = files("out")
+    for _ in range(2):
+        detect("a.jpg", "--draw", "out")
+    assert (sorted(files("out")), files("out")["a.jpg"]) == (["a-2.jpg", "a.jpg"], edited["a.jpg"])
+
+
+def test_the_drawing_of_another_photo_of_the_same_name_is_kept(detect, photo):
+    drawings = []
+    for seed in range(2):
+        detect(photo("card/a.jpg", seed), "--draw", "out")
+        drawings.append(files("out"))
+    assert (sorted(drawings[1]), drawings[1]["a.jpg"]) == (
+        ["a-2.jpg", "a.jpg"],
+        drawings[0]["a.jpg"],
+    )
+
+
+def test_pictures_never_become_input_and_photos_among_them_do(detect, table, photo):
+    photo("in/a.jpg"), photo("in/out/mine.jpg", 1)
+    flags = "--draw", "in/out", "--crops", "in/crops", "--redact", "in/safe"
+    for _ in range(2):
+        assert [row["id"] for row in table("in", *flags)] == ["in/a.jpg", "in/out/mine.jpg"]
+    assert "pictures that ssdserve made" in detect("in", *flags).stderr
+    named = table("in/out/a.jpg", "in/out/mine.jpg", "--draw", "in/out")
+    assert (
+        [row["id"] for row in named] == [row["id"] for row in table("in/out")] == [named[0]["id"]]
+    )
+    assert len(table("in/safe")) == 2  # to check a redaction
+
+
+def test_crops_are_the_boxes_of_the_upright_photo(table, photo):
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6
+    upright = np.rot90(pixels(photo("in/x/a.png", size=(400, 300), exif=exif)), -1)
+    [row] = table("in", "--crops", "out")
+    assert len(files("out")) == len(row["detections"]) > 1
+    for index, found in enumerate(row["detections"]):
+        (x1, y1), (x2, y2) = np.floor(found["box"][:2]), np.ceil(found["box"][2:])
+        wanted = upright[int(y1) : int(y2), int(x1) : int(x2)]
+        assert abs(pixels(f"out/{found['label']}/x/a_{index}.jpg") - wanted).mean() < 3
+
+
+def test_a_redacted_copy_has_no_detail_in_its_boxes_and_no_metadata(table, photo, tmp_path):
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 3
+    exif.get_ifd(0x8825)[2] = (51.0, 30.0, 0.0)
+    secrets = {"exif": exif, "xmp": b"<exif:GPSLatitude>", "comment": b"home"}
+    path = photo("in/a.jpg", size=(640, 480), quality=98, **secrets)
+    thumbnail = photo("small.jpg").read_bytes()
+    path.write_bytes(path.read_bytes() + thumbnail)
+    (tmp_path / "in/b.jpg").write_bytes(thumbnail[:900])
+    row, _ = table("in", "--redact", "out", "--max-detections", 1, status=1)
+
+    [(name, data)] = files("out").items()
+    with PIL.Image.open("out/a.jpg") as copy:
+        assert (name, [marker for marker, _ in copy.applist]) == ("a.jpg", ["APP0", "COM"])
+    assert (b"home" in data, data.count(b"\xff\xd8")) == (False, 1)
+    x1, y1, x2, y2 = map(round, row["detections"][0]["box"])
+    before, after = pixels(path)[::-1, ::-1], pixels("out/a.jpg")
+    assert abs(np.diff(after[y1:y2, x1:x2])).max() < 10 < abs(np.diff(before[y1:y2, x1:x2])).max()
+    assert (abs(after - before) < 10).mean() > 0.5
+
+
+def test_redaction_does_not_stop_at_the_models_limit(table, photo):
+    flags = photo("a.jpg"), "--min-score", 0.001, "--nms", "per_class"
+    [capped], [whole] = table(*flags), table(*flags, "--redact", "out")
+    assert len(whole["detections"]) > len(capped["detections"])
+
+
+def test_redacted_copies_get_a_folder_of_their_own(detect, photo):
+    assert "own" in detect(photo("a.jpg"), "--redact", "out", "--draw", "./out", status=2).stderr
+
+
+def test_a_members_name_leads_nowhere_else(detect, photo, tmp_path):
+    data = photo("a.jpg").read_bytes()
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        for name in ("../../up.jpg", f"{tmp_path}/absolute.jpg"):
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    detect("a.tar", "--draw", "out")
+    assert sorted(files("out")) == ["a.tar/_/_/up.jpg", f"a.tar{tmp_path}/absolute.jpg"]
+
+
+def test_keypoints_are_drawn():
+    picture = PIL.Image.new("RGB", (400, 400))
+    draw_boxes(
+        picture, [Detection("face", 0, 0.9, Box(50, 50, 350, 350), None, (Point(120, 250),))]
+    )
+    rows, columns = np.nonzero(np.asarray(picture)[100:300, 100:300].any(axis=2))
+    assert (columns.mean() + 100, rows.mean() + 100) == pytest.approx((120, 250), abs=1)
+
+
+@pytest.mark.parametrize("box", [(0, 0, 0, 0), (9, 9, 9, 9), (-5, -5, 50, 50), (3.2, 3.2, 3.3, 8)])
+def test_any_box_can_be_blurred(box):
+    picture = PIL.Image.new("RGB", (9, 9), "red")
+    blur_boxes(picture, [Detection("face", 0, 0.9, Box(*box))])
+    assert picture.getcolors() == [(81, (255, 0, 0))]
