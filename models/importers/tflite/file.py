@@ -41,6 +41,7 @@ class Operator:
 
 @dataclass(frozen=True)
 class TfliteFile:
+    tensors: tuple[Tensor, ...]
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     operators: tuple[Operator, ...]
@@ -60,6 +61,7 @@ def read_tflite(data: bytes) -> TfliteFile:
     entries = map(model.Metadata, range(model.MetadataLength()))
     metadata = (each.Buffer() for each in entries if each.Name() == b"TFLITE_METADATA")
     return TfliteFile(
+        tuple(tensors),
         tuple(tensors[index] for index in main.InputsAsNumpy()),
         tuple(tensors[index] for index in main.OutputsAsNumpy()),
         tuple(_operator(model, operator, tensors) for operator in operators),

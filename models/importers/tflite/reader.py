@@ -15,7 +15,7 @@ from ssdserve.models.importers.anchors import SWAP_AXES
 from ssdserve.models.importers.settings import ImportSettings
 from ssdserve.models.importers.source import Found, Network, Reference, Source, not_an_ssd
 from ssdserve.models.importers.tflite.file import Operator, Tensor, TfliteFile, read_tflite
-from ssdserve.models.importers.tflite.litert import RUNTIME, start_litert
+from ssdserve.models.importers.tflite.litert import RUNTIME, start_in_floats, start_litert
 from ssdserve.models.importers.tflite.mediapipe import find_family
 from ssdserve.models.importers.tflite.metadata import Decoding, Metadata
 from ssdserve.models.importers.tflite.operators import Translation
@@ -26,6 +26,7 @@ from ssdserve.models.importers.translation.priors import tidy
 from ssdserve.models.importers.translation.tracer import Operand, constant
 
 POST_PROCESS = "TFLite_Detection_PostProcess"
+_COARSEST_LOGIT_STEP = 4  # from a score of 0.12 to 0.88
 
 # A Network's fields, and what makes the check's answer of the file's outputs.
 _Reading = tuple[dict[str, Any], Callable[[list[np.ndarray]], Any]]
@@ -63,8 +64,14 @@ def _network(data: bytes, file: TfliteFile, settings: ImportSettings) -> Network
         fields["defaults"] = msgspec.structs.replace(given, min_score=least)
     quantised = any(tensor.scale for operator in file.operators for tensor in operator.inputs)
     fields["kind"] = fields.get("kind", "TFLite SSD") + ", quantised" * quantised
-    start = partial(start_litert, data, file.inputs[0], arrange)
-    reference = Reference(RUNTIME, start, fields.get("defaults", Defaults()), quantised)
+    defaults = fields.get("defaults", Defaults())
+    reference = Reference(RUNTIME, partial(start_litert, data, arrange), defaults, quantised)
+    if fields.pop("score_step", 0) > _COARSEST_LOGIT_STEP:
+        reference = Reference(f"{RUNTIME} in floats", partial(start_in_floats, data, arrange), defaults)
+        notes.append(
+            "Run as it is, the file rounds some scores too coarsely to tell one from another, so "
+            "the bundle's boxes will differ. The check runs the file in floats, as the bundle does."
+        )
     return Network(reference=reference, notes=tuple(notes), **fields)
 
 
@@ -165,6 +172,7 @@ def _with_raw_heads(file: TfliteFile, metadata: Metadata, settings: ImportSettin
     else:
         return {"model": t.model({f"output {at}": x for at, x in enumerate(outputs)})}, list
     heads = (t.op("Concat", *(outputs[at] for at in part), axis=1) for part in parts)
+    fields["score_step"] = max(file.outputs[at].scale for at in parts[1])
 
     def arrange(values: list[np.ndarray]) -> list[np.ndarray]:
         return [np.concatenate([values[at] for at in part], axis=1) for part in parts]

@@ -155,20 +155,3 @@ def test_ultraface_gives_its_publishers_boxes_from_either_file(use_gpu, tmp_path
     with serving(tmp_path / "models", use_gpu) as client:
         for model in ("decoded", "raw"):
             assert_same_boxes(expected, served_rows(client, photos, model), 0.7, at_least=40)
-
-
-@pytest.mark.parametrize("use_gpu", DEVICES)
-def test_blazeface_gives_mediapipes_faces(use_gpu, tmp_path):
-    photos, faces = material.photos(), json.loads(made("blazeface.json").read_text())
-    expected = [np.reshape([[*face, 0] for face in faces[path.name]], (-1, 6)) for path in photos]
-    assert "letterbox" in imported(made("blazeface.tflite"), tmp_path / "faces")
-    with serving(tmp_path / "faces", use_gpu) as client:
-        found = served_rows(client, photos, "faces")
-
-    # Our bars are whole pixels of the input. Where MediaPipe's are too, the samples are the same.
-    sizes = [Image.open(path).size for path in photos]
-    whole = [at for at, size in enumerate(sizes) if 64 * min(size) % max(size) == 0]
-    assert_same_boxes([expected[at] for at in whole], [found[at] for at in whole], 0.5, 15)
-    matched, total = count_matches(expected, found, threshold=0.5, iou=0.6, score=0.2)
-    print(f"on all photos, {matched} of {total} clear faces matched loosely")
-    assert matched >= 0.9 * total > 0

@@ -157,7 +157,7 @@ def full_size(out, material):
     shutil.copyfile(next(res10.glob("*.caffemodel")), out / "res10.caffemodel")
     answer(out / "res10", photos(images, 40), (300, 300), (123, 177, 104), 1, 0.12)
     graph = (more / "mobilenet_ssd_caffe/deploy.prototxt").read_text()
-    write(out / "mobilenet_ssd", graph, score_gain=4)
+    write(out / "mobilenet_ssd", graph, score_gain=7)
     answer(out / "mobilenet_ssd", photos(images, 4), (300, 300), 127.5, 127.5)
 
     stem = more / "ultraface_caffe/RFB-320"

@@ -1,6 +1,6 @@
 #!/bin/bash
-# Fills a folder for SSDSERVE_TEST_MODELS with models made by TensorFlow's own converters, and
-# with MediaPipe's own answers. Needs uv. About 1.5 GB of tools are installed and then removed.
+# Fills a folder for SSDSERVE_TEST_MODELS with models made by TensorFlow's own converters.
+# Needs uv. About 1.5 GB of tools are installed and then removed.
 #
 #     tests/models/importers/makers/make_test_models.sh FOLDER PHOTOS
 set -euo pipefail
@@ -22,9 +22,4 @@ frozen=$work/person/pedestrian_detection_ssdlite/frozen_inference_graph.pb
 uv pip install -q -p "$work/tf" --no-deps tf-models-research-object-detection==2.8.0.post1 tf-slim==1.1.0
 uv pip install -q -p "$work/tf" scipy matplotlib 'numpy<2'
 "$work/tf/bin/python" "$here/detection_api_models.py" "$photos" "$out"
-
-uv venv -q -p 3.11 "$work/mediapipe"
-uv pip install -q -p "$work/mediapipe" --no-deps mediapipe==0.10.21
-uv pip install -q -p "$work/mediapipe" 'numpy<2' 'protobuf<5' 'opencv-python-headless<4.11' \
-    absl-py attrs flatbuffers matplotlib
-"$work/mediapipe/bin/python" "$here/mediapipe_faces.py" "$photos" "$out"
+"$work/tf/bin/python" "$here/efficientdet_lite.py" "$photos" "$out"

@@ -52,7 +52,6 @@ def small(out):
         object_detector.TensorsDecodingOptions(3, 100, 4, 0, 0, 2, 10, 8, 5, 4, True, True),
         metadata_info.RawDetectionOutputTensorsOrder.LOCATION_SCORE,
     )
-    (out / "raw.tflite").unlink()
     path = out / "model_maker.tflite"
     path.write_bytes(writer.populate()[0])
     options = vision.ObjectDetectorOptions(BaseOptions(str(path)), score_threshold=0.45)

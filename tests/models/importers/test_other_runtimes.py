@@ -1,0 +1,106 @@
+"""Full-size Caffe, MXNet, OpenVINO and TFLite models, against their own runtimes on photos."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.models.importers.harness import (
+    DEVICES,
+    assert_same_boxes,
+    count_matches,
+    imported,
+    made,
+    served_rows,
+    serving,
+    write_labels,
+)
+from tests.support import material
+
+ULTRAFACE = "--mean", 127, "--std", 128, "--variances", "0.1,0.2", "--box-order", "xy"
+# The file, its class count and flags. MobileNet-SSD and GluonCV's have seeded weights.
+CASES = {
+    "res10": ("res10.caffemodel", 1, "--mean", "123,177,104", "--std", 1, "--min-score", 0.15),
+    "mobilenet_ssd": ("mobilenet_ssd.caffemodel", 20, "--mean", 127.5, "--std", 127.5),
+    "ultraface_caffe": ("ultraface_caffe/RFB-320.caffemodel", 1, *ULTRAFACE, "--iou-threshold", 0.3),
+    "gluon_mobilenet": ("gluon_mobilenet-0000.params", 20, "--size", "512x512"),
+    "openvino_person": ("openvino_person/person-detection-retail-0013.xml", 1),
+}
+
+pytestmark = pytest.mark.parametrize("use_gpu", DEVICES)
+
+
+def more(name):
+    return material.shared(f"models/more/{name}")
+
+
+def recorded(name):
+    """The photos, and the rows that the model's own runtime gives for each."""
+    answers = json.loads(made(f"{name}.json").read_text())
+    photos = [path for path in material.photos() if path.name in answers]
+    width = max(len(row) for rows in answers.values() for row in rows)
+    return photos, [np.reshape(answers[path.name], (-1, width)) for path in photos]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_served_boxes_are_the_runtimes(name, use_gpu, tmp_path):
+    (photos, expected), (file, classes, *flags) = recorded(name), CASES[name]
+    if name == "ultraface_caffe":
+        flags += "--anchors", more("ultraface_caffe/priors.json")
+    flags += "--labels", write_labels(tmp_path, *(f"class {at}" for at in range(classes)))
+    imported(more(file) if "/" in file else made(file), tmp_path / name, *flags, "--no-check")
+    with serving(tmp_path / name, use_gpu) as client:
+        found = served_rows(client, photos, name)
+    assert_same_boxes(expected, found, 0.15 if name == "res10" else 0.5, at_least=15)
+
+
+@pytest.mark.parametrize("name", ["blazeface", "face_full", "palm", "pose"])
+def test_mediapipes_detectors_give_its_boxes_and_keypoints(name, use_gpu, tmp_path):
+    photos, expected = recorded(name)
+    assert "letterbox" in imported(made(f"{name}.tflite"), tmp_path / name)
+    # Our bars are whole pixels of the input. Where MediaPipe's are too, the samples are the same.
+    side = {"blazeface": 128, "pose": 224}.get(name, 192)
+    sizes = [Image.open(path).size for path in photos]
+    whole = [at for at, size in enumerate(sizes) if side // 2 * min(size) % max(size) == 0]
+    photos, expected = [photos[at] for at in whole], [expected[at] for at in whole]
+    with serving(tmp_path / name, use_gpu) as client:
+        found, results = served_rows(client, photos, name), client.detect(photos)
+    assert_same_boxes(expected, found, 0.6 if name == "face_full" else 0.5, at_least=5)
+    for theirs, ours in zip(expected, results, strict=True):
+        if len(theirs) and theirs[0, 4] > 0.65:
+            points = np.divide(ours.detections[0].keypoints, (ours.width, ours.height))
+            np.testing.assert_allclose(points.ravel(), theirs[0, 6:], atol=0.01)
+
+
+def test_a_coarsely_quantised_blazeface_finds_the_float_ones_faces(use_gpu, tmp_path):
+    pytest.importorskip("ai_edge_litert")
+    photos, expected = recorded("blazeface")
+    report = imported(more("st_blazeface/blazeface_128x128_quant.tflite"), tmp_path / "m")
+    assert "runs the file in floats" in report and "Checked:" in report
+    with serving(tmp_path / "m", use_gpu) as client:
+        found = served_rows(client, photos, "m")
+    matched, total = count_matches(expected, found, threshold=0.5, iou=0.6, score=0.2)
+    print(f"{matched} of {total} clear faces matched loosely")
+    assert matched >= 0.8 * total > 0
+
+
+@pytest.mark.parametrize(
+    ("file", "flags", "said"),
+    [
+        ("calibrated/*.tflite", (), "Scores are calibrated"),
+        ("st_fpnlite/*.tflite", ("--labels", "coco"), "Anchors are one of its outputs"),
+        ("ultraface_tflite/*.tflite", ULTRAFACE, "anchors    4420"),
+    ],
+)
+def test_tflite_files_pass_the_check_and_serve(file, flags, said, use_gpu, tmp_path):
+    pytest.importorskip("ai_edge_litert")
+    photos = material.photos(20)
+    if flags == ULTRAFACE:
+        flags += "--anchors", more("ultraface_caffe/priors.json")
+        flags += "--labels", write_labels(tmp_path, "face")
+    checked = [each for path in photos for each in ("--photos", path)]
+    report = imported(next(more("").glob(file)), tmp_path / "m", *flags, *checked)
+    assert said in report and "Checked:" in report, report
+    with serving(tmp_path / "m", use_gpu) as client:
+        assert sum(map(len, served_rows(client, photos, "m"))) >= 10
