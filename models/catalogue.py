@@ -1,116 +1,24 @@
-"""Models that can be asked for by name: where each is published, and how it is imported."""
+"""Fetches, imports and caches the models that can be asked for by name."""
 
 import atexit
 import logging
 import os
 import shutil
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any
 
 from msgspec.structs import replace
 
 from ssdserve.errors import SetupError
 from ssdserve.models.bundle_store import MANIFEST, encode_manifest, load_bundle, save_bundle
-from ssdserve.models.coco_labels import COCO_LABELS
-from ssdserve.models.fetching import Download, File, Member, Wheel, cache_folder, fetch
+from ssdserve.models.catalogue_entries import CATALOGUE, DEFAULT_MODEL
+from ssdserve.models.fetching import File, cache_folder, fetch
 from ssdserve.models.manifest import FORMAT_VERSION, decode_manifest
 from ssdserve.whole_file import staged
 
-DEFAULT_MODEL = "ssd_mobilenet_v1_coco"
 _RAISED_DEFAULTS = {"min_score": (0.3, 0.5), "max_detections": (10, 100)}  # from, to
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Entry:
-    summary: str
-    licence: str
-    source: File
-    labels: File | tuple[str, ...] | None = None
-    settings: Mapping[str, Any] = field(default_factory=dict)  # other fields of ImportSettings
-
-
-_MOBILENET_ZIP = Download(
-    "https://storage.googleapis.com/download.tensorflow.org/models/tflite/"
-    "coco_ssd_mobilenet_v1_1.0_quant_2018_06_29.zip",
-    "a809cd290b4d6a2e8a9d5dad076e0bd695b8091974e0eed1052b480b2f21b6dc",
-)
-
-CATALOGUE = {
-    DEFAULT_MODEL: Entry(
-        "80 COCO classes; Google's SSD-MobileNet-v1 (0.75), 300×300",
-        "Apache-2.0",
-        Member(
-            _MOBILENET_ZIP,
-            "detect.tflite",
-            "e4b118e5e4531945de2e659742c7c590f7536f8d0ed26d135abcfe83b4779d13",
-        ),
-        Member(
-            _MOBILENET_ZIP,
-            "labelmap.txt",
-            "c7e79c855f73cbba9f33d649d60e1676eb0a974021a41696d1ac0d4b7f7e0211",
-        ),
-    ),
-    "ssd_mobilenet_v1_12": Entry(
-        "80 COCO classes; the ONNX Model Zoo's SSD-MobileNet-v1, 300×300",
-        "see its model card",
-        Download(
-            "https://huggingface.co/onnxmodelzoo/ssd_mobilenet_v1_12/resolve/"
-            "019281f3fcb151a90e491f3b2f0273f9f31bd6be/ssd_mobilenet_v1_12.onnx",
-            "b8fba5e404077d4048d27fcd1667e85e27e192eb9bf51e696c46a3acd7d21058",
-        ),
-        COCO_LABELS,
-    ),
-    "ssd300_vgg16": Entry(
-        "80 COCO classes; torchvision's, 300×300; importing needs torch",
-        "see torchvision",
-        Download("https://download.pytorch.org/models/ssd300_vgg16_coco-b556d3b4.pth", "b556d3b4"),
-        COCO_LABELS,
-    ),
-    "ssdlite320_mobilenet_v3_large": Entry(
-        "80 COCO classes; torchvision's, 320×320; importing needs torch",
-        "see torchvision",
-        Download(
-            "https://download.pytorch.org/models/ssdlite320_mobilenet_v3_large_coco-a79551df.pth",
-            "a79551df",
-        ),
-        COCO_LABELS,
-    ),
-    "ultraface": Entry(
-        "faces; UltraFace RFB-320, 320×240",
-        "MIT",
-        Download(
-            "https://raw.githubusercontent.com/Linzaer/"
-            "Ultra-Light-Fast-Generic-Face-Detector-1MB/"
-            "dffdddda9794a50607cba8f318507a28c1c27cab/models/onnx/version-RFB-320.onnx",
-            "34cd7e60aeff28744c657de7a3dc64e872d506741de66987f3426f2b79f88017",
-        ),
-        ("background", "face"),
-        {
-            "mean": (127.0, 127.0, 127.0),
-            "std": (128.0, 128.0, 128.0),
-            "min_score": 0.7,
-            "iou_threshold": 0.3,
-            "nms_topk": 200,
-        },
-    ),
-    "blazeface": Entry(
-        "faces near the camera; MediaPipe's BlazeFace, 128×128",
-        "Apache-2.0",
-        Member(
-            Wheel(
-                "mediapipe-0.10.21-cp312-cp312-manylinux_2_28_x86_64.whl",
-                "956eb1ebc275c629e61b085b2cab89c3a5b9e93bad1bb107348d98dafb5a4bb5",
-            ),
-            "mediapipe/modules/face_detection/face_detection_short_range.tflite",
-            "bbff11cebd1eb27a1e004cae0b0e63ec8c551cbf34a4451148b4908b8db3eca8",
-        ),
-    ),
-}
 
 
 def resolve_model(name_or_path: str | None) -> Path:
@@ -143,7 +51,10 @@ def install(name: str) -> Path:
     source = fetch(entry.source)
     labels = fetch(entry.labels) if isinstance(entry.labels, File) else entry.labels
     log.info("importing %s", name)
-    bundle = import_model(source, ImportSettings(name=name, labels=labels, **entry.settings))
+    graph = fetch(entry.graph) if entry.graph else None
+    bundle = import_model(
+        source, ImportSettings(name=name, graph=graph, labels=labels, **entry.settings)
+    )
     try:
         save_bundle(bundle, bundle_folder(name))
     except SetupError:

@@ -32,10 +32,11 @@ log = logging.getLogger(__name__)
 class Download:
     url: str
     sha256: str  # or as much of its start as the publisher states
+    saved_as: str = ""  # where the address does not end in the file's name
 
     @property
     def name(self) -> str:
-        return PurePosixPath(self.url).name
+        return self.saved_as or PurePosixPath(self.url).name
 
 
 @dataclass(frozen=True)

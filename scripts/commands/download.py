@@ -57,12 +57,18 @@ def command(names: tuple[str, ...], first: int | None, out: Path | None, force: 
 
 
 def _list() -> None:
-    click.echo("Models (* is in the cache)")
+    row = "{} {:<29} {:<11} {:>6}  {}".format
+    click.echo(row(" ", "Models (* is in the cache)", "Accuracy", "CPU ms", "Finds"))
     for name, entry in catalogue.CATALOGUE.items():
         mark = "*" if catalogue.is_installed(name) else " "
         default = "; the default" if name == catalogue.DEFAULT_MODEL else ""
-        click.echo(f"{mark} {name:<30} {entry.summary}{default} (licence: {entry.licence})")
+        about = f"{entry.summary}{default} ({entry.licence})"
+        click.echo(row(mark, name, entry.accuracy or "-", entry.cpu_ms or "-", about))
+    click.echo(
+        "\n  mAP is COCO's, VOC is mAP at IoU 0.5, and WIDER is AP on WIDER FACE's medium set.\n"
+        "  † The publisher's figure. CPU ms: one image through the network on one AMD EPYC core."
+    )
     click.echo("\nPhotos")
     for name, summary in _DATASETS.items():
-        click.echo(f"  {name:<30} {summary}")
+        click.echo(f"  {name:<29} {summary}")
     click.echo(f"\nThe cache is {cache_folder()}")

@@ -67,7 +67,9 @@ def _network(data: bytes, file: TfliteFile, settings: ImportSettings) -> Network
     defaults = fields.get("defaults", Defaults())
     reference = Reference(RUNTIME, partial(start_litert, data, arrange), defaults, quantised)
     if fields.pop("score_step", 0) > _COARSEST_LOGIT_STEP:
-        reference = Reference(f"{RUNTIME} in floats", partial(start_in_floats, data, arrange), defaults)
+        reference = Reference(
+            f"{RUNTIME} in floats", partial(start_in_floats, data, arrange), defaults
+        )
         notes.append(
             "Run as it is, the file rounds some scores too coarsely to tell one from another, so "
             "the bundle's boxes will differ. The check runs the file in floats, as the bundle does."

@@ -33,6 +33,43 @@ def installed(name, *files):
     return manifest, {each.id: each.label for each in manifest.classes if each}
 
 
+def stand_in(monkeypatch, name, **files):
+    """Installs an entry from other files of its kind."""
+    entry = catalogue.CATALOGUE[name]
+    for part, path in files.items():
+        file = replace(getattr(entry, part), sha256=sha256(path.read_bytes()).hexdigest())
+        shutil.copyfile(path, fetching.cached_path(file))
+        entry = replace(entry, **{part: file})
+    monkeypatch.setitem(catalogue.CATALOGUE, name, entry)
+    return installed(name)
+
+
+def test_the_manual_lists_each_model_with_the_same_figures():
+    manual = (material.ROOT / "docs/models.md").read_text("utf-8")
+    for name, entry in catalogue.CATALOGUE.items():
+        row = next(line for line in manual.splitlines() if line.startswith(f"| `{name}`"))
+        assert f"| {entry.accuracy or '-'} | {entry.cpu_ms or '-'} |" in row
+
+
+def test_yolox_from_another_export(monkeypatch):
+    file = material.shared("models/more/yolox_nano/yolox_nano.onnx")
+    manifest, labels = stand_in(monkeypatch, "yolox_nano", source=file)
+    assert (len(labels), labels[0], labels[79]) == (80, "person", "toothbrush")
+    assert (manifest.input.std, manifest.input.resize.fill) == ((1, 1, 1), (114, 114, 114))
+
+
+def test_yunet_from_another_export(monkeypatch):
+    file = material.shared("models/more/yunet/yunet_n_320_320.onnx")
+    manifest, labels = stand_in(monkeypatch, "yunet", source=file)
+    assert (labels, manifest.head.keypoints) == ({0: "face"}, 5)
+
+
+def test_mobilenet_ssd_with_seeded_weights(monkeypatch):
+    files = {"source": made("mobilenet_ssd.caffemodel"), "graph": made("mobilenet_ssd.prototxt")}
+    manifest, labels = stand_in(monkeypatch, "mobilenet_ssd", **files)
+    assert (len(labels), labels[15], manifest.input.mean) == (20, "person", (127.5,) * 3)
+
+
 def test_the_default_model():
     folder = material.shared("models/ssd_mobilenet_v1_coco")
     files = folder / "detect.tflite", folder / "labelmap.txt"
@@ -73,8 +110,12 @@ def test_ultraface():
     assert manifest.defaults == Defaults(min_score=0.7, iou_threshold=0.3, nms_topk=200)
 
 
-def test_blazeface():
-    manifest, labels = installed("blazeface", made("blazeface.tflite"))
+@pytest.mark.parametrize(
+    ("name", "file"), [("blazeface", "blazeface"), ("blazeface_full", "face_full")]
+)
+def test_blazeface(name, file):
+    manifest, labels = installed(name, made(f"{file}.tflite"))
+    assert manifest.head.keypoints == 6
     assert (labels, manifest.defaults.nms) == ({0: "face"}, "weighted")
 
 
@@ -91,12 +132,6 @@ def test_a_checkpoint_shaped_as_torchvisions_own_installs(tmp_path, monkeypatch)
     torch, name = pytest.importorskip("torch"), "ssdlite320_mobilenet_v3_large"
     model = pytest.importorskip("torchvision.models").get_model(name, weights_backbone=None)
     torch.save(model.state_dict(), tmp_path / "seeded")
-    entry, digest = (
-        catalogue.CATALOGUE[name],
-        sha256((tmp_path / "seeded").read_bytes()).hexdigest(),
-    )
-    entry = replace(entry, source=replace(entry.source, sha256=digest[:8]))
-    monkeypatch.setitem(catalogue.CATALOGUE, name, entry)
-    manifest, labels = installed(name, tmp_path / "seeded")
+    manifest, labels = stand_in(monkeypatch, name, source=tmp_path / "seeded")
     assert (len(labels), labels[90]) == (80, "toothbrush")
     assert manifest.defaults == Defaults(0.5, max_detections=300, iou_threshold=0.55, nms_topk=300)

@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.models.importers import references
 from tests.models.importers.harness import (
     DEVICES,
     assert_same_boxes,
     count_matches,
     imported,
     made,
+    pixels_of,
     served_rows,
     serving,
     write_labels,
@@ -23,7 +25,13 @@ ULTRAFACE = "--mean", 127, "--std", 128, "--variances", "0.1,0.2", "--box-order"
 CASES = {
     "res10": ("res10.caffemodel", 1, "--mean", "123,177,104", "--std", 1, "--min-score", 0.15),
     "mobilenet_ssd": ("mobilenet_ssd.caffemodel", 20, "--mean", 127.5, "--std", 127.5),
-    "ultraface_caffe": ("ultraface_caffe/RFB-320.caffemodel", 1, *ULTRAFACE, "--iou-threshold", 0.3),
+    "ultraface_caffe": (
+        "ultraface_caffe/RFB-320.caffemodel",
+        1,
+        *ULTRAFACE,
+        "--iou-threshold",
+        0.3,
+    ),
     "gluon_mobilenet": ("gluon_mobilenet-0000.params", 20, "--size", "512x512"),
     "openvino_person": ("openvino_person/person-detection-retail-0013.xml", 1),
 }
@@ -104,3 +112,42 @@ def test_tflite_files_pass_the_check_and_serve(file, flags, said, use_gpu, tmp_p
     assert said in report and "Checked:" in report, report
     with serving(tmp_path / "m", use_gpu) as client:
         assert sum(map(len, served_rows(client, photos, "m"))) >= 10
+
+
+def litert_efficientdet(path, anchors):
+    interpreter = pytest.importorskip("ai_edge_litert.interpreter").Interpreter(str(path))
+    serve = interpreter.get_signature_runner()
+
+    def run(pixels):
+        image = (references.resized(np.float32(pixels), 320, 320) - 127) / 128
+        outputs = serve(**dict.fromkeys(serve.get_input_details(), image[None])).values()
+        (scores,), (offsets,) = sorted(outputs, key=np.shape)
+        centres = anchors[:, :2] + offsets[:, [1, 0]] * anchors[:, 2:]
+        halves = np.exp(offsets[:, [3, 2]]) * anchors[:, 2:] / 2
+        boxes = np.hstack([centres - halves, centres + halves])
+        rows = references.per_class_nms(boxes, np.pad(scores, [(0, 0), (1, 0)]), 0.3, 0.5)
+        return rows - [0, 0, 0, 0, 0, 1]  # it has no background
+
+    return run
+
+
+@pytest.mark.parametrize("number_format", ["float", "int8"])
+def test_efficientdet_lite_with_a_table_of_anchors(number_format, use_gpu, tmp_path):
+    """Its weights are seeded, and so int8 is compared with the float file, loosely."""
+    photos, anchors = material.photos(6), made("efficientdet_anchors.csv")
+    flags = "--anchors", anchors, "--variances", "1,1", "--box-order", "yx", "--mean", 127
+    flags += "--std", 128, "--labels", write_labels(tmp_path, "ant", "bee", "cow")
+    report = imported(
+        made(f"efficientdet_{number_format}.tflite"), tmp_path / "m", *flags, "--no-check"
+    )
+    assert "anchors    19206" in report
+    run = litert_efficientdet(made("efficientdet_float.tflite"), np.loadtxt(anchors, delimiter=","))
+    with serving(tmp_path / "m", use_gpu) as client:
+        found = served_rows(client, photos, "m", max_detections=1000, min_score=0.3)
+    expected = [run(pixels_of(path)) for path in photos]
+    if number_format == "float":
+        assert_same_boxes(expected, found, 0.3, at_least=30)
+    else:
+        matched, total = count_matches(expected, found, threshold=0.3, iou=0.6, score=0.15)
+        print(f"{matched} of {total} boxes matched loosely")
+        assert matched >= 0.8 * total > 0

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -90,8 +89,9 @@ def mean_average_precision(photos, rows_by_photo, categories=None):
 def assert_map_is_no_lower(source, bundle, use_gpu, categories=None):
     photos = material.photos()
     expected = list(map(references.litert(source), map(pixels_of, photos)))
+    most = max(map(len, expected))
     with serving(bundle, use_gpu) as client:
-        found = served_rows(client, photos, bundle.name, min_score=0.0)
+        found = served_rows(client, photos, bundle.name, min_score=0.0, max_detections=most)
     theirs, ours = (mean_average_precision(photos, each, categories) for each in (expected, found))
     print(f"mAP {ours:.2f}, and LiteRT's {theirs:.2f}, on {len(photos)} photos")
     assert theirs > 15
@@ -104,8 +104,10 @@ def test_float_models_give_their_own_boxes(case, use_gpu, tmp_path):
     photos, run = material.photos(case.photos), case.reference(made(case.file))
     assert "Checked:" in import_made(case.file, tmp_path, case.classes, *case.flags)
     with serving(tmp_path / "model", use_gpu) as client:
-        found = served_rows(client, photos, "model", min_score=case.threshold)
-    assert_same_boxes([run(pixels_of(path)) for path in photos], found, case.threshold, 30)
+        expected = [run(pixels_of(path)) for path in photos]
+        options = {"min_score": case.threshold, "max_detections": max(map(len, expected))}
+        found = served_rows(client, photos, "model", **options)
+    assert_same_boxes(expected, found, case.threshold, 30)
 
 
 @pytest.mark.parametrize("use_gpu", DEVICES)
@@ -114,7 +116,7 @@ def test_the_default_uint8_model_keeps_its_map(use_gpu, tmp_path):
     folder = material.shared("models/ssd_mobilenet_v1_coco")
     report = imported(folder / "detect.tflite", tmp_path / "m", "--labels", folder / "labelmap.txt")
     assert "80: 1 person, 2 bicycle, 3 car, ..., 90 toothbrush" in report
-    assert "mean 128, std 128" in report and "agnostic NMS at IoU 0.6, 10 boxes" in report
+    assert "mean 128, std 128" in report and "agnostic NMS at IoU 0.6, 100 boxes" in report
     assert "Checked:" in report and "fp16 on the GPU" in report
     assert_map_is_no_lower(folder / "detect.tflite", tmp_path / "m", use_gpu)
 
