@@ -36,7 +36,7 @@ CASES = {
     "openvino_person": ("openvino_person/person-detection-retail-0013.xml", 1),
 }
 
-pytestmark = pytest.mark.parametrize("use_gpu", DEVICES)
+on_each_device = pytest.mark.parametrize("use_gpu", DEVICES)
 
 
 def more(name):
@@ -52,6 +52,7 @@ def recorded(name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@on_each_device
 def test_served_boxes_are_the_runtimes(name, use_gpu, tmp_path):
     (photos, expected), (file, classes, *flags) = recorded(name), CASES[name]
     if name == "ultraface_caffe":
@@ -64,6 +65,7 @@ def test_served_boxes_are_the_runtimes(name, use_gpu, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["blazeface", "face_full", "palm", "pose"])
+@on_each_device
 def test_mediapipes_detectors_give_its_boxes_and_keypoints(name, use_gpu, tmp_path):
     photos, expected = recorded(name)
     assert "letterbox" in imported(made(f"{name}.tflite"), tmp_path / name)
@@ -81,11 +83,10 @@ def test_mediapipes_detectors_give_its_boxes_and_keypoints(name, use_gpu, tmp_pa
             np.testing.assert_allclose(points.ravel(), theirs[0, 6:], atol=0.01)
 
 
+@on_each_device
 def test_a_coarsely_quantised_blazeface_finds_the_float_ones_faces(use_gpu, tmp_path):
-    pytest.importorskip("ai_edge_litert")
     photos, expected = recorded("blazeface")
-    report = imported(more("st_blazeface/blazeface_128x128_quant.tflite"), tmp_path / "m")
-    assert "runs the file in floats" in report and "Checked:" in report
+    imported(more("st_blazeface/blazeface_128x128_quant.tflite"), tmp_path / "m", "--no-check")
     with serving(tmp_path / "m", use_gpu) as client:
         found = served_rows(client, photos, "m")
     matched, total = count_matches(expected, found, threshold=0.5, iou=0.6, score=0.2)
@@ -93,25 +94,40 @@ def test_a_coarsely_quantised_blazeface_finds_the_float_ones_faces(use_gpu, tmp_
     assert matched >= 0.8 * total > 0
 
 
-@pytest.mark.parametrize(
-    ("file", "flags", "said"),
-    [
-        ("calibrated/*.tflite", (), "Scores are calibrated"),
-        ("st_fpnlite/*.tflite", ("--labels", "coco"), "Anchors are one of its outputs"),
-        ("ultraface_tflite/*.tflite", ULTRAFACE, "anchors    4420"),
-    ],
-)
-def test_tflite_files_pass_the_check_and_serve(file, flags, said, use_gpu, tmp_path):
-    pytest.importorskip("ai_edge_litert")
-    photos = material.photos(20)
-    if flags == ULTRAFACE:
+# The flags of each TFLite file of the material, and something that its import must say.
+TFLITE = {
+    "calibrated": ((), "Scores are calibrated"),
+    "st_fpnlite": (("--labels", "coco"), "Anchors are one of its outputs"),
+    "st_blazeface": ((), "runs the file in floats"),
+    "ultraface_tflite": (ULTRAFACE, "anchors    4420"),
+}
+
+
+def import_tflite(name, folder, *more_flags):
+    flags = *TFLITE[name][0], *more_flags
+    if name == "ultraface_tflite":
         flags += "--anchors", more("ultraface_caffe/priors.json")
-        flags += "--labels", write_labels(tmp_path, "face")
-    checked = [each for path in photos for each in ("--photos", path)]
-    report = imported(next(more("").glob(file)), tmp_path / "m", *flags, *checked)
-    assert said in report and "Checked:" in report, report
-    with serving(tmp_path / "m", use_gpu) as client:
-        assert sum(map(len, served_rows(client, photos, "m"))) >= 10
+        flags += "--labels", write_labels(folder, "face")
+    return imported(next(more(name).glob("*.tflite")), folder / name, *flags)
+
+
+@pytest.mark.parametrize("name", TFLITE)
+def test_tflite_files_pass_the_check(name, tmp_path):
+    pytest.importorskip("ai_edge_litert")
+    photos = material.photos(0 if name == "st_blazeface" else 12)  # few have a face near enough
+    report = import_tflite(name, tmp_path, *(part for path in photos for part in ("--photos", path)))
+    assert TFLITE[name][1] in report and "Checked:" in report, report
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", TFLITE)
+def test_tflite_files_give_the_same_boxes_on_the_gpu(name, tmp_path):
+    import_tflite(name, tmp_path, "--no-check")
+    answers = []
+    for use_gpu in ("no", "yes"):
+        with serving(tmp_path / name, use_gpu) as client:
+            answers.append(served_rows(client, material.photos(96), name))
+    assert_same_boxes(*answers, threshold=0.5, at_least=5)
 
 
 def litert_efficientdet(path, anchors):
@@ -132,6 +148,7 @@ def litert_efficientdet(path, anchors):
 
 
 @pytest.mark.parametrize("number_format", ["float", "int8"])
+@on_each_device
 def test_efficientdet_lite_with_a_table_of_anchors(number_format, use_gpu, tmp_path):
     """Its weights are seeded, and so int8 is compared with the float file, loosely."""
     photos, anchors = material.photos(6), made("efficientdet_anchors.csv")
