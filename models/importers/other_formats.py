@@ -15,7 +15,7 @@ _SIGNATURES = [
     (rb"version https://git-lfs", "a Git LFS pointer, not the model", "Run `git lfs pull`."),
     (rb"\s*<(!doctype )?html", "a web page, not the model", "Download the raw file."),
     (
-        rb"\x1f\x8b|BZh|\xfd7zXZ|7z\xbc\xaf|Rar!|.{257}ustar",
+        rb"\0{1,4}PK\x03\x04|\x1f\x8b|BZh|\xfd7zXZ|7z\xbc\xaf|Rar!|.{257}ustar",
         "an archive",
         "Unpack it, and import the model inside.",
     ),

@@ -15,9 +15,15 @@ _SCHEMA = {
     "Net": {"layer": (100, "Layer"), "legacy": (2, "LegacyLayer")},
     "Layer": {"name": (1, "bytes"), "blobs": (7, "Blob"), "transform": (100, "Transform")},
     "LegacyLayer": {"name": (4, "bytes"), "blobs": (6, "Blob")},
-    "Blob": {"floats": (5, "bytes"), "doubles": (8, "bytes")},
+    "Blob": {
+        "floats": (5, "bytes"),
+        "doubles": (8, "bytes"),
+        "raw_type": (10, "int"),
+        "raw": (12, "bytes"),
+    },
     "Transform": {"scale": (1, "float"), "mean_file": (4, "bytes"), "mean": (5, "float")},
 }
+_RAW_TYPES = {0: "<f8", 1: "<f4", 2: "<f2"}  # OpenCV and NVIDIA's Caffe can save halves
 _TOKEN = re.compile(r"""#.*|"(?:[^"\\\n]|\\.)*"|'[^'\n]*'|[{}<>\[\]]|[^\s{}<>\[\]:,;#"']+|["']""")
 
 Fields = dict[str, list[Any]]  # of a message in text form: strings, and other messages
@@ -128,13 +134,15 @@ def _attributes(layer: Fields) -> dict[str, str]:
 
 def _numbers(blob: Any) -> np.ndarray:
     parts, dtype = (blob.doubles, "<f8") if blob.doubles else (blob.floats, "<f4")
+    if blob.raw:
+        parts, dtype = blob.raw, _RAW_TYPES[blob.raw_type[0]]
     return np.frombuffer(b"".join(parts), dtype).astype(np.float32, copy=False)
 
 
 @cache
 def _net_type() -> Any:
     field = descriptor_pb2.FieldDescriptorProto
-    scalars = {"bytes": field.TYPE_BYTES, "float": field.TYPE_FLOAT}
+    scalars = {"bytes": field.TYPE_BYTES, "float": field.TYPE_FLOAT, "int": field.TYPE_INT32}
     schema = descriptor_pb2.FileDescriptorProto(name="caffe_weights.proto")
     for kind, fields in _SCHEMA.items():
         add = schema.message_type.add(name=kind).field.add

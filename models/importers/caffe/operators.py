@@ -16,7 +16,7 @@ from ssdserve.models.importers.translation.nodes import (
     unchanged,
     unsupported,
 )
-from ssdserve.models.importers.translation.tracer import Operand, Tracer
+from ssdserve.models.importers.translation.tracer import Operand, Tracer, check_size
 
 # Takes the size of each blob that a layer must have, and gives the blobs.
 Blobs = Callable[..., list[np.ndarray]]
@@ -54,7 +54,8 @@ def _window(node: Node) -> Window:
 
 
 def _convolution(t: Tracer, node: Node, blobs: Blobs, x: Operand) -> Operand:
-    at, outputs, groups = _window(node), node.integer("num_output"), node.integer("group", 1)
+    at, outputs = _window(node), node.integer("num_output")
+    groups = node.integer("group", x.shape[1] if "Depthwise" in node.kind else 1)
     shape = outputs, x.shape[1] // groups, *at.kernel
     weights, *bias = blobs(prod(shape), *[outputs] * node.flag("bias_term", True))
     if node.kind != "Deconvolution":
@@ -114,6 +115,23 @@ def _pooling(t: Tracer, node: Node, x: Operand) -> Operand:
     return layers.pool(t, x, kind, _window(node), round_up, count_pads=True)
 
 
+def _local_response(t: Tracer, node: Node, x: Operand) -> Operand:
+    across = node.text("norm_region") not in ("WITHIN_CHANNEL", "1")
+    curve = node.number("alpha", 1), node.number("beta", 0.75), node.number("k", 1) if across else 1
+    return layers.local_response(t, x, node.integer("local_size", 5), *curve, across)
+
+
+def _interpolate(t: Tracer, node: Node, x: Operand, like: Operand | None = None) -> Operand:
+    if any(map(node.text, ("zoom_factor", "shrink_factor"))):
+        zoom, shrink = node.integer("zoom_factor", 1), node.integer("shrink_factor", 1)
+        size = [(side - 1) // shrink * zoom + 1 for side in x.shape[2:]]
+    else:
+        size = list(like.shape[2:]) if like else [node.integer("height"), node.integer("width")]
+    if node.integer("pad_beg", 0) or node.integer("pad_end", 0):
+        raise unsupported(node, "padding")
+    return layers.resize(t, x, size, "linear", "align_corners")
+
+
 def _eltwise(t: Tracer, node: Node, *inputs: Operand) -> Operand:
     kinds = {"PROD": "Mul", "0": "Mul", "SUM": "Add", "1": "Add", "MAX": "Max", "2": "Max"}
     factors = node.numbers("coeff", *[1] * len(inputs))
@@ -158,25 +176,22 @@ def _crop(t: Tracer, node: Node, x: Operand, like: Operand) -> Operand:
     return layers.index(t, x, [*[slice(None)] * axis, *spans])
 
 
-def _shuffle(t: Tracer, node: Node, x: Operand) -> Operand:
-    groups = layers.reshape(t, x, [1, node.integer("group", 1), -1, *x.shape[2:]])
-    return layers.reshape(t, t.op("Transpose", groups, perm=[0, 2, 1, 3, 4]), x.shape)
-
-
 def _prior_box(_t: Tracer, node: Node, cells: Operand, image: Operand) -> Operand:
     grid = cells.shape[:1:-1]
     sides = [node.integer(f"img_{side}", node.integer("img_size", 0)) for side in "wh"]
     size = sides if all(sides) else list(image.shape[:1:-1])
     steps = [node.number(f"step_{side}", node.number("step", 0)) for side in "wh"]
-    shapes = list(zip(node.numbers("width"), node.numbers("height"), strict=True))
     ratios, larger = priors.other_ratios(node, node.flag("flip", True)), node.numbers("max_size")
+    shapes, shifts = priors.dense(node, ratios)
+    shapes += zip(node.numbers("width"), node.numbers("height"), strict=True)
     for at, side in enumerate(node.numbers("min_size")):
         squares = [side, np.sqrt(side * larger[at])] if larger else [side]
         shapes += [*zip(squares, squares, strict=True), *priors.stretched(side, ratios)]
-    if node.text("offset_h") or node.text("offset_w"):
-        raise unsupported(node, "several centres in a cell")
     between = steps if all(steps) else np.divide(size, grid)
-    corners = priors.lay_out(grid, between, node.number("offset", 0.5), shapes)
+    centres = [node.numbers(f"offset_{side}", node.number("offset", 0.5)) for side in "wh"]
+    check_size([*grid, len(shapes), len(centres[0]), 32])
+    each = [priors.lay_out(grid, between, centre, shapes) for centre in zip(*centres, strict=True)]
+    corners = priors.shifted(np.stack(each, axis=2).reshape(prod(grid), -1, 4), shifts, size)
     return priors.with_variances(node, corners, size, node.flag("clip", True))[None]
 
 
@@ -201,6 +216,7 @@ _PLAIN: dict[str, Translate] = {
     "ELU": lambda t, node, x: t.op("Elu", x, alpha=float(node.number("alpha", 1))),
     "Sigmoid": direct("Sigmoid"),
     "TanH": direct("Tanh"),
+    "AbsVal": direct("Abs"),
     "Softmax": lambda t, node, x: t.op("Softmax", x, axis=node.integer("axis", 1)),
     "Concat": lambda t, node, *inputs: t.op(
         "Concat", *inputs, axis=node.integer("axis", node.integer("concat_dim", 1))
@@ -213,6 +229,9 @@ _PLAIN: dict[str, Translate] = {
     "Reshape": _reshape,
     "Slice": _slice,
     "Crop": _crop,
-    "ShuffleChannel": _shuffle,
+    "ShuffleChannel": lambda t, node, x: layers.shuffle(t, x, node.integer("group", 1)),
+    "LRN": _local_response,
+    "Interp": _interpolate,
+    "Upsample": lambda t, node, x: layers.repeat_pixels(t, x, node.integer("scale", 2)),
     "PriorBox": _prior_box,
 }

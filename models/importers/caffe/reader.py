@@ -94,10 +94,12 @@ def _network(path: Path, weights: Weights, graph: Path, settings: ImportSettings
         # Raw heads come from converters, and keep the channel order of wherever they were trained.
         fields["bgr"] = True
         notes.append("Priors and NMS options are its own. Caffe takes blue first (or give --rgb).")
+    if weights.normalisation:  # it was trained in Caffe
+        fields["bgr"] = True
     if weights.normalisation and not settings.mean:
         mean, scale = weights.normalisation
         fields["mean"] = tuple(map(priors.tidy, np.broadcast_to(mean, 3)[::-1]))
-        fields["std"], fields["bgr"] = (priors.tidy(1 / (scale or 1)),) * 3, True
+        fields["std"] = (priors.tidy(1 / (scale or 1)),) * 3
         notes.append("Mean and std are those of its training, which the weights' file records.")
     start = partial(_start_opencv, graph, path, ends, "anchors" in fields)
     reference = Reference("OpenCV 4", start, fields.get("defaults", Defaults()))

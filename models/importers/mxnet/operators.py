@@ -71,6 +71,8 @@ def _activation(t: Tracer, node: Node, x: Operand, slopes: Operand | None = None
     if kind in ("leaky", "prelu"):
         fixed = np.array(node.number("slope", 0.25))
         return layers.leaky(t, x, fixed if slopes is None else by_channel(x, slopes))
+    if kind == "elu":
+        return t.op("Elu", x, alpha=node.number("slope", 0.25))
     if kind not in _ACTIVATIONS:
         raise unsupported(node, f"the type {kind}")
     return t.op(_ACTIVATIONS[kind], x)
@@ -158,10 +160,44 @@ def _split(t: Tracer, node: Node, x: Operand) -> list[Operand]:
 
 
 def _up_sampling(t: Tracer, node: Node, x: Operand, *more: Operand) -> Operand:
+    scale = node.integer("scale")
+    if node.text("sample_type") == "bilinear":  # a depthwise deconvolution, with its weights
+        pads = [scale // 2] * 2
+        at = Window(more[0].shape[2:], [scale] * 2, pads, pads)
+        return layers.deconvolve(t, x, constant(more[0])[:, None], at, (0, 0))
     if more:
-        raise unsupported(node, "bilinear weights, or several inputs")
-    size = [side * node.integer("scale") for side in x.shape[2:]]
-    return layers.resize(t, x, size, "nearest", "asymmetric", nearest_mode="floor")
+        raise unsupported(node, "several inputs")
+    return layers.repeat_pixels(t, x, scale)
+
+
+def _bilinear(t: Tracer, node: Node, x: Operand, like: Operand | None = None) -> Operand:
+    if node.text("mode", "size") not in ("size", "like"):
+        raise unsupported(node, f"the mode {node.text('mode')}")
+    size = [
+        int(side * node.number(f"scale_{name}", 0)) or node.integer(name, 1)
+        for side, name in zip(x.shape[2:], ("height", "width"), strict=True)
+    ]
+    centres = "align_corners" if node.flag("align_corners", True) else "half_pixel"
+    return layers.resize(t, x, like.shape[2:] if like else size, "linear", centres)
+
+
+def _crop(t: Tracer, node: Node, x: Operand, like: Operand | None = None) -> Operand:
+    size, starts = like.shape[2:] if like else node.integers("h_w"), node.integers("offset", 0, 0)
+    if node.flag("center_crop"):
+        starts = (np.subtract(x.shape[2:], size) // 2).tolist()
+    spans = (slice(at, at + side) for at, side in zip(starts, size, strict=True))
+    return layers.index(t, x, [..., *spans])
+
+
+def _swap_axes(t: Tracer, node: Node, x: Operand) -> Operand:
+    order, first, second = list(range(len(x.shape))), node.integer("dim1"), node.integer("dim2")
+    order[first], order[second] = order[second], order[first]
+    return t.op("Transpose", x, perm=order)
+
+
+def _local_response(t: Tracer, node: Node, x: Operand) -> Operand:
+    curve = node.number("alpha", 1e-4), node.number("beta", 0.75), node.number("knorm", 2)
+    return layers.local_response(t, x, node.integer("nsize"), *curve)
 
 
 def _pad(t: Tracer, node: Node, x: Operand) -> Operand:
@@ -209,6 +245,14 @@ _GROUPS: dict[str, Translate] = {
     "slice_axis": _slice_axis,
     "SliceChannel split": _split,
     "UpSampling": _up_sampling,
+    "BilinearResize2D": _bilinear,
+    "Crop": _crop,
+    "SwapAxis swapaxes": _swap_axes,
+    "squeeze": lambda t, node, x: layers.squeeze(t, x, node.integers("axis")),
+    "LRN": _local_response,
+    "hard_sigmoid": lambda t, node, x: t.op(
+        "HardSigmoid", x, alpha=node.number("alpha", 0.2), beta=node.number("beta", 0.5)
+    ),
     "Pad pad": _pad,
     "MultiBoxPrior": _multibox_prior,
     "Dropout BlockGrad MakeLoss _copy identity Cast cast amp_cast amp_multicast": unchanged,

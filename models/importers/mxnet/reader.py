@@ -96,8 +96,7 @@ class _Reading:
         if multibox:
             return _with_multibox(t, multibox[-1], *values)
         if ports is self._symbol.outputs:
-            outputs = {f"output {at}": value for at, value in enumerate(values)}
-            return {"kind": "MXNet SSD", "model": t.model(outputs)}
+            return _with_raw_heads(t, values, bool(self._all("MultiBoxPrior")))
         inside = any(node.kind in ("broadcast_sub", "broadcast_minus") for node in stem)
         return _with_gluon(t, decoding, nms, *values) | (_PIXELS if inside else _IMAGENET)
 
@@ -154,6 +153,18 @@ def _trained_size(hyperparameters: Path, settings: ImportSettings) -> tuple[int,
             if side := json.loads(read_companion(hyperparameters)).get("image_shape"):
                 return int(side), int(side)
     raise ask_for(*[ASK_LABELS] * (not settings.labels), _ASK_SIZE)
+
+
+def _with_raw_heads(t: Tracer, values: list[Operand], has_priors: bool) -> dict[str, Any]:
+    """A symbol may be cut at MultiBoxDetection's inputs, for a runtime that lacks it."""
+    outputs = {f"output {at}": value for at, value in enumerate(values)}
+    fields = {"kind": "MXNet SSD", "model": t.model(outputs)}
+    tables = [value for value in values if isinstance(value, np.ndarray)]
+    if has_priors and len(tables) == 1:
+        head = {"coding": "centre_size", "order": "xy", "variances": _VARIANCES}
+        note = "Anchors are its own. Unless given, the variances are MultiBoxDetection's defaults."
+        fields |= {"anchors": centre_form(tables[0].reshape(-1, 4)), "head": head, "notes": [note]}
+    return fields
 
 
 def _with_multibox(

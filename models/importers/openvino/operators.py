@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,13 +9,14 @@ import numpy as np
 from ssdserve.models.importers.translation import layers, priors
 from ssdserve.models.importers.translation.layers import Window
 from ssdserve.models.importers.translation.nodes import Node, Translate, direct, unsupported
-from ssdserve.models.importers.translation.tracer import Operand, Tracer, Value, constant, integers
+from ssdserve.models.importers.translation.tracer import Operand, Tracer, Value, check_size, constant, integers, plain
 
 _ARITHMETIC = {"Add": "Add", "Subtract": "Sub", "Multiply": "Mul", "Divide": "Div"}
 _ARITHMETIC |= {"Maximum": "Max", "Minimum": "Min", "Power": "Pow"}
 _DIRECT = {"ReLU": "Relu", "Relu": "Relu", "HSwish": "HardSwish", "SoftPlus": "Softplus"}
 _DIRECT |= {"Negative": "Neg", "Ceiling": "Ceil"}
 _DIRECT |= {name: name for name in ("Sigmoid", "Tanh", "Exp", "Sqrt", "Floor", "Abs", "Log")}
+_ON_CONSTANTS = {"Equal": np.equal, "Less": np.less, "Greater": np.greater, "FloorMod": np.mod}
 _MASKS = "begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"
 
 
@@ -96,17 +96,40 @@ def _hard_sigmoid(t: Tracer, _node: Node, x: Operand, *line: Operand) -> Operand
     return t.op("HardSigmoid", x, alpha=alpha, beta=beta)
 
 
+def _local_response(t: Tracer, node: Node, x: Operand, axes: Operand) -> Operand:
+    alpha, beta, bias = map(node.number, ("alpha", "beta", "bias"))
+    return layers.local_response(t, x, node.integer("size"), alpha, beta, bias, integers(axes) == [1])
+
+
+def _shuffle(t: Tracer, node: Node, x: Operand) -> Operand:
+    if node.integer("axis", 1) not in (1, -3):
+        raise unsupported(node, "channels on another axis than 1")
+    return layers.shuffle(t, x, node.integer("group"))
+
+
+def _depth_to_space(t: Tracer, node: Node, x: Operand) -> Operand:
+    mode = "DCR" if node.text("mode").lower() == "blocks_first" else "CRD"
+    return t.op("DepthToSpace", x, blocksize=node.integer("block_size"), mode=mode)
+
+
+def _space_to_depth(t: Tracer, node: Node, x: Operand) -> Operand:
+    side = node.integer("block_size")
+    y = t.op("SpaceToDepth", x, blocksize=side)
+    return y if node.text("mode").lower() == "blocks_first" else layers.shuffle(t, y, side * side)
+
+
+def _on_constants(function: Any, _t: Tracer, _node: Node, *inputs: Operand) -> Operand:
+    """Converters work out shapes with these."""
+    check_size(np.broadcast_shapes(*(x.shape for x in inputs)))
+    return plain(function(*map(constant, inputs)))
+
+
 def _reduce(kind: str, t: Tracer, node: Node, x: Operand, axes: Operand) -> Operand:
     return layers.reduction(t, kind, x, integers(axes), node.flag("keep_dims"))
 
 
 def _matmul(t: Tracer, node: Node, *inputs: Operand) -> Operand:
-    def turned(x: Operand) -> Operand:
-        *rest, rows, columns = range(len(x.shape))
-        return t.op("Transpose", x, perm=[*rest, columns, rows])
-
-    pairs = zip(inputs, ("transpose_a", "transpose_b"), strict=True)
-    return t.op("MatMul", *(turned(x) if node.flag(flag) else x for x, flag in pairs))
+    return layers.matrix_product(t, inputs, [node.flag(f"transpose_{each}") for each in "ab"])
 
 
 def _reshape(t: Tracer, node: Node, x: Operand, shape: Operand) -> Operand:
@@ -183,8 +206,7 @@ def _prior_box(_t: Tracer, node: Node, cells: Operand, image: Operand) -> Operan
     if not (each_size := node.flag("scale_all_sizes", True)):  # MXNet's way
         step = size[1] / grid[1] if step == -1 else step * size[1]
         sides = [side * size[1] for side in sides]
-    shapes, shifts = _dense_priors(node, ratios)
-    dense = len(shapes)
+    shapes, shifts = priors.dense(node, ratios)
     for at, side in enumerate(sides):
         square = priors.stretched(np.sqrt(side * larger[at]), [1]) if at < len(larger) else []
         last = at == len(sides) - 1
@@ -192,25 +214,8 @@ def _prior_box(_t: Tracer, node: Node, cells: Operand, image: Operand) -> Operan
         in_order = node.flag("min_max_aspect_ratios_order", True)
         shapes += [(side, side), *(square + others if in_order else others + square)]
     steps, offset = (step, node.number("offset")) if step else (np.divide(size, grid), 0.5)
-    corners = priors.lay_out(grid, steps, offset, shapes)
-    moved = corners[:, :dense] + np.tile(np.reshape(shifts, (-1, 2)), 2)
-    corners[:, :dense] = moved.clip(0, size * 2)
+    corners = priors.shifted(priors.lay_out(grid, steps, offset, shapes), shifts, size)
     return priors.with_variances(node, corners, size, node.flag("clip"))
-
-
-def _dense_priors(node: Node, ratios: list[float]) -> tuple[list[priors.Size], list[priors.Size]]:
-    """FaceBoxes' priors: each size, and its centre's shift, several times in a cell."""
-    shapes, shifts = [], []
-    for side, density in zip(node.numbers("fixed_size"), node.integers("density"), strict=False):
-        if not 0 < density <= 16:
-            raise ValueError(f"a density of {density}")
-        along = (np.arange(density) + 0.5) * (side // density) - side // 2
-        for shape, y, x in product(
-            priors.stretched(side, node.numbers("fixed_ratio", 1, *ratios)), along, along
-        ):
-            shapes.append(shape)
-            shifts.append((x, y))
-    return shapes, shifts
 
 
 def _clustered_prior_box(_t: Tracer, node: Node, cells: Operand, image: Operand) -> Operand:
@@ -231,6 +236,8 @@ OPERATORS: dict[str, Translate] = {
     **{name: direct(kind) for name, kind in _DIRECT.items()},
     **{f"Reduce{way}": partial(_reduce, f"Reduce{way}") for way in ("Mean", "Max", "Min", "Sum")},
     **{name: partial(_reduce, name) for name in ("ReduceL2", "ReduceProd")},
+    **{name: partial(_on_constants, function) for name, function in _ON_CONSTANTS.items()},
+    "Select": partial(_on_constants, np.where),
     "Parameter": lambda t, _node: t.image,
     "Convert": _convert,
     "FakeQuantize": _fake_quantize,
@@ -247,6 +254,7 @@ OPERATORS: dict[str, Translate] = {
     "NormalizeL2": lambda t, node, x, axes: layers.normalise(
         t, x, integers(axes), node.number("eps")
     ),
+    "LRN": _local_response,
     "PReLU": _prelu,
     "Clamp": lambda t, node, x: layers.clip(t, x, node.number("min"), node.number("max")),
     "Elu": lambda t, node, x: t.op("Elu", x, alpha=node.number("alpha")),
@@ -275,6 +283,9 @@ OPERATORS: dict[str, Translate] = {
     "Pad": _pad,
     "Broadcast": _broadcast,
     "Tile": _tile,
+    "ShuffleChannels": _shuffle,
+    "DepthToSpace": _depth_to_space,
+    "SpaceToDepth": _space_to_depth,
     "Interpolate": _interpolate,
     "PriorBox": _prior_box,
     "PriorBoxClustered": _clustered_prior_box,

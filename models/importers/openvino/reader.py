@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,10 @@ from ssdserve.models.importers.label_file import label_rows
 from ssdserve.models.importers.openvino.files import Graph, extent, read_constant, read_graph
 from ssdserve.models.importers.openvino.operators import OPERATORS
 from ssdserve.models.importers.settings import ImportSettings, ask_for
-from ssdserve.models.importers.source import Found, Network, Reference, RunSource, Source
+from ssdserve.models.importers.source import Found, Network, Reference, RunSource, Source, not_an_ssd
 from ssdserve.models.importers.translation import priors
 from ssdserve.models.importers.translation.handover import to_source
-from ssdserve.models.importers.translation.nodes import Translation, explained, read_companion
+from ssdserve.models.importers.translation.nodes import Translation, explained, read_companion, upstream
 from ssdserve.models.importers.translation.tracer import Tracer
 
 _GRAPH = re.compile(rb"[^<]{0,8}(<\?xml[^>]*>\s*)?(<!--[^>]*>\s*)*<net\s")
@@ -52,15 +53,19 @@ def _network(graph: Graph, weights: bytes, settings: ImportSettings, start: Any)
     t = Tracer(_input_shape(graph.shape, settings.size))
     constants = {"Const": lambda _t, node: read_constant(node, weights)}
     translation = Translation("OpenVINO", t, graph.nodes, OPERATORS | constants)
-    ends = [graph.nodes[key] for key, _ in graph.outputs]  # type: ignore[index]
-    detectors = [node for node in graph.nodes.values() if node.kind == "DetectionOutput"]
-    first_label = None
-    if len(detectors) == 1:
-        if len(ends) > 1 and ends[0] is not detectors[0]:
-            raise SetupError("unsupported detector: DetectionOutput is not its first output")
-        (last,) = detectors
+    detectors = {
+        graph.nodes[key]: at
+        for at, port in enumerate(graph.outputs)
+        for key in upstream(graph.nodes, [port])
+        if graph.nodes[key].kind == "DetectionOutput"
+    }
+    arrange: Callable[[list[np.ndarray]], Any] = list
+    if len(detectors) > 1:
+        raise not_an_ssd(f"it has {len(detectors)} DetectionOutput layers, not one")
+    if detectors:
+        ((last, output),) = detectors.items()
         fields = priors.detection_output(t, last, translation.values(last.inputs))
-        first_label = int(last.flag("decrease_label_id"))
+        arrange = partial(_detections, output, int(last.flag("decrease_label_id")))
         # A converter keeps the source's channel order, unless it is told to reverse it.
         reversed_ = graph.facts.get("reverse_input_channels", "").lower() == "true"
         bgr = reversed_ or graph.facts.get("framework") not in ("tf", "mxnet")
@@ -75,7 +80,7 @@ def _network(graph: Graph, weights: bytes, settings: ImportSettings, start: Any)
     if names := graph.facts.get("labels", "").split():
         fields["labels"] = label_rows(names, "the labels inside the model")
     quantised = any(node.kind == "FakeQuantize" for node in graph.nodes.values())
-    start = partial(start, t.image.shape, first_label)
+    start = partial(start, t.image.shape, arrange)
     reference = Reference("OpenVINO", start, fields.get("defaults", Defaults()), quantised)
     return Network("OpenVINO SSD" + ", quantised" * quantised, reference=reference, **fields)
 
@@ -95,9 +100,11 @@ def _input_shape(shape: list[int], size: tuple[int, int] | None) -> list[int]:
     return [1, 3, *size[::-1]] if shape[1] == 3 else [1, *size[::-1], shape[3]]
 
 
-def _start_openvino(
-    xml: Path, weights: Path, shape: tuple[int, ...], first_label: int | None
-) -> RunSource:
+def _detections(output: int, first_label: int, outputs: list[np.ndarray]) -> Found:
+    return priors.detections(outputs[output], first_label)
+
+
+def _start_openvino(xml: Path, weights: Path, shape: tuple[int, ...], arrange: Callable) -> RunSource:
     # Importing OpenVINO reports to Intel, unless its telemetry package seems to be missing.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     import openvino
@@ -111,9 +118,10 @@ def _start_openvino(
         compiled = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
 
     def run(_photo: np.ndarray, image: np.ndarray) -> Found | list[np.ndarray]:
+        if compiled.inputs[0].element_type.is_integral():
+            image = np.rint(image)
         with explained(problem):
             results = compiled((image if shape[1] == 3 else image.transpose(1, 2, 0))[None])
-        outputs = [value.astype(np.float32) for value in results.values()]
-        return outputs if first_label is None else priors.detections(outputs[0], first_label)
+        return arrange([value.astype(np.float32) for value in results.values()])
 
     return run

@@ -31,7 +31,7 @@ def start_litert(data: bytes, arrange: Callable) -> RunSource:
         return (value - zero) * scale if scale else value
 
     def run(_photo: np.ndarray, planar: np.ndarray) -> Any:
-        value = planar.transpose(1, 2, 0)[None]
+        value = (planar.transpose(1, 2, 0) if image["shape"][3] == 3 else planar)[None]
         if image["dtype"] != np.float32:
             levels, (scale, zero) = np.iinfo(image["dtype"]), image["quantization"]
             value = np.rint(value / (scale or 1) + zero).clip(levels.min, levels.max)

@@ -1,5 +1,6 @@
 """Translates TFLite operators, quantised or not, into a float ONNX graph."""
 
+import struct
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -22,10 +23,15 @@ class Translation:
     """Each tensor is kept planar (NCHW) or as TFLite lays it out, and transposed on demand."""
 
     def __init__(self, image: Tensor, operators: Sequence[Operator]) -> None:
-        self.tracer = Tracer([image.shape[axis] for axis in _TO_PLANAR])
-        self.op = self.tracer.op
-        self._planar: dict[Tensor, Operand] = {image: self.tracer.image}
+        self._planar: dict[Tensor, Operand] = {}
         self._plain: dict[Tensor, Operand] = {}
+        if image.shape[3] == 3:
+            self.tracer = Tracer([image.shape[axis] for axis in _TO_PLANAR])
+            self._planar[image] = self.tracer.image
+        else:  # PyTorch's converters keep its layout at the input
+            self.tracer = Tracer(image.shape)
+            self._plain[image] = self.tracer.image
+        self.op = self.tracer.op
         refuse_unknown("TFLite", (operator.kind for operator in operators), _OPERATORS)
         for number, operator in enumerate(operators):
             with explained(f"cannot translate operator {number}, {operator.kind}"):
@@ -92,6 +98,26 @@ class Translation:
         y = layers.deconvolve(self.tracer, x, weights[None], at, (output.shape[2:] - full).tolist())
         self._activate(operator, self.op("Add", y, self.planar(bias[0])) if bias else y)
 
+    def mediapipe_deconvolution(self, operator: Operator) -> None:
+        """Its options are a C struct: the padding (1 is SAME), and the two strides."""
+        image, filters, bias = operator.inputs
+        padding, *strides = struct.unpack_from("<3i", operator.options)
+        x, weights = self.planar(image), constant(self.plain(filters)).transpose(3, 0, 1, 2)
+        at = Window(weights.shape[2:], strides[::-1])
+        if padding == 1:
+            at = at.same(Value("", (1, 1, *np.multiply(x.shape[2:], at.strides).tolist())))
+        y = layers.deconvolve(self.tracer, x, weights[None], at, (0, 0))
+        self._keep(operator, self.op("Add", y, self.planar(bias)), planar=True)
+
+    def normalise(self, operator: Operator) -> None:
+        (x,), planar = self._inputs(operator)
+        self._keep(operator, layers.normalise(self.tracer, x, [1 if planar else -1], 1e-12), planar)
+
+    def in_steps(self, operator: Operator, make: Callable[..., Operand]) -> None:
+        """`make` takes `op` and the operator's inputs, in either layout."""
+        inputs, planar = self._inputs(operator)
+        self._keep(operator, make(self.op, *inputs), planar)
+
     def fully_connected(self, operator: Operator) -> None:
         x, weights, *bias = map(self.plain, operator.inputs)
         if not operator.options.KeepNumDims():
@@ -154,12 +180,19 @@ class Translation:
         (x,), planar = self._inputs(operator, 1)
         amounts, *fill = (constant(self.plain(each)) for each in operator.inputs[1:])
         pads = amounts[_TO_PLANAR if planar else slice(None)].T.ravel()
-        self._keep(operator, self.op("Pad", x, pads, *(each.reshape(()) for each in fill)), planar)
+        mirrored = operator.kind == "MIRROR_PAD"
+        if mirrored and operator.options.Mode() != tflite.MirrorPadMode.REFLECT:
+            raise SetupError("unsupported TFLite operator: MIRROR_PAD that repeats the edge")
+        values = (each.reshape(()) for each in fill)
+        y = self.op("Pad", x, pads, *values, mode="reflect" if mirrored else "constant")
+        self._keep(operator, y, planar)
 
     def concatenate(self, operator: Operator) -> None:
         (parts, planar), axis = self._inputs(operator), operator.options.Axis()
         axis = _TO_PLANAR.index(axis % 4) if planar else axis
-        self._keep(operator, self.op("Concat", *parts, axis=axis), planar)
+        y = self.op("Concat", *parts, axis=axis)
+        fused = operator.options.FusedActivationFunction() != _Fused.NONE
+        (self._activate if fused else self._keep)(operator, y, planar)
 
     def split(self, operator: Operator) -> None:
         inputs, t = list(map(self.plain, operator.inputs)), self.tracer
@@ -227,6 +260,18 @@ def _slice(t: Tracer, _options: Any, x: Operand, begins: Operand, sizes: Operand
     return layers.index(t, x, [slice(at, None if size < 0 else at + size) for at, size in spans])
 
 
+def _reverse(t: Tracer, _options: Any, x: Operand, axes: Operand) -> Operand:
+    key = [slice(None)] * len(x.shape)
+    for axis in integers(axes):
+        key[axis] = slice(None, None, -1)
+    return layers.index(t, x, key)
+
+
+_IN_STEPS: dict[str, Callable[..., Operand]] = {
+    "SQUARE": lambda op, x: op("Mul", x, x),
+    "SQUARED_DIFFERENCE": lambda op, x, y: op("Mul", gap := op("Sub", x, y), gap),
+    "RSQRT": lambda op, x: op("Div", 1.0, op("Sqrt", x)),
+}
 _AS_LAID_OUT: dict[str, Callable[..., Operand]] = {
     "SOFTMAX": _softmax,
     "RESHAPE": _reshape,
@@ -235,6 +280,10 @@ _AS_LAID_OUT: dict[str, Callable[..., Operand]] = {
     "PACK": _pack,
     "STRIDED_SLICE": _strided_slice,
     "SLICE": _slice,
+    "REVERSE_V2": _reverse,
+    "BATCH_MATMUL": lambda t, options, x, y: layers.matrix_product(
+        t, (x, y), (options.AdjX(), options.AdjY())
+    ),
     "TRANSPOSE": lambda t, _, x, order: t.op("Transpose", x, perm=integers(order)),
     "GATHER": lambda t, options, x, at: t.op("Gather", x, at, axis=options.Axis()),
     "TILE": lambda t, _, x, times: t.op("Tile", x, integers(times)),
@@ -247,7 +296,7 @@ _ARITHMETIC |= {"MAXIMUM": "Max", "MINIMUM": "Min", "POW": "Pow"}
 _ELEMENTWISE = {"PRELU": "PRelu", "LEAKY_RELU": "LeakyRelu", "HARD_SWISH": "HardSwish"}
 _ELEMENTWISE |= {"LOGISTIC": "Sigmoid"}
 _ELEMENTWISE |= {
-    kind.upper(): kind for kind in ("Relu", "Tanh", "Exp", "Log", "Sqrt", "Neg", "Abs")
+    kind.upper(): kind for kind in ("Relu", "Elu", "Tanh", "Exp", "Log", "Sqrt", "Neg", "Abs")
 }
 _CLIPS = {"RELU6": (0.0, 6.0), "RELU_N1_TO_1": (-1.0, 1.0), "RELU_0_TO_1": (0.0, 1.0)}
 _REDUCTIONS = {"MEAN": "ReduceMean", "SUM": "ReduceSum", "REDUCE_PROD": "ReduceProd"}
@@ -263,7 +312,10 @@ _OPERATORS: dict[str, Callable[[Translation, Operator], None]] = {
     **dict.fromkeys(("QUANTIZE", "DEQUANTIZE", "DENSIFY", "CAST"), _T.convert),
     **dict.fromkeys(("SPLIT", "SPLIT_V", "UNPACK"), _T.split),
     **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D"), _T.convolution),
-    **dict.fromkeys(("PAD", "PADV2"), _T.pad),
+    **{name: partial(_T.in_steps, make=make) for name, make in _IN_STEPS.items()},
+    **dict.fromkeys(("PAD", "PADV2", "MIRROR_PAD"), _T.pad),
+    "L2_NORMALIZATION": _T.normalise,
+    "Convolution2DTransposeBias": _T.mediapipe_deconvolution,
     "TRANSPOSE_CONV": _T.deconvolution,
     "FULLY_CONNECTED": _T.fully_connected,
     "MAX_POOL_2D": partial(_T.pool, kind="MaxPool"),

@@ -26,6 +26,7 @@ from ssdserve.models.importers.translation.priors import tidy
 from ssdserve.models.importers.translation.tracer import Operand, constant
 
 POST_PROCESS = "TFLite_Detection_PostProcess"
+_COMPILED = {"edgetpu-custom-op": "the Edge TPU", "ethos-u": "an Ethos-U"}
 _COARSEST_LOGIT_STEP = 4  # from a score of 0.12 to 0.88
 
 # A Network's fields, and what makes the check's answer of the file's outputs.
@@ -45,8 +46,10 @@ def read(_path: Path, data: bytes, settings: ImportSettings) -> Source:
 
 def _network(data: bytes, file: TfliteFile, settings: ImportSettings) -> Network:
     shapes = [list(tensor.shape) for tensor in file.inputs]
-    if len(shapes) != 1 or len(shapes[0]) != 4 or shapes[0][::3] != [1, 3]:
+    if len(shapes) != 1 or len(shapes[0]) != 4 or shapes[0][0] != 1 or 3 not in shapes[0][1::2]:
         raise not_an_ssd(f"it takes {shapes}, not one image [1, height, width, 3]")
+    for chip in (_COMPILED[each.kind] for each in file.operators if each.kind in _COMPILED):
+        raise SetupError(f"the file is compiled for {chip}: import the one that it was made from")
     metadata = Metadata(file.metadata, data)
     if last := next((each for each in file.operators if each.kind == POST_PROCESS), None):
         fields, arrange = _with_post_process(file, last, metadata)

@@ -10,7 +10,7 @@ from ssdserve.models.importers.source import Network, Source
 
 def to_source(network: Network, settings: ImportSettings) -> Source:
     """A file with its own decoder takes no flags about its heads, and by default stretches."""
-    if network.anchors is not None:
+    if network.anchors is not None and network.boxes:
         settings.refuse("the file tells that itself", *HEAD_FLAGS)
         network = replace(network, resize=network.resize or ResizeSpec())
     return find_heads(network, settings)

@@ -118,10 +118,32 @@ def normalise(t: Tracer, x: Operand, axes: Sequence[int], epsilon: float) -> Ope
     return t.op("Div", x, t.op("Clip", length, float(epsilon) ** 0.5))
 
 
+def local_response(
+    t: Tracer, x: Operand, size: int, alpha: float, beta: float, bias: float, across: bool = True
+) -> Operand:
+    """x / (bias + alpha · mean of x² over `size` channels, or size × size pixels) ** beta."""
+    if size not in range(1, 32, 2):
+        raise ValueError(f"a window of {size}")
+    if across:
+        return t.op("LRN", x, size=size, alpha=float(alpha), beta=float(beta), bias=float(bias))
+    at = Window((size, size), (1, 1)).same(x)
+    mean = pool(t, t.op("Mul", x, x), "AveragePool", at, count_pads=True)
+    return t.op("Mul", x, t.op("Pow", affine(t, mean, alpha, bias), -float(beta)))
+
+
 def dense(t: Tracer, x: Operand, weights: Operand, bias: Operand | None) -> Operand:
     """`weights` are [outputs, inputs]."""
     y = t.op("MatMul", x, constant(weights).T)
     return y if bias is None else t.op("Add", y, constant(bias).ravel())
+
+
+def matrix_product(t: Tracer, inputs: Sequence[Operand], transposed: Sequence[bool]) -> Operand:
+    def turned(x: Operand) -> Operand:
+        *rest, rows, columns = range(len(x.shape))
+        return t.op("Transpose", x, perm=[*rest, columns, rows])
+
+    pairs = zip(inputs, transposed, strict=True)
+    return t.op("MatMul", *(turned(x) if flag else x for x, flag in pairs))
 
 
 def resize(
@@ -130,6 +152,17 @@ def resize(
     sizes = [*x.shape[:2], *size]
     fields = {"mode": mode, "coordinate_transformation_mode": centres} | more
     return t.op("Resize", x, None, None, sizes, **fields)
+
+
+def repeat_pixels(t: Tracer, x: Operand, times: int) -> Operand:
+    size = [side * times for side in x.shape[2:]]
+    return resize(t, x, size, "nearest", "asymmetric", nearest_mode="floor")
+
+
+def shuffle(t: Tracer, x: Operand, groups: int) -> Operand:
+    """ShuffleNet's: takes a channel of each group in turn."""
+    grouped = reshape(t, x, [1, groups, -1, *x.shape[2:]])
+    return reshape(t, t.op("Transpose", grouped, perm=[0, 2, 1, 3, 4]), x.shape)
 
 
 def reshape(t: Tracer, x: Operand, shape: Sequence[int]) -> Operand:

@@ -1,6 +1,7 @@
 """Prior boxes, and the DetectionOutput layer that Caffe and OpenVINO share."""
 
 from collections.abc import Sequence
+from itertools import product
 from math import prod
 from typing import Any
 
@@ -39,6 +40,27 @@ def other_ratios(node: Node, flip: bool) -> list[float]:
 
 def stretched(side: float, ratios: Sequence[float]) -> list[Size]:
     return [(side * root, side / root) for root in np.sqrt(ratios)]
+
+
+def dense(node: Node, ratios: list[float]) -> tuple[list[Size], list[Size]]:
+    """FaceBoxes' priors: each size, and its centre's shift, several times in a cell."""
+    shapes, shifts = [], []
+    for side, density in zip(node.numbers("fixed_size"), node.integers("density"), strict=False):
+        if not 0 < density <= 16:
+            raise ValueError(f"a density of {density}")
+        along = (np.arange(density) + 0.5) * (side // density) - side // 2
+        for shape, y, x in product(
+            stretched(side, node.numbers("fixed_ratio", 1, *ratios)), along, along
+        ):
+            shapes.append(shape)
+            shifts.append((x, y))
+    return shapes, shifts
+
+
+def shifted(corners: np.ndarray, shifts: list[Size], image: Sequence[int]) -> np.ndarray:
+    """Moves the dense priors, which are each cell's first, and keeps them inside the image."""
+    moved = corners[:, : len(shifts)] + np.tile(np.reshape(shifts, (-1, 2)), 2)
+    return np.concatenate([moved.clip(0, [*image, *image]), corners[:, len(shifts) :]], axis=1)
 
 
 def with_variances(node: Node, corners: np.ndarray, image: Sequence[int], clip: bool) -> np.ndarray:

@@ -102,13 +102,31 @@ def test_a_saved_model_gets_the_tf2onnx_command(named, tmp_path):
     assert command[:5] == ["python", "-m", "tf2onnx.convert", "--saved-model", str(saved)]
 
 
+def frozen(image, output):
+    """A TensorFlow GraphDef of two nodes."""
+
+    def field(number, payload):
+        return bytes([number << 3 | 2, len(payload)]) + payload
+
+    nodes = (image, b"Placeholder"), (output, b"Identity")
+    return b"".join(field(1, field(1, name.encode()) + field(2, kind)) for name, kind in nodes)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("frozen_inference_graph.pb", b"\n\x08\n\x01x\x12\x03Add", "tf2onnx.convert --graphdef"),
+        ("a.pb", frozen("in", "detection_boxes"), "--inputs in:0 --outputs detection_boxes:0 --"),
+        ("a.pb", frozen("data", "heads"), "--inputs data:0 --outputs OUTPUTS"),
+        ("a.pb", frozen("in", "TFLite_Detection_PostProcess"), "made for TFLite's converter"),
+        ("m.cfg", b"# YOLO\n[net]\nbatch=1", "is a Darknet configuration"),
+        ("m.param", b"7767517\n3 3", "is an ncnn graph"),
+        ("m.h5", b"\x89HDF\r\n", "is a Keras HDF5 file"),
+        ("m.pdmodel", b"\n\x03", "a PaddlePaddle model, going by its name"),
+        ("m.task", b"\0\0PK\3\4", "is an archive"),
+        ("m.txt", b"hello", "is not a model file that ssdserve knows"),
         ("m.onnx", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        ("m.onnx", b"<!DOCTYPE html>", "is not a model file"),
-        ("m.tflite", b"", "is not a model file"),
+        ("m.onnx", b"<!DOCTYPE html>", "is a web page"),
+        ("m.tflite", b"", "is empty"),
         ("m.tflite", b"\x1c\0\0\0TFL3", "damaged or cut short"),
         ("m.pth", b"PK\3\4 and no more", "damaged or cut short"),
     ],
@@ -152,7 +170,7 @@ def test_a_bad_value_names_its_flag(flags, source):
 
 
 def test_the_manual_names_every_flag():
-    manual = (ROOT / "docs/models.md").read_text("utf-8")
+    manual = (ROOT / "docs/importing.md").read_text("utf-8")
     flags = set(re.findall(r"^  (--[a-z-]+)", run_import("--help").stdout, re.MULTILINE))
     assert len(flags) > 20
     assert [flag for flag in flags - {"--help"} if f"`{flag}" not in manual] == []

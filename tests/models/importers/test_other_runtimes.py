@@ -4,12 +4,13 @@ import json
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tests.models.importers import references
 from tests.models.importers.harness import (
     DEVICES,
     assert_same_boxes,
+    assert_same_keypoints,
     count_matches,
     imported,
     made,
@@ -67,20 +68,26 @@ def test_served_boxes_are_the_runtimes(name, use_gpu, tmp_path):
 @pytest.mark.parametrize("name", ["blazeface", "face_full", "palm", "pose"])
 @on_each_device
 def test_mediapipes_detectors_give_its_boxes_and_keypoints(name, use_gpu, tmp_path):
-    photos, expected = recorded(name)
     assert "letterbox" in imported(made(f"{name}.tflite"), tmp_path / name)
-    # Our bars are whole pixels of the input. Where MediaPipe's are too, the samples are the same.
     side = {"blazeface": 128, "pose": 224}.get(name, 192)
-    sizes = [Image.open(path).size for path in photos]
-    whole = [at for at, size in enumerate(sizes) if side // 2 * min(size) % max(size) == 0]
-    photos, expected = [photos[at] for at in whole], [expected[at] for at in whole]
+    threshold = 0.6 if name == "face_full" else 0.5
+    (photos, on_photos), (_, on_squares) = recorded(name), recorded(f"{name}_fitted")
+    pictures = [Image.fromarray(pixels_of(path)) for path in photos]
+    squares = [np.asarray(ImageOps.fit(picture, (side, side))) for picture in pictures]
     with serving(tmp_path / name, use_gpu) as client:
-        found, results = served_rows(client, photos, name), client.detect(photos)
-    assert_same_boxes(expected, found, 0.6 if name == "face_full" else 0.5, at_least=5)
-    for theirs, ours in zip(expected, results, strict=True):
-        if len(theirs) and theirs[0, 4] > 0.65:
-            points = np.divide(ours.detections[0].keypoints, (ours.width, ours.height))
-            np.testing.assert_allclose(points.ravel(), theirs[0, 6:], atol=0.01)
+        found, fitted = (served_rows(client, each, name) for each in (photos, squares))
+    assert_same_boxes(on_squares, fitted, threshold, at_least=30)
+    assert_same_keypoints(on_squares, fitted, at_least=30)
+
+    # MediaPipe resizes with coarser arithmetic, which can move a weak box in or out of a weighted
+    # mean. Its bars need not be whole pixels either, as ours are.
+    sizes = [picture.size for picture in pictures]
+    whole = [at for at, size in enumerate(sizes) if side // 2 * min(size) % max(size) == 0]
+    aligned = [[rows[at] for at in whole] for rows in (on_photos, found)]
+    matched, total = count_matches(*aligned, threshold)
+    print(f"{matched} of {total} where the bars are whole; of all, at IoU 0.6 and 0.2 in score:")
+    print(count_matches(on_photos, found, threshold, iou=0.6, score=0.2))
+    assert matched >= 0.9 * total > 0
 
 
 @on_each_device

@@ -28,6 +28,8 @@ CASES = {
     "caffe_vgg": (".caffemodel", *VGG_MEAN),
     "caffe_mobile": (".caffemodel", *VGG_MEAN),
     "caffe_corner": (".prototxt", *VGG_MEAN),
+    "caffe_rare": (".caffemodel", *VGG_MEAN),
+    "mxnet_rare": ("-0000.params", "--size", "43x35"),
     "mxnet_deploy": ("-0000.params", "--size", "43x35"),
     "mxnet_training": ("-0000.params", "--size", "40x40"),
     "gluon": ("-0000.params", "--size", "40x32"),
@@ -35,6 +37,7 @@ CASES = {
     "openvino_caffe": (".xml",),
     "openvino_mxnet": (".bin",),
     "openvino_quantised": (".xml",),
+    "openvino_rare": (".xml",),
 }
 
 
@@ -77,6 +80,17 @@ def test_mediapipes_metadata_needs_no_flags(client, bundles, pictures):
     assert_same_boxes(answers("model_maker"), served_rows(client, large, "model_maker"), 0.5, 50)
     classes = load_bundle(bundles / "model_maker").manifest.classes
     assert [each.label for each in classes] == ["ant", "bee", "cow"]  # and not the German ones
+
+
+def test_a_symbol_cut_ahead_of_its_decoder_keeps_its_anchors(labels, bundles, tmp_path):
+    weights, graph = copied(tmp_path, "mxnet_deploy-*")
+    symbol = json.loads(graph.read_text())
+    graph.write_text(json.dumps(symbol | {"heads": symbol["nodes"][-1]["inputs"]}))
+    imported(weights, tmp_path / "cut", *labels, *VGG_MEAN, "--size", "43x35")
+    cut, whole = load_bundle(tmp_path / "cut"), load_bundle(bundles / "mxnet_deploy")
+    np.testing.assert_allclose(cut.anchors, whole.anchors, atol=1e-6)
+    for field in ("activation", "coding", "variances"):
+        assert getattr(cut.manifest.head, field) == getattr(whole.manifest.head, field)
 
 
 def test_the_import_checks_against_openvino(labels, tmp_path):

@@ -88,7 +88,26 @@ def transposed(w, fine, coarse):
     return w.add("TRANSPOSE_CONV", inputs, w.shape(fine), "TransposeConv", strideW=2, strideH=2)
 
 
+def rare(w, fine, _coarse):
+    pads = np.int32([[0, 0], [1, 1], [1, 1], [0, 0]])
+    x = w.add("MIRROR_PAD", [w.add("L2_NORMALIZATION", [fine], options="L2Norm"), pads], [1, 10, 12, 8], "MirrorPad")
+    x = w.add("SLICE", [x, np.int32([0] * 4), np.int32(w.shape(fine))], w.shape(fine))
+    gap = w.add("SQUARED_DIFFERENCE", [x, w.add("SQUARE", [x])])
+    gain = w.add("RSQRT", [w.add("ADD", [gap, np.float32([0.5])], options="Add")])
+    x = w.add("MUL", [w.add("ELU", [fine]), w.add("REVERSE_V2", [gain, np.int32([3])])], options="Mul")
+    mix = np.float32(np.random.default_rng(1).normal(0, 0.3, (8, 8)))
+    return w.add("BATCH_MATMUL", [x, mix], options="BatchMatMul", adjY=True)
+
+
+def mediapipes_own(w, fine, coarse):
+    random = np.random.default_rng(1)
+    inputs = [coarse, *(np.float32(random.normal(0, 0.3, shape)) for shape in ((8, 2, 2, 8), 8))]
+    return w.custom("Convolution2DTransposeBias", inputs, [w.shape(fine)], np.int32([1, 2, 2]).tobytes())[0]
+
+
 MODELS = {
+    "rare": {"neck": rare},
+    "mediapipes_own": {"neck": mediapipes_own},
     "sized_at_run_time": {"neck": sized_at_run_time},
     "shuffled": {"neck": shuffled},
     "transposed": {"neck": transposed},
@@ -182,6 +201,17 @@ def test_an_unsupported_operator_is_named(tmp_path, labels):
     (tmp_path / "m").write_bytes(tiny_tflite(neck=lambda w, fine, _: w.add("SIN", [fine])))
     error = refused(tmp_path / "m", tmp_path, *labels, *NORMALISED)
     assert "unsupported TFLite operator: SIN" in error
+
+
+def test_a_file_compiled_for_a_chip_is_named(tmp_path, labels):
+    w = Writer()
+    (tmp_path / "m").write_bytes(w.to_bytes(w.custom("edgetpu-custom-op", [w.image], [[1]], b"0")))
+    assert "compiled for the Edge TPU" in refused(tmp_path / "m", tmp_path, *labels)
+
+
+def test_an_input_with_channels_first_passes_the_check(tmp_path, labels):
+    (tmp_path / "m").write_bytes(tiny_tflite(planar=True))
+    assert "Checked:" in imported(tmp_path / "m", tmp_path / "out", *labels, *NORMALISED)
 
 
 def test_a_classifier_is_not_an_ssd(tmp_path, labels):

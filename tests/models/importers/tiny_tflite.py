@@ -33,12 +33,14 @@ def _table(kind, **fields):
 class Writer:
     """Tensors are numbers; an array given as an input becomes a constant."""
 
-    def __init__(self, weights_as=np.float32):
+    def __init__(self, weights_as=np.float32, planar=False):
         self._weights_as = weights_as
         self._random = np.random.default_rng(0)
         self._tensors, self._operators, self._codes = [], [], []
         self._buffers = [_table("Buffer")]
-        self.image = self._tensor([1, HEIGHT, WIDTH, 3])
+        self.image = self._tensor([1, 3, HEIGHT, WIDTH] if planar else [1, HEIGHT, WIDTH, 3])
+        if planar:
+            self.image = self.add("TRANSPOSE", [0, np.int32([0, 2, 3, 1])], [1, HEIGHT, WIDTH, 3])
 
     def shape(self, tensor):
         return self._tensors[tensor].shape
@@ -68,16 +70,15 @@ class Writer:
         fields |= {"strideW": stride, "strideH": stride, "depthMultiplier": 1}
         return self.add(kind[0], [x, *constants], shape, kind[1], **fields)
 
-    def post_process(self, inputs, options):
-        inputs = [*inputs[:2], self._constant(inputs[2])]
-        operator = self._operator("CUSTOM", inputs, [self._tensor([]) for _ in range(4)])
-        operator.customOptions = list(flexbuffers.Dumps(options))
-        self._codes[-1].customCode = "TFLite_Detection_PostProcess"
+    def custom(self, code, inputs, shapes, options):
+        inputs = [self._constant(x) if isinstance(x, np.ndarray) else x for x in inputs]
+        operator = self._operator("CUSTOM", inputs, list(map(self._tensor, shapes)))
+        operator.customOptions, self._codes[-1].customCode = list(options), code
         return operator.outputs
 
     def to_bytes(self, outputs):
         graph = _table("SubGraph", tensors=self._tensors, operators=self._operators)
-        graph.inputs, graph.outputs = [self.image], outputs
+        graph.inputs, graph.outputs = [0], outputs
         model = _table("Model", version=3, operatorCodes=self._codes, buffers=self._buffers)
         model.subgraphs = [graph]
         builder = flatbuffers.Builder()
@@ -107,10 +108,10 @@ class Writer:
 
 
 def tiny_tflite(
-    neck=None, weights_as=np.float32, background=True, softmax=False, raw=False, **options
+    neck=None, weights_as=np.float32, background=True, softmax=False, raw=False, planar=False, **options
 ):
     """`neck(writer, fine, coarse)` gives a new fine map from maps of 8×10 and 4×5 cells."""
-    w = Writer(weights_as)
+    w = Writer(weights_as, planar)
     x = w.conv(w.image, 8, 3, stride=2, gain=3, bias=0.5, fusedActivationFunction=RELU6)
     x = w.conv(w.conv(x, 8, 3, stride=2, depthwise=True, bias=1, fusedActivationFunction=RELU6), 8)
     wide = w.conv(x, 16, bias=0.5, fusedActivationFunction=RELU6)
@@ -147,4 +148,5 @@ def tiny_tflite(
         scores = w.add("SOFTMAX", [logits], options="Softmax", beta=1.0)
     else:
         scores = w.add("LOGISTIC", [logits])
-    return w.to_bytes(w.post_process([boxes, scores, anchors], OPTIONS | options))
+    inputs, settings = [boxes, scores, anchors], flexbuffers.Dumps(OPTIONS | options)
+    return w.to_bytes(w.custom("TFLite_Detection_PostProcess", inputs, [[]] * 4, settings))

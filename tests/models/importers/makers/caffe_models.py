@@ -32,7 +32,7 @@ def seeded_weights(prototxt, first_gain=1.0, score_gain=1.0):
         kind, blobs = get("type"), []
         bottoms = [channels[name] for name in re.findall(r'bottom: "(.*?)"', layer)] or [3]
         count = sum(bottoms) if kind == "Concat" else bottoms[0]
-        if kind.lower().endswith("convolution"):
+        if "convolution" in kind.lower():
             outputs, side = int(get("num_output")), int(get("kernel_size"))
             shape = outputs, count // int(get("group", 1)), side, side
             gain = first_gain if get("bottom") == "data" else 1
@@ -43,7 +43,7 @@ def seeded_weights(prototxt, first_gain=1.0, score_gain=1.0):
             blobs += [random.normal(0.1, 0.1, count)] * (get("bias_term") != "false")
         elif kind == "BatchNorm":
             blobs = [random.normal(0, 1, count), random.uniform(8, 12, count), np.array([10])]
-        elif kind == "Scale":
+        elif kind == "Scale" and len(bottoms) == 1:
             blobs = [random.uniform(0.8, 1.2, count), random.normal(0.1, 0.1, count)]
         elif kind in ("Normalize", "PReLU"):
             blobs = [random.uniform(0.1, 0.5, count) * (10 if kind == "Normalize" else 1)]
@@ -94,12 +94,27 @@ MOBILE = [
     layer("Crop", "cut", "up c"),
     layer("Eltwise", "fine", "c cut", "eltwise_param { coeff: 1 coeff: 0.5 }"),
 ]
+RARE = [
+    conv("a", "data", 8, "kernel_size: 3 pad: 1 stride: 4"),
+    layer("LRN", "b", "a", "lrn_param { local_size: 3 alpha: 0.3 }"),
+    layer("LRN", "c", "b", "lrn_param { local_size: 3 alpha: 0.2 norm_region: WITHIN_CHANNEL }"),
+    layer("ShuffleChannel", "d", "c", "shuffle_channel_param { group: 2 }"),
+    conv("e", "d", 8, "kernel_size: 3 pad: 1 stride: 2 group: 8", "ConvolutionDepthwise"),
+    layer("AbsVal", "coarse", "e"),
+    layer("Interp", "up", "e", "interp_param { height: 9 width: 11 }"),
+    layer("Pooling", "gate", "coarse", "pooling_param { pool: AVE global_pooling: true }"),
+    layer("Flatten", "gates", "gate"),
+    layer("Scale", "gated", "up gates", "scale_param { axis: 0 }"),
+    layer("Eltwise", "fine", "gated d", "eltwise_param { operation: MAX }"),
+]
+# Two shapes at each of two centres, as text detectors have.
+LISTED = "width: 9 width: 14 height: 12 height: 7 offset_w: 0.5 offset_w: 0.2 offset_h: 0.5 offset_h: 1"
 
 
-def ssd(body, options, variances=("0.1 0.1 0.2 0.2",) * 2):
+def ssd(body, options, variances=("0.1 0.1 0.2 0.2",) * 2, fine_priors=None):
     text = 'input: "data"\ninput_shape { dim: 1 dim: 3 dim: 35 dim: 43 }\n' + "".join(body)
     priors = {
-        "fine": (4, "min_size: 9 max_size: 15 aspect_ratio: 2 step: 4 clip: false"),
+        "fine": (4, fine_priors or "min_size: 9 max_size: 15 aspect_ratio: 2 step: 4 clip: false"),
         "coarse": (4, "min_size: 16.5 min_size: 22 aspect_ratio: 3 flip: false clip: true"),
     }
     for (name, (count, shapes)), each in zip(priors.items(), variances):  # noqa: B905
@@ -145,8 +160,11 @@ def small(out):
         "vgg": ssd(VGG, f"{first} code_type: CENTER_SIZE"),
         "mobile": ssd(MOBILE, f"{last} code_type: CENTER_SIZE", ("0.1 0.1 0.2 0.2", "0.15")),
         "corner": ssd(VGG, f"{first} code_type: CORNER", ("0.02 0.03 0.01 0.02",) * 2),
+        "rare": ssd(RARE, f"{first} code_type: CENTER_SIZE", fine_priors=LISTED),
     }.items():
         write(out / f"caffe_{name}", prototxt, first_gain=1 / 70)
+        if name == "rare":  # to half precision, as OpenCV's own face detector is published
+            cv2.dnn.shrinkCaffeModel(*[str(out / "caffe_rare.caffemodel")] * 2)
         answer(out / f"caffe_{name}", pictures(), (43, 35), (123, 117, 104), 1)
 
 

@@ -21,6 +21,7 @@ from mediapipe.tasks.python.metadata.metadata_writers import (
     metadata_writer,
     object_detector,
 )
+from PIL import Image, ImageOps
 from recording import photos, pictures, record
 
 MODULES = Path(mediapipe.__file__).parent / "modules"
@@ -30,6 +31,11 @@ DETECTORS = {
     "palm": ("palm_detection_full", "PalmDetectionCpu"),
     "pose": ("pose_detection", "PoseDetectionCpu"),
 }
+SIDES = {"blazeface": 128, "pose": 224}
+
+
+def square(pixels, side):
+    return np.asarray(ImageOps.fit(Image.fromarray(pixels), (side, side)))
 
 
 def small(out):
@@ -90,7 +96,10 @@ def full_size(out, material):
                     points = [(each.x, each.y) for each in found.location_data.relative_keypoints]
                     yield [*corners, found.score[0], 0, *np.ravel(points)]
 
-            record(out / f"{name}.json", photos(material / "coco/images", None), run)
+            images, side = list(photos(material / "coco/images", None)), SIDES.get(name, 192)
+            record(out / f"{name}.json", images, run)
+            fitted = ((file, square(pixels, side)) for file, pixels in images)
+            record(out / f"{name}_fitted.json", fitted, run)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,16 @@ def seeded(name, shape, random):
     return random.normal(0.1, 0.1, shape)
 
 
-def example_ssd(training, **options):
+def rare_layers(x):
+    y = sym.Convolution(sym.LRN(x, nsize=3, alpha=0.5), kernel=(1, 1), stride=(2, 2), num_filter=8)
+    y = sym.LeakyReLU(y, act_type="elu")
+    doubled = sym.UpSampling(y, scale=2, sample_type="bilinear", num_filter=8, num_args=2)
+    resized = sym.contrib.BilinearResize2D(y, height=9, width=11)
+    turned = sym.swapaxes(sym.squeeze(sym.expand_dims(sym.swapaxes(x, 1, 3), 2), 2), 3, 1)
+    return sym.Crop(doubled, x, offset=(1, 0)) + sym.hard_sigmoid(resized) * turned
+
+
+def example_ssd(training, neck=lambda x: x, **options):
     """Joined as `example/ssd` joins its symbols."""
     x = sym.Convolution(
         sym.Variable("data"), kernel=(3, 3), pad=(1, 1), num_filter=8, name="pixels"
@@ -36,7 +45,7 @@ def example_ssd(training, **options):
     x = sym.Pooling(x, kernel=(2, 2), stride=(2, 2), pool_type="max", pooling_convention="full")
     y = sym.Convolution(x, kernel=(3, 3), pad=(2, 2), dilate=(2, 2), num_filter=8, num_group=2)
     x = x + sym.LeakyReLU(sym.BatchNorm(y, fix_gamma=False, eps=2e-5))
-    x = sym.Pooling(x, kernel=(3, 3), stride=(2, 2), pad=(1, 1), pool_type="avg")
+    x = neck(sym.Pooling(x, kernel=(3, 3), stride=(2, 2), pad=(1, 1), pool_type="avg"))
     scale = sym.Variable("norm_scale", shape=(1, 8, 1, 1))
     fine = sym.broadcast_mul(scale, sym.L2Normalization(x, mode="channel"))
     coarse = sym.Convolution(x, kernel=(3, 3), stride=(2, 2), num_filter=8, no_bias=True)
@@ -131,6 +140,7 @@ def small(out):
     export(out / "gluon", small_gluon(), (40, 32), pictures())
     minimal = small_gluon(minimal_opset=True, stds=(0.1, 0.2, 0.15, 0.1))
     export(out / "gluon_minimal", minimal, (40, 32), pictures(), preprocess=False)
+    checkpoint(out / "mxnet_rare", example_ssd(False, rare_layers), (43, 35))
     for path in out.glob("*-symbol.json"):
         path.write_text(json.dumps(json.loads(path.read_text()), separators=(",", ":")) + "\n")
 

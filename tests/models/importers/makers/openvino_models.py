@@ -16,7 +16,16 @@ from openvino import opset13 as ops  # noqa: E402
 VARIANCES = {"variance": [0.1, 0.1, 0.2, 0.2], "offset": 0.5}
 
 
-def ssd(priors, quantised=False, **options):
+def rare_layers(x):
+    x = ops.shuffle_channels(ops.lrn(x, [1], 0.3, 0.75, 1.0, 3), 1, 2)
+    x = ops.lrn(x, [2, 3], 0.2, 0.5, 1.5, 3)
+    for modes in (("blocks_first", "depth_first"), ("depth_first", "blocks_first")):
+        x = ops.space_to_depth(ops.depth_to_space(x, modes[0], 2), modes[1], 2)
+    wanted = np.array([1, 8, -1, -1])
+    return ops.reshape(x, ops.select(ops.less(wanted, 0), ops.shape_of(x), wanted), False)
+
+
+def ssd(priors, quantised=False, neck=lambda x: x, **options):
     random = np.random.default_rng(0)
 
     def conv(x, outputs, stride=1, gain=1.2, groups=1):
@@ -39,7 +48,7 @@ def ssd(priors, quantised=False, **options):
     x = ops.subtract(ops.multiply(image, np.float32(1 / 70)), np.float32([[[1.5]], [[2]], [[1.7]]]))
     x = ops.prelu(conv(x, 8, 2), np.linspace(0, 0.5, 8, dtype=np.float32))
     x = ops.max_pool(rounded(x, -0.5, 2), [2, 2], [1, 1], [0, 0], [0, 0], [3, 3], "ceil").output(0)
-    x = ops.hswish(conv(x, 8, groups=4))
+    x = neck(ops.hswish(conv(x, 8, groups=4)))
     coarse = ops.avg_pool(ops.swish(x), [2, 2], [1, 1], [1, 1], [3, 3], False, "ceil")
     larger = ops.interpolate(coarse, sides(x), "linear_onnx", "sizes", axes=[2, 3])
     gate = ops.hsigmoid(ops.reduce_mean(x, [2, 3], True))
@@ -90,6 +99,7 @@ def small(out):
             clip_before_nms=True,
         ),
         "quantised": ssd([(clustered, pairs), (box, plain)], True, code_type="CENTER_SIZE"),
+        "rare": ssd([(box, plain)] * 2, neck=rare_layers, code_type="CENTER_SIZE"),
     }.items():
         path = out / f"openvino_{name}.xml"
         openvino.save_model(model, path, compress_to_fp16=name == "caffe")
