@@ -33,13 +33,15 @@ def parse_table(text: str) -> tuple[np.ndarray, list[str] | None]:
     if not lines:
         raise ValueError(EXPECTED)
     separator = next((each for each in "\t;|," if each in lines[-1][1]), " ")
+    if separator != "," and _has_decimal_commas("\n".join(line for _, line in lines)):
+        lines = [(number, re.sub(r"(?<=\d),(?=\d)", ".", line)) for number, line in lines]
     rows = [(number, _cells(line, separator)) for number, line in lines]
     names, columns = None, [0, 1, 2, 3]
     number, first = rows[0]
     if _PLACEHOLDERS.fullmatch("".join(first).lower()) and len(first) == 4:
         rows = rows[1:]
-    elif not any(re.match(r"[+-]?[.,]?\d", cell) for cell in first):
-        if len(rows) > 1 and not any(map(_is_number, rows[1][1])):
+    elif not _starts_a_number(first):
+        if len(rows) > 1 and not _starts_a_number(rows[1][1]):
             raise ValueError(f"row {number}, {lines[0][1]!r}, is a title: remove it")
         try:
             names, columns = read_heading(first)
@@ -64,6 +66,15 @@ def read_heading(cells: list[str]) -> tuple[list[str], list[int]]:
             "a title; a heading is cx, cy, w, h or x1, y1, x2, y2, in any order"
         )
     return names, columns
+
+
+def _has_decimal_commas(text: str) -> bool:
+    """1,225 alone could as well be over a thousand."""
+    return "." not in text and bool(re.search(r"\b0,\d|\d,(\d{1,2}|\d{4,})\b", text))
+
+
+def _starts_a_number(cells: list[str]) -> bool:
+    return any(re.match(r"[+-]?[.,]?\d", cell) for cell in cells)
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -152,18 +152,20 @@ def _coco_categories(categories: list[dict[str, Any]]) -> _Pairs:
 
 
 def _from_pbtxt(text: str) -> _Pairs:
-    """The TensorFlow Object Detection API's label map."""
+    """The label map of TensorFlow's Object Detection API, or Caffe's, whose id is `label`."""
     field = descriptor_pb2.FieldDescriptorProto
     schema = descriptor_pb2.FileDescriptorProto(name="label_map.proto")
     item = schema.message_type.add(name="Item")
     item.field.add(name="name", number=1, type=field.TYPE_STRING)
     item.field.add(name="id", number=2, type=field.TYPE_INT32)
     item.field.add(name="display_name", number=3, type=field.TYPE_STRING)
+    item.field.add(name="label", number=4, type=field.TYPE_INT32)
     schema.message_type.add(name="LabelMap").field.add(
         name="item", number=1, label=field.LABEL_REPEATED, type_name="Item"
     )
     label_map: Any = message_factory.GetMessages([schema])["LabelMap"]()
     text_format.Parse(text, label_map, allow_unknown_field=True)
-    if not all(each.HasField("id") and (each.name or each.display_name) for each in label_map.item):
+    numbered = all(each.HasField("id") or each.HasField("label") for each in label_map.item)
+    if not (numbered and all(each.name or each.display_name for each in label_map.item)):
         raise ValueError("every item needs an id and a name")
-    return [(each.id, each.display_name or each.name) for each in label_map.item]
+    return [(each.id or each.label, each.display_name or each.name) for each in label_map.item]

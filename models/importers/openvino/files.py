@@ -1,6 +1,7 @@
 """An IR's two files as plain data."""
 
 from dataclasses import dataclass
+from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
@@ -17,7 +18,7 @@ _DTYPES = {
 
 @dataclass(frozen=True)
 class Graph:
-    nodes: dict[int, Node]
+    nodes: dict[Any, Node]
     shape: list[int]  # of the image; 0 stands for a free side
     outputs: list[Port]
     facts: dict[str, str]  # what its converter recorded

@@ -9,7 +9,15 @@ import numpy as np
 from ssdserve.models.importers.translation import layers, priors
 from ssdserve.models.importers.translation.layers import Window
 from ssdserve.models.importers.translation.nodes import Node, Translate, direct, unsupported
-from ssdserve.models.importers.translation.tracer import Operand, Tracer, Value, check_size, constant, integers, plain
+from ssdserve.models.importers.translation.tracer import (
+    Operand,
+    Tracer,
+    Value,
+    check_size,
+    constant,
+    integers,
+    plain,
+)
 
 _ARITHMETIC = {"Add": "Add", "Subtract": "Sub", "Multiply": "Mul", "Divide": "Div"}
 _ARITHMETIC |= {"Maximum": "Max", "Minimum": "Min", "Power": "Pow"}
@@ -98,7 +106,9 @@ def _hard_sigmoid(t: Tracer, _node: Node, x: Operand, *line: Operand) -> Operand
 
 def _local_response(t: Tracer, node: Node, x: Operand, axes: Operand) -> Operand:
     alpha, beta, bias = map(node.number, ("alpha", "beta", "bias"))
-    return layers.local_response(t, x, node.integer("size"), alpha, beta, bias, integers(axes) == [1])
+    return layers.local_response(
+        t, x, node.integer("size"), alpha, beta, bias, integers(axes) == [1]
+    )
 
 
 def _shuffle(t: Tracer, node: Node, x: Operand) -> Operand:

@@ -15,10 +15,22 @@ from ssdserve.models.importers.label_file import label_rows
 from ssdserve.models.importers.openvino.files import Graph, extent, read_constant, read_graph
 from ssdserve.models.importers.openvino.operators import OPERATORS
 from ssdserve.models.importers.settings import ImportSettings, ask_for
-from ssdserve.models.importers.source import Found, Network, Reference, RunSource, Source, not_an_ssd
+from ssdserve.models.importers.source import (
+    Found,
+    Network,
+    Reference,
+    RunSource,
+    Source,
+    not_an_ssd,
+)
 from ssdserve.models.importers.translation import priors
 from ssdserve.models.importers.translation.handover import to_source
-from ssdserve.models.importers.translation.nodes import Translation, explained, read_companion, upstream
+from ssdserve.models.importers.translation.nodes import (
+    Translation,
+    explained,
+    read_companion,
+    upstream,
+)
 from ssdserve.models.importers.translation.tracer import Tracer
 
 _GRAPH = re.compile(rb"[^<]{0,8}(<\?xml[^>]*>\s*)?(<!--[^>]*>\s*)*<net\s")
@@ -66,12 +78,10 @@ def _network(graph: Graph, weights: bytes, settings: ImportSettings, start: Any)
         ((last, output),) = detectors.items()
         fields = priors.detection_output(t, last, translation.values(last.inputs))
         arrange = partial(_detections, output, int(last.flag("decrease_label_id")))
-        # A converter keeps the source's channel order, unless it is told to reverse it.
-        reversed_ = graph.facts.get("reverse_input_channels", "").lower() == "true"
-        bgr = reversed_ or graph.facts.get("framework") not in ("tf", "mxnet")
+        bgr = _takes_blue_first(graph.facts)
         note = (
             "Priors and NMS options are its own. Unless flags say otherwise, it takes "
-            f"{'BGR' if bgr else 'RGB'} in 0 to 255 and normalises inside, as Intel's models do."
+            f"{'BGR' if bgr else 'RGB'} in 0 to 255 and normalises inside."
         )
         fields |= {"bgr": bgr, "mean": (0.0,) * 3, "std": (1.0,) * 3, "notes": (note,)}
     else:
@@ -83,6 +93,18 @@ def _network(graph: Graph, weights: bytes, settings: ImportSettings, start: Any)
     start = partial(start, t.image.shape, arrange)
     reference = Reference("OpenVINO", start, fields.get("defaults", Defaults()), quantised)
     return Network("OpenVINO SSD" + ", quantised" * quantised, reference=reference, **fields)
+
+
+def _takes_blue_first(facts: dict[str, str]) -> bool:
+    """A converter keeps the source's channel order, unless it is told to reverse it."""
+    if facts.get("reverse_input_channels", "").lower() == "true":
+        return True
+    return not (
+        facts.get("framework") in ("tf", "mxnet")
+        or facts.get("input_model", "").endswith((".pb", ".tflite", ".params"))
+        or facts.get("saved_model_dir")
+        or facts.get("tensorflow_object_detection_api_pipeline_config")
+    )
 
 
 def _input_shape(shape: list[int], size: tuple[int, int] | None) -> list[int]:
@@ -104,7 +126,9 @@ def _detections(output: int, first_label: int, outputs: list[np.ndarray]) -> Fou
     return priors.detections(outputs[output], first_label)
 
 
-def _start_openvino(xml: Path, weights: Path, shape: tuple[int, ...], arrange: Callable) -> RunSource:
+def _start_openvino(
+    xml: Path, weights: Path, shape: tuple[int, ...], arrange: Callable
+) -> RunSource:
     # Importing OpenVINO reports to Intel, unless its telemetry package seems to be missing.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     import openvino

@@ -57,6 +57,13 @@ def test_the_heading_decides_the_columns(heading, table, separator, tmp_path):
     np.testing.assert_allclose(read_anchors(tmp_path / "a.csv", 320, 240)[0], CENTRES, atol=1e-5)
 
 
+@pytest.mark.parametrize("separator", ";\t")
+def test_decimal_commas(separator, tmp_path):
+    text = "w h cx cy\n0,125 0,25 0,5 1\n".replace(" ", separator)
+    (tmp_path / "a.csv").write_text(text)
+    assert read_anchors(tmp_path / "a.csv", 320, 240)[0].tolist() == [[0.5, 1, 0.125, 0.25]]
+
+
 def test_json_objects_name_their_columns(tmp_path):
     rows = [{"h": h, "w": w, "cx": x, "cy": y} for x, y, w, h in CENTRES.tolist()]
     (tmp_path / "a.json").write_text(json.dumps(rows))
@@ -80,7 +87,7 @@ def test_a_specification_runs_row_column_shape(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("0,5;0,5;0,1;0,1", "four numbers a row, with a point for decimals"),
+        ("cx;cy;w;h\n1,225;75;30;60", "row 2 has '1,225' in column 1"),
         ("0.5 0.5 nan 0.1", "four numbers a row"),
         ("My anchors,,,\n\ncx,cy,w,h\n.5,.5,.1,.1", "row 1, 'My anchors,,,', is a title"),
         ("\nMy anchors\n.5,.5,.1,.1", "row 2: 'My, anchors' does not name the columns"),

@@ -38,6 +38,10 @@ FILES = {
           keypoints { id: 0 label: "top" }
         }
         item { id: 4, name: "caf\\303\\251" }""",
+    "caffe's label map": """item { name: "none_of_the_above" label: 0 display_name: "background" }
+        item { name: "1" label: 1 display_name: "person" }
+        item { name: "traffic light" label: 2 }
+        item { name: "4" label: 4 display_name: "café" }""",
     "coco": json.dumps({"images": [], "categories": CATEGORIES[::-1]}, indent=1),
     "coco with a parent at 0": json.dumps(
         {"categories": [{"id": 0, "name": "thing"}, *CATEGORIES]}

@@ -10,7 +10,6 @@ from tests.models.importers import references
 from tests.models.importers.harness import (
     DEVICES,
     assert_same_boxes,
-    assert_same_keypoints,
     count_matches,
     imported,
     made,
@@ -76,8 +75,12 @@ def test_mediapipes_detectors_give_its_boxes_and_keypoints(name, use_gpu, tmp_pa
     squares = [np.asarray(ImageOps.fit(picture, (side, side))) for picture in pictures]
     with serving(tmp_path / name, use_gpu) as client:
         found, fitted = (served_rows(client, each, name) for each in (photos, squares))
+        results = client.detect(squares)
     assert_same_boxes(on_squares, fitted, threshold, at_least=30)
-    assert_same_keypoints(on_squares, fitted, at_least=30)
+    for theirs, ours in zip(on_squares, results, strict=True):
+        if len(theirs) and theirs[0, 4] > threshold + 0.05:
+            points = np.ravel(ours.detections[0].keypoints) / side
+            np.testing.assert_allclose(points, theirs[0, 6:], atol=0.01)
 
     # MediaPipe resizes with coarser arithmetic, which can move a weak box in or out of a weighted
     # mean. Its bars need not be whole pixels either, as ours are.
@@ -122,7 +125,9 @@ def import_tflite(name, folder, *more_flags):
 def test_tflite_files_pass_the_check(name, tmp_path):
     pytest.importorskip("ai_edge_litert")
     photos = material.photos(0 if name == "st_blazeface" else 12)  # few have a face near enough
-    report = import_tflite(name, tmp_path, *(part for path in photos for part in ("--photos", path)))
+    report = import_tflite(
+        name, tmp_path, *(part for path in photos for part in ("--photos", path))
+    )
     assert TFLITE[name][1] in report and "Checked:" in report, report
 
 

@@ -98,6 +98,22 @@ def test_the_import_checks_against_openvino(labels, tmp_path):
     assert "Checked:" in imported(RECORDED / "openvino_mxnet.xml", tmp_path / "out", *labels)
 
 
+@pytest.mark.parametrize(
+    ("facts", "order"),
+    [
+        ('<framework value="caffe"/>', "BGR"),
+        ('<framework value="tf"/><reverse_input_channels value="False"/>', "RGB"),
+        ('<input_model value="DIR/a.pb"/>', "RGB"),
+        ('<input_model value="DIR/a.pb"/><reverse_input_channels value="True"/>', "BGR"),
+    ],
+)
+def test_an_irs_channel_order_follows_its_converters_record(facts, order, labels, tmp_path):
+    _, _, graph = copied(tmp_path, "openvino_caffe.*")
+    record = f"<meta_data><cli_parameters>{facts}</cli_parameters></meta_data></net>"
+    graph.write_text(graph.read_text().replace("</net>", record))
+    assert f"43×35 {order}" in imported(graph, tmp_path / "out", *labels, "--no-check")
+
+
 def test_caffes_graph_is_the_one_beside_it_that_fits(labels, tmp_path):
     (weights,) = copied(tmp_path, "caffe_vgg.caffemodel")
     flags = *labels, *VGG_MEAN

@@ -90,11 +90,18 @@ def transposed(w, fine, coarse):
 
 def rare(w, fine, _coarse):
     pads = np.int32([[0, 0], [1, 1], [1, 1], [0, 0]])
-    x = w.add("MIRROR_PAD", [w.add("L2_NORMALIZATION", [fine], options="L2Norm"), pads], [1, 10, 12, 8], "MirrorPad")
+    x = w.add(
+        "MIRROR_PAD",
+        [w.add("L2_NORMALIZATION", [fine], options="L2Norm"), pads],
+        [1, 10, 12, 8],
+        "MirrorPad",
+    )
     x = w.add("SLICE", [x, np.int32([0] * 4), np.int32(w.shape(fine))], w.shape(fine))
     gap = w.add("SQUARED_DIFFERENCE", [x, w.add("SQUARE", [x])])
     gain = w.add("RSQRT", [w.add("ADD", [gap, np.float32([0.5])], options="Add")])
-    x = w.add("MUL", [w.add("ELU", [fine]), w.add("REVERSE_V2", [gain, np.int32([3])])], options="Mul")
+    x = w.add(
+        "MUL", [w.add("ELU", [fine]), w.add("REVERSE_V2", [gain, np.int32([3])])], options="Mul"
+    )
     mix = np.float32(np.random.default_rng(1).normal(0, 0.3, (8, 8)))
     return w.add("BATCH_MATMUL", [x, mix], options="BatchMatMul", adjY=True)
 
@@ -102,7 +109,9 @@ def rare(w, fine, _coarse):
 def mediapipes_own(w, fine, coarse):
     random = np.random.default_rng(1)
     inputs = [coarse, *(np.float32(random.normal(0, 0.3, shape)) for shape in ((8, 2, 2, 8), 8))]
-    return w.custom("Convolution2DTransposeBias", inputs, [w.shape(fine)], np.int32([1, 2, 2]).tobytes())[0]
+    return w.custom(
+        "Convolution2DTransposeBias", inputs, [w.shape(fine)], np.int32([1, 2, 2]).tobytes()
+    )[0]
 
 
 MODELS = {

@@ -108,7 +108,13 @@ class Writer:
 
 
 def tiny_tflite(
-    neck=None, weights_as=np.float32, background=True, softmax=False, raw=False, planar=False, **options
+    neck=None,
+    weights_as=np.float32,
+    background=True,
+    softmax=False,
+    raw=False,
+    planar=False,
+    **options,
 ):
     """`neck(writer, fine, coarse)` gives a new fine map from maps of 8×10 and 4×5 cells."""
     w = Writer(weights_as, planar)

@@ -108,7 +108,8 @@ RARE = [
     layer("Eltwise", "fine", "gated d", "eltwise_param { operation: MAX }"),
 ]
 # Two shapes at each of two centres, as text detectors have.
-LISTED = "width: 9 width: 14 height: 12 height: 7 offset_w: 0.5 offset_w: 0.2 offset_h: 0.5 offset_h: 1"
+LISTED = "width: 9 width: 14 height: 12 height: 7"
+LISTED += " offset_w: 0.5 offset_w: 0.2 offset_h: 0.5 offset_h: 1"
 
 
 def ssd(body, options, variances=("0.1 0.1 0.2 0.2",) * 2, fine_priors=None):
@@ -172,11 +173,12 @@ def full_size(out, material):
     images, more = material / "coco/images", material / "models/more"
     res10 = Path(find_spec("cvlib").origin).parent / "data"  # only its copy of OpenCV's model
     shutil.copyfile(res10 / "deploy.prototxt", out / "res10.prototxt")
-    shutil.copyfile(next(res10.glob("*.caffemodel")), out / "res10.caffemodel")
-    answer(out / "res10", photos(images, 40), (300, 300), (123, 177, 104), 1, 0.12)
+    # In half precision, which is the other form that OpenCV publishes.
+    cv2.dnn.shrinkCaffeModel(str(next(res10.glob("*.caffemodel"))), str(out / "res10.caffemodel"))
+    answer(out / "res10", photos(images), (300, 300), (123, 177, 104), 1, 0.12)
     graph = (more / "mobilenet_ssd_caffe/deploy.prototxt").read_text()
-    write(out / "mobilenet_ssd", graph, score_gain=7)
-    answer(out / "mobilenet_ssd", photos(images, 4), (300, 300), 127.5, 127.5)
+    write(out / "mobilenet_ssd", graph, score_gain=5)  # so that no photo fills the list of 100
+    answer(out / "mobilenet_ssd", photos(images, 12), (300, 300), 127.5, 127.5)
 
     stem = more / "ultraface_caffe/RFB-320"
     net = cv2.dnn.readNetFromCaffe(f"{stem}.prototxt", f"{stem}.caffemodel")

@@ -18,7 +18,7 @@ VARIANCES = {"variance": [0.1, 0.1, 0.2, 0.2], "offset": 0.5}
 
 def rare_layers(x):
     x = ops.shuffle_channels(ops.lrn(x, [1], 0.3, 0.75, 1.0, 3), 1, 2)
-    x = ops.lrn(x, [2, 3], 0.2, 0.5, 1.5, 3)
+    x = ops.lrn(x, [2, 3], 0.2, 0.75, 1.5, 3)
     for modes in (("blocks_first", "depth_first"), ("depth_first", "blocks_first")):
         x = ops.space_to_depth(ops.depth_to_space(x, modes[0], 2), modes[1], 2)
     wanted = np.array([1, 8, -1, -1])
@@ -99,7 +99,7 @@ def small(out):
             clip_before_nms=True,
         ),
         "quantised": ssd([(clustered, pairs), (box, plain)], True, code_type="CENTER_SIZE"),
-        "rare": ssd([(box, plain)] * 2, neck=rare_layers, code_type="CENTER_SIZE"),
+        "rare": ssd([(box, plain), (clustered, pairs)], neck=rare_layers, code_type="CENTER_SIZE"),
     }.items():
         path = out / f"openvino_{name}.xml"
         openvino.save_model(model, path, compress_to_fp16=name == "caffe")
