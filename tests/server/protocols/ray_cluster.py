@@ -1,4 +1,4 @@
-"""A Ray cluster of two nodes, each claiming one GPU, that serves the config in argv.
+"""A Ray cluster of as many nodes as argv says, each claiming one GPU, that serves config.yaml.
 
 It prints "ready". A line on standard input kills the second node, and its end stops the rest.
 """
@@ -37,17 +37,17 @@ def kill(cluster, node):
     cluster.remove_node(node, allow_graceful=False)
 
 
-def main(config):
+def main(nodes):
     answers, sys.stdout = sys.stdout, sys.stderr  # Ray prints its workers' logs
     cluster = Cluster(enable_token_auth=False)
     cluster.add_node(**NODE, include_dashboard=False, _system_config=SYSTEM)
-    second = cluster.add_node(**NODE)
-    deploy(cluster, config)
+    others = [cluster.add_node(**NODE) for _ in range(nodes - 1)]
+    deploy(cluster, "config.yaml")
     print("ready", file=answers, flush=True)
     for _ in sys.stdin:
-        kill(cluster, second)
+        kill(cluster, others.pop())
         print("killed", file=answers, flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(int(sys.argv[1]))

@@ -1,4 +1,7 @@
-"""deploy/ray-serve.yaml on a real cluster of two nodes, called with the ordinary client."""
+"""deploy/ray-serve.yaml on a real cluster, called with the ordinary client.
+
+It has one node, or two with SSDSERVE_TEST_RAY_NODES=2.
+"""
 
 import importlib.util
 import os
@@ -30,6 +33,7 @@ pytestmark = pytest.mark.timeout(600)
 
 SECURITY = Security(token=scene.TOKEN)
 CALLERS = 8
+NODES = os.environ.get("SSDSERVE_TEST_RAY_NODES", "1")
 
 
 def free_port():
@@ -75,7 +79,7 @@ def cluster(tiny_model):
         config = config_for_one_machine(tiny_model, home / "logs")
         (home / "config.yaml").write_text(yaml.safe_dump(config))
         with subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("ray_cluster.py"), "config.yaml"],
+            [sys.executable, "-P", Path(__file__).with_name("ray_cluster.py"), NODES],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=home,
@@ -166,6 +170,7 @@ def test_every_method_wants_the_token(cluster):
             assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED
 
 
+@pytest.mark.skipif(NODES != "2", reason="needs SSDSERVE_TEST_RAY_NODES=2")
 def test_both_nodes_work_and_killing_one_loses_no_request(cluster, client):
     # Slow requests, so that the node dies with some of them accepted and unanswered.
     files, slow = [picture(seed, (1280, 960)) for seed in range(CALLERS)], {"tiles": (8, 8)}

@@ -60,7 +60,7 @@ def traffic(rig, model):
 
 
 @pytest.mark.parametrize(
-    "device", [pytest.param(CPU, id="cpu"), pytest.param(GPU, id="gpu", marks=pytest.mark.kernels)]
+    "device", [pytest.param(CPU, id="cpu"), pytest.param(GPU, id="gpu", marks=pytest.mark.gpu)]
 )
 def test_new_changed_and_removed_bundles_fail_no_request(tmp_path, kernel_environment, device):
     models = tmp_path / "models"

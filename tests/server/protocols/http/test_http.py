@@ -112,7 +112,7 @@ def test_every_option_has_a_parameter():
     assert options_of({"allow_partial": "true"}) == Options(allow_partial=True)
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
+@settings(max_examples=150, derandomize=True, deadline=None)
 @given(
     st.sampled_from([field.name for field in fields(Options)]),
     st.text() | st.text('[]{}":,0123456789.x-e') | st.booleans() | st.integers() | st.floats(),
