@@ -27,18 +27,24 @@ def run(tmp_path):
     return lambda *command: subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
 
 
-def test_python(run, tiny_server, tmp_path):
+def test_python(run, tiny_server, tiny_model, tmp_path):
     cv2 = pytest.importorskip("cv2")
     clip = cv2.VideoWriter(
         str(tmp_path / "clip.avi"), cv2.VideoWriter.fourcc(*"MJPG"), 5, (320, 240)
     )
     clip.write(cv2.imread(str(tmp_path / "a.jpg")))
     clip.release()
-    photos, video, later = (
-        run(sys.executable, "-c", code.replace("localhost:50051", tiny_server))
+    ours = f"Detector({str(tiny_model)!r}, use_gpu='no')"
+    photos, local, video, later = (
+        run(
+            sys.executable,
+            "-c",
+            code.replace("localhost:50051", tiny_server).replace("Detector()", ours),
+        )
         for code in examples("python")
     )
     assert photos.startswith("a.jpg [Detection(") and "cannot read 'absent.jpg'" in photos
+    assert local.startswith("a.jpg [[")
     assert video.startswith("0 [[")
     assert "dog" in later
 

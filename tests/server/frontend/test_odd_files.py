@@ -3,12 +3,13 @@
 import subprocess
 import sys
 
+import numpy as np
 import PIL.Image
 import pytest
 
 from tests.server.boxes import rows, unmatched
 from tests.server.rig import CPU, GPU, running
-from tests.support.material import shared
+from tests.support.material import ROOT, shared
 
 FOLDER = shared("odd-files")
 TWINS = {
@@ -95,3 +96,12 @@ def test_lost_data_passes_when_allowed_and_says_so(client, name):
     result, whole = client.detect(paths, allow_partial=True, min_score=0.1)
     assert (result.partial, whole.partial, result.width) == (True, False, whole.width)
     assert result.detections
+
+
+def test_the_manuals_way_with_a_thermal_image(client, tmp_path, monkeypatch):
+    (tmp_path / "thermal.png").symlink_to(FOLDER / "thermal14.png")
+    monkeypatch.chdir(tmp_path)
+    code = (ROOT / "docs/images.md").read_text().split("```python\n")[1].split("```")[0]
+    names = {"np": np, "PIL": PIL, "client": client}
+    exec(code.replace("client.", "[result] = client."), names)
+    assert "giraffe" in names["result"].labels
