@@ -10,13 +10,19 @@ spec = spec_from_file_location(
 )
 sys.modules["ssdserve"] = package = module_from_spec(spec)
 spec.loader.exec_module(package)
-package.__all__.remove("Detector")
+absent = {
+    name
+    for home, names in package._HOMES.items()
+    if home.startswith(("scripts.", "server."))
+    for name in names
+}
+package.__all__ = [name for name in package.__all__ if name not in absent]
 public_name = package.__getattr__
 
 
 def client_name(name: str) -> object:
-    if name == "Detector":
-        raise ImportError("Detector needs the full package, ssdserve; this is ssdserve-client")
+    if name in absent:
+        raise ImportError(f"{name} needs the full package, ssdserve; this is ssdserve-client")
     return public_name(name)
 
 

@@ -69,7 +69,8 @@ def test_it_calls_a_server(site, tiny_server):
     with ssdserve.Client(tiny_server) as client:
         expected = client.detect(data, min_score=0.1)[0].boxes.tolist()
     assert expected and json.loads(done.stdout) == [expected] * 3
-    assert "needs the full package" in python(site, "from ssdserve import Detector").stderr
+    for name in ("Detector", "detect_video"):
+        assert "needs the full package" in python(site, f"from ssdserve import {name}").stderr
 
 
 def test_it_is_light_and_asks_for_the_full_packages_versions(site):
@@ -82,10 +83,11 @@ def test_it_is_light_and_asks_for_the_full_packages_versions(site):
 def test_it_has_every_module_that_its_own_import(site):
     """Also those that are imported only for some input."""
     package = site / "ssdserve_client/ssdserve"
-    sources = "".join(path.read_text() for path in package.rglob("*.py"))
+    modules = set(package.rglob("*.py")) - {package / "__init__.py"}
+    sources = "".join(path.read_text() for path in modules)
     for name in set(re.findall(r"^ *from ssdserve\.([\w.]+) import", sources, re.M)):
         path = package / name.replace(".", "/")
-        assert path.is_dir() or path.with_suffix(".py").exists() or name == "server.detector"
+        assert path.is_dir() or path.with_suffix(".py").exists(), name
 
 
 def test_the_full_package_shares_no_file_with_it_and_comes_first(site):

@@ -21,7 +21,8 @@ def in_child(work):
             print(work(), flush=True)
         except SetupError as error:
             print("fork" in str(error) and "refused", flush=True)
-        sys.exit()
+        # CuPy's destructors print errors in a forked child, where multiprocessing runs none.
+        (sys.exit if use_gpu == "no" else os._exit)(0)
     assert os.waitpid(child, 0)[1] == 0
 """
 
