@@ -5,7 +5,8 @@ import importlib
 import pytest
 
 from ssdserve.gpu.kernels import Program
-from tests.support.launch_check import CompileError, Usage, check_launchable, usage
+from ssdserve.gpu.nvrtc import CompileError
+from tests.support.launch_check import Usage, check_launchable, usage
 from tests.support.material import ROOT
 
 FOLDERS = ("core", "preprocess", "models", "server", "client", "scripts")

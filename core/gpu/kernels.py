@@ -1,4 +1,4 @@
-"""Loads `.cu` files. CuPy compiles each with NVRTC on first use and caches it on disk."""
+"""Loads and launches `.cu` files. Each is compiled on first use, or ahead of it, and cached."""
 
 import ctypes
 import os
@@ -15,6 +15,7 @@ from weakref import WeakSet
 
 import numpy as np
 
+from ssdserve.gpu import compiler
 from ssdserve.gpu.structs import CStruct
 
 # CuPy objects. Importing CuPy takes a second and only the GPU worker needs it.
@@ -23,7 +24,6 @@ Stream = Any
 Extent = int | tuple[int, ...]
 Prepared = tuple[Callable[[], None], object]  # a launch, and the memory that holds its arguments
 
-NVRTC_OPTIONS = ("--std=c++17",)
 _LOCAL_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _NOT_LOADED = (0, -1)
 _NUMPY_TYPES = (np.ndarray, np.generic)
@@ -42,16 +42,12 @@ class Program:
         path: Path,
         structs: Sequence[CStruct] = (),
         constants: Mapping[str, int | str] | None = None,
-        options: tuple[str, ...] = (),
     ) -> None:
-        """`options` are NVRTC's. It takes the first `-arch`, so one here overrides CuPy's."""
         self.path = path
         self.structs = structs
         self.constants = dict(constants or {})
-        self.options = options
         self._compiling = threading.Lock()
-        self._module: Any = None
-        self._kernels: dict[str, Any] = {}
+        self._cubins: dict[str, str] = {}
         # By name and context: the driver's handle, and the shared memory it has opted in to.
         self._functions: dict[tuple[str, int], tuple[int, int]] = {}
         _programs.add(self)
@@ -60,22 +56,16 @@ class Program:
     def source(self) -> str:
         return source_of(self.path, self.structs, self.constants)
 
-    def compile(self) -> Any:
-        """The module. If another thread is compiling it, this waits for that."""
-        import cupy
-
+    def compile(self, capability: str) -> str:
+        """The cubin's path. If another thread is compiling it, this waits for that."""
         with self._compiling:
-            if self._module is None:
-                module = cupy.RawModule(code=self.source, options=NVRTC_OPTIONS + self.options)
-                module.compile()
-                self._module = module
-        return self._module
+            if capability not in self._cubins:
+                self._cubins[capability] = compiler.cubin_path(self.source, capability)
+        return self._cubins[capability]
 
     def kernel(self, name: str) -> Any:
-        """Compiles the file, if that has not been done."""
-        if name not in self._kernels:
-            self._kernels[name] = self.compile().get_function(name)
-        return self._kernels[name]
+        """For the current card. Compiles the file, if that has not been done."""
+        return _kernel(self.compile(_cuda().Device().compute_capability), name)
 
     def launch(
         self,
@@ -135,15 +125,11 @@ class Program:
 def start_compiling(programs: Iterable[Program] | None = None) -> None:
     """Compiles in the background on all cores, for the current card. By default that is every
     program made so far. An error is raised later, by the program's first use."""
-    runtime = _cuda().runtime
-    device = runtime.getDevice()
-
-    def work(program: Program) -> None:
-        runtime.setDevice(device)  # each thread has a current card of its own
-        program.compile()
-
-    for program in list(_programs) if programs is None else programs:
-        _compilers().submit(work, program)
+    capability = _cuda().Device().compute_capability
+    if programs is None:
+        programs = sorted(_programs, key=lambda each: -len(each.source))  # slow ones first
+    for program in programs:
+        _compilers().submit(program.compile, capability)
 
 
 def source_of(path: Path, structs: Sequence[CStruct], constants: Mapping[str, int | str]) -> str:
@@ -158,6 +144,18 @@ def _cuda() -> Any:
     import cupy
 
     return cupy.cuda
+
+
+@cache
+def _module(cubin: str) -> Any:
+    import cupy
+
+    return cupy.RawModule(path=cubin)
+
+
+@cache
+def _kernel(cubin: str, name: str) -> Any:
+    return _module(cubin).get_function(name)
 
 
 @cache

@@ -17,17 +17,18 @@ constexpr int SLICES = ceil_div(DEPTH, SLICE);
 constexpr bool POINTWISE = DEPTH == IN_CHUNKS && PAD_TOP == 0 && PAD_LEFT == 0 &&
                            (HEIGHT - 1) * STRIDE_Y < IN_HEIGHT && (WIDTH - 1) * STRIDE_X < IN_WIDTH;
 
-// Shared memory holds the depthwise filters, then the stages of the pipeline, which the block's
-// results later replace. Eight consecutive rows lie in different banks: by a swizzle where a row is
-// a power of two, and otherwise by an odd pitch.
+// Shared memory holds the depthwise filters, then the stages of the pipeline, which the results
+// replace or, if PERSISTENT, follow. Eight consecutive rows lie in different banks: by a swizzle
+// where a row is a power of two, and otherwise by an odd pitch.
 constexpr bool SWIZZLED = (SLICE & (SLICE - 1)) == 0;
 constexpr int INPUT_PITCH = SWIZZLED ? SLICE : SLICE | 1;
 constexpr int RESULT_PITCH = BLOCK_CHUNKS | 1;
 constexpr int STAGE_SIZE = BLOCK_ROWS * INPUT_PITCH + SLICE * BLOCK_COLUMNS;
 constexpr int FILTERS_SIZE = ceil_div(FILTER_CHUNKS * BLOCK_CHUNKS, 64) * 64;  // swizzles start there
-static_assert(16 * (FILTERS_SIZE + (SLICES < STAGES ? SLICES : STAGES) * STAGE_SIZE) <=
-                      SHARED_BYTES &&
-                  16 * (FILTERS_SIZE + BLOCK_ROWS * RESULT_PITCH) <= SHARED_BYTES,
+constexpr int STAGES_END = FILTERS_SIZE + (SLICES < STAGES ? SLICES : STAGES) * STAGE_SIZE;
+constexpr int RESULTS_START = PERSISTENT ? STAGES_END : FILTERS_SIZE;
+static_assert(16 * STAGES_END <= SHARED_BYTES &&
+                  16 * (RESULTS_START + BLOCK_ROWS * RESULT_PITCH) <= SHARED_BYTES,
               "the launcher gives too little shared memory");
 
 // A thread's team of TEAM warps. The shuffle tells the compiler that a warp agrees on it.
@@ -51,10 +52,13 @@ struct Pixel {
 // A block's rows are the patch of one image that a tile of the depthwise output needs. The patch is
 // moved to lie inside the image, so no row is spent on padding.
 struct Rows {
+  static constexpr int DOWN = ceil_div(OUT_HEIGHT, TILE_HEIGHT);
+  static constexpr int ACROSS = ceil_div(OUT_WIDTH, TILE_WIDTH);
   int image, tile_top, tile_left, top, left;
 
+  static __device__ unsigned tiles(int images) { return images * DOWN * ACROSS; }
+  __device__ int image_of(unsigned) const { return image; }
   __device__ Rows(unsigned block, int) {
-    constexpr int DOWN = ceil_div(OUT_HEIGHT, TILE_HEIGHT), ACROSS = ceil_div(OUT_WIDTH, TILE_WIDTH);
     image = block / (DOWN * ACROSS);
     tile_top = block / ACROSS % DOWN * TILE_HEIGHT;
     tile_left = block % ACROSS * TILE_WIDTH;
@@ -71,6 +75,13 @@ struct Rows {
 struct Rows {
   unsigned first, end;
 
+  static __device__ unsigned tiles(int images) {
+    return ceil_div(images * (HEIGHT * WIDTH), BLOCK_ROWS);
+  }
+  // For a row past the tile or the batch, that of the last which is not.
+  __device__ int image_of(unsigned row) const {
+    return min(first + min(row, unsigned(BLOCK_ROWS - 1)), end - 1) / (HEIGHT * WIDTH);
+  }
   __device__ Rows(unsigned block, int images)
       : first(block * BLOCK_ROWS), end(images * (HEIGHT * WIDTH)) {}
   __device__ Pixel operator[](unsigned row) const {

@@ -53,18 +53,32 @@ __device__ __forceinline__ void filter_results(const uint4* results, const Rows&
 }
 #endif
 
+// Starts the copies of a tile's first slices.
+__device__ __forceinline__ void fill_pipeline(const Loader& loader, uint4* stages, bool weights) {
+#pragma unroll
+  for (int slice = 0; slice < AHEAD; ++slice) {
+    if (slice < SLICES) loader.start_input(slice, stages + slice * STAGE_SIZE, 0, 1);
+    if (slice < SLICES && weights) loader.start_weights(slice, stages + slice * STAGE_SIZE, 0, 1);
+    commit_copies();
+  }
+}
+
 // Convolution, bias and formula, and the depthwise layer that follows, which reads the results
-// from shared memory. A block owns BLOCK_ROWS pixels × BLOCK_CHUNKS chunks of channels, and a warp
-// a share of those. Blocks of the same pixels are neighbours, so they share them in L2.
+// from shared memory. A tile is BLOCK_ROWS pixels × BLOCK_CHUNKS chunks of channels, and a warp
+// owns a share of it. Blocks of the same pixels are neighbours, so they share them in L2.
+// A block owns one tile. If PERSISTENT, it owns many, and fetches the next while it ends each.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     conv(const Inputs inputs, uint4* __restrict__ output, int images,
          const uint4* __restrict__ weights, const float2* __restrict__ biases,
          const uint4* __restrict__ filters, uint4* __restrict__ unfiltered) {
   extern __shared__ __align__(1024) uint4 shared[];
   uint4* const stages = shared + FILTERS_SIZE;
+  uint4* const results = shared + RESULTS_START;
   const int first_chunk = blockIdx.x % COLUMN_BLOCKS * BLOCK_CHUNKS;
-  const Rows rows(blockIdx.x / COLUMN_BLOCKS, images);
-  const Loader loader(inputs, weights, rows, first_chunk);
+  const auto loader_of = [&](unsigned tile) {
+    return Loader(inputs, weights, Rows(tile, images), first_chunk);
+  };
+  unsigned tile = blockIdx.x / COLUMN_BLOCKS;
 
   // What does not depend on earlier kernels is fetched while they end.
   admit_next_kernel();
@@ -73,32 +87,29 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 #endif
 #pragma unroll
   for (int slice = 0; slice < AHEAD && slice < SLICES; ++slice)
-    loader.start_weights(slice, stages + slice * STAGE_SIZE, 0, 1);
-  Sums sums(biases, first_chunk);
+    loader_of(tile).start_weights(slice, stages + slice * STAGE_SIZE, 0, 1);
+  Sums sums;
+  sums.reset(biases, first_chunk);
   await_earlier_kernels();
-#pragma unroll
-  for (int slice = 0; slice < AHEAD; ++slice) {
-    if (slice < SLICES) loader.start_input(slice, stages + slice * STAGE_SIZE, 0, 1);
-    commit_copies();
-  }
+  fill_pipeline(loader_of(tile), stages, false);
 
-  constexpr int REFILLS = SLICES < AHEAD ? 0 : SLICES - AHEAD;
-  // Taller warps have no registers to spare, and longer loops take too long to compile.
-  constexpr int UNROLL = WARP_ROWS <= 64 && SLICES <= 12 && !WARPGROUPS ? 12 : 1;
-#pragma unroll UNROLL
-  for (int slice = 0; slice < REFILLS; ++slice) multiply_slice<true>(slice, loader, stages, sums);
-#pragma unroll UNROLL
-  for (int slice = REFILLS; slice < SLICES; ++slice)
-    multiply_slice<false>(slice, loader, stages, sums);
-  sums.settle();
-  __syncthreads();
-  sums.activate_into(stages, first_chunk, inputs);
-  __syncthreads();
+  for (;;) {
+    const Rows rows(tile, images);
+    multiply(loader_of(tile), stages, sums);
+    __syncthreads();  // the stages are free, and so are the last tile's results
+    tile += gridDim.x / COLUMN_BLOCKS;
+    const bool more = PERSISTENT && tile < Rows::tiles(images);
+    if (more) fill_pipeline(loader_of(tile), stages, SLICES > STAGES);
+    sums.activate_into(results, first_chunk, inputs);
+    __syncthreads();
 
 #if DEPTHWISE
-  if (STORE_BOTH) store_results(stages, rows, first_chunk, inputs, unfiltered);
-  filter_results(stages, rows, first_chunk, shared, inputs, output);
+    if (STORE_BOTH) store_results(results, rows, first_chunk, inputs, unfiltered);
+    filter_results(results, rows, first_chunk, shared, inputs, output);
 #else
-  store_results(stages, rows, first_chunk, inputs, output);
+    store_results(results, rows, first_chunk, inputs, output);
 #endif
+    if (!more) return;
+    sums.reset(biases, first_chunk);
+  }
 }

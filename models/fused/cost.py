@@ -8,34 +8,81 @@ from ssdserve.models.fused.layers import Conv, ceil_div
 from ssdserve.models.fused.plan import Step
 from ssdserve.models.fused.tiles import Card, Shape, Tile, possible_tiles
 
+# Nanoseconds for one of each thing that a tile does: what it takes of units that all blocks share,
+# and what it waits while others work. A least-squares fit to times measured on an H100.
+_PRICES = {
+    "tile": (1.86, 317),
+    "block": (1.86, 317),
+    "product": (0.309, 1.2),
+    "group product": (0.281, 1.2),
+    "fragment": (1.29, 4.17),
+    "group fragment": (0.941, 4.07),
+    "slice": (0, 0),
+    "drained slice": (0, 16.9),
+    "fetch": (9.27, 147),
+    "input": (4.85, 8.5),
+    "window input": (5.41, 0),
+    "narrow input": (0.848, 0),
+    "weight": (1.97, 5.98),
+    "result": (24.1, 14.7),
+    "narrow result": (1.5, 85.2),
+    "strip": (12.8, 208),
+    "filter tap": (0.366, 0),
+    "filter load": (0.115, 3.71),
+    "crowding": (3.17, 77.5),
+}
 
-def nanoseconds(shape: Shape, tile: Tile, images: int, card: Card) -> float:
-    """The time of the busiest multiprocessor. The weights are a least-squares fit to the measured
-    times of 475 tiles of the default model's layers, at batch 1, 12 and 64, on an H100."""
-    blocks = ceil_div(tile.blocks(shape, images), card.multiprocessors)
-    slices = ceil_div(shape.depth, tile.slice)
-    steps = slices * tile.slice // 2
-    warps = tile.threads // 32
-    products = steps * tile.warp_rows // 16 * tile.warp_chunks  # of a warp
-    fragments = steps * (tile.warp_rows // 16 + ceil_div(tile.warp_chunks, 2))
-    copies = shape.depth * (tile.rows + 8 * tile.chunks)  # of a block
-    results = tile.rows * tile.chunks
-    filtered = 0.0
-    if patch := tile.patch:
-        strips = patch.tile_height // patch.strip * patch.tile_width
-        filtered = ceil_div(strips, tile.threads // tile.chunks) * (patch.strip + 1)
-        filtered *= shape.axes[0].size * shape.axes[1].size / 9 if shape.axes else 0
 
-    # What a block takes of units that all blocks share, and what it waits for while others work.
-    queueing = warps * (1.42 + 1.72 * fragments + 13.6 * filtered) + 0.09 * copies + 0.3 * results
-    waiting = (
-        443
-        + 125 * slices / (tile.stages - 1)
-        + (0.095 + 0.273 * warps) * products
-        + (0.0074 + 6.03 / tile.threads) * copies
-        + 0.141 * results
+def counts(shape: Shape, tile: Tile) -> tuple[float, ...]:
+    """How many of each of _PRICES one warp does for one tile."""
+    slices, threads, groups = ceil_div(shape.depth, tile.slice), tile.threads, tile.warpgroups
+    steps, tall, wide = slices * tile.slice // 2, tile.warp_rows // 16, tile.warp_chunks
+    products = steps * tall * wide
+    inputs, results = slices * tile.slice * tile.rows / threads, tall * wide / 2
+    keeps_weights = tile.persistent and slices <= tile.stages
+    strips = taps = loads = 0.0
+    if (patch := tile.patch) and shape.axes:
+        down, across = shape.axes
+        all_strips = patch.tile_height // patch.strip * patch.tile_width
+        strips = ceil_div(all_strips, threads // tile.chunks)
+        taps = strips * patch.strip * down.size * across.size
+        loads = strips * ((patch.strip - 1) * down.stride + down.size) * across.size
+        loads += strips * down.size * across.size * (down.size > 3)
+    crowded = max(tile.registers * threads * tile.resident / 65536, tile.registers / 255) - 0.85
+    return (
+        1,
+        not tile.persistent,
+        products * (not groups),
+        products * groups,
+        steps * (tall + ceil_div(wide, 2)) * (not groups),
+        steps * tall * groups,
+        slices,
+        slices * (groups and tile.ahead + 1 == tile.stages),
+        (slices - tile.persistent * min(slices, tile.ahead)) / tile.ahead,
+        inputs * (shape.taps == 1),
+        inputs * (shape.taps > 1),
+        inputs * (tile.slice < min(8, shape.depth)),
+        shape.depth * 8 * tile.chunks / threads * (not keeps_weights),
+        results,
+        (taps / 9 or results) * (tile.chunks < shape.chunks) * (1 + tile.chunks % 2) / tile.chunks,
+        strips,
+        taps,
+        loads,
+        max(crowded, 0) * (inputs + results),
     )
-    return blocks * queueing + max(1, blocks / tile.resident) * waiting
+
+
+def nanoseconds(work: np.ndarray, sizes: np.ndarray, prices: np.ndarray, card: Card) -> np.ndarray:
+    """The time of the busiest multiprocessor, for rows of `counts` and of `sizes_of`."""
+    tiles, warps, resident = sizes.T
+    queueing, waiting = (work @ prices).T
+    turns = np.ceil(tiles / card.multiprocessors)
+    waves = (np.ceil(turns / resident) + np.maximum(turns / resident, 1)) / 2
+    return np.hypot(turns * warps * queueing, waves * waiting)
+
+
+def sizes_of(shape: Shape, tile: Tile, images: int) -> tuple[int, int, int]:
+    return tile.blocks(shape, images), tile.threads // 32, tile.resident
 
 
 def tuned_batches(max_batch: int) -> list[int]:
@@ -54,5 +101,8 @@ def choose_tiles(step: Step, buckets: list[int], card: Card) -> list[Tile | None
 
 @cache
 def _best_tiles(shape: Shape, batches: tuple[int, ...], card: Card) -> list[Tile]:
-    tiles = [tile for tile in possible_tiles(shape, card) if not tile.warpgroups]
-    return [min(tiles, key=lambda t: nanoseconds(shape, t, images, card)) for images in batches]
+    tiles = [tile for tile in possible_tiles(shape, card) if not tile.persistent]
+    prices = np.array([*_PRICES.values()])
+    work = np.array([counts(shape, tile) for tile in tiles], float)
+    sizes = (np.array([sizes_of(shape, tile, images) for tile in tiles]) for images in batches)
+    return [tiles[nanoseconds(work, each, prices, card).argmin()] for each in sizes]

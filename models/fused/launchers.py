@@ -43,7 +43,8 @@ class Launcher:
         self.step = step
         layer, last = step.layer, step.last
         whole = [Span(tensor, 0, tensor.chunks) for tensor in sources_of(layer)]
-        code = FormulaCode(list(layer.sources) if isinstance(layer, Conv) else whole)
+        spans = list(layer.sources) if isinstance(layer, Conv) else []
+        code = FormulaCode(spans + whole[len(spans) :])
         self._macros, rest = _output_macros(step), last.formula
         if isinstance(layer, Conv):
             early = layer.formula if is_activation(layer.formula) else OWN
@@ -67,8 +68,8 @@ class Launcher:
         layer, target = self.step.layer, self.step.last.target
         if tile:
             macros = self._macros | _tile_macros(tile)
-            program = _program("conv.cu", tuple(macros.items()), tile.warpgroups)
-            blocks = partial(tile.blocks, Shape.of(self.step))
+            program = _program("conv.cu", tuple(macros.items()))
+            blocks = partial(tile.grid, Shape.of(self.step))
             return Kernel(program, blocks, tile.threads, tile.shared_bytes)
 
         threads, file, work = _THREADS, "map.cu", target.pixels * target.chunks
@@ -120,10 +121,9 @@ def _to_half(values: np.ndarray) -> np.ndarray:
 
 
 @cache
-def _program(file: str, macros: tuple[tuple[str, int | str], ...], hopper: bool = False) -> Program:
+def _program(file: str, macros: tuple[tuple[str, int | str], ...]) -> Program:
     """Layers of one shape share a kernel."""
-    options = ("-arch=sm_90a",) if hopper else ()
-    return Program(Path(__file__).with_name(file), constants=dict(macros), options=options)
+    return Program(Path(__file__).with_name(file), constants=dict(macros))
 
 
 def _output_macros(step: Step) -> Macros:
@@ -153,6 +153,7 @@ def _conv_macros(step: Step, layer: Conv) -> Macros:
         "SOURCES": len(sources),
         "SOURCE_CHUNKS": ", ".join(str(span.chunks) for span in sources),
         "SOURCE_PITCHES": ", ".join(str(span.tensor.chunks) for span in sources),
+        "GATED": int(layer.gate is not None),
         "DEPTH_GROUP": _depth_group(layer),
         "HEIGHT": layer.target.height,
         "WIDTH": layer.target.width,
@@ -180,6 +181,7 @@ def _tile_macros(tile: Tile) -> Macros:
         "AHEAD": tile.ahead,
         "SHARED_BYTES": tile.shared_bytes,
         "RESIDENT_BLOCKS": tile.resident,
+        "PERSISTENT": int(tile.persistent),
         "WARPGROUPS": int(tile.warpgroups),
     }
     if tile.warpgroups:  # the instruction names every register, which no C++ loop can spell

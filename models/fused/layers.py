@@ -151,6 +151,7 @@ class Conv:
     weights: np.ndarray  # [target channels, 8 × the sources' chunks, height, width]
     bias: np.ndarray
     formula: Formula = OWN
+    gate: Tensor | None = None  # one pixel, which scales each channel of its one source
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,7 +189,7 @@ Layer: TypeAlias = Conv | Depthwise | Reduce | Map
 
 def sources_of(layer: Layer) -> list[Tensor]:
     if isinstance(layer, Conv):
-        return [span.tensor for span in layer.sources]
+        return [span.tensor for span in layer.sources] + ([layer.gate] if layer.gate else [])
     return [] if isinstance(layer, Map) else [layer.source]
 
 

@@ -11,6 +11,7 @@ struct Loader {
   const uint4* weights;
   int first_column;
   int ys[ROW_PASSES], xs[ROW_PASSES], corners[ROW_PASSES];  // where each row's window starts
+  int images[ROW_PASSES];
   bool exists[ROW_PASSES];
 
   __device__ Loader(const Inputs& inputs, const uint4* weights, const Rows& rows, int first_chunk)
@@ -21,8 +22,16 @@ struct Loader {
       ys[pass] = pixel.y * STRIDE_Y - PAD_TOP;
       xs[pass] = pixel.x * STRIDE_X - PAD_LEFT;
       corners[pass] = (pixel.image * IN_HEIGHT + ys[pass]) * IN_WIDTH + xs[pass];
+      images[pass] = rows.image_of(threadIdx.x / SLICE + pass * SPAN);
       exists[pass] = pixel.exists;
     }
+  }
+
+  // Where this thread's chunk of the input goes.
+  static __device__ __forceinline__ uint4* slot(uint4* stage, int pass) {
+    const int down = pass * SPAN, in_swizzle = SWIZZLED ? down % 8 : 0;
+    return stage + input_slot(threadIdx.x / SLICE + in_swizzle, threadIdx.x % SLICE) +
+           (down - in_swizzle) * INPUT_PITCH;
   }
 
   // Each of these starts one of `parts` even shares of a slice's copies.
@@ -51,10 +60,32 @@ struct Loader {
       const bool inside =
           POINTWISE || (unsigned(ys[pass] + dy) < IN_HEIGHT && unsigned(xs[pass] + dx) < IN_WIDTH);
       const bool valid = exists[pass] && inside && (DEPTH % SLICE == 0 || depth < DEPTH);
-      const int in_swizzle = SWIZZLED ? down % 8 : 0;
-      uint4* target =
-          stage + input_slot(row + in_swizzle, chunk) + (down - in_swizzle) * INPUT_PITCH;
-      copy_async<!POINTWISE>(target, source + (corners[pass] * pitch + offset), valid);
+      copy_async<!POINTWISE>(slot(stage, pass), source + (corners[pass] * pitch + offset), valid);
+    }
+  }
+
+  // Multiplies the chunks that this thread copied, once they have landed, by their image's gate.
+  __device__ __forceinline__ void await_and_gate(int slice, uint4* stage) const {
+    constexpr bool TWO_IMAGES = HEIGHT * WIDTH >= BLOCK_ROWS;  // at most, in a tile
+    constexpr int GATES = TWO_IMAGES ? 2 : ROW_PASSES;
+    const int depth = min(int(slice * SLICE + threadIdx.x % SLICE), DEPTH - 1);
+    uint4 gates[GATES];
+#pragma unroll
+    for (int index = 0; index < GATES; ++index) {
+      const int image = images[TWO_IMAGES ? index * (ROW_PASSES - 1) : index];
+      gates[index] = inputs.at[GATED][image * DEPTH + depth];
+    }
+    await_copies<AHEAD - 1>();
+    if (THREADS % SLICE != 0 && threadIdx.x >= SPAN * SLICE) return;
+#pragma unroll
+    for (int pass = 0; pass < ROW_PASSES; ++pass) {
+      if (pass * SPAN + SPAN > BLOCK_ROWS && threadIdx.x / SLICE + pass * SPAN >= BLOCK_ROWS) break;
+      const Chunk gate(!TWO_IMAGES ? gates[pass % GATES]
+                       : images[pass] == images[0] ? gates[0] : gates[GATES - 1]);
+      Chunk value(*slot(stage, pass));
+#pragma unroll
+      for (int p = 0; p < 4; ++p) value.pairs[p] = __hmul2(value.pairs[p], gate.pairs[p]);
+      *slot(stage, pass) = value.bits;
     }
   }
 

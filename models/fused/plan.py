@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ssdserve.models.bundle import Bundle
-from ssdserve.models.fused.fusion import count_readers, fuse_formulas
+from ssdserve.models.fused.fusion import count_readers, fuse_formulas, fuse_gates
 from ssdserve.models.fused.heads import Place, make_heads
 from ssdserve.models.fused.layers import (
     Conv,
@@ -64,7 +64,8 @@ def make_plan(bundle: Bundle) -> Plan:
     outputs = {piece.tensor for level in network.scores + network.boxes for piece in level.pieces}
     layers = fuse_formulas(network.layers, outputs)
     heads = make_heads(network.scores, network.boxes, layers)
-    layers = fuse_formulas(layers + heads.layers, set(heads.places))
+    outputs = set(heads.places)
+    layers = fuse_gates(fuse_formulas(layers + heads.layers, outputs), outputs)
     readers = count_readers(layers, set())
     packing, images, layers = _pack_input(network.input, layers, readers)
     steps = [replace(s, place=heads.places.get(s.last.target)) for s in _join(layers, readers)]

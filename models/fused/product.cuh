@@ -5,7 +5,7 @@
 __device__ __forceinline__ void store_matrices(const Chunk& four, bool paired, uint4* results,
                                                int offset) {
   const int lane = threadIdx.x % 32;
-#if __CUDA_ARCH__ >= 9000
+#if __CUDA_ARCH__ >= 900
   store_rows(four.bits, paired, results + (lane % 16 * RESULT_PITCH + lane / 16), offset);
 #else
   __half2* pairs = reinterpret_cast<__half2*>(results + lane / 4 * RESULT_PITCH) + lane % 4;
@@ -31,7 +31,7 @@ struct Sums {
     return 8 * (CHUNKS % BLOCK_CHUNKS ? min(chunk, CHUNKS - 1) : chunk) + lane % 4 * 2;
   }
 
-  __device__ Sums(const float2* biases, int first_chunk) {
+  __device__ __forceinline__ void reset(const float2* biases, int first_chunk) {
 #pragma unroll
     for (int n = 0; n < WARP_CHUNKS; ++n) {
       const float2 bias = biases[unsigned(channel_in(first_chunk, n)) / 2];
@@ -127,12 +127,13 @@ struct Sums {
 template <bool REFILL>
 __device__ __forceinline__ void multiply_slice(unsigned slice, const Loader& loader, uint4* stages,
                                                Sums& sums) {
-  const uint4* stage = stages + slice % STAGES * STAGE_SIZE;
+  uint4* stage = stages + slice % STAGES * STAGE_SIZE;
   const auto refill = [&](int part, int parts) {
     uint4* free = stages + (slice + AHEAD) % STAGES * STAGE_SIZE;
     if (REFILL) loader.start_input(slice + AHEAD, free, part, parts);
     if (REFILL) loader.start_weights(slice + AHEAD, free, part, parts);
   };
+  if (GATED) loader.await_and_gate(slice, stage);
   await_copies<AHEAD - 1>();
 #if WARPGROUPS
   show_copies_to_products();
@@ -149,4 +150,17 @@ __device__ __forceinline__ void multiply_slice(unsigned slice, const Loader& loa
   }
 #endif
   commit_copies();
+}
+
+// The whole depth, once the first AHEAD slices are on their way.
+__device__ __forceinline__ void multiply(const Loader& loader, uint4* stages, Sums& sums) {
+  constexpr int REFILLS = SLICES < AHEAD ? 0 : SLICES - AHEAD;
+  // Taller warps have no registers to spare, and longer loops take too long to compile.
+  constexpr int UNROLL = WARP_ROWS <= 64 && SLICES <= 12 && !WARPGROUPS ? 12 : 1;
+#pragma unroll UNROLL
+  for (int slice = 0; slice < REFILLS; ++slice) multiply_slice<true>(slice, loader, stages, sums);
+#pragma unroll UNROLL
+  for (int slice = REFILLS; slice < SLICES; ++slice)
+    multiply_slice<false>(slice, loader, stages, sums);
+  sums.settle();
 }

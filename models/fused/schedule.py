@@ -28,9 +28,9 @@ def _lanes(ancestors: list[set[int]]) -> list[int]:
     lanes: list[int] = []
     last_steps: dict[int, int] = {}
     for index, before in enumerate(ancestors):
-        lane = next((lane for lane, last in last_steps.items() if last in before), len(last_steps))
-        lanes.append(lane)
-        last_steps[lane] = index
+        free = [lane for lane, last in last_steps.items() if last in before]
+        lanes.append(max(free, key=last_steps.__getitem__, default=len(last_steps)))
+        last_steps[lanes[-1]] = index
     return lanes
 
 

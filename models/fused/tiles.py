@@ -89,6 +89,12 @@ class Tile:
     patch: Patch | None
     shared_bytes: int
     resident: int  # blocks that a multiprocessor can hold
+    most_blocks: int  # if not 0, each block goes through many tiles
+    registers: int  # that a thread needs, roughly
+
+    @property
+    def persistent(self) -> bool:
+        return self.most_blocks > 0
 
     @property
     def threads(self) -> int:
@@ -109,6 +115,13 @@ class Tile:
             else ceil_div(images * shape.pixels, self.rows)
         )
         return down * ceil_div(shape.chunks, self.chunks)
+
+    def grid(self, shape: Shape, images: int) -> int:
+        """A persistent block keeps to its channels, so their number is a multiple of `across`."""
+        blocks, across = self.blocks(shape, images), ceil_div(shape.chunks, self.chunks)
+        return (
+            min(blocks, max(self.most_blocks // across, 1) * across) if self.persistent else blocks
+        )
 
 
 def possible_tiles(shape: Shape, card: Card) -> Iterator[Tile]:
@@ -131,17 +144,21 @@ def _tiles(
         if shape.axes and (patch is None or rows >= max(2 * patch.height * patch.width, 48)):
             continue
         filters = ceil_div(filter_chunks * chunks, 64) * 64
-        for slice_, stages, ahead in _pipelines(shape.depth, warpgroups):
+        for (slice_, stages, ahead), persistent in product(
+            _pipelines(shape.depth, warpgroups), (False, True)
+        ):
             slices = ceil_div(shape.depth, slice_)
             pitch = slice_ if slice_.bit_count() == 1 else slice_ | 1
             pipeline = min(slices, stages) * (rows * pitch + slice_ * 8 * chunks)
-            shared_bytes = 16 * (filters + max(pipeline, rows * (chunks | 1)))
+            shared_bytes = 16 * (
+                filters + (sum if persistent else max)((pipeline, rows * (chunks | 1)))
+            )
 
             # Sums, fragments, and the loader's addresses if it must keep them through the loop.
             passes = ceil_div(rows, threads // slice_) if slices > ahead else 0
             registers = warp_rows * warp_chunks // 4 + (30 if warpgroups else 2 * warp_chunks + 36)
             registers += passes * (2 if shape.taps == 1 else 4)
-            registers = ceil_div(max(registers, 80 if patch else 64), 8) * 8
+            registers = ceil_div(max(registers, 80 if patch else 64) + 8 * persistent, 8) * 8
             resident = min(
                 _REGISTERS // (threads * registers),
                 (card.shared_bytes + _RESERVED_SHARED_BYTES)
@@ -149,7 +166,18 @@ def _tiles(
             )
             if resident and registers < 256:
                 grid = down, across, warp_rows, warp_chunks
-                yield Tile(*grid, slice_, stages, ahead, warpgroups, patch, shared_bytes, resident)
+                yield Tile(
+                    *grid,
+                    slice_,
+                    stages,
+                    ahead,
+                    warpgroups,
+                    patch,
+                    shared_bytes,
+                    resident,
+                    persistent * resident * card.multiprocessors,
+                    registers,
+                )
 
 
 def _pipelines(depth: int, warpgroups: bool) -> list[tuple[int, int, int]]:

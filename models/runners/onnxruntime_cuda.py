@@ -1,6 +1,7 @@
 """Any bundle's network on the GPU, in ONNX Runtime, with a CUDA graph for each batch bucket."""
 
 from bisect import bisect_left
+from concurrent.futures import ThreadPoolExecutor
 
 import cupy
 import numpy as np
@@ -8,12 +9,14 @@ import onnxruntime
 
 from ssdserve.errors import SetupError
 from ssdserve.gpu.device import missing_from_onnxruntime
-from ssdserve.gpu.kernels import Stream
+from ssdserve.gpu.kernels import DeviceArray, Stream
 from ssdserve.models.bundle import BOXES, INPUT, SCORES, Bundle
 from ssdserve.models.runners.cpu import open_session, session_options
 from ssdserve.models.runners.half import to_half
 
 _PROVIDER = "CUDAExecutionProvider"
+_FATAL = 4  # a severity
+_NO_GRAPH = -1
 
 
 class OnnxRuntimeRunner:
@@ -39,43 +42,71 @@ class OnnxRuntimeRunner:
             self.scores = cupy.zeros((max_batch, anchors, len(bundle.manifest.classes)), dtype)
         self.input = planes.transpose(0, 2, 3, 1)
 
+        arrays = {INPUT: planes, BOXES: self.boxes, SCORES: self.scores}
         device = cupy.cuda.runtime.getDevice()
-        self._session = _open(bundle, dtype, device, stream, fuse_bias)
-        self._calls = []
-        for bucket in buckets:
-            binding = self._session.io_binding()
-            for bind, name, array in (
-                (binding.bind_input, INPUT, planes),
-                (binding.bind_output, BOXES, self.boxes),
-                (binding.bind_output, SCORES, self.scores),
-            ):
-                bind(name, "cuda", device, dtype, (bucket, *array.shape[1:]), array.data.ptr)
-            options = onnxruntime.RunOptions()
-            options.add_run_config_entry("gpu_graph_id", str(bucket))
-            options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-            self._calls.append((binding, options))
+        network = to_half(bundle.network) if dtype is np.float16 else bundle.network
+        onnxruntime.preload_dlls()
+        # It logs an error for each cuDNN plan that it tries and drops. Real ones are raised.
+        onnxruntime.set_default_logger_severity(_FATAL)
 
-        # A bucket's first run captures its graph. The others fit in the memory the largest took.
-        for bucket in reversed(buckets):
-            try:
-                self.run(bucket)
-            except Exception as error:  # ONNX Runtime's exceptions share no narrower base
-                raise SetupError(
-                    f"ONNX Runtime cannot run {bundle.manifest.name} on the GPU "
-                    f"at batch {bucket}: {missing_from_onnxruntime() or error}"
-                ) from error
+        def prepare(images: int) -> _Bucket:
+            cupy.cuda.runtime.setDevice(device)  # each thread has a current card of its own
+            return _Bucket(_open(bundle, network, device, stream, fuse_bias), arrays, images)
+
+        try:
+            # cuDNN takes seconds to plan a network for one batch size, so all plan at once.
+            with ThreadPoolExecutor(len(buckets)) as threads:
+                self._sessions = list(threads.map(prepare, buckets))
+            self._capture()
+        except SetupError:
+            raise
+        except Exception as error:  # ONNX Runtime's exceptions share no narrower base
+            raise SetupError(
+                f"ONNX Runtime cannot run {bundle.manifest.name} on the GPU "
+                f"at batches up to {max_batch}: {missing_from_onnxruntime() or error}"
+            ) from error
         stream.synchronize()
 
     def run(self, count: int) -> None:
-        self._session.run_with_iobinding(*self._calls[bisect_left(self._buckets, count)])
+        self._sessions[bisect_left(self._buckets, count)].run()
+
+    def _capture(self) -> None:
+        """A capture fails if any other thread allocates or waits meanwhile."""
+        for session in self._sessions:
+            session.run()
+
+
+class _Bucket:
+    """A session for one batch size. Its first `run` captures its graph."""
+
+    def __init__(
+        self, session: onnxruntime.InferenceSession, arrays: dict[str, DeviceArray], images: int
+    ) -> None:
+        self._session, self._binding = session, session.io_binding()
+        for name, array in arrays.items():
+            bind = self._binding.bind_input if name == INPUT else self._binding.bind_output
+            shape = images, *array.shape[1:]
+            bind(name, "cuda", array.device.id, array.dtype.type, shape, array.data.ptr)
+        self._options = _run_options(graph=1)
+        session.run_with_iobinding(self._binding, _run_options(graph=_NO_GRAPH))
+
+    def run(self) -> None:
+        self._session.run_with_iobinding(self._binding, self._options)
+
+
+def _run_options(graph: int) -> onnxruntime.RunOptions:
+    options = onnxruntime.RunOptions()
+    options.add_run_config_entry("gpu_graph_id", str(graph))
+    options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+    return options
 
 
 def _open(
-    bundle: Bundle, dtype: type, device: int, stream: Stream, fuse_bias: bool
+    bundle: Bundle, network: bytes, device: int, stream: Stream, fuse_bias: bool
 ) -> onnxruntime.InferenceSession:
-    onnxruntime.preload_dlls()
     options = session_options(threads=1)
-    options.enable_mem_pattern = False  # it would hold a block of its own for every bucket
+    options.log_severity_level = _FATAL
+    options.enable_mem_pattern = False  # it would hold a second copy of the activations
     provider = {
         "device_id": device,
         "user_compute_stream": str(stream.ptr),
@@ -86,7 +117,6 @@ def _open(
         "cudnn_conv_algo_search": "HEURISTIC",
         "arena_extend_strategy": "kSameAsRequested",
     }
-    network = to_half(bundle.network) if dtype is np.float16 else bundle.network
     session = open_session(bundle, network, options, [(_PROVIDER, provider)])
     if session.get_providers()[0] != _PROVIDER:  # a provider that fails to load is only logged
         raise SetupError(

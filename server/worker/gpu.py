@@ -11,7 +11,7 @@ from cupy.cuda import runtime
 
 from ssdserve.errors import SetupError
 from ssdserve.free_list import FreeList, aligned
-from ssdserve.gpu.kernels import DeviceArray, Stream
+from ssdserve.gpu.kernels import DeviceArray, Stream, start_compiling
 from ssdserve.gpu.workspace import ALIGNMENT, Workspace
 from ssdserve.models.bundle import Bundle
 from ssdserve.models.descriptors import GROUP, RULE
@@ -171,6 +171,7 @@ class GpuBackend:
         self, bundles: Sequence[Bundle], settings: PipelineSettings, recorder: MetricsRecorder
     ) -> None:
         self._recorder = recorder
+        start_compiling()
         stream = cupy.cuda.Stream(non_blocking=True, priority=_URGENT)
         self._models = [_Model(bundle, settings, stream) for bundle in bundles]
         self.engines = [model.runner.engine for model in self._models]

@@ -1,6 +1,5 @@
 """Compiles CUDA source with NVRTC, which needs no GPU, and says what would not launch where."""
 
-import ctypes
 import getpass
 import hashlib
 import math
@@ -9,22 +8,18 @@ import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 import pytest
 
-from ssdserve.gpu.kernels import NVRTC_OPTIONS
+from ssdserve.errors import SetupError
+from ssdserve.gpu.compiler import options_for, toolkit
+from ssdserve.gpu.nvrtc import compile_to
 
 # The most shared memory, static and dynamic together, that a block can opt in to.
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 ARCHITECTURES = tuple(SHARED_KIB)
-_ADDED_BY_CUPY = ("-ftz=true", "--device-as-default-execution-space")
 _CACHE = Path(tempfile.gettempdir()) / f"ssdserve-launch-check-{getpass.getuser()}"
-
-
-class CompileError(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -51,7 +46,7 @@ class Usage:
 
 def check_launchable(source, architectures=ARCHITECTURES, dynamic_shared_bytes=0):
     """Fails unless every kernel in `source` (a `Program.source`) launches on each architecture."""
-    _toolkit()
+    require_toolkit()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         usages = pool.map(lambda architecture: usage(source, architecture), architectures)
     problems = [
@@ -77,52 +72,25 @@ def usage(source, architecture):
     return found
 
 
-@cache
-def _toolkit():
-    pathfinder = pytest.importorskip("cuda.pathfinder")
+def require_toolkit():
+    pytest.importorskip("cuda.pathfinder")
     try:
-        library = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path
-    except pathfinder.DynamicLibNotFoundError:
-        pytest.skip("needs NVRTC (nvidia-cuda-nvrtc)")
-    headers = pathfinder.find_nvidia_header_directory("cudart")
-    if headers is None:
-        pytest.skip("needs CUDA's headers (nvidia-cuda-runtime)")
-    return ctypes.CDLL(library), headers
+        return toolkit()
+    except SetupError as error:
+        pytest.skip(str(error))
 
 
 def _report(source, architecture):
     """The log of ptxas, then the head of each kernel's PTX."""
-    nvrtc, headers = _toolkit()
-    options = [*NVRTC_OPTIONS, *_ADDED_BY_CUPY, f"-arch=sm_{architecture}", f"-I{headers}"]
-    if "wgmma.mma_async" in source:
-        options.insert(0, "-arch=sm_90a")
-    options += ["--ptxas-options=-v", "--no-cache"]  # a hit in NVRTC's own cache has no log
-    key = f"{Path(nvrtc._name).stat().st_size}{options}{source}"
+    library = require_toolkit()[0]
+    options = [*options_for(source, architecture), "--ptxas-options=-v"]
+    key = f"{Path(library).stat().st_size}{options}{source}"
     path = _CACHE / hashlib.sha256(key.encode()).hexdigest()
     if not path.exists():
-        log, ptx = _compile(nvrtc, source, options)
+        parts = compile_to(["ProgramLog", "PTX"], library, source.encode(), options)
+        log, ptx = map(bytes.decode, parts)
         _CACHE.mkdir(mode=0o700, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=_CACHE, delete=False) as file:
             file.write("\n".join([log, *re.findall(r"\.entry [^{]*\{", ptx)]))
         Path(file.name).replace(path)
     return path.read_text()
-
-
-def _compile(nvrtc, source, options):
-    program = ctypes.c_void_p()
-
-    def text_of(part):
-        size = ctypes.c_size_t()
-        getattr(nvrtc, f"nvrtcGet{part}Size")(program, ctypes.byref(size))
-        text = ctypes.create_string_buffer(size.value)
-        getattr(nvrtc, f"nvrtcGet{part}")(program, text)
-        return text.value.decode()
-
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"program.cu", 0, None, None)
-    try:
-        flags = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
-        if nvrtc.nvrtcCompileProgram(program, len(options), flags):
-            raise CompileError(f"{' '.join(options)}\n{text_of('ProgramLog')}")
-        return text_of("ProgramLog"), text_of("PTX")
-    finally:
-        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))

@@ -32,6 +32,11 @@ from numpy import (
     uint64,
 )
 
+from ssdserve.gpu import compiler
+
+# There is no cubin: the source stands for its own path, and RawModule gives it to g++.
+compiler.cubin_path = lambda source, capability: source
+
 __version__ = "14.2.0+emulated"
 __all__ = [
     "RawKernel",

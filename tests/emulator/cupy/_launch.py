@@ -30,10 +30,10 @@ class _Entry(ctypes.Structure):
 
 
 class RawModule:
-    def __init__(self, *, code, options=()):
+    def __init__(self, *, code=None, path=None, options=()):
         if not isinstance(options, tuple):
             raise TypeError("options must be a tuple")
-        self.code = code
+        self.code = code or path  # see `cubin_path` in __init__.py
         self.options = options
 
     @cached_property

@@ -75,7 +75,7 @@ def residual(net, pick, x):
 
 
 def excite(net, pick, x):
-    return net.excite(x)
+    return conv(net, pick, net.excite(x), size=pick.choice((1, 1, 3)))
 
 
 def excite_channels_last(net, pick, x):

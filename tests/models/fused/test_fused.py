@@ -9,6 +9,7 @@ import pytest
 from ssdserve.models.bundle import INPUT
 from ssdserve.models.fused import engine
 from ssdserve.models.fused.engine import FusedRunner
+from ssdserve.models.fused.layers import Conv
 from ssdserve.models.fused.tiles import Shape, possible_tiles
 from ssdserve.models.runners.gpu import run_from_host
 from tests.conftest import HAS_GPU
@@ -42,15 +43,19 @@ def test_any_tile_gives_the_right_result(seed, stream, monkeypatch):
     chooser = random.Random(seed)
 
     def any_tile(step, buckets, card):
+        if not isinstance(step.layer, Conv):
+            return [None] * len(buckets)
         tiles = list(
             possible_tiles(Shape.of(step), card if HAS_GPU else replace(card, capability=90))
         )
         wanted = [tile for tile in tiles if tile.warpgroups == (seed % 4 > 1)]
-        return [chooser.choice(wanted or tiles)] * len(buckets)
+        tile = chooser.choice(wanted or tiles)
+        return [replace(tile, most_blocks=min(tile.most_blocks, 3))] * len(buckets)
 
     monkeypatch.setattr(engine, "choose_tiles", any_tile)
     net = Builder(chooser.randint(30, 50), chooser.randint(30, 50), same_padding=seed % 2)
     x = net.depthwise6(net.conv6(INPUT, 56, 3, 2), 1 + seed % 2)
+    x = net.excite(x) if seed % 3 == 0 else x
     bundle = net.bundle([net.depthwise6(net.conv6(x, 136), 2 - seed % 2)], columns=30)
     assert_agrees(FusedRunner(bundle, stream, max_batch=2), bundle, noise(bundle, 2), stream)
 

@@ -66,6 +66,12 @@ def test_activations_residuals_and_joins_need_no_kernel_of_their_own(activate):
     assert not any(isinstance(step.layer, Map) for step in steps)
 
 
+def test_squeeze_and_excite_writes_no_scaled_copy():
+    steps = steps_of(ssdlite_mobilenet_v3)
+    assert not any(isinstance(step.layer, Map) for step in steps)
+    assert sum(isinstance(step.layer, Conv) and bool(step.layer.gate) for step in steps) == 8
+
+
 def test_every_random_graph_is_covered():
     assert {describe_engine(random_network(seed)) for seed in range(60)} == {"fused"}
 

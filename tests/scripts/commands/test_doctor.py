@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import replace
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import pytest
 
@@ -83,3 +83,17 @@ def test_two_packages_of_one_module_clash_only_in_one_folder(
 @pytest.mark.gpu
 def test_a_real_card(run):
     assert "Ready to serve on the GPU" in run("doctor").stdout
+
+
+@pytest.mark.parametrize(("capability", "status"), [("100", 0), ("103", 0), ("90", 1)])
+def test_a_card_that_onnx_runtime_has_no_code_for_is_named(run, monkeypatch, capability, status):
+    def fail(provider):
+        raise RuntimeError("no kernel image is available for execution on the device")
+
+    cuda = SimpleNamespace(Device=lambda: SimpleNamespace(compute_capability=capability))
+    monkeypatch.setattr(doctor.device, "_cuda", lambda: cuda)
+    monkeypatch.setattr(doctor, "_run_convolution", fail)
+    monkeypatch.setattr("onnxruntime.preload_dlls", lambda: None, raising=False)
+    monkeypatch.setattr(doctor, "CHECKS", [replace(doctor.CHECKS[-1], needs=())])
+    said = run("doctor", status=status).stdout
+    assert (f"has no code for this card (sm_{capability})" in said) == (status == 0)
