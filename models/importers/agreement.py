@@ -48,8 +48,8 @@ def compare(
     for source, bundle in pairs:
         floor = _floor((source, bundle), options, tolerance)
         hits = _matches(source, bundle, tolerance)
-        found = hits[source.scores > floor].any(axis=1)
-        extra = ~hits[:, bundle.scores > floor].any(axis=0)
+        found = hits[_counted(source, floor)].any(axis=1)
+        extra = ~hits[:, _counted(bundle, floor)].any(axis=0)
         pictures += 1
         boxes += int(found.sum() + max((~found).sum(), extra.sum()))
         matched += int(found.sum())
@@ -60,7 +60,12 @@ def _floor(answers: tuple[Found, Found], options: Defaults, tolerance: Tolerance
     """Near the threshold, or the end of a full list, a rounding decides whether a box is there."""
     full = [each.scores.min() for each in answers if len(each.scores) >= options.max_detections]
     edge = max([options.min_score, *full])
-    return max(edge + min(tolerance.score, 0.1 * edge), tolerance.least_score)
+    return max(edge * (1 + tolerance.score), tolerance.least_score)
+
+
+def _counted(answer: Found, floor: float) -> np.ndarray:
+    """A box with no area takes a place in a source's list, but is no detection."""
+    return (answer.scores > floor) & (answer.boxes[:, 2:] > answer.boxes[:, :2]).all(axis=1)
 
 
 def _matches(first: Found, second: Found, tolerance: Tolerance) -> np.ndarray:

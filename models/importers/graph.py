@@ -13,6 +13,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ssdserve.errors import SetupError
 from ssdserve.models.bundle import INPUT
+from ssdserve.models.runners.cpu import session_options
 
 OPSET = 17
 IR_VERSION = 8
@@ -159,7 +160,7 @@ class Session:
     """A model on the CPU, in ONNX Runtime."""
 
     def __init__(self, model: onnx.ModelProto, folded_file: Path | None = None) -> None:
-        options = onnxruntime.SessionOptions()
+        options = session_options(threads=0)
         options.log_severity_level = 4
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath = str(folded_file or "")

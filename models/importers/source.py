@@ -69,6 +69,7 @@ class Network:
     std: Triple | None = None
     bgr: bool | None = None
     resize: ResizeSpec | None = None
+    photo_size: tuple[int, int] | None = None  # if its boxes may be in another size's pixels
     defaults: Defaults | None = None
     background: bool | None = None
     background_column: int = 0

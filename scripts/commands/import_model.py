@@ -84,23 +84,27 @@ def _check(conversion: "Conversion", paths: list[str]) -> str:
     pictures = f"{found.pictures} {'of your photos' if paths else 'sample pictures'}"
     if not found.boxes:
         return (
-            f"Not checked: neither {runtime} nor the bundle finds anything in {pictures}. "
+            f"Not checked: in {pictures}, neither {runtime} nor the bundle has a box that stands "
+            "clear of the threshold and of the rest. "
             "Give --photos that show its classes."
         )
     figures = (
         f"{found.matched} of {found.boxes} boxes ({found.share:.1%}) agree with {runtime} on "
         f"{pictures}, at IoU {found.tolerance.iou} and within {found.tolerance.score} in score."
     )
-    if found.boxes < _ENOUGH_BOXES:
-        return f"Not checked, for want of boxes: {figures} Give --photos that show its classes."
+    enough = found.boxes >= _ENOUGH_BOXES
     if found.share >= found.tolerance.expected:
-        return f"Checked: {figures}"
-    if found.share < 0.5:
+        if enough:
+            return f"Checked: {figures}"
+        return f"Not checked, for want of boxes: {figures} Give --photos that show its classes."
+    if enough and found.share < 0.5:
         raise SetupError(f"only {figures} Nothing was written; --no-check writes it all the same.")
     return f"WARNING: only {figures} Look at its boxes before you rely on them."
 
 
 def _describe(conversion: "Conversion") -> list[str]:
+    from ssdserve.models.fused.plan import describe_engine
+
     manifest = conversion.bundle.manifest
     spec, defaults = manifest.input, manifest.defaults
     classes = [f"{entry.id} {entry.label}" for entry in manifest.classes if entry]
@@ -115,6 +119,7 @@ def _describe(conversion: "Conversion") -> list[str]:
         f"  defaults   score {defaults.min_score:g}, {defaults.nms} NMS at IoU "
         f"{defaults.iou_threshold:g}, {defaults.max_detections} boxes",
         f"  precision  {manifest.precision} on the GPU",
+        f"  engine     {describe_engine(conversion.bundle)}",
         *conversion.notes,
         "Requests can override the defaults; --max-detections, --min-score and --nms set others.",
     ]

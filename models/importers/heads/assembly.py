@@ -77,7 +77,7 @@ def find_heads(network: Network, settings: ImportSettings) -> Source:
         background=network.background,
         reference=replace(reference, start=start, defaults=reading.defaults or reference.defaults),
         labels=network.labels,
-        notes=(*network.notes, *_unstated(network)),
+        notes=(*network.notes, *_unstated(network, settings)),
         bgr=bool(network.bgr) != entry.swapped,
         background_column=network.background_column,
     )
@@ -118,11 +118,12 @@ def _with_anchors(
 def _read(network: Network, settings: ImportSettings, tail: Tail, size: tuple[int, int]) -> Reading:
     keypoints = _first(settings.keypoints, network.head.get("keypoints"))
     arithmetic = any(name in tail.makers and not is_on_maps(tail, name) for name in tail.outputs)
+    sizes = [size, network.photo_size] if network.photo_size else [size]
     stated = network.boxes and network.anchors is not None
     if (
         arithmetic
         and not (stated or settings.boxes)
-        and (found := read_decoded(tail, size, keypoints))
+        and (found := read_decoded(tail, sizes, keypoints, network.reference.quantised))
     ):
         return found
     count = None if network.anchors is None else len(network.anchors)
@@ -213,11 +214,11 @@ def _ask(network: Network, settings: ImportSettings, reading: Reading) -> None:
         raise ask_for(*(question for question, is_open in questions.items() if is_open))
 
 
-def _unstated(network: Network) -> tuple[str, ...]:
+def _unstated(network: Network, settings: ImportSettings) -> tuple[str, ...]:
     facts = {
         "its channel order (--bgr)": network.bgr,
         "how photos are fitted to it (--fit)": network.resize,
-        "its NMS (--min-score, --iou-threshold, --nms)": network.defaults,
+        "its NMS (--iou-threshold, --nms)": network.defaults or settings.iou_threshold,
     }
     unknown = [fact for fact, value in facts.items() if value is None]
     return (f"Check above what the file does not tell: {'; '.join(unknown)}.",) if unknown else ()

@@ -17,13 +17,16 @@ from ssdserve.models.importers import graph
 from ssdserve.models.importers.anchors import SWAP_AXES, centre_form
 from ssdserve.models.importers.heads.guesses import guess_tables
 from ssdserve.models.importers.heads.nms_options import read_nms
-from ssdserve.models.importers.heads.probe import SURE, Postprocessing, Probe, Scoring
+from ssdserve.models.importers.heads.probe import Postprocessing, Probe, Scoring
 from ssdserve.models.importers.heads.tail import Reading, Tables, Tail
 from ssdserve.models.importers.source import Found, Heads
 from ssdserve.models.multibox.boxes import decode, decode_keypoints
 
 _SCORE = 0.87654  # unlike any other number in the outputs
 _CLOSE = 1e-5
+# How far a decoder may be from ours, as a share of the box. A quantised one has rounded constants.
+_SLACK, _QUANTISED_SLACK = 1e-3, 0.03
+_MOST_BOXES = 1000  # that a request can have
 _AT_A_TIME = 8000  # anchors, whose scores are then 4 times _CLOSE apart
 _AT_A_TIME_THROUGH_NMS = 600
 
@@ -48,12 +51,16 @@ class _Outputs:
         return np.hstack([first - second / 2, first + second / 2]) if self.centred else boxes
 
 
-def read_decoded(tail: Tail, size: tuple[int, int], keypoints: int | None) -> Reading | None:
+def read_decoded(
+    tail: Tail, sizes: list[tuple[int, int]], keypoints: int | None, quantised: bool
+) -> Reading | None:
+    """Boxes that come out in pixels are in those of one of `sizes`."""
+    slack = _QUANTISED_SLACK if quantised else _SLACK
     if not tail.maps or not (after := Postprocessing(tail)).places:
         return None
     for tables in guess_tables(after.maps, keypoints):
-        for scoring in _scorings(tables):
-            if reading := _Experiment(Probe(after, tables, scoring), size).run():
+        for scoring, size in product(_scorings(tables), sizes):
+            if reading := _Experiment(Probe(after, tables, scoring), size, slack).run():
                 return reading
     return None
 
@@ -69,8 +76,8 @@ def _scorings(tables: Tables) -> Iterator[Scoring]:
 
 
 class _Experiment:
-    def __init__(self, probe: Probe, size: tuple[int, int]) -> None:
-        self.probe, self.size = probe, size
+    def __init__(self, probe: Probe, size: tuple[int, int], slack: float) -> None:
+        self.probe, self.size, self.slack = probe, size, slack
         self.random = np.random.default_rng(0)
         self.places = probe.after.maps.places(probe.tables.boxes[:, 0])
         centres = (self.places[:, :2] + 0.5) / self.places[:, 2:]
@@ -79,7 +86,6 @@ class _Experiment:
         self.row = int(np.abs(centres - (0.75, 0.25)).sum(axis=1)[finest].argmin())
         self.centre = centres[self.row]
         self.bins = probe.tables.boxes.shape[1] // 4
-        self.most = 0  # boxes that came out at once
 
     def run(self) -> Reading | None:
         if not (scored := self._find_scores()):
@@ -143,12 +149,13 @@ class _Experiment:
             for head in self._codings(corners):
                 anchor = self._anchors(head, corners[[_neutral(head)]], [self.row])
                 expected = decode(head, np.repeat(anchor, 2, axis=0), np.array(trials[2:]))
-                near = np.abs(anchor[0, :2] - self.centre).max() < 0.24
-                if (
-                    near
-                    and np.abs(expected - corners[2:]).max() < 1e-3 * anchor[0, 2:4].min() + 1e-6
-                ):
+                cells_away = (np.abs(anchor[0, :2] - self.centre) * self.places[0, 2:]).max()
+                if cells_away < 1.1 and self._is_near(corners[2:], expected):
                     yield outputs, head
+
+    def _is_near(self, found: np.ndarray, expected: np.ndarray) -> bool:
+        sides = np.tile(expected[:, 2:] - expected[:, :2], 2)
+        return bool((np.abs(found - expected) <= self.slack * sides + 1e-6).all())
 
     def _codings(self, corners: np.ndarray) -> Iterator[HeadSpec]:
         """`corners` are from box numbers that are all 0, and all 1."""
@@ -178,7 +185,6 @@ class _Experiment:
         low, step = 0.65, 0.32 / len(rows)
         table = self.probe(rows, outputs.column, low + step * np.arange(len(rows)), boxes, **more)
         table = table[table[:, outputs.score] > low - _CLOSE]
-        self.most = max(self.most, len(table))
         which = np.rint((table[:, outputs.score] - low) / step).astype(int)
         return which.clip(0, len(rows) - 1), table
 
@@ -205,7 +211,7 @@ class _Experiment:
         noise = unused, self.random.normal(size=unused.sum())
         which, table = self._many(outputs, rows, boxes, changes=noise, clamped=True)
         found, expected = outputs.corners(table), decode(head, anchors[rows], boxes)[which]
-        if len(found) and np.allclose(found, expected, rtol=1e-3, atol=1e-4):
+        if len(found) and self._is_near(found, expected):
             return head
         # Some clip to the last pixel's near edge.
         if len(found) and np.allclose(found, expected.clip(0, 1), atol=1.01 / min(self.size)):
@@ -231,7 +237,11 @@ class _Experiment:
             table = self.probe(self.row, outputs.column, middle := (low + high) / 2, 1)
             passes = (np.abs(table[:, outputs.score] - middle) < _CLOSE).any()
             low, high = (low, middle) if passes else (middle, high)
-        found = Defaults(min_score=round(high, 3), max_detections=self.most, iou_threshold=1)
+        # So many small boxes, of every class, that only the graph's own cap holds them back.
+        rows = self.random.permutation(self.probe.anchors)[:_AT_A_TIME]
+        table = self.probe(rows, np.resize(reported, len(rows)), 0.9, _sized(head, -1))
+        most = min(int((table[:, outputs.score] > 0.8).sum()), _MOST_BOXES)
+        found = Defaults(min_score=round(high, 3), max_detections=most, iou_threshold=1)
         model = self.probe.after.model
         if not any(node.op_type == "NonMaxSuppression" for node in graph.all_nodes(model.graph)):
             return found
@@ -245,12 +255,9 @@ class _Experiment:
 
     def _nms_mode(self, outputs: _Outputs, head: HeadSpec, columns: list[int]) -> str:
         """Two classes in one anchor, and then in two neighbours that are all but the same box."""
-        large: Any = np.tile(np.arange(self.bins), 4) * SURE if self.bins > 1 else [SURE] * 4
-        if head.coding != "distances":
-            large = 0, 0, 2.5 / head.variances[2], 2.5 / head.variances[3]
         step = int((self.places == self.places[self.row]).all(axis=1).sum())
         for mode, second in (("per_class", self.row), ("best_class", self.row - step)):
-            table = self.probe([self.row, second], np.array(columns), [0.9, 0.89], large)
+            table = self.probe([self.row, second], np.array(columns), [0.9, 0.89], _sized(head, 1))
             if (table[:, outputs.score] > 0.4).sum() > 1:
                 return mode
         return "agnostic"
@@ -313,3 +320,10 @@ class _Experiment:
 def _neutral(head: HeadSpec) -> int:
     """The box numbers at which a box shows its anchor. Distances of 0 would show no size."""
     return int(head.coding == "distances")
+
+
+def _sized(head: HeadSpec, sign: int) -> np.ndarray:
+    """The box numbers of a box many times larger than its anchor, or with -1, smaller."""
+    if head.coding != "distances":
+        return np.array([0, 0, 2.5, 2.5]) * sign / head.variances
+    return np.tile(np.arange(head.bins) * 2.0 * sign if head.bins > 1 else 12.0**sign, 4)

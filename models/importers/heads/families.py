@@ -27,6 +27,7 @@ class Family:
     offset: float = 0.0  # of an anchor's centre from its cell's corner, in cells
     objectness: str = "product"
     labels: tuple[str, ...] = ()
+    distances: bool = False  # as all do that have several bins
 
     def decoding(
         self, reading: Reading, size: tuple[int, int]
@@ -38,7 +39,7 @@ class Family:
         anchors = np.hstack([cells + self.offset, np.ones_like(cells)]) * strides / np.tile(size, 2)
         return anchors, {
             "activation": "sigmoid",
-            "coding": "distances" if reading.head["bins"] > 1 else "centre_size",
+            "coding": "distances" if self.distances or reading.head["bins"] > 1 else "centre_size",
             "order": "xy",
             "variances": (1.0, 1.0, 1.0, 1.0),
             "objectness": self.objectness if reading.tables.objectness.size else "none",
@@ -48,18 +49,22 @@ class Family:
 def family_of(reading: Reading, tail: Tail) -> Family | None:
     _, classes, objectness, keypoint_columns = reading.tables.widths
     bins, bounded = reading.head["bins"], reading.head.get("coding") == "bounded"
-    if bounded or (bins == 16 and reading.one_a_cell):
+    if bounded or (bins == 16 and reading.anchors_a_cell == 1):
         return ultralytics(bounded)
-    if not reading.one_a_cell:
+    faces = classes == 1 and keypoint_columns == 2 * FACE_KEYPOINTS
+    corner = ResizeSpec(fit="letterbox", placement="top_left")
+    if faces and reading.by_level and reading.anchors_a_cell == 2 and not reading.decoded:
+        levels, defaults = ((127.5,) * 3, (128.0,) * 3), Defaults(iou_threshold=0.4)
+        return Family("SCRFD", levels, False, corner, defaults, labels=("face",), distances=True)
+    if reading.anchors_a_cell != 1:
         return None
     if bins in (8, 11):
         return _distributions(reading, tail)
     if bins > 1 or not objectness or reading.head.get("coding") == "distances":
         return None
-    if classes == 1 and keypoint_columns == 2 * FACE_KEYPOINTS:
-        resize = ResizeSpec(fit="letterbox", placement="top_left")
+    if faces:
         defaults = Defaults(min_score=0.6, iou_threshold=0.3)
-        return Family("YuNet", _PIXELS, True, resize, defaults, 0, "geometric_mean", ("face",))
+        return Family("YuNet", _PIXELS, True, corner, defaults, 0, "geometric_mean", ("face",))
     resize = ResizeSpec(fit="letterbox", fill=_GREY, placement="top_left")
     if _takes_pixels(tail):
         return Family("YOLOX", _PIXELS, True, resize, Defaults(iou_threshold=0.65))
@@ -77,7 +82,7 @@ def _distributions(reading: Reading, tail: Tail) -> Family:
     four_levels = len(np.unique(reading.places[:, 2:], axis=0)) > 3
     hard = any(node.op_type in ("HardSigmoid", "HardSwish") for node in tail.model.graph.node)
     if hard or reading.tables.objectness.size or (four_levels and reading.by_level):
-        return Family("PicoDet", _IMAGENET, False, ResizeSpec(filter="cubic"), defaults, 0.5)
+        return Family("PicoDet", _IMAGENET, False, ResizeSpec(), defaults, 0.5)
     if four_levels:
         return Family("NanoDet-Plus", _IMAGENET, True, ResizeSpec(), defaults)
     return Family("NanoDet", _IMAGENET, True, ResizeSpec(fit="letterbox"), defaults, 0.5)

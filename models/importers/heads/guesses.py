@@ -10,15 +10,20 @@ from ssdserve.models.importers.heads.raw import BINS, FACE_KEYPOINTS
 from ssdserve.models.importers.heads.tail import Numbering, Tables
 
 
-def guess_tables(maps: Numbering, keypoints: int | None) -> Iterator[Tables]:
-    """Rows run by level, cell and then anchor."""
+def guess_tables(maps: Numbering, keypoints: int | None) -> list[Tables]:
+    """Rows run by level, cell and then anchor.
+
+    Guesses that use more of the maps come first: objectness alone would pass for a class's score.
+    """
     levels = [[maps.numbers(name)[0] for name in level] for level in _levels(maps)]
     wanted = 2 * (FACE_KEYPOINTS if keypoints is None else keypoints)
     guesses = [dict(_guesses(level, wanted)) for level in levels]
+    whole = []
     for name in guesses[0]:
         found = [each[name] for each in guesses if name in each]
         if len(found) == len(levels) and len({each.widths for each in found}) == 1:
-            yield Tables.joined(found)
+            whole.append(Tables.joined(found))
+    return sorted(whole, key=lambda tables: -sum(part.size for part in tables.parts))
 
 
 def _levels(maps: Numbering) -> list[list[str]]:

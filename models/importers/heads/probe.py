@@ -4,6 +4,7 @@ An anchor is given a score of its own, and is known again by that score in the o
 not matter in what order the graph decodes, sorts, picks and suppresses.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +12,13 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from ssdserve.errors import SetupError
 from ssdserve.models.importers import graph, structure
 from ssdserve.models.importers.graph import Session, floats
 from ssdserve.models.importers.heads.tail import Numbering, Tables, Tail
 
 SURE = 20.0  # a logit whose sigmoid is 1
+_COMPANY = 0.99123  # a score that no experiment uses
 
 
 class Postprocessing:
@@ -101,7 +104,16 @@ class Probe:
             values[self.tables.scores[rows, columns - 1]] = 0
         values[self.tables.scores[rows, columns]] = self.scoring.logits(np.asarray(scores))
         run = self.after.run if clamped else self.after.run_unclamped
-        return self.table(run(*self.after.maps.split(values)))
+        with suppress(SetupError):
+            return self.table(run(*self.after.maps.split(values)))
+        # Some graphs fail on no boxes, and paddle2onnx's on exactly one, so it gets company.
+        other = int(np.isin(0, rows)) * (self.anchors - 1)
+        values[self.tables.boxes[other]] = 1
+        values[self.tables.scores[other, np.max(columns)]] = self.scoring.logits(np.array(_COMPANY))
+        with suppress(SetupError):
+            table = self.table(run(*self.after.maps.split(values)))
+            return table[(np.abs(table - _COMPANY) > 1e-5).all(axis=1)]
+        return np.zeros((0, sum(self._widths)))
 
     def table(self, outputs: list[np.ndarray]) -> np.ndarray:
         """The outputs that have a row a box, side by side."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from ssdserve.errors import SetupError
 from ssdserve.model_spec import MAX_KEYPOINTS, HeadSpec
+from ssdserve.models.importers import structure
 from ssdserve.models.importers.heads.tail import Reading, Tables, Tail
 from ssdserve.models.importers.heads.tracing import ROOT, SOFTMAX, Trace, is_on_maps
 from ssdserve.models.importers.source import Heads
@@ -46,7 +47,8 @@ class _Piece:
 
 
 def read_raw(tail: Tail, hints: Hints) -> Reading | None:
-    computed = [name for name in tail.outputs if name in tail.makers]
+    selected = structure.selected(tail.model)
+    computed = [name for name in tail.outputs if name in tail.makers and name not in selected]
     on_maps = [name for name in computed if is_on_maps(tail, name)]
     stated = [name for name in (hints.boxes, hints.scores) if name]
     attempts = [on_maps] if set(stated) <= set(on_maps) else []

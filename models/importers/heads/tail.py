@@ -103,8 +103,9 @@ class Reading:
         return self.numbering.places(self.tables.boxes[:, 0])
 
     @property
-    def one_a_cell(self) -> bool:
-        return self.on_maps and len(np.unique(self.places, axis=0)) == len(self.tables.boxes)
+    def anchors_a_cell(self) -> float:
+        """0 where the cells are not known."""
+        return self.on_maps and len(self.tables.boxes) / len(np.unique(self.places, axis=0))
 
 
 class Tail:

@@ -11,23 +11,10 @@ from ssdserve.models.importers import graph, structure
 from ssdserve.models.importers.graph import Builder, attribute
 
 # Operators on integers, whose inputs are each followed by a scale and a zero point.
-_ON_INTEGERS = {
-    f"QLinear{kind}": kind
-    for kind in [
-        "Conv",
-        "MatMul",
-        "Add",
-        "Mul",
-        "Sigmoid",
-        "LeakyRelu",
-        "Softmax",
-        "AveragePool",
-        "GlobalAveragePool",
-        "Concat",
-    ]
-}
+_KINDS = "Conv MatMul Add Mul Sigmoid LeakyRelu Softmax AveragePool GlobalAveragePool Concat"
+_ON_INTEGERS = {f"QLinear{kind}": kind for kind in _KINDS.split()}
 _NO_ZERO = np.uint8(0)
-_MAY_HIDE_A_RELU = {"Conv", "Add", "BatchNormalization"}
+_MAY_HIDE_A_RELU = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "BatchNormalization"}
 
 
 def is_quantised(model: onnx.ModelProto) -> bool:
@@ -48,24 +35,26 @@ def in_floats(source: onnx.ModelProto) -> onnx.ModelProto:
     makers, image = graph.producers(model.graph), model.graph.input[0]
     integers = image.type.tensor_type.elem_type in (TensorProto.UINT8, TensorProto.INT8)
 
-    def real(name: str, scale: str, zero: str = "", *, axis: int = 0) -> str:
+    rectified = _may_be_rectified(makers)
+
+    def real(name: str, scale: str, zero: str = "", *, axis: int = 0, block: int = 0) -> str:
         """A constant's real values. Any other tensor is real already, except the input."""
-        shift = values[zero].astype(np.float32) if zero else np.float32(0)
+        shift = values[zero].astype(np.float32) if zero else np.zeros((), np.float32)
         if name in values:
-            shape = [1] * values[name].ndim
-            if values[scale].size > 1:
-                shape[axis] = -1
-            whole = values[name].astype(np.float64) - shift.reshape(shape if shift.size > 1 else ())
-            return builder.constant((whole * values[scale].reshape(shape)).astype(np.float32))
+            whole = values[name].astype(np.float64)
+            shift, step = (
+                _spread(each, whole.shape, axis, block) for each in (shift, values[scale])
+            )
+            return builder.constant(((whole - shift) * step).astype(np.float32))
         if integers and structure.origins(makers, name) == [image.name]:
             return builder.add("Mul", builder.add("Sub", name, shift), values[scale])
         return name
 
-    def clamped(name: str, kind: str, scale: str, zero: str = "") -> str:
+    def clamped(name: str, in_file: str, scale: str, zero: str = "") -> str:
         """Quantisers drop a ReLU or ReLU6 that the integers' range implies."""
         start = values[zero] if zero else _NO_ZERO
         levels = np.iinfo(start.dtype)
-        if kind not in _MAY_HIDE_A_RELU or (start != levels.min).any() or start.size > 1:
+        if in_file not in rectified or (start != levels.min).any() or start.size > 1:
             return name
         top = np.float32(values[scale].item() * (levels.max - levels.min))
         if graph.opset_of(model) < 11:
@@ -75,12 +64,14 @@ def in_floats(source: onnx.ModelProto) -> onnx.ModelProto:
     for node in nodes:
         inputs = list(node.input)
         if node.op_type == "DequantizeLinear":
-            result = real(*inputs, axis=attribute(node, "axis", 1))
+            result = real(
+                *inputs, axis=attribute(node, "axis", 1), block=attribute(node, "block_size", 0)
+            )
         elif node.op_type == "QuantizeLinear" and inputs[0] in values:  # weights, as trained
             values[node.output[0]] = _rounded(node, *(values[name] for name in inputs))
             continue
         elif node.op_type == "QuantizeLinear":
-            result = clamped(inputs[0], makers.get(inputs[0], NodeProto()).op_type, *inputs[1:])
+            result = clamped(inputs[0], *inputs)
         elif kind := _ON_INTEGERS.get(node.op_type):
             bias = [inputs.pop()] if kind == "Conv" and len(inputs) == 9 else []
             ranged, factors = (
@@ -94,7 +85,7 @@ def in_floats(source: onnx.ModelProto) -> onnx.ModelProto:
             kept = {
                 name: value for name, value in own.items() if name not in ("channels_last", "opset")
             }
-            result = clamped(builder.add(kind, *operands, **kept), kind, *ranged)
+            result = clamped(builder.add(kind, *operands, **kept), node.output[0], *ranged)
         else:
             continue
         node.CopyFrom(helper.make_node("Identity", [result], node.output))
@@ -102,19 +93,39 @@ def in_floats(source: onnx.ModelProto) -> onnx.ModelProto:
     return graph.cut(model, [image], (value.name for value in model.graph.output))
 
 
+def _may_be_rectified(makers: dict[str, NodeProto]) -> set[str]:
+    """The tensors that a ReLU could have followed. A box decoder has none."""
+
+    def kind(name: str) -> str:
+        return makers.get(name, NodeProto()).op_type.removeprefix("QLinear")
+
+    def is_layer(name: str) -> bool:
+        """A convolution of a softmax only takes the mean of a distribution over distances."""
+        through = structure.MOVES | {"QuantizeLinear", "DequantizeLinear"}
+        return kind(structure.origins(makers, makers[name].input[0], through)[0]) != "Softmax"
+
+    layers = [name for name in makers if kind(name) == "Conv" and is_layer(name)]
+    names = (node.output[0] for node in structure.upstream(makers, *layers))
+    return {name for name in names if kind(name) in _MAY_HIDE_A_RELU}
+
+
+def _spread(value: np.ndarray, shape: graph.Shape, axis: int, block: int) -> np.ndarray:
+    """A scale or a zero point, laid against weights: one for all, for a channel or for a block."""
+    if block and value.size > 1:
+        return value.take(np.arange(shape[axis]) // block, axis)
+    sides = [1] * len(shape)
+    if value.size > 1:
+        sides[axis] = -1
+    return value.reshape(sides)
+
+
 def _rounded(
-    node: NodeProto,
-    weights: np.ndarray,
-    scale: np.ndarray,
-    zero: Any = _NO_ZERO,
+    node: NodeProto, weights: np.ndarray, scale: np.ndarray, zero: Any = _NO_ZERO
 ) -> np.ndarray:
-    shape = [1] * weights.ndim
-    if scale.size > 1:
-        shape[attribute(node, "axis", 1)] = -1
+    layout = weights.shape, attribute(node, "axis", 1), attribute(node, "block_size", 0)
     levels = np.iinfo(zero.dtype)
-    return (np.rint(weights / scale.reshape(shape)) + zero.reshape(shape)).clip(
-        levels.min, levels.max
-    )
+    whole = np.rint(weights / _spread(scale, *layout)) + _spread(zero, *layout)
+    return whole.clip(levels.min, levels.max)
 
 
 def _widen(body: onnx.GraphProto) -> None:

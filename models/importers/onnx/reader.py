@@ -58,10 +58,12 @@ def read_onnx(path: Path, file: onnx.ModelProto, settings: ImportSettings) -> So
 
     def start() -> RunSource:
         # An integer input would only add rounding to one side of the check.
-        session = Session(original if quantised else model)
-        dtype = helper.tensor_dtype_to_np_dtype(
-            file_input.elem_type if quantised else TensorProto.FLOAT
+        run_as, kind = (original, file_input.elem_type) if quantised else (model, TensorProto.FLOAT)
+        picture = helper.make_tensor_value_info(run_as.graph.input[0].name, kind, shape)
+        session = Session(
+            graph.cut(run_as, [picture], (value.name for value in run_as.graph.output))
         )
+        dtype = helper.tensor_dtype_to_np_dtype(kind)
 
         def run(_photo: np.ndarray, image: np.ndarray) -> list[np.ndarray]:
             image = (image if shape[-3] == 3 else image.transpose(1, 2, 0)).reshape(shape)
@@ -76,7 +78,9 @@ def read_onnx(path: Path, file: onnx.ModelProto, settings: ImportSettings) -> So
     network = Network("Quantised ONNX" if quantised else "ONNX", _fixed(model, shape), reference)
     if resize:
         legacy = graph.attribute(resize, "coordinate_transformation_mode") == b"asymmetric"
-        network = replace(network, resize=ResizeSpec(centres="legacy" if legacy else "half_pixel"))
+        method = ResizeSpec(centres="legacy" if legacy else "half_pixel")
+        declared = _width_and_height(graph.shape_of(model.graph.input[0]))
+        network = replace(network, resize=method, photo_size=declared if all(declared) else None)
     if (mean := _INTEGER_MEANS.get(file_input.elem_type)) is not None:
         network = replace(network, mean=(mean, mean, mean), std=(1, 1, 1))
     return find_heads(_with_metadata(network, metadata), settings)
@@ -123,15 +127,11 @@ def _input_shape(
     def shaped(width: int, height: int) -> graph.Shape:
         return (1, *((height, width, 3) if channels_last else (3, height, width)))[-len(shape) :]
 
-    height, width = shape[-3:-1] if channels_last else shape[-2:]
+    width, height = _width_and_height(shape)
+    if resize:  # the server resizes, so the graph gets pictures that it has no need to
+        sizes = {_resized(model, resize, shaped(*each)) for each in ((200, 90), (90, 200))}
+        width, height = (sizes.pop() if len(sizes) == 1 else None) or (width, height)
     if not (width and height):
-        if resize and not given:
-            run = Session(graph.cut(model, model.graph.input, resize.output))
-            sizes = {
-                run(np.zeros(shaped(*each), np.float32))[0].shape[:-3:-1]
-                for each in ((200, 90), (90, 200))
-            }
-            size = sizes.pop() if len(sizes) == 1 else size
         if not size:
             raise ask_for("--size WIDTHxHEIGHT: the input size that it was trained at")
         width, height = size
@@ -139,6 +139,22 @@ def _input_shape(
         raise SetupError(f"--size does not fit: the model takes only {width}x{height}")
     check_input_size(width, height)
     return shaped(width, height)
+
+
+def _resized(
+    model: onnx.ModelProto, resize: onnx.NodeProto, shape: graph.Shape
+) -> tuple[int, int] | None:
+    """The width and height that the graph makes of an input of this shape, if it takes one."""
+    part = graph.cut(model, [floats(model.graph.input[0].name, shape)], resize.output)
+    try:
+        (image,) = Session(part)(np.zeros(shape, np.float32))
+    except SetupError:
+        return None
+    return _width_and_height(image.shape)
+
+
+def _width_and_height(shape: graph.Shape) -> tuple[int, int]:
+    return (shape[-2], shape[-3]) if shape[-1] == 3 != shape[-3] else (shape[-1], shape[-2])
 
 
 def _fixed(model: onnx.ModelProto, shape: graph.Shape) -> onnx.ModelProto:
@@ -186,4 +202,6 @@ def _with_metadata(network: Network, metadata: dict[str, str]) -> Network:
         return network
     family = families.ultralytics(anchor_based=False)
     mean, std = (network.mean, network.std) if network.mean else family.normalisation
+    if "task" in metadata:  # which YOLOv5's exports lack, and their NMS differs
+        network = replace(network, defaults=family.defaults)
     return replace(network, mean=mean, std=std, bgr=False, resize=family.resize, background=False)

@@ -65,10 +65,14 @@ def pixels_of(path):
 
 def served_rows(client, photos, model, **options):
     """For each photo, rows as a reference gives them."""
-    return [
-        np.column_stack([each.boxes / ([each.width, each.height] * 2), each.scores, each.class_ids])
-        for each in client.detect(photos, model=model, **options)
-    ]
+    return [rows_of(each) for each in client.detect(photos, model=model, **options)]
+
+
+def rows_of(result):
+    size = np.array([result.width, result.height])
+    points = [np.ravel(each.keypoints / size) for each in result.detections if each.keypoints]
+    parts = result.boxes / np.tile(size, 2), result.scores, result.class_ids
+    return np.column_stack([*parts, points] if points else parts)
 
 
 def count_matches(expected, found, threshold, iou=0.95, score=0.02):
@@ -95,3 +99,20 @@ def assert_same_boxes(expected, found, threshold, at_least):
     print(f"{matched} of {total} boxes matched on {len(found)} photos")
     assert total >= at_least, "too few boxes to judge by"
     assert matched >= 0.98 * total
+
+
+def assert_same_keypoints(expected, found, at_least):
+    """Of each box that is also ours, within 2% of its longer side."""
+    errors = []
+    for theirs, ours in zip(expected, found, strict=True):
+        for row in theirs if len(ours) else ():
+            apart = (
+                np.abs(ours[:, :4] - row[:4].clip(0, 1)).max(axis=1) / (row[2:4] - row[:2]).max()
+            )
+            if apart.min() < 0.02:
+                errors.append(
+                    np.abs(ours[apart.argmin(), 6:] - row[6:]).max() / (row[2:4] - row[:2]).max()
+                )
+    print(f"{len(errors)} sets of keypoints, at most {max(errors):.2%} of a side apart")
+    assert len(errors) >= at_least
+    assert np.mean(np.less(errors, 0.02)) >= 0.98

@@ -25,8 +25,9 @@ from ssdserve.server.frontend.planner import Planner
 from ssdserve.server.ipc.pool_state import ServedModel
 from tests.support.tiny_model import tiny_bundle
 
-# Written once, by the first release. Never write it again: every later release must open it.
+# Each was written once, with its format. Never write them again: every release must open them.
 VERSION_1 = Path(__file__).parent / "version_1"
+VERSION_2 = Path(__file__).parent / "version_2"
 INPUT = {"width": 48, "height": 48, "mean": [0, 0, 0], "std": [1, 1, 1]}
 seeded = settings(derandomize=True, max_examples=500, deadline=None, database=None)
 
@@ -59,6 +60,21 @@ def test_a_bundle_of_version_1_opens_and_gives_its_boxes():
     np.testing.assert_allclose(result.scores[:3], [0.7368, 0.6408, 0.5955], atol=1e-3)
     boxes = [[18.79, 31.45, 31.17, 48], [35.33, 21.38, 48, 35.59], [33.04, 29.37, 47.08, 48]]
     np.testing.assert_allclose(result.boxes[:3], boxes, atol=0.02)
+
+
+def test_a_bundle_of_version_2_opens_and_gives_its_boxes_and_keypoints():
+    y, x, colour = np.ogrid[:64, :128, :3]
+    pixels = ((x // 9 * (37 + 50 * colour) + y // 11 * (91 - 30 * colour)) % 256).astype(np.uint8)
+    with ssdserve.Detector(VERSION_2, use_gpu="no") as detector:
+        (result,) = detector.detect([pixels])
+    assert load_bundle(VERSION_2).version == "dfa69464b72bab44"
+    # From OpenCV's FaceDetectorYN on the seeded file that it was imported from.
+    assert len(result.detections) == 13
+    np.testing.assert_allclose(result.scores[:3], [0.833, 0.732, 0.729], atol=1e-3)
+    boxes = [[19.4, 33.84, 22.26, 60.91], [104.71, 8, 108.9, 11.7], [60.97, 35.71, 62.01, 49.74]]
+    np.testing.assert_allclose(result.boxes[:3], boxes, atol=0.02)
+    points = [[23.18, 75.9], [11.47, 49.19], [35.73, 38.09], [-4.09, 22.71], [21.29, 56.59]]
+    np.testing.assert_allclose(result.detections[0].keypoints, points, atol=0.02)
 
 
 def test_a_newer_format_is_refused_before_anything_else_is_read(folder):
@@ -190,7 +206,7 @@ def test_any_edit_is_refused_or_gives_a_manifest_that_can_be_saved_and_planned(d
     numbers = np.array([*manifest.input.mean, *manifest.input.std, *manifest.head.variances])
     assert np.abs(numbers).max() < 1e30 and numbers[3:].min() > 1e-30  # they suit float32
     planner = Planner(ServedModel(0, manifest, "", ""), Limits())
-    assert planner.frame(planner.plan(Options()), 640, 480, 1).count == 1
+    assert planner.view_plan(planner.plan(Options()), 640, 480, 1).count == 1
 
 
 @seeded

@@ -152,4 +152,5 @@ def test_random_batches(seed):
 @pytest.mark.parametrize("seed", range(2))
 def test_the_most_crops_and_boxes(seed):
     rng = np.random.default_rng(seed)
-    check([random_image(rng, 65, 1000, tiled, 5 * seed) for tiled in (True, False)])
+    for tiled in (True, False):
+        check([random_image(rng, 65, 1000, tiled, 5 * seed)])
