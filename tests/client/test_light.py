@@ -41,16 +41,19 @@ def files_of_dependencies():
         )
 
 
-@pytest.fixture
-def site(tmp_path):
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
     pytest.importorskip("hatchling")
-    build = [sys.executable, "-Pm", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    folder = tmp_path_factory.mktemp("wheel")
+    build = [sys.executable, "-Pm", "hatchling", "build", "-t", "wheel", "-d", folder]
     subprocess.run(build, cwd=ROOT / "client", check=True, capture_output=True)
-    site = tmp_path / "site"
-    with zipfile.ZipFile(
-        tmp_path / f"ssdserve_client-{ssdserve.__version__}-py3-none-any.whl"
-    ) as z:
-        z.extractall(site)
+    return folder / f"ssdserve_client-{ssdserve.__version__}-py3-none-any.whl"
+
+
+@pytest.fixture
+def site(wheel, tmp_path):
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(site := tmp_path / "site")
     return site
 
 

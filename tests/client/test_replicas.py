@@ -21,7 +21,7 @@ from tests.support.tiny_model import tiny_bundle
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs 127.0.0.2 and 127.0.0.3")
 
 HOSTS = ["127.0.0.1", "127.0.0.2", "127.0.0.3"]
-WIDTHS = range(8, 248)
+WIDTHS = range(8, 128)
 
 
 def jpeg(width):

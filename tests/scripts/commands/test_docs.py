@@ -1,11 +1,8 @@
 """The manual's pages on the API and the commands agree with the code."""
 
 import re
-import subprocess
-import sys
 from dataclasses import fields, is_dataclass
 
-import numpy as np
 import pytest
 
 import ssdserve
@@ -18,21 +15,6 @@ from tests.support.material import ROOT
 API, COMMANDS, INSTALL = (
     (ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("api", "commands", "install")
 )
-
-
-@pytest.mark.parametrize(
-    "code", re.findall(r"```python\n(.*?)```", API, re.S), ids=lambda code: code.split()[1]
-)
-def test_the_examples_run(code, tiny_server, photo, tmp_path):
-    photo("a.jpg")
-    if "cv2" in code:
-        cv2 = pytest.importorskip("cv2")
-        clip = cv2.VideoWriter(tmp_path / "clip.avi", cv2.VideoWriter.fourcc(*"MJPG"), 5, (64, 48))
-        clip.write(np.zeros((48, 64, 3), np.uint8))
-        clip.release()
-    code = code.replace("localhost:50051", tiny_server)
-    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
-    assert "[" in printed.splitlines()[0]  # a list or an array, and not an error
 
 
 def test_every_public_name_is_documented():

@@ -7,7 +7,7 @@ from types import ModuleType, SimpleNamespace
 import pytest
 
 from ssdserve.scripts.commands import doctor
-from tests.client.test_device import Card, ScriptedCuda
+from tests.core.test_device import Card, ScriptedCuda
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the GPU needs Linux")
 

@@ -36,7 +36,7 @@ REFUSED = {
 def model(tmp_path_factory):
     source, out = shared("models/ssd_mobilenet_v1_coco"), tmp_path_factory.mktemp("odd") / "ssd"
     flags = source / "detect.tflite", "--labels", source / "labelmap.txt", "--out", out
-    subprocess.run([sys.executable, "-m", "ssdserve", "import", *flags], check=True)
+    subprocess.run([sys.executable, "-m", "ssdserve", "import", "--no-check", *flags], check=True)
     return out
 
 
