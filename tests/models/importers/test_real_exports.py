@@ -58,9 +58,8 @@ def client(request, bundles):
 
 
 def photos(request):
-    return material.photos(96)[
-        slice(None) if request.node.get_closest_marker("gpu") else slice(10, 20)
-    ]
+    on_gpu = request.node.get_closest_marker("gpu")
+    return material.photos(96) if on_gpu else material.photos(20)[10:]
 
 
 @pytest.mark.parametrize(
