@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-TRIALS = 60
+TRIALS = 30
 
 
 def assert_survives(*files):

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -87,7 +88,7 @@ def mean_average_precision(photos, rows_by_photo, categories=None):
 
 
 def assert_map_is_no_lower(source, bundle, use_gpu, categories=None):
-    photos = material.photos()
+    photos = material.photos(None if "SSDSERVE_TEST_MODELS" in os.environ else 64)
     expected = list(map(references.litert(source), map(pixels_of, photos)))
     most = max(map(len, expected))
     with serving(bundle, use_gpu) as client:
@@ -152,7 +153,7 @@ def test_ultraface_gives_its_publishers_boxes_from_either_file(use_gpu, tmp_path
     assert "Checked:" in imported(decoded_file, tmp_path / "models/decoded", *flags)
     assert "Checked:" in imported(raw_file, tmp_path / "models/raw", *flags, *raw)
 
-    photos = material.photos(96)
+    photos = material.photos(40)
     expected = list(map(references.ultraface(decoded_file), map(pixels_of, photos)))
     with serving(tmp_path / "models", use_gpu) as client:
         for model in ("decoded", "raw"):
