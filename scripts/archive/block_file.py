@@ -2,6 +2,8 @@
 
 import io
 import os
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import ExitStack, contextmanager
@@ -10,6 +12,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
+
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.scripts.archive import remote
 from ssdserve.scripts.data.names import is_url
@@ -17,14 +21,19 @@ from ssdserve.scripts.data.names import is_url
 BLOCK_BYTES = 8 << 20
 _BLOCKS_AHEAD = 8
 
+Read = Callable[[int, int], bytes | memoryview]  # from a start to an end
+
+# Mapping and unmapping fresh memory for each block would cost several times the reading.
+_free_buffers: deque[np.ndarray] = deque(maxlen=2 * _BLOCKS_AHEAD)
+
 
 class BlockFile(io.RawIOBase):
-    def __init__(self, read: Callable[[int, int], bytes], size: int, threads: Executor) -> None:
+    def __init__(self, read: Read, size: int, threads: Executor) -> None:
         self.size = size
         self.position = 0  # where the last read ended
         self._read = read
         self._threads = threads
-        self._blocks: dict[int, Future[bytes]] = {}
+        self._blocks: dict[int, Future[bytes | memoryview]] = {}
         self._block, self._start = memoryview(b""), 0
 
     def view(self, start: int, size: int) -> memoryview:
@@ -39,6 +48,10 @@ class BlockFile(io.RawIOBase):
             parts.append(self._block[start - self._start : end - self._start])
             start += len(parts[-1])
         return parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
+
+    def at_hand(self, start: int) -> memoryview:
+        """From there to the end of the block that was read last. Empty if it lies elsewhere."""
+        return self._block[start - self._start :] if start >= self._start else memoryview(b"")
 
     def readinto(self, buffer: Any) -> int:
         data = self.view(self.position, len(buffer))
@@ -66,7 +79,7 @@ class BlockFile(io.RawIOBase):
                 self._blocks[new] = self._threads.submit(self._fetch, new * BLOCK_BYTES)
         self._block, self._start = memoryview(self._blocks[index].result()), index * BLOCK_BYTES
 
-    def _fetch(self, start: int) -> bytes:
+    def _fetch(self, start: int) -> bytes | memoryview:
         end = min(start + BLOCK_BYTES, self.size)
         if len(data := self._read(start, end)) != end - start:
             raise DetectError(ErrorCode.UNAVAILABLE, "the archive changed while it was read")
@@ -86,7 +99,13 @@ def opened(name: str, threads: Executor) -> Iterator[BlockFile]:
         yield BlockFile(partial(_read_file, path), path.stat().st_size, threads)
 
 
-def _read_file(path: Path, start: int, end: int) -> bytes:
+def _read_file(path: Path, start: int, end: int) -> memoryview:
+    try:
+        buffer = _free_buffers.pop()
+    except IndexError:
+        buffer = np.empty(BLOCK_BYTES, np.uint8)
+    block = buffer[: end - start]
+    weakref.finalize(block, _free_buffers.append, buffer)  # once no photo in it is held
     with path.open("rb") as file:
         file.seek(start)
-        return file.read(end - start)
+        return block.data[: file.readinto(block.data)].toreadonly()

@@ -140,7 +140,7 @@ class Reader:
 
     def _tar(self, file: BlockFile, prefix: str) -> Iterator[Photo]:
         view = tar.content_of(file)
-        for name, start, size in tar.members(view):
+        for name, start, size in tar.members(file, view):
             if size is None:
                 self._left_out.add("links or sparse files in archives", prefix + name)
             elif id := self._wanted_id(prefix, name):

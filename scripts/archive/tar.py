@@ -2,13 +2,17 @@
 header than the GPU does over the photo, and keeps every header that it has read."""
 
 import bz2
+import ctypes
 import gzip
 import lzma
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import IO, Any
-from zlib import adler32
 
+import numpy as np
+
+from ssdserve.native import Library
 from ssdserve.scripts.archive.block_file import BlockFile
 
 View = Callable[[int, int], bytes | memoryview]  # from a start and a size
@@ -24,6 +28,11 @@ _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     b"BZh": bz2.open,
     b"\xfd7zXZ\0": lzma.open,
 }
+_MOST_FILES, _NAME_BYTES = 128, 100
+_walk = Library(
+    Path(__file__).with_suffix(".c"),
+    constants={"MOST_FILES": _MOST_FILES, "NAME_BYTES": _NAME_BYTES},
+).function("plain_files", "piipp", brief=True)
 
 
 def content_of(file: BlockFile) -> View:
@@ -36,8 +45,8 @@ def content_of(file: BlockFile) -> View:
     return file.view
 
 
-def members(view: View) -> Iterator[tuple[str, int, int | None]]:
-    """Each one's name, start and size. A link or a sparse file has no size.
+def members(file: BlockFile, view: View) -> Iterator[tuple[str, int, int | None]]:
+    """Each one's name, start and size in `view`. A link or a sparse file has no size.
 
     Raises ValueError where the file is damaged or cut short. It reads on past an end marker, as
     in archives that were joined with `cat`.
@@ -45,6 +54,11 @@ def members(view: View) -> Iterator[tuple[str, int, int | None]]:
     position, ended = 0, False
     extension: dict[bytes, bytes] = {}
     while len(header := bytes(view(position, _BLOCK))) == _BLOCK:
+        if view == file.view and not extension and (plain := _plain_files(file, position)):
+            yield from plain
+            _, start, size = plain[-1]
+            position, ended = start + -(-size // _BLOCK) * _BLOCK, False
+            continue
         position += _BLOCK
         if ended := header == _ZEROS:
             continue
@@ -58,7 +72,7 @@ def members(view: View) -> Iterator[tuple[str, int, int | None]]:
             elif b"path=" in data or b"size=" in data:  # most hold only times
                 extension |= _pax_records(data)
         elif kind != _LONG_LINK:
-            name = header[:100].partition(b"\0")[0]
+            name = header[:_NAME_BYTES].partition(b"\0")[0]
             if header[345] and header[257:263] == b"ustar\0":
                 name = header[345:500].partition(b"\0")[0] + b"/" + name
             if extension:
@@ -74,10 +88,19 @@ def members(view: View) -> Iterator[tuple[str, int, int | None]]:
         raise ValueError("it is cut short" if position else "it is not a tar file")
 
 
+def _plain_files(file: BlockFile, position: int) -> list[tuple[str, int, int]]:
+    """The ordinary members from `position` on, as far as their headers are at hand."""
+    data = np.frombuffer(file.at_hand(position), np.uint8)
+    names = ctypes.create_string_buffer(_MOST_FILES * (_NAME_BYTES + 1))
+    spans = (ctypes.c_int64 * (2 * _MOST_FILES))()
+    if not (count := _walk(data.ctypes.data, len(data), position, names, spans)):
+        return []
+    found = os.fsdecode(names.raw).split("\0", count)
+    return list(zip(found, spans[: 2 * count : 2], spans[1 : 2 * count : 2], strict=False))
+
+
 def _checked_size(header: bytes, position: int) -> int:
-    # Adler-32's low half is one more than the sum of the bytes, which for 256 cannot overflow.
-    total = (adler32(header[:148]) & 0xFFFF) + (adler32(header[156:334]) & 0xFFFF)
-    total += (adler32(header[334:]) & 0xFFFF) - 3 + 8 * ord(" ")
+    total = sum(header[:148]) + 8 * ord(" ") + sum(header[156:])
     try:
         if total == int(header[148:156].strip(b"\0 "), 8):
             if header[124] == 0x80:

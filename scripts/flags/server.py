@@ -1,5 +1,6 @@
 """What a command detects with: the user's server, or else a Detector in its own process."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -48,7 +49,11 @@ class Target:
         from ssdserve.server.detector import Detector
 
         with Detector(self.model, use_gpu=self.use_gpu) as detector:
-            yield detector
+            gc.freeze()  # or each full collection would walk the libraries' objects
+            try:
+                yield detector
+            finally:
+                gc.unfreeze()
 
 
 def target_flags(function: Callable[..., Any]) -> Callable[..., Any]:

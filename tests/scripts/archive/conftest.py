@@ -1,15 +1,23 @@
 import json
+from collections import deque
 from pathlib import Path
 
 import pytest
 
-from ssdserve.scripts.archive import remote
+from ssdserve.scripts.archive import block_file, remote
 from tests.scripts.commands.conftest import cache, detect, photo, publisher, run  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
     monkeypatch.setattr(remote, "PAUSES", (0.01, 0.01))
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """So that members lie across them."""
+    monkeypatch.setattr(block_file, "BLOCK_BYTES", 3000)
+    monkeypatch.setattr(block_file, "_free_buffers", deque())
 
 
 @pytest.fixture

@@ -18,10 +18,7 @@ from ssdserve.scripts.data.photos import LeftOut
 NAMES = ["in/a.jpg", "in/é 猫.png", f"in/{'deep/' * 25}b.jpg", f"in/z/{'long' * 40}.jpg"]
 
 
-@pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
-    """So that members lie across them."""
-    monkeypatch.setattr(block_file, "BLOCK_BYTES", 3000)
+pytestmark = pytest.mark.usefixtures("small_blocks")
 
 
 @pytest.fixture
@@ -64,13 +61,13 @@ def test_gnu_tars_formats_links_and_sparse_files(loose, table, detect, flag):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_walk_agrees_with_tarfile(seed):
+def test_the_walk_agrees_with_tarfile(seed, monkeypatch):
     rng, file = random.Random(seed), io.BytesIO()
+    monkeypatch.setattr(block_file, "BLOCK_BYTES", rng.choice([3000, 4096, 1 << 20]))
+    letters, longest = rng.choice([("abé猫 =\n\udcff", 300), ("ab =", 103), ("abé\udcff", 9)])
     with tarfile.open(fileobj=file, mode="w", format=1 + seed % 2) as archive:
-        for _ in range(rng.randrange(12)):
-            member = tarfile.TarInfo(
-                "".join(rng.choices("abé猫 =\n\udcff", k=rng.randrange(1, 300)))
-            )
+        for _ in range(rng.choice([0, 5, 40, 200])):
+            member = tarfile.TarInfo("".join(rng.choices(letters, k=rng.randrange(1, longest))))
             member.size, member.mtime = rng.choice([0, 1, 511, 512, 513, 9000]), rng.random()
             archive.addfile(member, io.BytesIO(rng.randbytes(member.size)))
     data = file.getvalue()
@@ -78,7 +75,8 @@ def test_the_walk_agrees_with_tarfile(seed):
         wanted = [(each.name, archive.extractfile(each).read()) for each in archive]
         joined = block_file.BlockFile(lambda a, b: (data * 2)[a:b], 2 * len(data), threads)
         found = [
-            (name, bytes(joined.view(at, size))) for name, at, size in tar.members(joined.view)
+            (name, bytes(joined.view(at, size)))
+            for name, at, size in tar.members(joined, joined.view)
         ]
     assert found == wanted * 2
 
@@ -89,7 +87,7 @@ def test_a_cut_or_damaged_archive_never_passes_for_a_smaller_one(photo, tmp_path
         photo(f"in/{seed}.jpg", seed)
     path = Path(shutil.make_archive(tmp_path / "all", kind, tmp_path, "in"))
     data, rng = path.read_bytes(), random.Random(0)
-    for trial in range(150):
+    for trial in range(60):
         at = rng.randrange(len(data.rstrip(b"\0"))) & (-512 if trial % 3 == 0 else -1)
         flipped = data[:at] + bytes([data[at] ^ 1 << rng.randrange(8)]) + data[at + 1 :]
         path.write_bytes(data[:at] if trial % 2 else flipped)

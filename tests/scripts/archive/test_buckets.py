@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from ssdserve.scripts.archive import block_file, remote
+from ssdserve.scripts.archive import remote
 
 s3fs = pytest.importorskip("s3fs")
 pytestmark = pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS's `weed`")
@@ -96,8 +96,7 @@ def loose(photo, table):
     return {row.pop("id"): row for row in table("in")}
 
 
-def test_a_prefix_a_pattern_and_archives_give_what_the_files_do(loose, table, upload, monkeypatch):
-    monkeypatch.setattr(block_file, "BLOCK_BYTES", 5000)
+def test_a_prefix_a_pattern_and_archives_give_what_the_files_do(loose, table, upload, small_blocks):
     archives = [Path(shutil.make_archive("all", kind, ".", "in")).name for kind in ("tar", "zip")]
     Path("in/notes.txt").write_text("")
     Path("input.jpg").write_text("its name only starts like the folder's")

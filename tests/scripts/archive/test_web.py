@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ssdserve.scripts.archive import block_file, remote
+from ssdserve.scripts.archive import remote
 
 pytest.importorskip("fsspec")
 
@@ -73,8 +73,8 @@ def test_photos_are_fetched_in_parallel(one, table, publisher):
 
 
 @pytest.mark.parametrize("kind", ["tar", "zip"])
+@pytest.mark.usefixtures("small_blocks")
 def test_an_archive_with_and_without_ranges(one, table, publisher, ranged_site, monkeypatch, kind):
-    monkeypatch.setattr(block_file, "BLOCK_BYTES", 3000)
     path = Path(shutil.make_archive("all", kind, "in", "a.jpg"))
     whole = publisher.publish(path.name, path.read_bytes()).url
     assert table(whole) == [{"id": f"{whole}::a.jpg", **one[1]}]
