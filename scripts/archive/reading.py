@@ -50,7 +50,7 @@ class ArchiveEnd(NamedTuple):
 
 
 class Reader:
-    """`is_wanted` is asked once about each photo's and archive's id, before anything is read.
+    """`is_wanted` is asked once about each row's id, and about `ARCHIVE::` before that is opened.
     With `load`, a file on disk is read here too, and not left as a path."""
 
     def __init__(
@@ -77,7 +77,7 @@ class Reader:
             on_disk = "://" not in name and name.lower().endswith(PHOTO_SUFFIXES)
             id = name if on_disk else without_password(name)
             archive = not on_disk and is_archive(name)
-            if not self._is_wanted(id):
+            if not self._is_wanted(id + MEMBER if archive else id):
                 self._archives_skipped += archive
                 self._photos_skipped += not archive
                 continue
@@ -132,11 +132,12 @@ class Reader:
                     self._given += 1
                     yield photo
         except (DetectError, NotImplementedError, *_DAMAGE) as error:
-            self._given += 1
-            yield id, error if isinstance(error, DetectError) else _unreadable("archive", error)
+            if self._is_wanted(id):
+                self._given += 1
+                yield id, error if isinstance(error, DetectError) else _unreadable("archive", error)
         self._file = None
         self._archives_read += 1
-        self.ended.append(ArchiveEnd(id, start, self._given))
+        self.ended.append(ArchiveEnd(id + MEMBER, start, self._given))
 
     def _tar(self, file: BlockFile, prefix: str) -> Iterator[Photo]:
         view = tar.content_of(file)

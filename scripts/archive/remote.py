@@ -4,6 +4,7 @@ A failure that may pass is a retryable DetectError, a missing file is `unreadabl
 missing extra or credential is a SetupError.
 """
 
+import logging
 import random
 import re
 import time
@@ -17,6 +18,7 @@ from ssdserve.scripts.data.names import is_http, without_password
 from ssdserve.scripts.output.terminal import plain
 
 T = TypeVar("T")
+_Page = tuple[list[str], str | None]  # keys, and the token that asks for the next page
 
 THREADS = 32
 PAUSES = (0.2, 1.0, 3.0)  # seconds before each further attempt
@@ -60,23 +62,21 @@ def download(url: str, path: Path) -> None:
 
 def below(folder: str) -> Iterator[str]:
     """The paths of its files, relative to it. `folder` ends in a slash."""
-    system = file_system(folder)
+    system, scheme = file_system(folder), _scheme(folder)
+    bucket, _, prefix = folder.partition("://")[2].partition("/")
     try:
-        if _scheme(folder) != "s3":
+        if scheme not in ("s3", "gs", "gcs"):
             top = f"{system._strip_protocol(folder).rstrip('/')}/"
             paths = _attempt(folder, system.find, folder)
             yield from (p[len(top) :] for p in paths if p.startswith(top) and p[-1] != "/")
             return
         # A page at a time, because `find` would hold a kilobyte for each of millions of keys.
-        bucket, _, prefix = folder.partition("://")[2].partition("/")
-        request: dict[str, Any] = {"Bucket": bucket, "Prefix": prefix}
+        list_page, token = _s3_page if scheme == "s3" else _google_page, None
         while True:
-            page = _attempt(folder, lambda: system.call_s3("list_objects_v2", **request))
-            keys = (entry["Key"] for entry in page.get("Contents", ()))
+            keys, token = _attempt(folder, list_page, system, bucket, prefix, token)
             yield from (key[len(prefix) :] for key in keys if key[-1] != "/")
-            if not page.get("IsTruncated"):
+            if not token:
                 return
-            request["ContinuationToken"] = page["NextContinuationToken"]
     except DetectError as error:
         raise SetupError(error.message) from error
 
@@ -92,6 +92,17 @@ def matching(pattern: str) -> Iterator[str]:
         yield folder + found
     if found is None:
         raise SetupError(f"nothing matches {without_password(pattern)}")
+
+
+def _s3_page(system: Any, bucket: str, prefix: str, token: str | None) -> _Page:
+    more = {"ContinuationToken": token} if token else {}
+    page = system.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, **more)
+    return [entry["Key"] for entry in page.get("Contents", ())], page.get("NextContinuationToken")
+
+
+def _google_page(system: Any, bucket: str, prefix: str, token: str | None) -> _Page:
+    page = system.call("GET", "b/{}/o", bucket, prefix=prefix, pageToken=token, json_out=True)
+    return [entry["name"] for entry in page.get("items", ())], page.get("nextPageToken")
 
 
 def _scheme(url: str) -> str:
@@ -113,6 +124,7 @@ def _file_system(scheme: str) -> Any:
         elif scheme == "s3":
             own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
             settings = {"config_kwargs": {"max_pool_connections": THREADS, **own}}
+        logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # it logs each error that it raises
         return fsspec.filesystem(scheme, **settings)
     except ImportError as error:
         advice = "pip install 'ssdserve[cloud]'"

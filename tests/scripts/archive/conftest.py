@@ -13,6 +13,12 @@ def short_pauses(monkeypatch):
     monkeypatch.setattr(remote, "PAUSES", (0.01, 0.01))
 
 
+@pytest.fixture(autouse=True)
+def no_telemetry_or_metadata_lookups(monkeypatch):
+    for name in ("AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK", "GCSFS_NO_TELEMETRY"):
+        monkeypatch.setenv(name, "true")
+
+
 @pytest.fixture
 def small_blocks(monkeypatch):
     """So that members lie across them."""

@@ -35,7 +35,7 @@ def endpoint(tmp_path_factory):
         }
     command = "weed server -s3 -dir=. -ip=127.0.0.1 -master.telemetry=false -s3.config=keys.json"
     command += " -s3.port.iceberg=0 -volume.minFreeSpace=0 -volume.max=100"
-    command += " -master.volumeSizeLimitMB=16 -master.raftHashicorp -master.electionTimeout=1s"
+    command += " -master.volumeSizeLimitMB=16 -master.peers=none"
     command = [*command.split(), *(f"-{name}={port}" for name, port in ports.items())]
     with (
         (folder / "log").open("w") as log,
@@ -51,7 +51,7 @@ def endpoint(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def settings(endpoint, monkeypatch):
+def settings(endpoint, monkeypatch, no_telemetry_or_metadata_lookups):
     """Sets variables of the environment, which the next command reads afresh."""
 
     def settings(**values):
@@ -60,10 +60,9 @@ def settings(endpoint, monkeypatch):
         remote._file_system.cache_clear()
         s3fs.S3FileSystem.clear_instance_cache()
 
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
+    for name in {n for n in os.environ if n.startswith("AWS_")} - {"AWS_EC2_METADATA_DISABLED"}:
         monkeypatch.delenv(name)
     settings(
-        AWS_EC2_METADATA_DISABLED="true",
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
         AWS_ENDPOINT_URL=endpoint,
@@ -75,7 +74,7 @@ def settings(endpoint, monkeypatch):
 
 
 @pytest.fixture
-def upload(request):
+def upload(request, settings):
     """Puts files of the working folder under a prefix of this test's own, and gives its URL."""
     system, top = s3fs.S3FileSystem(), f"s3://photos/{request.node.name}"
     system.makedirs("photos", exist_ok=True)

@@ -68,6 +68,11 @@ def outage_at(last):
     return answers_changed(change)
 
 
+def refuse(*places):
+    busy = Result("", error=DetectError(ErrorCode.OVERLOADED, "busy"))
+    return answers_changed(lambda place, result: busy if place in places else result)
+
+
 def test_it_writes_what_json_prints(whole, detect):
     assert detect(*SOURCES, "--json").stdout_bytes == whole
     assert (whole.count(b"\n"), list(Path().glob("*.partial"))) == (160, [])
@@ -125,10 +130,6 @@ def test_after_an_outage_finished_archives_are_not_opened_again(whole, detect, m
 
 
 def test_a_retryable_failure_is_tried_again_and_never_recorded(whole, detect):
-    def refuse(*places):
-        busy = Result("", error=DetectError(ErrorCode.OVERLOADED, "busy"))
-        return answers_changed(lambda place, result: busy if place in places else result)
-
     with refuse(5, 90):  # second tries come at place 0
         detect(*SOURCES, "--out", "out.jsonl")
     assert Path("out.jsonl").read_bytes() == whole
@@ -136,6 +137,16 @@ def test_a_retryable_failure_is_tried_again_and_never_recorded(whole, detect):
         assert "3 photos failed" in detect(*SOURCES, "--out", "again.jsonl", status=1).stderr
     assert "going on after 157" in detect(*SOURCES, "--out", "again.jsonl").stderr
     assert sorted(Path("again.jsonl").read_bytes().splitlines()) == sorted(whole.splitlines())
+
+
+def test_a_photo_that_was_put_off_is_found_again_in_a_damaged_archive(photo, table, detect):
+    photo("in/a.jpg"), photo("in/b.jpg", 1)
+    path = Path(shutil.make_archive("cut", "tar", "in"))
+    path.write_bytes(path.read_bytes().rstrip(b"\0")[:-10])
+    with refuse(0):
+        detect("cut.tar", "--out", "out.jsonl", status=1)
+    ids = [row["id"] for row in table("cut.tar", out="out.jsonl", status=1)]
+    assert sorted(ids) == ["cut.tar", "cut.tar::./a.jpg", "cut.tar::./b.jpg"]
 
 
 def test_another_job_is_refused_unless_forced(whole, detect, run, tmp_path):
