@@ -162,7 +162,12 @@ class Session:
     def __init__(self, model: onnx.ModelProto, folded_file: Path | None = None) -> None:
         options = session_options(threads=0)
         options.log_severity_level = 4
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        # ONNX Runtime 1.32 can abort the process while it optimises a quantised graph with a loop.
+        quantised = any(node.op_type == "QuantizeLinear" for node in model.graph.node)
+        level = onnxruntime.GraphOptimizationLevel
+        options.graph_optimization_level = (
+            level.ORT_DISABLE_ALL if quantised else level.ORT_ENABLE_BASIC
+        )
         options.optimized_model_filepath = str(folded_file or "")
         with _runtime_errors():
             self._session = onnxruntime.InferenceSession(

@@ -10,6 +10,7 @@ from ssdserve.models.importers import graph
 from ssdserve.models.importers.heads.raw import FACE_KEYPOINTS
 from ssdserve.models.importers.heads.tail import Reading, Tail
 from ssdserve.models.importers.settings import Triple
+from ssdserve.models.importers.source import not_an_ssd
 
 _PIXELS = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
 _UNIT = (0.0, 0.0, 0.0), (255.0, 255.0, 255.0)
@@ -62,6 +63,14 @@ def family_of(reading: Reading, tail: Tail) -> Family | None:
         return _distributions(reading, tail)
     if bins > 1 or not objectness or reading.head.get("coding") == "distances":
         return None
+    # Others have such heads too, and decode them in ways of their own.
+    if not reading.decoded and (
+        reading.levels not in (3, 4) or reading.head.get("activation") == "softmax"
+    ):
+        raise not_an_ssd(
+            "its heads have objectness but are not YOLOX's or YuNet's; it may be FCOS or "
+            "FastestDet. Export it with its box decoder"
+        )
     if faces:
         defaults = Defaults(min_score=0.6, iou_threshold=0.3)
         return Family("YuNet", _PIXELS, True, corner, defaults, 0, "geometric_mean", ("face",))
@@ -79,7 +88,7 @@ def ultralytics(anchor_based: bool) -> Family:
 
 def _distributions(reading: Reading, tail: Tail) -> Family:
     defaults = Defaults(iou_threshold=0.6)
-    four_levels = len(np.unique(reading.places[:, 2:], axis=0)) > 3
+    four_levels = reading.levels > 3
     hard = any(node.op_type in ("HardSigmoid", "HardSwish") for node in tail.model.graph.node)
     if hard or reading.tables.objectness.size or (four_levels and reading.by_level):
         return Family("PicoDet", _IMAGENET, False, ResizeSpec(), defaults, 0.5)

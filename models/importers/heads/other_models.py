@@ -33,6 +33,8 @@ def not_understood(tail: Tail) -> SetupError:
         what = "it looks like a segmentation or image-to-image model"
     elif "Exp" not in kinds and len(channels) == 1 and not min(channels) % 3 and len(tail.maps) > 1:
         what = "it looks like YOLOv3 to v7 without its box decoder, which holds the anchors"
+    elif len({tail.shapes[name][2:] for name in tail.maps}) == 1:
+        what = "it looks like a detector with one level, such as YOLOv2 or CenterNet"
     elif "NonMaxSuppression" in kinds or "Exp" in kinds:
         what = "it decodes or scores its boxes in a way that ssdserve does not have"
     else:

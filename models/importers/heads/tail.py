@@ -103,6 +103,10 @@ class Reading:
         return self.numbering.places(self.tables.boxes[:, 0])
 
     @property
+    def levels(self) -> int:
+        return len(np.unique(self.places[:, 2:], axis=0))
+
+    @property
     def anchors_a_cell(self) -> float:
         """0 where the cells are not known."""
         return self.on_maps and len(self.tables.boxes) / len(np.unique(self.places, axis=0))

@@ -338,6 +338,8 @@ def test_what_a_graph_does_to_its_pixels_moves_to_the_manifest(kind, folder, tmp
     ("ending", "widths", "cause"),
     [
         (lambda maps: maps[-1][0].mean((2, 3)), (9,), "looks like a classifier"),
+        (lambda maps: made.yolox(maps[1:2]), (4, 1, CLASSES), "not YOLOX's or YuNet's"),
+        (lambda maps: maps[1], (45,), "such as YOLOv2 or CenterNet"),
         (lambda maps: [x for (x,) in maps], (27,), "YOLOv3 to v7 without its box decoder"),
         (
             lambda maps: made.torchvision.ops.roi_align(maps[0][0], made.torch.ones(1, 5) * 0, 2),
