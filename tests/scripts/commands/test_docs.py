@@ -35,12 +35,17 @@ def test_every_error_code_is_documented(code):
     assert (retryable == "yes") == DetectError(code, "").retryable
 
 
-def test_every_command_flag_and_extra_is_documented():
-    names = set(main.list_commands(None))
-    for name in ("demo", "detect", "evaluate", "download", "health"):
-        flags = (flag for item in main.get_command(None, name).params for flag in item.opts)
-        names |= {flag for flag in flags if flag.startswith("--")}
-    assert names - set(re.findall(r"[\w-]+", COMMANDS)) == set()
+@pytest.mark.parametrize("name", main.list_commands(None))
+def test_every_flag_is_documented_where_its_command_links_to(name):
+    page, section = re.search(rf"\[`{name}`\]\(([\w.]*)#?([\w-]*)\)", COMMANDS).groups()
+    sections = {part.partition("\n")[0]: part for part in COMMANDS.split("\n## ")}
+    text = (ROOT / "docs" / page).read_text("utf-8") if page else sections[section]
+    flags = {flag for item in main.get_command(None, name).params for flag in item.opts}
+    words = set(re.findall(r"--[\w-]+", text + sections["Shared flags"]))
+    assert {flag for flag in flags if flag.startswith("--")} - words == set()
+
+
+def test_every_extra_is_documented():
     assert [
         extra for extra in PROJECT["optional-dependencies"] if f"`{extra}`" not in INSTALL
     ] == []
