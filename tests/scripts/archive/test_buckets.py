@@ -6,8 +6,7 @@ import shutil
 import socket
 import subprocess
 import time
-from contextlib import ExitStack, closing
-from http.client import HTTPConnection
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -19,17 +18,6 @@ pytestmark = pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedF
 
 KEY, SECRET = "reader", "a-secret"
 NAMES = ["in/a.jpg", "in/deep/é 猫+%41.png", "in/z?[1].jpg"]
-
-
-def is_ready(ports):
-    """Asks for a volume, which the server would otherwise make only after 15 seconds."""
-    try:
-        socket.create_connection(("127.0.0.1", ports["s3.port"])).close()
-        with closing(HTTPConnection("127.0.0.1", ports["master.port"])) as master:
-            master.request("GET", "/vol/grow?collection=photos&count=1")
-            return master.getresponse().status == 200
-    except OSError:
-        return False
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +42,7 @@ def endpoint(tmp_path_factory):
         subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as server,
     ):
         try:
-            while not is_ready(ports):
+            while socket.socket().connect_ex(("127.0.0.1", ports["s3.port"])):
                 assert server.poll() is None, (folder / "log").read_text()
                 time.sleep(0.1)
             yield f"http://127.0.0.1:{ports['s3.port']}"
@@ -139,7 +127,7 @@ def test_a_listing_goes_on_past_its_first_page(loose, table, upload, monkeypatch
 
 def test_bad_objects_fail_alone(loose, table, detect, upload):
     Path("empty.jpg").touch()
-    top = upload("in/a.jpg", "empty.jpg")  # an upload after an empty one stalls for 15 s
+    top = upload("in/a.jpg", "empty.jpg")
     names = [f"{top}/{name}" for name in ("absent.jpg", "absent.tar", "empty.jpg", "in/a.jpg")]
     assert [row.get("error", {}).get("code") for row in table(*names, out="o.jsonl", status=1)] == [
         "unreadable_file",

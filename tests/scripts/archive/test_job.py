@@ -1,6 +1,7 @@
 """`detect --out`: whatever stops it, the same command ends with the uninterrupted result."""
 
 import json
+import os
 import random
 import resource
 import shutil
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import time
 import tracemalloc
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -78,34 +79,41 @@ def test_it_writes_what_json_prints(whole, detect):
     assert (whole.count(b"\n"), list(Path().glob("*.partial"))) == (160, [])
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SSDSERVE_TEST_KILL_SEEDS", 2))))
 def test_kills_at_random_moments(whole, detect, tiny_server, seed):
-    rng, pictures = random.Random(seed), ["--crops", "crops", "--redact", "safe"] * seed
-    arguments = [*SOURCES, "--out", "out.jsonl", "--max-detections", "2", *pictures]
-    detect(*arguments)
-    wanted = files(".")
-    Path("out.jsonl").unlink()
-    for folder in pictures[1::2]:
-        shutil.rmtree(folder)
+    rng, pictures = random.Random(seed), ["--crops", "crops", "--redact", "safe"] * (seed % 2)
+    out = Path(f"out.{['parquet', 'jsonl', 'csv', 'json'][seed % 4]}")
+    journal = Path(f"{out}.partial/journal")
+    read = pytest.importorskip("pyarrow.parquet").read_table if seed % 4 == 0 else Path.read_bytes
+
+    def outcome():
+        table = read(out)
+        out.unlink()
+        return table, files(".")
 
     def size():
-        return JOURNAL.stat().st_size if JOURNAL.exists() else 0
+        with suppress(FileNotFoundError):
+            return sum(path.stat().st_size for path in journal.parent.iterdir())
+        return 0
 
-    kills = 0
+    arguments = [*SOURCES, "--out", out, "--max-detections", "2", *pictures]
+    detect(*arguments)
+    wanted, kills = outcome(), 0
+    for folder in pictures[1::2]:
+        shutil.rmtree(folder)
     command = [sys.executable, "-m", "ssdserve", "detect", "--server", tiny_server, *arguments]
-    while not Path("out.jsonl").exists():
+    while not out.exists():
         enough = size() + rng.randrange(1, 9000)
-        with subprocess.Popen([*command, "--force"], stderr=subprocess.DEVNULL) as process:
-            while process.poll() is None and not Path("out.jsonl").exists() and size() < enough:
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+            while process.poll() is None and size() < enough:
                 time.sleep(0.001)
-            if not Path("out.jsonl").exists():
-                time.sleep(rng.uniform(0, 0.005))
-                process.kill()
+            time.sleep(rng.uniform(0, 0.005))
+            process.kill()
         assert process.returncode in (0, -9)
         kills += process.returncode != 0
     # A kill just after the output is in place leaves the journal behind.
-    shutil.rmtree(JOURNAL.parent, ignore_errors=True)
-    assert (kills > 0, files(".")) == (True, wanted)
+    shutil.rmtree(journal.parent, ignore_errors=True)
+    assert (kills > 0, outcome()) == (True, wanted)
 
 
 def test_a_full_disk_at_any_byte(whole, detect):
