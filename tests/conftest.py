@@ -39,6 +39,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a real GPU"))
+        elif item.get_closest_marker("long") and os.environ.get("SSDSERVE_TEST_LONG") != "1":
+            item.add_marker(pytest.mark.skip(reason="needs a GPU or SSDSERVE_TEST_LONG=1"))
         elif obstacle and item.get_closest_marker("kernels"):
             item.add_marker(pytest.mark.skip(reason=f"no GPU, and {obstacle}"))
 

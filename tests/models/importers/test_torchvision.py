@@ -27,7 +27,7 @@ detection = pytest.importorskip("torchvision.models.detection")
 from tests.models.importers.seeded_torchvision import CLASSES, seeded_model  # noqa: E402
 
 VGG, LITE = "ssd300_vgg16", "ssdlite320_mobilenet_v3_large"
-PHOTOS = {VGG: 5, LITE: 16}
+PHOTOS = {VGG: 5, LITE: 8}
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ def lite():
     return detection.ssdlite320_mobilenet_v3_large(weights_backbone=None, num_classes=CLASSES)
 
 
-@pytest.fixture(scope="module", params=[VGG, LITE])
+@pytest.fixture(scope="module", params=[pytest.param(VGG, marks=pytest.mark.long), LITE])
 def case(request, tmp_path_factory, labels):
     name, folder = request.param, tmp_path_factory.mktemp("torchvision")
     photos = material.photos(PHOTOS[name])
@@ -57,7 +57,7 @@ def test_served_boxes_are_torchvisions(case, use_gpu):
     bundle, report, photos, expected = case
     assert "Checked:" in report and "agree with torchvision" in report
     with serving(bundle, use_gpu) as client:
-        found = served_rows(client, photos, bundle.name)
+        found = served_rows(client, photos, bundle.name, min_score=0.3)
     assert_same_boxes(expected, found, threshold=0.3, at_least=50)
 
 

@@ -1,6 +1,5 @@
 """A trained face model's landmarks, through a real server and every way of asking."""
 
-import io
 import json
 
 import numpy as np
@@ -15,21 +14,12 @@ from ssdserve.scripts.local_server import local_server
 from ssdserve.scripts.main import main
 from tests.models.importers.harness import DEVICES, imported
 from tests.support import material
+from tests.support.image_files import turned_jpeg
 
 # What OpenCV's FaceDetectorYN finds in the portrait with the same file.
 LANDMARKS = np.array(
     [[218.8, 190.1], [306.3, 192.7], [260.8, 241.0], [221.6, 273.7], [299.2, 276.7]]
 )
-# By EXIF orientation: what makes the stored picture of an upright one.
-STORED = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_90,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_270,
-}
 
 
 @pytest.fixture(scope="module", params=DEVICES)
@@ -48,10 +38,7 @@ def portrait():
 
 
 def jpeg(picture, orientation=1):
-    exif, data = Image.Exif(), io.BytesIO()
-    exif[0x0112] = orientation
-    picture.save(data, "JPEG", quality=98, subsampling=0, exif=exif)
-    return data.getvalue()
+    return turned_jpeg(picture, orientation, quality=98, subsampling=0)
 
 
 def landmarks(server, image, **options):
@@ -63,8 +50,7 @@ def landmarks(server, image, **options):
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_they_are_in_the_upright_image(orientation, server, portrait):
-    stored = portrait.transpose(STORED[orientation]) if orientation > 1 else portrait
-    np.testing.assert_allclose(landmarks(server, jpeg(stored, orientation)), LANDMARKS, atol=1)
+    np.testing.assert_allclose(landmarks(server, jpeg(portrait, orientation)), LANDMARKS, atol=1)
 
 
 @pytest.mark.parametrize(("across", "down"), [(True, False), (False, True), (True, True)])

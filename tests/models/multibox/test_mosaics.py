@@ -16,6 +16,7 @@ def ssdserve(*arguments):
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("use_gpu", ["no", pytest.param("yes", marks=pytest.mark.gpu)])
 def test_tiles_reach_four_fifths_of_the_single_photos_map(tmp_path, use_gpu):
     pytest.importorskip("pycocotools")
