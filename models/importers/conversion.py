@@ -95,6 +95,8 @@ def _classes(source: Source, labels: LabelFile, columns: int) -> tuple[ClassLabe
             return *classes[:at], None, *classes[at + 1 :]
         later = (each and ClassLabel(each.id + 1, each.label) for each in classes[at:])
         return *classes[:at], None, *later
+    if labels is source.labels and source.background is False and len(labels.names) == columns:
+        return fit_labels(labels, columns, None)  # its own first class may be called "-"
     classes = fit_labels(labels, columns, source.background)
     if source.head.activation == "softmax" and all(classes) and source.background is None:
         return fit_labels(labels, columns, background=True)  # a softmax always has one

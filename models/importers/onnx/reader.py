@@ -26,6 +26,7 @@ from ssdserve.models.importers.source import (
     check_input_size,
     not_an_ssd,
 )
+from ssdserve.models.importers.translation.nodes import explained
 
 _INTEGER_MEANS: dict[int, float] = {TensorProto.UINT8: 0.0, TensorProto.INT8: 128.0}
 
@@ -40,7 +41,8 @@ def read_onnx(path: Path, file: onnx.ModelProto, settings: ImportSettings) -> So
         raise SetupError(f"cannot read the weights that {path} keeps beside it: {error}") from error
     other_models.refuse_two_stages(file)
     original = _with_one_input(file)
-    model = in_floats(original)
+    with explained(f"{path} is damaged"):
+        model = in_floats(original)
     check_self_contained(model)
     kinds = {node.op_type for node in graph.all_nodes(model.graph)}
     if unknown := sorted(kind for kind in kinds if not onnx.defs.has(kind)):

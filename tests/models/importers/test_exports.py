@@ -272,6 +272,18 @@ def test_weights_that_are_quantised_in_blocks(folder, tmp_path):
     )
 
 
+def test_a_files_own_labels_keep_their_columns(folder, tmp_path):
+    model = onnx.load(folder / "yolov8", "protobuf")
+    helper.set_model_props(
+        model, {"names": "{0: '-', 1: '7', 2: '猫', 3: '1 ball'}", "stride": "32"}
+    )
+    onnx.save(model, tmp_path / "m.onnx")
+    imported(tmp_path / "m.onnx", tmp_path / "out", "--no-check", "--precision", "fp16")
+    unnamed, *classes = load_bundle(tmp_path / "out").manifest.classes
+    assert unnamed is None
+    assert [(each.id, each.label) for each in classes] == [(1, "7"), (2, "猫"), (3, "1 ball")]
+
+
 def test_defaults_are_no_lower_than_100_boxes_and_a_score_of_one_half(folder):
     """The files with NMS inside stop at 30 boxes, and keep scores from 0.05."""
     defaults = [load_bundle(folder / "bundles" / name).manifest.defaults for name in CASES]

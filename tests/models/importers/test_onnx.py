@@ -229,6 +229,13 @@ def test_an_unsupported_operator_is_named(tmp_path, labels, domain, named_as):
     assert f"unsupported operator {named_as}" in refused(source, tmp_path, *labels, *NORMALISED)
 
 
+def test_weights_that_do_not_fill_their_shape(folder, tmp_path, labels):
+    model = onnx.load(folder / "decoded", "protobuf")
+    model.graph.initializer[0].dims[0] += 1
+    onnx.save(model, tmp_path / "m.onnx")
+    assert "m.onnx is damaged" in refused(tmp_path / "m.onnx", tmp_path, *labels, *NORMALISED)
+
+
 def test_weights_beside_the_file_are_taken_in(folder, tmp_path, labels):
     beside = {"save_as_external_data": True, "location": "m.data", "size_threshold": 100}
     onnx.save(onnx.load(folder / "decoded", "protobuf"), tmp_path / "m.onnx", **beside)
