@@ -231,7 +231,7 @@ def test_an_unsupported_operator_is_named(tmp_path, labels, domain, named_as):
 
 def test_weights_that_do_not_fill_their_shape(folder, tmp_path, labels):
     model = onnx.load(folder / "decoded", "protobuf")
-    model.graph.initializer[0].dims[0] += 1
+    next(each for each in model.graph.initializer if len(each.dims) == 4).dims[0] += 1
     onnx.save(model, tmp_path / "m.onnx")
     assert "m.onnx is damaged" in refused(tmp_path / "m.onnx", tmp_path, *labels, *NORMALISED)
 
