@@ -22,7 +22,7 @@ class ScatteredWorkspace(Workspace):
     emulator see a kernel leave it."""
 
     def __init__(self, dirt):
-        super().__init__(cupy.empty(1, np.uint8), staging_bytes=1 << 20)
+        super().__init__(cupy.empty(1, np.uint8), staging_bytes=4 << 20)
         self.dirt, self.pieces = dirt, []
 
     def take(self, size):

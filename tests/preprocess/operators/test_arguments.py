@@ -201,7 +201,7 @@ def test_nothing_allocated_is_managed_memory(noise):
         tables = device_tables(runtime.getDevice())
         assert runtime.pointerGetAttributes(cupy.empty(1).data.ptr).type != runtime.memoryTypeDevice
     with cupy.cuda.using_allocator(recording):
-        results = preprocess.flip(preprocess.gaussian_blur(preprocess.resize(images, [5, 6]), 1.0))
+        results = preprocess.flip(preprocess.gaussian_blur(preprocess.resize(images, [(5, 5), (6, 6)]), 1.0))
     assert device_tables(runtime.getDevice()) is tables
     assert len(kinds) >= 10  # results, descriptors and windows
     kinds += [runtime.pointerGetAttributes(array.data.ptr).type for array in (tables, *results)]
