@@ -197,11 +197,11 @@ def test_nothing_allocated_is_managed_memory(noise):
 
     images = [cupy.asarray(noise(9, side, 3)) for side in (8, 11)]
     device_tables.cache_clear()
-    with cupy.cuda.using_allocator(cupy.cuda.malloc_managed):
-        tables = device_tables(runtime.getDevice())
-        assert runtime.pointerGetAttributes(cupy.empty(1).data.ptr).type != runtime.memoryTypeDevice
     with cupy.cuda.using_allocator(recording):
-        results = preprocess.flip(preprocess.gaussian_blur(preprocess.resize(images, [(5, 5), (6, 6)]), 1.0))
+        tables = device_tables(runtime.getDevice())
+        assert not kinds, "the tables bypass a caller's allocator, which may give managed memory"
+        small = preprocess.resize(images, [(5, 5), (6, 6)])
+        results = preprocess.flip(preprocess.gaussian_blur(small, 1.0))
     assert device_tables(runtime.getDevice()) is tables
     assert len(kinds) >= 10  # results, descriptors and windows
     kinds += [runtime.pointerGetAttributes(array.data.ptr).type for array in (tables, *results)]
