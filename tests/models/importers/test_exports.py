@@ -61,6 +61,7 @@ def with_nms(ending, decode, network, flags=PLAIN, steps=Steps(None, None, 128, 
 
 
 YOLOX_NETWORK = {"widths": (4, 1, CLASSES), "shifts": (0.5, 0, -0.5)}
+YOLOV5_SHIFTS = np.tile([0, 0, 1, 1, *[-0.5] * (1 + CLASSES)], 3)  # no box is under a pixel wide
 CASES = {
     "yolox": Case(made.yolox, YOLOX, YOLOX_NETWORK, says="YOLOX heads"),
     "early_yolox": Case(
@@ -75,7 +76,7 @@ CASES = {
     "yolov5": Case(
         made.yolov5,
         Steps(publishers.decode_with_objectness, 0.45, 0, 255, fill=114, best_class=True),
-        {"widths": (3 * (5 + CLASSES),), "shifts": (-0.5,), **ULTRALYTICS},
+        {"widths": (3 * (5 + CLASSES),), "shifts": (YOLOV5_SHIFTS,), **ULTRALYTICS},
         says="2 o'possum",
     ),
     "yolov8": Case(
