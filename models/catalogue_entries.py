@@ -15,7 +15,6 @@ class Entry:
     summary: str
     licence: str
     accuracy: str  # † marks the publisher's figure
-    cpu_ms: float | None  # for its network and one image, on one core
     source: File
     labels: File | tuple[str, ...] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)  # other fields of ImportSettings
@@ -38,11 +37,11 @@ _VOC_LABELS = (
 )
 
 
-def _yolox(size: str, accuracy: str, cpu_ms: float, sha256: str) -> Entry:
+def _yolox(size: str, accuracy: str, sha256: str) -> Entry:
     release = "https://github.com/Megvii-BaseDetection/YOLOX/releases/download/0.1.1rc0"
     source = Download(f"{release}/yolox_{size}.onnx", sha256)
     pixels = {"mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0), "bgr": True}
-    return Entry("80 COCO classes", "Apache-2.0", accuracy, cpu_ms, source, COCO_LABELS, pixels)
+    return Entry("80 COCO classes", "Apache-2.0", accuracy, source, COCO_LABELS, pixels)
 
 
 CATALOGUE = {
@@ -50,7 +49,6 @@ CATALOGUE = {
         "80 COCO classes",
         "Apache-2.0",
         "20.0 mAP",
-        19,
         Member(
             _MOBILENET_ZIP,
             "detect.tflite",
@@ -63,19 +61,18 @@ CATALOGUE = {
         ),
     ),
     "yolox_nano": _yolox(
-        "nano", "25.8 mAP†", 20, "c789161ed43c8269fcd4e67c67eeeb4e80c622da2eb296a20bc6007bd18a0b7d"
+        "nano", "25.8 mAP†", "c789161ed43c8269fcd4e67c67eeeb4e80c622da2eb296a20bc6007bd18a0b7d"
     ),
     "yolox_tiny": _yolox(
-        "tiny", "32.8 mAP†", 79, "427cc366d34e27ff7a03e2899b5e3671425c262ea2291f88bb942bc1cc70b0f7"
+        "tiny", "32.8 mAP†", "427cc366d34e27ff7a03e2899b5e3671425c262ea2291f88bb942bc1cc70b0f7"
     ),
     "yolox_s": _yolox(
-        "s", "40.5 mAP†", 320, "c5c2d13e59ae883e6af3b45daea64af4833a4951c92d116ec270d9ddbe998063"
+        "s", "40.5 mAP†", "c5c2d13e59ae883e6af3b45daea64af4833a4951c92d116ec270d9ddbe998063"
     ),
     "ssd_mobilenet_v1_12": Entry(
         "80 COCO classes",
         "see its model card",
-        "",
-        None,
+        "23.0 mAP†",
         Download(
             "https://huggingface.co/onnxmodelzoo/ssd_mobilenet_v1_12/resolve/"
             "019281f3fcb151a90e491f3b2f0273f9f31bd6be/ssd_mobilenet_v1_12.onnx",
@@ -87,7 +84,6 @@ CATALOGUE = {
         "80 COCO classes; needs torch",
         "see torchvision",
         "25.1 mAP†",
-        740,
         Download("https://download.pytorch.org/models/ssd300_vgg16_coco-b556d3b4.pth", "b556d3b4"),
         COCO_LABELS,
     ),
@@ -95,7 +91,6 @@ CATALOGUE = {
         "80 COCO classes; needs torch",
         "see torchvision",
         "21.3 mAP†",
-        17,
         Download(
             "https://download.pytorch.org/models/ssdlite320_mobilenet_v3_large_coco-a79551df.pth",
             "a79551df",
@@ -106,7 +101,6 @@ CATALOGUE = {
         "20 VOC classes",
         "MIT",
         "72.7 VOC†",
-        28,
         Download(
             "https://drive.google.com/uc?export=download&id=0B3gersZ2cHIxRm5PMWRoTkdHdHc",
             "761c86fbae3d8361dd454f7c740a964f62975ed32f4324b8b85994edec30f6af",
@@ -124,7 +118,6 @@ CATALOGUE = {
         "faces",
         "MIT",
         "69.8 WIDER†",
-        3.0,
         Download(
             "https://raw.githubusercontent.com/Linzaer/"
             "Ultra-Light-Fast-Generic-Face-Detector-1MB/"
@@ -144,7 +137,6 @@ CATALOGUE = {
         "faces, with 5 landmarks",
         "MIT",
         "86.6 WIDER†",
-        19,
         Download(
             "https://github.com/opencv/opencv_zoo/raw/main/models/face_detection_yunet/"
             "face_detection_yunet_2023mar.onnx",
@@ -156,7 +148,6 @@ CATALOGUE = {
         "near faces, with 6 landmarks",
         "Apache-2.0",
         "",
-        1.5,
         Member(
             _MEDIAPIPE,
             "mediapipe/modules/face_detection/face_detection_short_range.tflite",
@@ -167,11 +158,27 @@ CATALOGUE = {
         "faces, with 6 landmarks",
         "Apache-2.0",
         "",
-        3.8,
         Member(
             _MEDIAPIPE,
             "mediapipe/modules/face_detection/face_detection_full_range_sparse.tflite",
             "2c3728e6da56f21e21a320433396fb06d40d9088f2247c05e5635a688d45dfe1",
         ),
     ),
+}
+
+# For the network alone: images a second on an H100 in batches of 64, and milliseconds an image on
+# one AMD EPYC core. docs/models.md says how they were measured.
+SPEEDS: dict[str, tuple[int | None, float]] = {
+    DEFAULT_MODEL: (None, 22),
+    "yolox_nano": (54_000, 24),
+    "yolox_tiny": (None, 110),
+    "yolox_s": (None, 380),
+    "ssd_mobilenet_v1_12": (None, 43),
+    "ssd300_vgg16": (None, 920),
+    "ssdlite320_mobilenet_v3_large": (None, 20),
+    "mobilenet_ssd": (None, 38),
+    "ultraface": (230_000, 4.0),
+    "yunet": (44_000, 28),
+    "blazeface": (290_000, 2.8),
+    "blazeface_full": (None, 6.6),
 }

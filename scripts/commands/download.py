@@ -8,6 +8,7 @@ import click
 
 from ssdserve.models import catalogue
 from ssdserve.models.bundle_store import load_bundle, save_bundle
+from ssdserve.models.catalogue_entries import SPEEDS
 from ssdserve.models.fetching import cache_folder, fetch, staged
 from ssdserve.scripts.data import datasets
 from ssdserve.scripts.output.terminal import note, show_notices
@@ -57,16 +58,28 @@ def command(names: tuple[str, ...], first: int | None, out: Path | None, force: 
 
 
 def _list() -> None:
-    row = "{} {:<29} {:<11} {:>6}  {}".format
-    click.echo(row(" ", "Models (* is in the cache)", "Accuracy", "CPU ms", "Finds"))
+    row = "{} {:<29} {:<11} {:>7} {:>6}  {}".format
+    click.echo(row(" ", "Models (* is in the cache)", "Accuracy", "GPU /s", "CPU ms", "Finds"))
     for name, entry in catalogue.CATALOGUE.items():
         mark = "*" if catalogue.is_installed(name) else " "
         default = "; the default" if name == catalogue.DEFAULT_MODEL else ""
         about = f"{entry.summary}{default} ({entry.licence})"
-        click.echo(row(mark, name, entry.accuracy or "-", entry.cpu_ms or "-", about))
+        gpu_rate, cpu_ms = SPEEDS[name]
+        click.echo(
+            row(
+                mark,
+                name,
+                entry.accuracy or "-",
+                f"{gpu_rate:,}" if gpu_rate else "-",
+                cpu_ms,
+                about,
+            )
+        )
     click.echo(
         "\n  mAP is COCO's, VOC is mAP at IoU 0.5, and WIDER is AP on WIDER FACE's medium set.\n"
-        "  † The publisher's figure. CPU ms: one image through the network on one AMD EPYC core."
+        "  † The publisher's figure. Speeds are the network's alone: images a second on an H100,\n"
+        "  and milliseconds an image on one AMD EPYC core.\n"
+        "  Of these downloads, only the two BlazeFace models' have been tried at their source."
     )
     click.echo("\nPhotos")
     for name, summary in _DATASETS.items():

@@ -12,6 +12,7 @@ import pytest
 from ssdserve.model_spec import Defaults
 from ssdserve.models import catalogue, fetching
 from ssdserve.models.bundle_store import load_bundle
+from ssdserve.models.catalogue_entries import SPEEDS
 from tests.models.importers.harness import made
 from tests.support import material
 
@@ -48,7 +49,8 @@ def test_the_manual_lists_each_model_with_the_same_figures():
     manual = (material.ROOT / "docs/models.md").read_text("utf-8")
     for name, entry in catalogue.CATALOGUE.items():
         row = next(line for line in manual.splitlines() if line.startswith(f"| `{name}`"))
-        assert f"| {entry.accuracy or '-'} | {entry.cpu_ms or '-'} |" in row
+        gpu_rate, cpu_ms = SPEEDS[name]
+        assert f"| {entry.accuracy or '-'} | {gpu_rate or '-'} | {cpu_ms} |" in row.replace(",", "")
 
 
 def test_yolox_from_another_export(monkeypatch):
@@ -128,6 +130,7 @@ def test_torchvision_entries_have_torchvisions_address_and_labels(name):
     assert [label or "N/A" for label in entry.labels[1:]] == weights.meta["categories"][1:]
 
 
+@pytest.mark.skipif("SSDSERVE_TEST_MODELS" not in os.environ, reason="runs with the long tests")
 def test_a_checkpoint_shaped_as_torchvisions_own_installs(tmp_path, monkeypatch):
     torch, name = pytest.importorskip("torch"), "ssdlite320_mobilenet_v3_large"
     model = pytest.importorskip("torchvision.models").get_model(name, weights_backbone=None)

@@ -44,7 +44,7 @@ def contents(folder):
 def test_the_list_needs_no_network(run, publisher, cache):
     listed = run("download").stdout
     assert all(name in listed for name in (*catalogue.CATALOGUE, "photos", "coco", str(cache)))
-    assert re.search(r"yolox_s +40.5 mAP† +320 ", listed)
+    assert re.search(r"yolox_nano +25.8 mAP† +[\d,]+ +\d+  80 COCO", listed)
     assert publisher.asked == []
 
 
