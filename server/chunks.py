@@ -1,6 +1,7 @@
 """Cuts a `Detector`'s sources into calls, with little Python for each file in memory or on disk."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
@@ -55,8 +56,10 @@ class Chunker:
                 images.contents.append(source)
                 images.ids.append(str(index))
                 size += len(source)
+            elif settled and (image := self._as_it_is(source, index)):
+                add(images, image)
             else:
-                size += add(images, self.image(source, index, lasting, settled))
+                size += add(images, self.image(source, index, lasting))
                 settled |= lasting and type(images.contents[-1]) is DevicePixels
             if size > CHUNK_BYTES or len(images.contents) == self._most_images:
                 yield images
@@ -64,9 +67,7 @@ class Chunker:
         if paths.names or images.contents:
             yield paths if paths.names else images
 
-    def image(
-        self, source: Source, index: int, lasting: bool = False, settled: bool = False
-    ) -> Image[Content]:
+    def image(self, source: Source, index: int, lasting: bool = False) -> Image[Content]:
         """Any source, read. One that cannot be has its error for content."""
         wrapped = source if isinstance(source, Image) else None
         array = wrapped.content if wrapped else source
@@ -77,13 +78,34 @@ class Chunker:
         if isinstance(named, Result):
             return _failed(named)
         try:
-            return Image(self._device_pixels(array, lasting, settled), named.id, named.options)
+            return Image(self._device_pixels(array, lasting), named.id, named.options)
         except DetectError as error:
             return Image(error, named.id)
 
-    def _device_pixels(self, given: Any, lasting: bool, settled: bool) -> DevicePixels:
-        """Waits until whatever is writing the array has finished. Once the current stream has
-        `settled`, a CuPy array that is used as it is needs no wait."""
+    def _as_it_is(self, source: Any, index: int) -> Image[Content] | None:
+        """A dense CuPy image, with no call to CUDA: each would queue behind other threads'."""
+        image = source if type(source) is Image else Image(source)
+        array, options = image.content, image.options
+        if not (
+            type(array) is sys.modules["cupy"].ndarray
+            and array.dtype.char == "B"
+            and array.shape[2:] == (3,)
+            and array.size
+            and array.flags.c_contiguous
+            and array.data.device_id == self._gpu
+            and (options is None or type(options) is Options)
+        ):
+            return None
+        try:
+            options = options and options.checked()
+        except DetectError:
+            return None
+        height, width, _ = array.shape
+        pixels = DevicePixels(array, array.data.ptr, width, height, 3 * width)
+        return Image(pixels, str(image.id) or str(index), options)
+
+    def _device_pixels(self, given: Any, lasting: bool) -> DevicePixels:
+        """Waits until whatever is writing the array has finished."""
         if self._gpu is None:
             raise invalid("the array is on a GPU, and this Detector runs on the CPU")
         import cupy
@@ -103,8 +125,7 @@ class Chunker:
                 raise invalid(f"the array is on GPU {card}, and this Detector on GPU {self._gpu}")
             if not (lasting and array.strides[1:] == (3, 1) and 0 < array.strides[0] < 2**31):
                 array = array.copy(order="C")
-            if array is not given or not settled:
-                cupy.cuda.get_current_stream().synchronize()
+            cupy.cuda.get_current_stream().synchronize()
         height, width, _ = array.shape
         return DevicePixels(array, array.data.ptr, width, height, array.strides[0])
 

@@ -97,6 +97,17 @@ def test_it_waits_for_every_array_of_many(on_gpu, form):
 
 
 @pytest.mark.gpu
+def test_later_arrays_of_a_list_keep_their_ids_options_and_faults(on_gpu, upload):
+    array, flipped = upload(PIXELS), Options(flip_vertical=True)
+    given = [array, Image(array, "door", flipped), array, Image(array, "", Options(min_score=2))]
+    *results, bad, flat = on_gpu.detect([*given, upload(PIXELS[..., 0])], **EVERY_BOX)
+    assert [result.id for result in results] == ["0", "door", "2"]
+    assert_as_from_the_host(on_gpu, results, [PIXELS, Image(PIXELS, options=flipped), PIXELS])
+    assert "min_score is 2" in bad.error.message
+    assert "(height, width, 3)" in flat.error.message
+
+
+@pytest.mark.gpu
 def test_what_is_no_image_fails_alone(on_gpu, upload):
     wrong = [PIXELS.astype("float32"), PIXELS.transpose(2, 0, 1), PIXELS[:0], PIXELS[0, 0]]
     *failed, good = on_gpu.detect([*map(upload, wrong), upload(PIXELS)])
