@@ -16,7 +16,7 @@ from ssdserve.scripts.output.terminal import note, plain, show_notices
 from ssdserve.scripts.video.cameras import named_cameras, read_cameras
 from ssdserve.scripts.video.counts import Counts
 from ssdserve.scripts.video.frames import Frame
-from ssdserve.scripts.video.pipeline import detect_video, require_extra
+from ssdserve.scripts.video.pipeline import detect_batches, require_extra
 from ssdserve.scripts.video.tracking import TRACK_SCORE
 
 _INTERRUPTED = 130
@@ -76,24 +76,21 @@ def command(
 
             videos = stack.enter_context(drawn_videos(draw, cameras, Options(**options)))
         detector = stack.enter_context(target.connect())
-        frames = detect_video(
-            detector,
-            cameras,
-            target.model_name,
-            track=track,
-            track_score=track_score,
-            keep_pixels=bool(draw),
-            **options,
+        batches = detect_batches(
+            detector, cameras, target.model_name, fps, track, track_score, bool(draw), options
         )
         try:
-            for frame in stack.enter_context(closing(frames)):
-                counts.add(frame)
-                if line := json.dumps(frame.to_dict()) if as_json else _line(frame):
-                    click.echo(line)
-                if frame.error is not None and as_json:
-                    note(_line(frame))
-                if frame.error is None and videos:
-                    videos[frame.source].add(frame)
+            for frames in stack.enter_context(closing(batches)):
+                for frame in frames:
+                    counts.add(frame)
+                lines = [json.dumps(f.to_dict()) if as_json else _line(f) for f in frames]
+                if text := "\n".join(filter(None, lines)):
+                    click.echo(text)  # once a batch, since a write waits for the readers' turns
+                for frame in frames:
+                    if frame.error is None and videos:
+                        videos[frame.source].add(frame)
+                    elif frame.error is not None and as_json:
+                        note(_line(frame))
         except KeyboardInterrupt:
             sys.exit(_INTERRUPTED)
         finally:

@@ -1,6 +1,7 @@
 """What a caller gets for each frame."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ssdserve.errors import DetectError, invalid
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 Picture = Any  # a JPEG's bytes, RawPixels in RGB, or a CuPy array of RGB
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Frame:
     source: str  # the camera's name
     number: int  # from 0, counting frames that were skipped
@@ -26,7 +27,7 @@ class Frame:
     def error(self) -> DetectError | None:
         return self.result.error
 
-    @property
+    @cached_property
     def detections(self) -> list[Detection]:
         """Best first. Raises `error`, if any."""
         return self.result.detections
@@ -34,7 +35,7 @@ class Frame:
     @property
     def track_ids(self) -> list[int | None]:
         """One for each detection. None without tracking, and when an object is first seen."""
-        return self._track_ids or [None] * len(self.result.scores)
+        return self._track_ids or [None] * len(self.detections)
 
     def pixels(self) -> "np.ndarray":
         """The upright frame in host memory: uint8 [height, width, 3], RGB."""
@@ -57,10 +58,11 @@ class Frame:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON, with either `error` or `detections`."""
-        plain = self.result.to_dict()
+        plain = replace(self.result, _detections=()).to_dict()
         del plain["id"]
         if self.error is None:
-            for found, track_id in zip(plain["detections"], self.track_ids, strict=True):
-                found["track_id"] = track_id
-                found.setdefault("zones", [])
+            plain["detections"] = [
+                found.to_dict() | {"track_id": track_id, "zones": list(found.zones)}
+                for found, track_id in zip(self.detections, self.track_ids, strict=True)
+            ]
         return {"source": self.source, "frame": self.number, "time": round(self.time, 3), **plain}

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Generator, Sequence
+from contextlib import closing
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -40,12 +41,28 @@ def detect_video(
     Only a bad request raises, and an outage of the server when no source is live.
     With `keep_pixels` each frame holds its picture, on the GPU if it was decoded there.
     """
+    return _each(
+        detect_batches(detector, sources, model, fps, track, track_score, keep_pixels, options)
+    )
+
+
+def detect_batches(
+    detector: "Detector | Client",
+    sources: Cameras,
+    model: str | None,
+    fps: float | None,
+    track: bool,
+    track_score: float,
+    keep_pixels: bool,
+    options: dict[str, Any],
+) -> Generator[list[Frame], None, None]:
+    """As `detect_video`, with the frames that are ready together in a list."""
     require_extra()
     cameras, shared = named_cameras(sources, fps), Options.of(options).given()
     score = number(0, 1).read("track_score", track_score)
     trackers = {camera.name: Tracker(camera.fps, score) for camera in cameras if track}
     _try_options(detector, cameras, model, shared)
-    return _frames(detector, cameras, model, shared, trackers, keep_pixels)
+    return _batches(detector, cameras, model, shared, trackers, keep_pixels)
 
 
 def require_extra() -> None:
@@ -66,14 +83,20 @@ def _try_options(
             raise invalid(f"{result.id}: {result.error.message}")
 
 
-def _frames(
+def _each(batches: Generator[list[Frame], None, None]) -> Generator[Frame, None, None]:
+    with closing(batches):
+        for batch in batches:
+            yield from batch
+
+
+def _batches(
     detector: "Detector | Client",
     cameras: Sequence[Camera],
     model: str | None,
     shared: dict[str, Any],
     trackers: dict[str, Tracker],
     keep_pixels: bool,
-) -> Generator[Frame, None, None]:
+) -> Generator[list[Frame], None, None]:
     from ssdserve.scripts.video.nvdec import default_stream
     from ssdserve.scripts.video.reader import Reader
 
@@ -92,13 +115,17 @@ def _frames(
                 if not (error.retryable and any(reader.watching for reader in readers)):
                     raise
                 results = iter([Result(image.id, error=error) for image in images])
+            frames = []
             for camera, index, when, picture in batch:
                 failed = isinstance(picture, DetectError)
                 result = Result(camera.name, error=picture) if failed else next(results)
-                ids = None
+                ids: list[int | None] = []
+                kept = picture if keep_pixels else None
+                frames.append(frame := Frame(camera.name, index, when, result, ids, kept))
                 if trackers and result.error is None:
-                    ids = trackers[camera.name].update(result.detections, when)
-                yield Frame(camera.name, index, when, result, ids, picture if keep_pixels else None)
+                    ids += trackers[camera.name].update(frame.detections, when)
+            del batch, images  # their pictures make room for the next
+            yield frames
     finally:
         mailbox.close()
         deadline = time.monotonic() + _LEAVING_SECONDS

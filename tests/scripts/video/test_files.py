@@ -182,6 +182,7 @@ def test_a_bad_request_raises_at_once(cpu, arguments, message):
         ("noise.mp4", np.random.default_rng(0).bytes(5000), "Invalid data"),
         ("list.txt", b"rtsp://camera/live\n" * 300, "no video"),
     ],
+    ids=["absent", "empty", "noise", "text"],
 )
 def test_a_bad_file_fails_alone(detector, clip, tmp_path, name, content, cause):
     if content is not None:

@@ -1,8 +1,6 @@
 """Ids on known paths, and what is counted."""
 
 import json
-import subprocess
-import sys
 
 import cv2
 import numpy as np
@@ -10,6 +8,8 @@ import PIL.Image
 import pytest
 
 from ssdserve import Box, Camera, Detection, Detector, Frame, Result
+from ssdserve.models.bundle_store import save_bundle
+from ssdserve.models.importers import ImportSettings, import_model
 from ssdserve.scripts.video.counts import Counts
 from ssdserve.scripts.video.tracking import TRACK_SCORE, Tracker
 from tests.scripts.video import clips
@@ -90,8 +90,8 @@ def test_counts(track, totals):
 @pytest.fixture(scope="module")
 def coco_model(tmp_path_factory):
     source, out = shared("models/ssd_mobilenet_v1_coco"), tmp_path_factory.mktemp("coco") / "ssd"
-    arguments = source / "detect.tflite", "--labels", source / "labelmap.txt", "--out", out
-    subprocess.run([sys.executable, "-m", "ssdserve", "import", *arguments], check=True)
+    settings = ImportSettings(labels=source / "labelmap.txt")
+    save_bundle(import_model(source / "detect.tflite", settings), out)
     return out
 
 
@@ -158,22 +158,30 @@ def test_nvdecs_boxes_agree_with_the_cpus(coco, coco_model, tmp_path, codec):
     photos = sorted(shared("coco/images").glob("*.jpg"))[:24]
     pictures = [np.asarray(PIL.Image.open(p).convert("RGB").resize((1920, 1080))) for p in photos]
     path = clips.write(tmp_path / "a.mp4", pictures, codec, matrix=1)
-    options = {"min_score": 0.4, "max_detections": 100}
     with Detector(coco_model, use_gpu="yes") as gpu:
-        pairs = list(zip(*(detect_video(d, path, **options) for d in (coco, gpu)), strict=True))
-        assert all(clips.difference(a.pixels(), b.pixels()) < 1.5 for a, b in pairs)
-    matched = [
-        any(
-            twin.label == found.label
-            and abs(twin.score - found.score) < 0.05
-            and np.abs(np.subtract(twin.box, found.box)).max() < 20
-            for twin in theirs.detections
-        )
-        for pair in pairs
-        for ours, theirs in (pair, pair[::-1])
-        for found in ours.detections
-        if found.score > 0.5
-    ]
+        pairs = list(zip(*(detect_video(d, path) for d in (coco, gpu)), strict=True))
+        pixels = [[frame.pixels() for frame in pair] for pair in pairs]
+        # FFmpeg's quick conversion is a level darker, which is enough to swap two boxes that tie
+        # in NMS. So each box is looked for among the other side's before NMS.
+        unsuppressed = {"min_score": 0.4, "iou_threshold": 1, "max_detections": 1000}
+        candidates = [detect_video(d, path, **unsuppressed) for d in (gpu, coco)]
+        matched = [
+            has_twin(found, theirs.detections)
+            for pair, *others in zip(pairs, *candidates, strict=True)
+            for ours, theirs in zip(pair, others, strict=True)
+            for found in ours.detections
+        ]
     print(f"{sum(matched)} of {len(matched)} boxes agree")
-    assert len(matched) > 50
-    assert np.mean(matched) > 0.95
+    assert max(np.abs(first.astype(int) - second).max() for first, second in pixels) <= 4
+    assert len(matched) > 100
+    assert np.mean(matched) > 0.97
+
+
+def has_twin(found, others):
+    """Within 0.05 in score, and with each edge within 1% of the frame's width."""
+    return any(
+        twin.label == found.label
+        and abs(twin.score - found.score) < 0.05
+        and np.abs(np.subtract(twin.box, found.box)).max() < 19.2
+        for twin in others
+    )
