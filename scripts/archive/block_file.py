@@ -108,4 +108,6 @@ def _read_file(path: Path, start: int, end: int) -> memoryview:
     weakref.finalize(block, _free_buffers.append, buffer)  # once no photo in it is held
     with path.open("rb") as file:
         file.seek(start)
-        return block.data[: file.readinto(block.data)].toreadonly()
+        size = file.readinto(block.data)
+    block.flags.writeable = False  # or a Detector would copy each photo
+    return block.data[:size]

@@ -1,7 +1,8 @@
 """One run of `detect`: photos are read and detected in, and their pictures are saved."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from ssdserve.progress import with_progress
@@ -38,7 +39,7 @@ class Run:
             return reader.expected(listing.photos, listing.archives) if listing.complete else None
 
         groups = request.groups(reader.photos(listing))
-        with closing(reader):
+        with closing(reader), _short_turns():
             for photos, results in with_progress(groups, total, progress, size=lambda g: len(g[0])):
                 if retry:
                     request.try_again(photos, results)
@@ -50,3 +51,14 @@ class Run:
             raise no_photo(self.sources, listing.left_out)
         if left_out := str(listing.left_out):
             note(left_out)
+
+
+@contextmanager
+def _short_turns() -> Iterator[None]:
+    """While this thread writes results, the one that feeds the GPU would wait 5 ms for its turn."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(0.0001)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)

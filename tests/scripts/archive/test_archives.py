@@ -8,12 +8,14 @@ import subprocess
 import tarfile
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 
 import pytest
 
 from ssdserve.scripts.archive import block_file, reading, tar
 from ssdserve.scripts.data.photos import LeftOut
+from ssdserve.server.chunks import Chunker
 
 NAMES = ["in/a.jpg", "in/é 猫.png", f"in/{'deep/' * 25}b.jpg", f"in/z/{'long' * 40}.jpg"]
 
@@ -96,6 +98,20 @@ def test_a_cut_or_damaged_archive_never_passes_for_a_smaller_one(photo, tmp_path
         assert all(each.code == "unreadable_file" for each in failed)
         if trial % 2 or kind != "zip":  # a zip's list of names has no checksum
             assert failed or (len(contents) == 3 and not trial % 2), trial
+
+
+def test_members_reach_a_detector_uncopied_and_outlast_later_reads(tmp_path):
+    contents = [random.Random(seed).randbytes(400) for seed in range(200)]
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        for number, data in enumerate(contents):
+            member = tarfile.TarInfo(f"{number}.jpg")
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    photos = reading.Reader(LeftOut(), 1000).photos([str(tmp_path / "a.tar")] * 2)
+    held = [content for _, content in islice(photos, 0, None, 25)]
+    [chunk] = Chunker(64, 1000, None).chunks(iter(held), lasting=False)
+    assert held == contents[::25] * 2
+    assert list(map(id, chunk.contents)) == list(map(id, held))
 
 
 def test_a_member_past_the_limit_is_not_unpacked(tmp_path):
