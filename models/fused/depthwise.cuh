@@ -30,6 +30,23 @@ __device__ __forceinline__ int taps_inside(int first) {
   return count;
 }
 
+#ifdef FLOAT_SUMS
+using Taps = Lanes;
+__device__ __forceinline__ Chunk rounded(const Lanes& sums) { return narrow(sums); }
+
+template <int PITCH>
+__device__ __forceinline__ void add_tap(Lanes& sums, const Chunk& value, int tap,
+                                        const Filter<PITCH>& filter) {
+  const Lanes pixel = widen(value), weights = widen(filter[tap]);
+  if (tap == 0) sums = widen(filter[DW_TAPS]);
+#pragma unroll
+  for (int lane = 0; lane < 8; ++lane)
+    sums.lanes[lane] = fmaf(pixel.lanes[lane], weights.lanes[lane], sums.lanes[lane]);
+}
+#else
+using Taps = Chunk;
+__device__ __forceinline__ Chunk rounded(const Chunk& sums) { return sums; }
+
 // Takes one more tap into `sums`. Sums are halves, which takes a third of float's instructions.
 template <int PITCH>
 __device__ __forceinline__ void add_tap(Chunk& sums, const Chunk& value, int tap,
@@ -47,6 +64,7 @@ __device__ __forceinline__ void add_tap(Chunk& sums, const Chunk& value, int tap
     }
   }
 }
+#endif
 
 // Writes one chunk of STRIP pixels, from `at` downwards; `at.y` is a multiple of STRIP.
 // `pixels[origin]` is that chunk of the input's pixel (0, 0).
@@ -61,7 +79,7 @@ __device__ __forceinline__ void filter_strip(const uint4* pixels, int origin,
   const int first_y = at.y * DW_STRIDE_Y - DW_PAD_TOP, first_x = at.x * DW_STRIDE_X - DW_PAD_LEFT;
   const int corner = origin + first_y * ROW_PITCH + first_x * PIXEL_PITCH;
 
-  Chunk sums[STRIP];
+  Taps sums[STRIP];
 #pragma unroll
   for (int index = 0; index < ROWS * DW_KERNEL_WIDTH; ++index) {
     // Row by row, few sums are open at a time. Column by column, few weights are.
@@ -87,13 +105,14 @@ __device__ __forceinline__ void filter_strip(const uint4* pixels, int origin,
       const int count =
           taps_inside<DW_KERNEL_HEIGHT, DW_DILATION_Y, HEIGHT>(first_y + out * DW_STRIDE_Y) *
           taps_inside<DW_KERNEL_WIDTH, DW_DILATION_X, WIDTH>(first_x);
+      Chunk result = rounded(sums[out]);
 #pragma unroll
       for (int p = 0; p < 4; ++p) {
-        __half2& sum = sums[out].pairs[p];
+        __half2& sum = result.pairs[p];
         if (DW_KIND == AVERAGE) sum = __hmul2(sum, __float2half2_rn(1.0f / count));
         sum = clamp_pair(sum, DW_KIND == FILTER && DW_LOW == 0 ? -HALF_MAX : DW_LOW, DW_HIGH);
       }
-      finish(sums[out], {at.image, at.y + out, at.x, at.chunk}, inputs, output);
+      finish(result, {at.image, at.y + out, at.x, at.chunk}, inputs, output);
     }
   }
 }

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from itertools import pairwise
+from math import log
 from typing import Any
 
 import cupy
@@ -10,7 +11,7 @@ from cupy.cuda import runtime
 
 from ssdserve.gpu.kernels import DeviceArray, Stream, start_compiling
 from ssdserve.models.bundle import Bundle
-from ssdserve.models.fused.cost import choose_tiles, tuned_batches
+from ssdserve.models.fused.cost import choose_tiles
 from ssdserve.models.fused.launchers import Kernel, Launcher
 from ssdserve.models.fused.layers import Conv, NotCovered, Span, Tensor
 from ssdserve.models.fused.plan import Step, make_plan
@@ -18,6 +19,10 @@ from ssdserve.models.fused.schedule import make_schedule
 from ssdserve.models.fused.tiles import Card
 
 _CHUNK_BYTES = 16
+_FEW_IMAGES = 2
+_MIDDLING_BATCH = 12
+_LEAST_SPLIT_BATCH = 48
+_TRIAL_TILES, _TRIAL_RUNS, _TRIAL_ROUNDS = 4, 3, 5
 _Memory = tuple[int, int]  # an address, and the bytes that each image adds to it
 
 
@@ -33,12 +38,21 @@ class FusedRunner:
             raise NotCovered(f"a batch of {max_batch} is past its kernels' 32-bit offsets")
 
         self.max_batch = max_batch
-        self.tuned_batches = tuned_batches(max_batch)
+        # Only these sizes get tiles of their own, since every tile is a kernel to compile.
+        self.tuned_batches = sorted({1, min(_MIDDLING_BATCH, max_batch), max_batch})
+        sizes = [len(_parts(batch)[-1]) for batch in self.tuned_batches]
+        self._overlaps = self._card.capability >= 90  # a kernel may start as the one before ends
         self._buckets = _buckets(max_batch)
         self._stream = stream
         self._schedule = make_schedule(plan.steps)
         self._launchers = [Launcher(step) for step in plan.steps]
-        kernels = [self._start_kernels(launcher) for launcher in self._launchers]
+        shortlists = [
+            {
+                size: self._start_kernels(launcher, size, _TRIAL_TILES if size == sizes[-1] else 1)
+                for size in sizes
+            }
+            for launcher in self._launchers
+        ]
 
         self._arrays: list[DeviceArray] = []
         with stream:
@@ -55,10 +69,14 @@ class FusedRunner:
         self.scores = rows[:, :, : len(manifest.classes)]
         self.boxes = rows[:, :, plan.box_column : plan.box_column + manifest.head.box_columns]
 
-        self._lanes: list[Stream] = []
+        kernels = {
+            size: [self._choose(index, size, each[size]) for index, each in enumerate(shortlists)]
+            for size in sizes
+        }
+        self._streams: list[Stream] = []
         self._graphs = [
-            self._capture(bucket, [each[index] for each in kernels])
-            for index, bucket in enumerate(self._buckets)
+            self._graph(bucket, kernels[_nearest(len(_parts(bucket)[-1]), sizes)])
+            for bucket in self._buckets
         ]
         for graph in self._graphs:
             graph.upload(stream)
@@ -67,12 +85,12 @@ class FusedRunner:
     def run(self, count: int) -> None:
         self._graphs[bisect_left(self._buckets, count)].launch(self._stream)
 
-    def _start_kernels(self, launcher: Launcher) -> list[Kernel]:
-        """One for each bucket. They compile while the next step's are chosen."""
-        tiles = choose_tiles(launcher.step, self._buckets, self._card)
-        kernels = {tile: launcher.kernel(tile) for tile in set(tiles)}
-        start_compiling(kernel.program for kernel in kernels.values())
-        return [kernels[tile] for tile in tiles]
+    def _start_kernels(self, launcher: Launcher, images: int, most: int) -> list[Kernel]:
+        """They compile while the next are chosen."""
+        tiles = choose_tiles(launcher.step, images, self._card, most)
+        kernels = [launcher.kernel(tile) for tile in tiles]
+        start_compiling(kernel.program for kernel in kernels)
+        return kernels
 
     def _zeros(self, *shape: int) -> DeviceArray:
         array = cupy.empty((self.max_batch, *shape), np.float16)
@@ -103,38 +121,51 @@ class FusedRunner:
             return self._rows[0] + step.place.offset * _CHUNK_BYTES, self._rows[1]
         return self._tensors[step.last.target]
 
-    def _capture(
-        self, images: int, kernels: list[Kernel], parts: int = 1, early: bool = False
-    ) -> Any:
-        """Branches fork from the trunk, so that heads run beside its small last layers."""
-        count = max(self._schedule.lanes) + 1
-        while len(self._lanes) < parts * count:
-            self._lanes.append(cupy.cuda.Stream(non_blocking=True))
-        trunk, *others = lanes = self._lanes[: parts * count]
+    def _choose(self, index: int, images: int, kernels: list[Kernel]) -> Kernel:
+        """Every tile gives the same bits, so the clock may decide."""
+        if len(kernels) == 1:
+            return kernels[0]
+        graphs = []
+        for kernel in kernels:
+            kernel.program.kernel(kernel.name)  # waits for the compiler
+            self._stream.begin_capture()
+            for _ in range(_TRIAL_RUNS):
+                self._launch(index, kernel, 0, images, self._stream, self._overlaps)
+            graphs.append(self._stream.end_capture())
+        return kernels[_quickest(graphs, self._stream)]
+
+    def _graph(self, images: int, kernels: list[Kernel]) -> Any:
+        """Branches run side by side, unless one line of overlapping kernels is quicker."""
+        graphs = [self._capture(images, kernels, self._schedule.lanes)]
+        if images <= _FEW_IMAGES and self._overlaps:
+            graphs.append(self._capture(images, kernels, [0] * len(kernels)))
+            return graphs[_quickest(graphs, self._stream)]
+        return graphs[0]
+
+    def _capture(self, images: int, kernels: list[Kernel], lanes: list[int]) -> Any:
+        parts, count = _parts(images), max(lanes) + 1
+        while len(self._streams) < len(parts) * count:
+            self._streams.append(cupy.cuda.Stream(non_blocking=True))
+        trunk, *others = streams = self._streams[: len(parts) * count]
         trunk.begin_capture()
         start = trunk.record()
-        for lane in others:
-            lane.wait_event(start)
-        for part, (first, end) in enumerate(
-            pairwise(images * i // parts for i in range(parts + 1))
-        ):
-            self._enqueue(first, end - first, kernels, lanes[part * count :], early)
-        for lane in others:
-            trunk.wait_event(lane.record())
+        for stream in others:
+            stream.wait_event(start)
+        for number, part in enumerate(parts):
+            self._enqueue(part, kernels, [streams[number * count + lane] for lane in lanes])
+        for stream in others:
+            trunk.wait_event(stream.record())
         return trunk.end_capture()
 
-    def _enqueue(
-        self, first: int, images: int, kernels: list[Kernel], lanes: list[Stream], early: bool
-    ) -> None:
-        schedule, finished = self._schedule, list[Any]()
-        for index, kernel in enumerate(kernels):
-            own = schedule.lanes[index]
-            foreign = [need for need in schedule.needs[index] if schedule.lanes[need] != own]
+    def _enqueue(self, part: range, kernels: list[Kernel], streams: list[Stream]) -> None:
+        finished = list[Any]()
+        for index, (kernel, stream) in enumerate(zip(kernels, streams, strict=True)):
+            foreign = [need for need in self._schedule.needs[index] if streams[need] is not stream]
             for need in foreign:
-                lanes[own].wait_event(finished[need])
-            early_start = early and not foreign and self._card.capability >= 90
-            self._launch(index, kernel, first, images, lanes[own], early_start)
-            finished.append(lanes[own].record())
+                stream.wait_event(finished[need])
+            early = self._overlaps and not foreign
+            self._launch(index, kernel, part.start, len(part), stream, early)
+            finished.append(stream.record())
 
     def _launch(
         self, index: int, kernel: Kernel, first: int, images: int, lane: Stream, early: bool
@@ -142,7 +173,7 @@ class FusedRunner:
         inputs, rest = (each @ (1, first) for each in self._arguments[index])
         output, *weights = rest.tolist()
         kernel.program.launch(
-            kernel.program.path.stem,
+            kernel.name,
             kernel.grid(images),
             kernel.threads,
             *(inputs, output, np.int32(images), *weights),
@@ -168,6 +199,27 @@ def _buckets(max_batch: int) -> list[int]:
         *(size for size in sizes if size % (1 << max(size.bit_length() - 5, 0)) == 0),
         max_batch,
     ]
+
+
+def _parts(images: int) -> list[range]:
+    """A large batch runs as two halves side by side, which fill the gaps in each other's work."""
+    cuts = (0, images // 2, images) if images >= _LEAST_SPLIT_BATCH else (0, images)
+    return [range(*bounds) for bounds in pairwise(cuts)]
+
+
+def _nearest(images: int, sizes: list[int]) -> int:
+    return min(sizes, key=lambda size: abs(log(size / images)))
+
+
+def _quickest(graphs: list[Any], stream: Stream) -> int:
+    """They take turns, and each one's best time counts, since the card may have other work."""
+    events = [stream.record()]
+    for graph in graphs * _TRIAL_ROUNDS:
+        graph.launch(stream)
+        events.append(stream.record())
+    stream.synchronize()
+    times = [cupy.cuda.get_elapsed_time(*pair) for pair in pairwise(events)]
+    return int(np.argmin(times)) % len(graphs)
 
 
 def _chunks_in(tensor: Tensor) -> int:

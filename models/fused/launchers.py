@@ -34,6 +34,10 @@ class Kernel:
     threads: int
     shared_bytes: int = 0
 
+    @property
+    def name(self) -> str:
+        return self.program.path.stem
+
 
 class Launcher:
     """Every kernel takes `inputs`, its output and the number of images, in that order, and then
@@ -163,11 +167,14 @@ def _conv_macros(step: Step, layer: Conv) -> Macros:
 
 
 def _depthwise_macros(layer: Depthwise) -> Macros:
-    return _window_macros(layer.window, "DW_") | {
+    macros: Macros = _window_macros(layer.window, "DW_") | {
         "HEIGHT": layer.source.height,
         "WIDTH": layer.source.width,
         "DW_KIND": layer.kind.upper(),
     }
+    if layer.float_sums:
+        macros["FLOAT_SUMS"] = 1
+    return macros
 
 
 def _tile_macros(tile: Tile) -> Macros:

@@ -165,6 +165,11 @@ class Depthwise:
     filters: np.ndarray | None = None  # [taps + 1, channels]: the last row is the bias
     formula: Formula = OWN
 
+    @property
+    def float_sums(self) -> bool:
+        """Networks with SiLU lose boxes to sums in halves, and it costs more than the sums do."""
+        return self.kind == "filter" and _calls(self.formula, SIGMOID)
+
 
 @dataclass(frozen=True, eq=False)
 class Reduce:
@@ -213,6 +218,12 @@ class Network:
     layers: list[Layer]  # each after those it reads
     boxes: list[Level]
     scores: list[Level]
+
+
+def _calls(formula: Formula, code: str) -> bool:
+    return isinstance(formula, Call) and (
+        formula.code == code or any(_calls(each, code) for each in formula.arguments)
+    )
 
 
 def _counts_to(table: np.ndarray, size: int) -> bool:

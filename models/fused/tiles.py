@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
+from typing import NamedTuple
 
 from ssdserve.models.fused.layers import Conv, ceil_div
 from ssdserve.models.fused.plan import Step
@@ -51,6 +52,7 @@ class Shape:
     depth: int  # chunks summed for one result
     taps: int
     axes: tuple[Axis, Axis] | None  # down and across, if a depthwise layer follows
+    float_sums: bool = False  # in that layer
 
     @classmethod
     def of(cls, step: Step) -> "Shape":
@@ -61,7 +63,8 @@ class Shape:
             down, across = map(Axis, *sides, window.size, window.strides, window.pads)
             axes = down, across
         depth = conv.weights[0].size // 8
-        return cls(conv.target.pixels, conv.target.chunks, depth, conv.window.taps, axes)
+        sizes = conv.target.pixels, conv.target.chunks, depth, conv.window.taps
+        return cls(*sizes, axes, bool(after and after.float_sums))
 
 
 @dataclass(frozen=True)
@@ -76,8 +79,7 @@ class Patch:
     per_image: int
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(NamedTuple):
     warps_down: int
     warps_across: int
     warp_rows: int
@@ -135,6 +137,8 @@ def _tiles(
     shape: Shape, card: Card, grids: Iterable[tuple[tuple[int, int], int, int]], warpgroups: bool
 ) -> Iterator[Tile]:
     filter_chunks = shape.axes[0].size * shape.axes[1].size + 1 if shape.axes else 0
+    least_registers = 144 if shape.float_sums else 80 if shape.axes else 64
+    pipelines = _pipelines(shape.depth, warpgroups)
     for (down, across), warp_rows, warp_chunks in grids:
         threads, rows, chunks = 32 * down * across, down * warp_rows, across * warp_chunks
         if ceil_div(shape.chunks, chunks) * chunks > 1.2 * shape.chunks:
@@ -144,21 +148,18 @@ def _tiles(
         if shape.axes and (patch is None or rows >= max(2 * patch.height * patch.width, 48)):
             continue
         filters = ceil_div(filter_chunks * chunks, 64) * 64
-        for (slice_, stages, ahead), persistent in product(
-            _pipelines(shape.depth, warpgroups), (False, True)
-        ):
+        for (slice_, stages, ahead), persistent in product(pipelines, (False, True)):
             slices = ceil_div(shape.depth, slice_)
             pitch = slice_ if slice_.bit_count() == 1 else slice_ | 1
             pipeline = min(slices, stages) * (rows * pitch + slice_ * 8 * chunks)
-            shared_bytes = 16 * (
-                filters + (sum if persistent else max)((pipeline, rows * (chunks | 1)))
-            )
+            both = pipeline, rows * (chunks | 1)  # the second is the results
+            shared_bytes = 16 * (filters + (sum(both) if persistent else max(both)))
 
             # Sums, fragments, and the loader's addresses if it must keep them through the loop.
             passes = ceil_div(rows, threads // slice_) if slices > ahead else 0
             registers = warp_rows * warp_chunks // 4 + (30 if warpgroups else 2 * warp_chunks + 36)
             registers += passes * (2 if shape.taps == 1 else 4)
-            registers = ceil_div(max(registers, 80 if patch else 64) + 8 * persistent, 8) * 8
+            registers = ceil_div(max(registers, least_registers) + 8 * persistent, 8) * 8
             resident = min(
                 _REGISTERS // (threads * registers),
                 (card.shared_bytes + _RESERVED_SHARED_BYTES)
@@ -166,18 +167,9 @@ def _tiles(
             )
             if resident and registers < 256:
                 grid = down, across, warp_rows, warp_chunks
-                yield Tile(
-                    *grid,
-                    slice_,
-                    stages,
-                    ahead,
-                    warpgroups,
-                    patch,
-                    shared_bytes,
-                    resident,
-                    persistent * resident * card.multiprocessors,
-                    registers,
-                )
+                most_blocks = persistent * resident * card.multiprocessors
+                needs = shared_bytes, resident, most_blocks, registers
+                yield Tile(*grid, slice_, stages, ahead, warpgroups, patch, *needs)
 
 
 def _pipelines(depth: int, warpgroups: bool) -> list[tuple[int, int, int]]:

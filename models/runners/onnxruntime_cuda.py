@@ -57,23 +57,21 @@ class OnnxRuntimeRunner:
             # cuDNN takes seconds to plan a network for one batch size, so all plan at once.
             with ThreadPoolExecutor(len(buckets)) as threads:
                 self._sessions = list(threads.map(prepare, buckets))
-            self._capture()
-        except SetupError:
-            raise
+            # Only then is each captured, which fails if another thread allocates meanwhile.
+            for session in self._sessions:
+                session.run()
         except Exception as error:  # ONNX Runtime's exceptions share no narrower base
+            missing = missing_from_onnxruntime()
+            if isinstance(error, SetupError) and not missing:
+                raise
             raise SetupError(
                 f"ONNX Runtime cannot run {bundle.manifest.name} on the GPU "
-                f"at batches up to {max_batch}: {missing_from_onnxruntime() or error}"
+                f"at batches up to {max_batch}: {missing or error}"
             ) from error
         stream.synchronize()
 
     def run(self, count: int) -> None:
         self._sessions[bisect_left(self._buckets, count)].run()
-
-    def _capture(self) -> None:
-        """A capture fails if any other thread allocates or waits meanwhile."""
-        for session in self._sessions:
-            session.run()
 
 
 class _Bucket:

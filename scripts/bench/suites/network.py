@@ -1,6 +1,7 @@
 """The network alone: the engine that the server would use, beside ONNX Runtime."""
 
 import statistics
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import cupy
 import numpy as np
 from PIL import Image
 
+from ssdserve.errors import SetupError
 from ssdserve.gpu.kernels import Stream
 from ssdserve.model_spec import InputSpec
 from ssdserve.models.bundle_store import load_bundle
@@ -21,9 +23,17 @@ PEER = "ONNX Runtime (fp16, NHWC, CUDA graph)"
 _ROUNDS, _RUNS_A_ROUND = 7, 10
 
 
-def run(setup: Setup) -> list[Row]:
-    paths = setup.networks or (setup.model,)
-    return [row for path in paths for row in _measure(setup, path, named=len(paths) > 1)]
+def run(setup: Setup) -> Iterator[Row]:
+    """A bundle that fails costs only its own rows."""
+    paths, faults = setup.networks or (setup.model,), []
+    for path in paths:
+        try:
+            yield from _measure(setup, path, named=len(paths) > 1)
+        except (SetupError, MemoryError) as error:
+            faults.append(f"{path.name}: {error}")
+        cupy.get_default_memory_pool().free_all_blocks()
+    if faults:
+        raise SetupError("; ".join(faults))
 
 
 def _measure(setup: Setup, path: Path, named: bool) -> list[Row]:

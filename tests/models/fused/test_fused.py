@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ssdserve.models.bundle import INPUT
-from ssdserve.models.fused import engine
+from ssdserve.models.fused import cost, engine
 from ssdserve.models.fused.engine import FusedRunner
 from ssdserve.models.fused.layers import Conv
 from ssdserve.models.fused.tiles import Shape, possible_tiles
@@ -15,7 +15,12 @@ from ssdserve.models.runners.gpu import run_from_host
 from tests.conftest import HAS_GPU
 from tests.models.fused.checks import assert_agrees, noise
 from tests.models.fused.graphs import Builder, small_v1, small_v2
-from tests.models.fused.networks import NETWORKS, ssdlite_mobilenet_v2
+from tests.models.fused.networks import (
+    NETWORKS,
+    ssd_mobilenet_v1,
+    ssdlite_mobilenet_v2,
+    ssdlite_mobilenet_v3,
+)
 from tests.models.fused.random_graphs import BLOCKS, random_network
 
 
@@ -42,15 +47,15 @@ def test_small_networks_agree_with_onnx_runtime(make, stream):
 def test_any_tile_gives_the_right_result(seed, stream, monkeypatch):
     chooser = random.Random(seed)
 
-    def any_tile(step, buckets, card):
+    def any_tile(step, images, card, most):
         if not isinstance(step.layer, Conv):
-            return [None] * len(buckets)
+            return [None]
         tiles = list(
             possible_tiles(Shape.of(step), card if HAS_GPU else replace(card, capability=90))
         )
         wanted = [tile for tile in tiles if tile.warpgroups == (seed % 4 > 1)]
         tile = chooser.choice(wanted or tiles)
-        return [replace(tile, most_blocks=min(tile.most_blocks, 3))] * len(buckets)
+        return [tile._replace(most_blocks=min(tile.most_blocks, 3))]
 
     monkeypatch.setattr(engine, "choose_tiles", any_tile)
     net = Builder(chooser.randint(30, 50), chooser.randint(30, 50), same_padding=seed % 2)
@@ -70,13 +75,41 @@ def test_published_architectures_agree_with_onnx_runtime(make, stream):
 
 
 @pytest.mark.kernels
-def test_an_image_gets_the_same_bits_in_any_batch(stream):
-    bundle = small_v1()
-    runner, images = FusedRunner(bundle, stream, max_batch=3), noise(bundle, 3)
+def test_a_depthwise_layer_before_silu_loses_nothing_to_taps_that_cancel(stream):
+    net = Builder(8, 8)
+    large = net.conv(INPUT, 8, gain=0)
+    net.constants[-1].raw_data = np.full(8, 1024, np.float32).tobytes()
+    weights = np.tile(np.float32([1, 1, 1, 2**-11, 2**-11, 2**-11, -1, -1, -1]), 8)
+    operands = net.constant(weights.reshape(8, 1, 3, 3)), net.constant(np.zeros(8, np.float32))
+    bundle = net.bundle([net.silu(net.node("Conv", large, *operands, group=8, shape=(8, 6, 6)))])
+    assert_agrees(FusedRunner(bundle, stream, max_batch=1), bundle, noise(bundle, 1), stream)
+
+
+def assert_same_bits(runner, images, counts, stream):
     together = run_from_host(runner, images, stream)
-    alone = run_from_host(runner, images[2:], stream)
-    for batch, single in zip(together, alone, strict=True):
-        np.testing.assert_array_equal(batch[2:], single)
+    for count in counts:
+        for whole, last in zip(
+            together, run_from_host(runner, images[-count:], stream), strict=True
+        ):
+            np.testing.assert_array_equal(whole[-count:], last)
+
+
+@pytest.mark.kernels
+def test_an_image_gets_the_same_bits_in_any_batch_and_from_any_trial(stream, monkeypatch):
+    monkeypatch.setattr(engine, "_LEAST_SPLIT_BATCH", 3)
+    monkeypatch.setattr(engine, "_TRIAL_TILES", 2)
+    monkeypatch.setattr(cost, "_WORTH_A_TRIAL", 0)
+    bundle = small_v2()
+    runner, images = FusedRunner(bundle, stream, max_batch=3), noise(bundle, 3)
+    assert_agrees(runner, bundle, images, stream)
+    assert_same_bits(runner, images, (1, 2), stream)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("make", [ssd_mobilenet_v1, ssdlite_mobilenet_v3])
+def test_an_image_gets_the_same_bits_at_every_batch_size(make, stream):
+    bundle = make()
+    assert_same_bits(FusedRunner(bundle, stream, 64), noise(bundle, 64), range(1, 64), stream)
 
 
 @pytest.mark.kernels

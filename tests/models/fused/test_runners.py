@@ -115,6 +115,15 @@ def test_onnx_runtime_never_falls_back_to_the_cpu(stream, caplog):
     assert "not the fused engine: it has no kernel for Sin" in caplog.text
 
 
+@pytest.mark.kernels
+@pytest.mark.skipif(HAS_GPU, reason="needs a machine where the CUDA provider cannot load")
+@pytest.mark.parametrize("capability", ["100", "103"])
+def test_a_card_that_onnx_runtime_has_no_code_for_is_named(capability, stream, monkeypatch):
+    monkeypatch.setattr("cupy.cuda.Device.compute_capability", capability)
+    with pytest.raises(SetupError, match=rf"has no code for this card \(sm_{capability}\)"):
+        open_runner(uncovered(), "auto", stream, 1)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("make", "dtype", "logged"),

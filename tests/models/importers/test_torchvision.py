@@ -61,6 +61,17 @@ def test_served_boxes_are_torchvisions(case, use_gpu):
     assert_same_boxes(expected, found, threshold=0.3, at_least=50)
 
 
+@pytest.mark.gpu
+def test_the_load_keeps_the_engine_and_precision_that_the_import_names(case):
+    from cupy.cuda import Stream
+
+    from ssdserve.models.runners.gpu import open_runner
+
+    bundle, report, _, _ = case
+    assert "fp16 on the GPU" in report and "engine     fused" in report
+    assert open_runner(load_bundle(bundle), "auto", Stream(non_blocking=True), 1).engine == "fused"
+
+
 def test_serving_never_loads_torch(case):
     bundle, _, photos, _ = case
     program = (
