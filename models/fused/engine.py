@@ -22,7 +22,7 @@ _CHUNK_BYTES = 16
 _FEW_IMAGES = 2
 _MIDDLING_BATCH = 12
 _LEAST_SPLIT_BATCH = 48
-_TRIAL_TILES, _TRIAL_RUNS, _TRIAL_ROUNDS = 4, 3, 5
+_TRIAL_TILES, _TRIAL_RUNS, _TRIAL_ROUNDS = 3, 3, 5
 _Memory = tuple[int, int]  # an address, and the bytes that each image adds to it
 
 

@@ -2,20 +2,13 @@
 
 from collections import Counter
 from dataclasses import replace
-from itertools import permutations
-
-import numpy as np
 
 from ssdserve.models.fused.layers import (
-    PRODUCT,
-    Call,
     Constant,
-    Conv,
     Formula,
     Layer,
     Map,
     Operand,
-    Span,
     Tensor,
     leaves,
     operands,
@@ -34,39 +27,6 @@ def fuse_formulas(layers: list[Layer], outputs: set[Tensor]) -> list[Layer]:
     for rearranged in (False, True):
         layers = _into_makers(_into_readers(layers, outputs, rearranged), outputs)
     return layers
-
-
-def fuse_gates(layers: list[Layer], outputs: set[Tensor]) -> list[Layer]:
-    """The product that ends a squeeze-and-excite is done by the 1×1 convolution that reads it."""
-    readers, done = count_readers(layers, outputs), dict[Tensor, Layer]()
-    for layer in layers:
-        done[layer.target] = layer
-        if not isinstance(layer, Conv) or layer.window.taps > 1:
-            continue
-        product = layer.sources[0].tensor
-        whole = layer.sources == (Span(product, 0, product.chunks),)
-        alone = readers[product] == 1 and reads_of(layer).count(product) == 1
-        if whole and alone and (factors := _gated(done.get(product))):
-            source, gate = factors
-            done[layer.target] = replace(
-                layer, sources=(Span(source, 0, source.chunks),), gate=gate
-            )
-            del done[product]
-    return list(done.values())
-
-
-def _gated(layer: Layer | None) -> tuple[Tensor, Tensor] | None:
-    """A tensor and its gate, if the layer is their product."""
-    formula = layer.formula if isinstance(layer, Map) else None
-    if not isinstance(formula, Call) or formula.code != PRODUCT:
-        return None
-    for values, gate in permutations(formula.arguments):
-        if isinstance(values, Operand) and values.is_whole and isinstance(gate, Operand):
-            same_channels = np.array_equal(gate.channels, values.channels)
-            everywhere = not gate.rows.any() and not gate.columns.any()
-            if same_channels and everywhere and gate.tensor.shape == (len(gate.channels), 1, 1):
-                return values.tensor, gate.tensor
-    return None
 
 
 def count_readers(layers: list[Layer], outputs: set[Tensor]) -> Counter[Tensor]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ssdserve.models.bundle import Bundle
-from ssdserve.models.fused.fusion import count_readers, fuse_formulas, fuse_gates
+from ssdserve.models.fused.fusion import count_readers, fuse_formulas
 from ssdserve.models.fused.heads import Place, make_heads
 from ssdserve.models.fused.layers import (
     Conv,
@@ -20,6 +20,7 @@ from ssdserve.models.fused.layers import (
     is_activation,
     reads_of,
 )
+from ssdserve.models.fused.pointwise import absorb_makers
 from ssdserve.models.fused.reading.reader import read_network
 
 
@@ -65,7 +66,7 @@ def make_plan(bundle: Bundle) -> Plan:
     layers = fuse_formulas(network.layers, outputs)
     heads = make_heads(network.scores, network.boxes, layers)
     outputs = set(heads.places)
-    layers = fuse_gates(fuse_formulas(layers + heads.layers, outputs), outputs)
+    layers = absorb_makers(fuse_formulas(layers + heads.layers, outputs), outputs)
     readers = count_readers(layers, set())
     packing, images, layers = _pack_input(network.input, layers, readers)
     steps = [replace(s, place=heads.places.get(s.last.target)) for s in _join(layers, readers)]

@@ -10,6 +10,7 @@ from ssdserve.models.bundle import INPUT
 from ssdserve.models.fused import cost, engine
 from ssdserve.models.fused.engine import FusedRunner
 from ssdserve.models.fused.layers import Conv
+from ssdserve.models.fused.plan import make_plan
 from ssdserve.models.fused.tiles import Shape, possible_tiles
 from ssdserve.models.runners.gpu import run_from_host
 from tests.conftest import HAS_GPU
@@ -33,8 +34,18 @@ def unusual():
     return net.bundle([x], head=lambda x, channels: net.conv(x, channels, 3))
 
 
+def projected():
+    """Two 1×1 convolutions, one with a residual, that the next takes into its weights."""
+    net = Builder(6, 7)
+    x = net.conv6(INPUT, 12, 3)
+    y = net.node("Add", x, net.conv(net.depthwise6(x), 12))
+    bundle = net.bundle([net.conv6(net.conv(y, 5), 20)])
+    assert len(make_plan(bundle).steps) == 3
+    return bundle
+
+
 @pytest.mark.kernels
-@pytest.mark.parametrize("make", [small_v1, small_v2, unusual])
+@pytest.mark.parametrize("make", [small_v1, small_v2, unusual, projected])
 def test_small_networks_agree_with_onnx_runtime(make, stream):
     bundle = make()
     runner = FusedRunner(bundle, stream, max_batch=3)

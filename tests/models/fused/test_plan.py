@@ -100,7 +100,7 @@ def test_kernels_launch_on_every_architecture(architecture):
     chosen = [
         (step, tile)
         for step in steps_of(ssd_mobilenet_v1)
-        for tile in choose_tiles(step, 32, card, 4)
+        for tile in choose_tiles(step, 32, card, 3)
     ]
     hungriest = {
         max(chosen, key=lambda pair: pair[1].shared_bytes),

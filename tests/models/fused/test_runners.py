@@ -28,7 +28,7 @@ def uncovered():
 def overflowing():
     net = Builder(16, 16)
     x = net.conv(net.conv(INPUT, 8, 3, 2, gain=1e3), 8, gain=1e3)
-    return net.bundle([net.conv(x, 8, gain=1e-3)])
+    return net.bundle([net.conv(x, 8, 3, gain=1e-3)])
 
 
 def in_fp32():
