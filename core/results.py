@@ -98,7 +98,8 @@ class Result:
     @property
     def boxes(self) -> "np.ndarray":
         """float32 [n, 4]: x1, y1, x2, y2."""
-        return self._array("box").reshape(-1, 4)
+        boxes = self._array("box")
+        return boxes if boxes.ndim == 2 else boxes.reshape(-1, 4)
 
     @property
     def scores(self) -> "np.ndarray":
@@ -156,6 +157,22 @@ class Result:
     def _array(self, name: str) -> "np.ndarray":
         found = self._found()
         return _array(found, name) if isinstance(found, tuple) else found.array(name)
+
+
+class _Unfrozen:
+    __slots__ = Result.__slots__
+
+
+def answered(
+    id: str, width: int, height: int, found: LazyDetections, partial: bool, model: str, version: str
+) -> Result:
+    """A Result without an error, in a quarter of the time that a frozen class takes to make."""
+    result: Any = _Unfrozen()
+    result.id, result.width, result.height = id, width, height
+    result._detections, result.error, result.partial = found, None, partial
+    result.model, result.model_version = model, version
+    result.__class__ = Result
+    return result
 
 
 def _array(detections: Iterable[Detection], name: str) -> "np.ndarray":

@@ -7,6 +7,8 @@ import numpy as np
 
 from ssdserve.results import Box, Detection, LazyDetections, Point
 
+_FLOAT32 = np.dtype(np.float32)
+
 
 @cache
 def row_dtype(keypoints: int) -> np.dtype:
@@ -58,5 +60,9 @@ class Rows(LazyDetections):
             )
 
     def array(self, name: str) -> np.ndarray:
+        if name == "box":  # the usual one, without a structured array's cost
+            size = self.table.dtype.itemsize
+            shape = len(self.data) // size, 4
+            return np.ndarray(shape, _FLOAT32, self.data, 0, (size, 4)).copy()
         rows = np.frombuffer(self.data, self.table.dtype)
         return self.table.class_ids[rows["column"]] if name == "class_id" else rows[name].copy()

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ssdserve.gpu.structs import CStruct
-from ssdserve.native import Library, output
+from ssdserve.native import Library
 
 SPAN = CStruct("Span", address="u8", size="i8")
 
@@ -22,6 +22,6 @@ _find_spans = Library(Path(__file__).with_suffix(".c"), [SPAN]).function(
 
 def spans_of(buffers: list[Any]) -> bytes:
     """A SPAN for each, valid for as long as the caller keeps the buffers."""
-    spans, pointer = output(len(buffers) * SPAN.size)
-    _find_spans(_PYTHON, buffers, len(buffers), pointer)
-    return bytes(spans) if buffers else b""
+    spans = bytes(len(buffers) * SPAN.size)  # nobody has seen it yet, so C may fill it
+    _find_spans(_PYTHON, buffers, len(buffers), spans)
+    return spans

@@ -37,15 +37,18 @@ class Chunker:
         """Nothing is copied if the sources are `lasting`. An iterator may reuse its buffer."""
         images, paths, size = Images([], [], {}, True), Paths(), 0
         settled = False  # one wait serves all the device arrays of a list
+        most = self._most_images // 4  # at first, so that the stages soon overlap
         source: Any
         for index, source in enumerate(sources):
+            if index == 3 * most and most < self._most_images:
+                most *= 2
             kind = type(source)
             if kind is str or (kind is not bytes and isinstance(source, PurePath)):
                 paths.names.append(source if kind is str else os.fspath(source))
                 if images.contents:
                     yield images
                     images, size = Images([], [], {}, True), 0
-                if len(paths.names) == self._most_images:
+                if len(paths.names) >= most:
                     yield paths
                     paths = Paths()
                 continue
@@ -61,7 +64,7 @@ class Chunker:
             else:
                 size += add(images, self.image(source, index, lasting))
                 settled |= lasting and type(images.contents[-1]) is DevicePixels
-            if size > CHUNK_BYTES or len(images.contents) == self._most_images:
+            if size > CHUNK_BYTES or len(images.contents) >= most:
                 yield images
                 images, size = Images([], [], {}, True), 0
         if paths.names or images.contents:

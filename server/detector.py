@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Coroutine, Iterable, Iterator
@@ -12,6 +13,7 @@ from itertools import count
 from typing import Any, Self, TypeVar, get_args
 
 import numpy as np
+import uvloop
 
 from ssdserve.errors import DetectError, ErrorCode, SetupError, invalid
 from ssdserve.frame_window import stream_results
@@ -34,7 +36,8 @@ T = TypeVar("T")
 
 # Reading files, copying them, the GPU's two stages and the caller all overlap.
 _CALLS_AHEAD = 8
-_CHUNK_IMAGES = 64
+_CHUNK_IMAGES = 128
+_NETWORK_RUNS = 4  # the worker shares Python's lock with the rest, so it gets larger batches
 # Callers' threads wait for their own calls, which bounds the queue: nothing need be refused.
 _LIMITS = Limits(max_request_bytes=1 << 50, max_queued_images=1 << 30, max_queued_bytes=1 << 50)
 _GPU_USERS: set[int] = set()  # process ids, which a forked child inherits
@@ -60,14 +63,15 @@ class Detector:
                 "used after that. Fork first, or use multiprocessing's 'spawn' method"
             )
         path = resolve_model(None if model is None else os.fspath(model))
-        pipeline = LocalPipeline([path], None, use_gpu, PipelineSettings(_LIMITS, engine))
+        settings = PipelineSettings(_LIMITS, engine, network_runs=_NETWORK_RUNS)
+        pipeline = LocalPipeline([path], None, use_gpu, settings)
         self.gpu = pipeline.device.index  # CUDA's number for its card; None on the CPU
         if self.gpu is not None:
             _GPU_USERS.add(os.getpid())
         self._chunker = Chunker(_CHUNK_IMAGES, _LIMITS.max_image_bytes, self.gpu)
         self._buffers: list[np.ndarray] = []  # for reading files, and free
         self._process = os.getpid()
-        self._loop = asyncio.new_event_loop()
+        self._loop = uvloop.new_event_loop()
         stop = asyncio.Event()
         self._thread = threading.Thread(
             target=_run_until, args=(stop, self._loop, pipeline), name="ssdserve", daemon=True
@@ -175,7 +179,7 @@ class Detector:
             return [Reply(model, [frame.id for frame in frames], [error] * len(frames))]
 
     async def _call(self, images: Images, template: Call, deadline: float | None) -> Reply:
-        timeout = None if deadline is None else max(0, deadline - self._loop.time())
+        timeout = None if deadline is None else max(0, deadline - time.monotonic())
         with self._service.request() as request:
             return await self._service.detect(
                 Call(images, template.options, template.model, timeout), request
@@ -196,7 +200,7 @@ class Detector:
     def _deadline(self, timeout: float | None) -> float | None:
         if timeout is not None and not timeout >= 0:
             raise invalid(f"timeout is {timeout}, not seconds")
-        return None if timeout is None or timeout > 1e8 else self._loop.time() + timeout
+        return None if timeout is None or timeout > 1e8 else time.monotonic() + timeout
 
     def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         try:

@@ -17,6 +17,7 @@ class PipelineSettings:
     limits: Limits = field(default_factory=Limits)
     engine: Engine = "auto"
     max_batch: int = 64
+    network_runs: int = 1  # that a batch may take; more make fewer launches, and a longer wait
     gpu_pool_bytes: int = 1536 * MIB
     cache: CacheSettings = field(default_factory=CacheSettings)
     cpu_threads: int = 1  # of each worker's network, on the CPU

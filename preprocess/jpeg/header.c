@@ -244,16 +244,10 @@ static void read_header(Span file, const Bounds* bounds, Header* header, Record*
   *header = (Header){kind, walk.frame.width, walk.frame.height, orientation, scratch};
 }
 
-// `records` is zeroed, and has RECORD_BYTES for each file. Gives the number of files done.
-//
-// Finding a progressive file's scans takes a pass over its data. So a call from the first file stops
-// at one, if many are left, and the caller goes on without Python's lock.
-long long read_headers(const Span* files, long long first, long long count, const Bounds* bounds,
-                       Header* headers, char* records) {
-  enum { MANY = 24 };
-  for (long long i = first; i < count; i++) {
+// `records` is zeroed, and has RECORD_BYTES for each file.
+long long read_headers(const Span* files, long long count, const Bounds* bounds, Header* headers,
+                       char* records) {
+  for (long long i = 0; i < count; i++)
     read_header(files[i], bounds, headers + i, (Record*)(records + i * RECORD_BYTES));
-    if (!first && headers[i].kind == KIND_PROGRESSIVE && count - i > MANY) return i + 1;
-  }
-  return count;
+  return 0;
 }

@@ -1,6 +1,6 @@
 """Reads the headers of a batch of files, in header.c, and says which of them the kernels take."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,8 +51,9 @@ LIBRARY = Library(
         "RECORD_BYTES": RECORD_BYTES,
     },
 )
-_read_headers = LIBRARY.function("read_headers", "piippp", brief=True)
-_read_rest = LIBRARY.function("read_headers", "piippp")
+_FEW = 24
+_read_few = LIBRARY.function("read_headers", "pippp", brief=True)
+_read_many = LIBRARY.function("read_headers", "pippp")
 
 
 class JpegHeader(NamedTuple):
@@ -64,10 +65,10 @@ class JpegHeader(NamedTuple):
     record: bytes
 
 
-def read_headers(spans: bytes, limits: Limits) -> tuple[list[tuple[Any, ...]], bytearray]:
+def read_headers(spans: bytes, limits: Limits) -> tuple[Iterable[tuple[Any, ...]], bytearray]:
     """For each SPAN, a JpegHeader's fields but the last; and the records, RECORD_BYTES apart."""
     headers, records = _read(spans, limits)
-    return list(_HEADER.flat.iter_unpack(headers)) if spans else [], records
+    return _HEADER.flat.iter_unpack(headers) if spans else (), records
 
 
 def header_arrays(spans: bytes, limits: Limits) -> tuple[np.ndarray, np.ndarray]:
@@ -82,8 +83,7 @@ def _read(spans: bytes, limits: Limits) -> tuple[bytearray, bytearray]:
     bounds = _BOUNDS.flat.pack(limits.max_pixels, limits.max_jpeg_segments, limits.max_jpeg_scans)
     headers, to_headers = output(count * _HEADER.size)
     records, to_records = output(count * RECORD_BYTES)
-    if (done := _read_headers(spans, 0, count, bounds, to_headers, to_records)) < count:
-        _read_rest(spans, done, count, bounds, to_headers, to_records)
+    (_read_few if count <= _FEW else _read_many)(spans, count, bounds, to_headers, to_records)
     return headers, records
 
 

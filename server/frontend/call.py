@@ -7,7 +7,7 @@ from typing import Any
 from ssdserve.errors import DetectError
 from ssdserve.inputs import Image, RawPixels
 from ssdserve.options import NO_OPTIONS, Options
-from ssdserve.results import Result
+from ssdserve.results import Result, answered
 from ssdserve.rows import Rows
 from ssdserve.server.ipc.job import ViewPlan
 from ssdserve.server.ipc.pool_state import ServedModel
@@ -32,7 +32,7 @@ Content = bytes | memoryview | RawPixels | DevicePixels | DetectError
 class Images:
     """A call's images as columns, so that many need no object each."""
 
-    contents: list[Any]  # of Content
+    contents: list[Any]  # of Content; a Dispatch takes them away
     ids: list[str]
     options: dict[int, Options]  # of those that have their own
     all_files: bool  # every content is bytes or a view
@@ -45,7 +45,7 @@ class Images:
         return Images(contents, [image.id for image in images], options, all_files)
 
     def __len__(self) -> int:
-        return len(self.contents)
+        return len(self.ids)
 
     def buffers(self) -> list[bytes | memoryview]:
         """What each has in host memory."""
@@ -99,7 +99,7 @@ class Reply:
                 view_plan, data = answer
                 rows = Rows(data, view_plan.plan.table, self.zones.get(index, ()))
                 width, height, partial = view_plan.width, view_plan.height, index in self.partial
-                results.append(Result(id_, width, height, rows, None, partial, name, version))
+                results.append(answered(id_, width, height, rows, partial, name, version))
             else:
                 results.append(Result(id_, error=answer, model=name, model_version=version))
         return results

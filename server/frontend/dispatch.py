@@ -1,6 +1,7 @@
 """Takes one call's images to the workers as jobs, and a flagged image back through Pillow.
 
-A call that the kernels take whole costs one future, and no task.
+A call that the kernels take whole costs one future, and no task. Its files are let go of once they
+are in shared memory, so the next message finds their memory free and still in the core's cache.
 """
 
 import asyncio
@@ -30,7 +31,6 @@ log = logging.getLogger(__name__)
 
 # The faults that belong to no one image, and fail the call.
 _WHOLE_CALL = (ErrorCode.UNAVAILABLE, ErrorCode.DEADLINE_EXCEEDED)
-_JOB_BYTES = 12 << 20  # of payloads; a smaller piece of the arena is easier to find
 _work_class = attrgetter("work_class")
 
 
@@ -43,6 +43,7 @@ class Stages:
     quarantine: Quarantine
     recorder: MetricsRecorder
     window: int  # of one call's jobs, and of its files in Pillow, so that a large call takes turns
+    job_bytes: int  # of payloads; a smaller piece of the arena is easier to find
 
 
 class Dispatch:
@@ -59,7 +60,8 @@ class Dispatch:
         self._window = max(stages.window, 2 * len(pool.links))
         self._unsent: deque[tuple[JobWriter, Callable[[], object] | None]] = deque()
         self._sent: dict[JobWriter, tuple[WorkerLink, Callable[[], object] | None]] = {}
-        self._for_pillow: deque[int] = deque()
+        self._for_pillow: deque[tuple[int, bytes | memoryview]] = deque()
+        self._timer: asyncio.TimerHandle | None = None
         self._pillow_tasks: set[asyncio.Task[None]] = set()
         self.done: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
 
@@ -77,12 +79,15 @@ class Dispatch:
             elif isinstance(item, DetectError):
                 self._fail_image(index, item)
             else:
-                self._for_pillow.append(index)
+                self._for_pillow.append((index, images.contents[index]))
+        images.contents = []
         self._make_jobs(ready)
         self._advance()
+        if (seconds := self._call.timeout) is not None:
+            self._timer = self.done.get_loop().call_later(seconds, self._expire)
         self._reply.timing.intake = time.monotonic() - self._began
 
-    def expire(self) -> None:
+    def _expire(self) -> None:
         self._fail(expired())
 
     def _fail(self, error: BaseException) -> None:
@@ -91,17 +96,21 @@ class Dispatch:
 
     def close(self) -> None:
         """Calls back whatever is still under way."""
+        if self._timer is not None:
+            self._timer.cancel()
         for job, (link, _) in self._sent.items():
             link.cancel(job)
         for task in self._pillow_tasks:
             task.cancel()
         self._sent.clear()
         self._unsent.clear()
+        self._for_pillow.clear()
 
     def _make_jobs(self, items: list[Item], then: Callable[[], object] | None = None) -> None:
         """`then` is for a single item, and is called once it has its answer."""
         capacity, suspects = self._pool.state.capacity, self._stages.quarantine.strikes
         most_views, most_cost = capacity.batch_views, capacity.batch_bytes
+        most_bytes = self._stages.job_bytes
         job: list[Item] = []
         views = cost = size = work_class = 0
         for item in sorted(items, key=_work_class) if len(items) > 1 else items:
@@ -118,7 +127,7 @@ class Dispatch:
             views += item.view_plan.count
             cost += item.cost
             size += item.size
-            full = views > most_views or cost > most_cost or size > _JOB_BYTES
+            full = views > most_views or cost > most_cost or size > most_bytes
             if job and (full or item.work_class != work_class):
                 self._add_job(job, then)
                 job, views, cost, size = [], item.view_plan.count, item.cost, item.size
@@ -156,7 +165,7 @@ class Dispatch:
             self._sent[job] = link, self._unsent.popleft()[1]
             link.submit(job, self._job_ended)
         while self._for_pillow and len(self._pillow_tasks) < self._window:
-            task = asyncio.create_task(self._through_pillow(self._for_pillow.popleft()))
+            task = asyncio.create_task(self._through_pillow(*self._for_pillow.popleft()))
             self._pillow_tasks.add(task)
             task.add_done_callback(self._pillow_ended)
 
@@ -199,11 +208,11 @@ class Dispatch:
             self._make_jobs([flagged])
         else:
             self._stages.recorder.count("flagged_images")
-            self._for_pillow.append(flagged.index)
+            self._for_pillow.append((flagged.index, flagged.payload))
 
-    async def _through_pillow(self, index: int) -> None:
+    async def _through_pillow(self, index: int, file: bytes | memoryview) -> None:
         began, plan, timing = time.monotonic(), self._plans[index], self._reply.timing
-        data, allow_partial = bytes(self._images.contents[index]), bool(plan.options.allow_partial)
+        data, allow_partial = bytes(file), bool(plan.options.allow_partial)
         try:
             async with self._stages.host_decoder.decoded(data, allow_partial) as image:
                 self._stages.recorder.count("decodes", "pillow")

@@ -87,8 +87,9 @@ class Planner:
             views += view_record(upright, orientation, crop, flips, target)
             rules += self._rule(plan, crop, target, flips)
         scratch = input_scratch_bytes(spec, width, height, np.frombuffer(views, VIEW.dtype))
-        scratch += len(views) + len(rules) + len(crops) * len(plan.thresholds) + _ITEM_SLACK
-        return ViewPlan(plan, *upright, len(crops), views, rules, scratch)
+        thresholds = plan.thresholds * len(crops)
+        scratch += len(views) + len(rules) + len(thresholds) + _ITEM_SLACK
+        return ViewPlan(plan, *upright, len(crops), views, rules, thresholds, scratch)
 
     def _rule(self, plan: Plan, crop: Rect, target: Rect, flips: tuple[bool, bool]) -> bytes:
         spec, options = self.model.manifest.input, plan.options

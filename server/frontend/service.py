@@ -23,6 +23,7 @@ from ssdserve.server.ipc.shared_memory import SharedArena
 from ssdserve.server.settings import PipelineSettings
 from ssdserve.server.system.cpu_limit import cpu_limit
 from ssdserve.server.system.daemon_threads import DaemonThreads
+from ssdserve.server.system.keep_awake import KeepAwake
 from ssdserve.server.telemetry.logs import LOGGED_ID
 from ssdserve.server.telemetry.recorder import MetricsRecorder
 
@@ -51,14 +52,25 @@ class Service:
         self._arena = SharedArena(256 * MIB if in_process else 64 * MIB)
         self.threads = DaemonThreads(cpu_limit() + 4, "ssdserve copier")
         threaded_bytes = 1 * MIB if in_process else 16 * MIB
+        self._awake = KeepAwake()
+        if self._awake.timer is not None:
+            asyncio.get_running_loop().add_reader(self._awake.timer, self._awake.tick)
         shares = LinkShares(
-            self._arena, self.admission, self._worker_lost, threaded_bytes, self.threads
+            self._arena,
+            self.admission,
+            self._worker_lost,
+            threaded_bytes,
+            self.threads,
+            self._awake,
         )
         self.pools = WorkerPools(shares, on_change)
         self._on_change = on_change
         threads = max(THREADS, cpu_limit()) if in_process else THREADS
         self._host_decoder = host_decoder = HostDecoder(settings, quarantine, threads)
-        self._stages = Stages(Intake(settings), host_decoder, quarantine, recorder, threads)
+        job_bytes = 24 * MIB if in_process else 12 * MIB
+        self._stages = Stages(
+            Intake(settings), host_decoder, quarantine, recorder, threads, job_bytes
+        )
 
     @property
     def ready(self) -> bool:
@@ -77,6 +89,9 @@ class Service:
     def close(self) -> None:
         self._host_decoder.close()
         self.threads.close()
+        if self._awake.timer is not None:
+            asyncio.get_running_loop().remove_reader(self._awake.timer)
+        self._awake.close()
         self._arena.close()
 
     def request(self) -> "Request":
@@ -84,6 +99,11 @@ class Service:
         return Request(self._stages.recorder)
 
     async def detect(self, call: Call, request: "Request") -> Reply:
+        request.reply = reply = await self.submit(call, request)
+        return reply
+
+    def submit(self, call: Call, request: "Request") -> asyncio.Future[Reply]:
+        """Cancelling the future ends the call."""
         images = call.images if isinstance(call.images, Images) else Images.of(call.images)
         pool = self.pools.current
         planner = pool.planner(call.model)
@@ -93,23 +113,22 @@ class Service:
         size += len(call.id) + sum(map(len, images.ids))  # held as long
         self.admission.check_room(count, size)
         dispatch = Dispatch(call, images, pool, planner, self._stages)
-        self.admission.hold(count, size)
-        pool.calls += 1
-        timer = None
-        try:
-            dispatch.start()
-            if call.timeout is not None:
-                timer = asyncio.get_running_loop().call_later(call.timeout, dispatch.expire)
-            reply = await dispatch.done
-        finally:
-            if timer is not None:
-                timer.cancel()
+
+        def ended(_: object) -> None:
             dispatch.close()
             self.admission.hold(-count, -size)
             pool.calls -= 1
             self.pools.tidy()
-        request.reply = reply
-        return reply
+
+        self.admission.hold(count, size)
+        pool.calls += 1
+        dispatch.done.add_done_callback(ended)
+        try:
+            dispatch.start()
+        except BaseException:
+            dispatch.done.cancel()
+            raise
+        return dispatch.done
 
     @asynccontextmanager
     async def decoded(self, data: bytes) -> AsyncIterator[HostImage]:

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import socket
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.server.frontend.admission import Admission
 from ssdserve.server.ipc.job import CANCELLED, REPLY, STARTED, WAKE, JobWriter, Verdict
 from ssdserve.server.ipc.shared_memory import SharedArena, Slot
-from ssdserve.server.system.busy_poll import keep_awake
 from ssdserve.server.system.daemon_threads import DaemonThreads
+from ssdserve.server.system.keep_awake import KeepAwake
 
 # Few enough that their messages fit the socket's buffer, so neither side ever finds it full.
 _MAX_JOBS = 192
@@ -48,6 +48,7 @@ class LinkShares:
     on_lost: Callable[[list[JobWriter]], None]
     threaded_copy_bytes: int  # a larger job is written off the event loop
     copiers: DaemonThreads
+    awake: KeepAwake
 
 
 class WorkerLink:
@@ -61,9 +62,9 @@ class WorkerLink:
         self._waiting: deque[JobWriter] = deque()  # for their turn
         self._slots: dict[JobWriter, Slot] = {}  # of those being written, or sent
         self._sent: dict[int, JobWriter] = {}  # by generation
-        self._queues: Counter[tuple[int, int]] = Counter()
+        self._queues: dict[tuple[int, int], int] = defaultdict(int)
         self._unsent = self._unread = b""
-        self._closing = self._worker_was_idle = False
+        self._closing = False
         channel.setblocking(False)
         self._loop.add_reader(channel, self._read)
         self._send(b"\0", shares.arena.descriptor)
@@ -126,8 +127,6 @@ class WorkerLink:
         if slot.spill is not None or len(self._sent) == 1:
             self._flush()
             self._send(message, slot.spill)
-            if self._worker_was_idle:
-                keep_awake(self._loop, lambda: generation in self._sent, _QUICK_SECONDS)
         else:
             if not self._unsent:
                 self._loop.call_soon(self._flush)
@@ -159,6 +158,8 @@ class WorkerLink:
                 data = b""
             if data:
                 self._take_replies(self._unread + data)
+                if not self._sent:
+                    return
             else:
                 self._lose()
 
@@ -167,7 +168,8 @@ class WorkerLink:
         self._unread = data[whole:]
         for generation, verdict, idle, queue, decode, network in REPLY.iter_unpack(data[:whole]):
             job = self._sent.pop(generation)
-            self._worker_was_idle = idle and decode + network < _QUICK_SECONDS
+            if idle and decode + network < _QUICK_SECONDS:
+                self._shares.awake.answered()
             if not verdict:
                 self._end(job, Finished(job.read(self._slots[job].memory), queue, decode, network))
             elif verdict == Verdict.DROPPED:
@@ -188,6 +190,8 @@ class WorkerLink:
     def _lose(self) -> None:
         self._hang_up()
         started = [job for job in self._sent.values() if self._slots[job].memory[STARTED]]
+        for job in started:
+            job.take_back(self._slots[job].memory, range(len(job.items)))
         lost = [*self._sent.values(), *self._waiting]
         self._sent.clear()
         self._waiting.clear()

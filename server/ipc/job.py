@@ -7,12 +7,15 @@ it replies or dies; meanwhile the front end only ever sets the `cancelled` byte.
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
+
+import msgspec
+import numpy as np
 
 from ssdserve.free_list import aligned
 from ssdserve.gpu.structs import CStruct
@@ -20,6 +23,7 @@ from ssdserve.native import Library
 from ssdserve.options import Options
 from ssdserve.preprocess.descriptors import VIEW
 from ssdserve.rows import RowTable
+from ssdserve.spans import SPAN, spans_of
 
 ENCODED = -1  # an item's layout when its payload is a JPEG file
 FLAGGED = -1  # an item's count when the worker would not vouch for its pixels
@@ -49,10 +53,12 @@ WAKE = struct.Struct("=QQQ?")  # generation, offset, size, whether a spill file 
 # decode and network.
 REPLY = struct.Struct("=Qi?fff")
 
+_FEW_BYTES = 1 << 20
 _READ_AHEAD = 16  # the decoder may read this far past a file's end
 
 _LIBRARY = Library(Path(__file__).with_suffix(".c"), [ITEM], {"FLAGGED": FLAGGED})
 _copy_payloads = _LIBRARY.function("copy_payloads", "pip")
+_copy_few_payloads = _LIBRARY.function("copy_payloads", "pip", brief=True)
 _pack_answers = _LIBRARY.function("pack_answers", "pippii", brief=True)
 
 
@@ -92,11 +98,11 @@ class ViewPlan:
     count: int  # of network inputs
     views: bytes
     rules: bytes
+    thresholds: bytes
     scratch_bytes: int
 
 
-@dataclass(slots=True)
-class Item:
+class Item(msgspec.Struct, gc=False):
     """One image, ready for a worker."""
 
     index: int  # in its request
@@ -125,13 +131,13 @@ class JobWriter:
         pack = ITEM.flat.pack
         for item in items:
             view_plan, size = item.view_plan, item.size
-            plan, count = view_plan.plan, view_plan.count
-            shape = item.layout, item.width, item.height, item.pitch, count, plan.tiled
+            plan = view_plan.plan
+            shape = item.layout, item.width, item.height, item.pitch, view_plan.count, plan.tiled
             described.append(pack(item.source, offset, size, item.digest, *shape))
             records.append(item.record)
             views.append(view_plan.views)
             rules.append(view_plan.rules)
-            thresholds.append(plan.thresholds * count)
+            thresholds.append(view_plan.thresholds)
             offset += (size + _READ_AHEAD + 63) & -64
             cost += item.cost
             if plan.stride > stride:
@@ -149,7 +155,20 @@ class JobWriter:
         state = False, False, self.solo, self.queue[1], generation
         head = b"".join([_HEADER.pack(*state, *self._shape, now, *self._tail), *self._sections])
         memory[: len(head)] = head
-        _copy_payloads(self._sections[0], len(self.items), address + self._payloads_at)
+        copy = _copy_few_payloads if self.size < _FEW_BYTES else _copy_payloads
+        copy(self._sections[0], len(self.items), address + self._payloads_at)
+        for item in () if self.solo else self.items:
+            if item.size:
+                item.payload = None
+
+    def take_back(self, memory: memoryview, places: Iterable[int]) -> None:
+        """Gives these items their payloads again, which `write` took from them."""
+        offsets = np.frombuffer(self._sections[0], ITEM.dtype)["offset"]
+        for place in places:
+            if (item := self.items[place]).payload is None:
+                start = self._payloads_at + int(offsets[place])
+                item.payload = memory[start : start + item.size].tobytes()
+                item.source, _ = SPAN.flat.unpack(spans_of([item.payload]))
 
     def read(self, memory: memoryview) -> list[bytes | None]:
         """Each item's rows, or None if it was flagged."""
@@ -157,6 +176,8 @@ class JobWriter:
         found: list[bytes | None] = []
         for size in memory[self._answers_at : at].cast("i"):
             found.append(None if size == FLAGGED else memory[at : (at := at + size)].tobytes())
+        if None in found:
+            self.take_back(memory, [place for place, rows in enumerate(found) if rows is None])
         return found
 
 

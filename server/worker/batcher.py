@@ -81,6 +81,8 @@ class Batcher:
             if (progressive := is_progressive(key[1])) not in held:
                 views, size = self._room(key[1])
                 if queue[0].cost <= size:
+                    if key[1] == WorkClass.LARGE_PROGRESSIVE:
+                        size //= 2  # it holds its memory long, and small files need some meanwhile
                     return Batch(self._take(key, views, size), alone=False)
                 if views:
                     held.add(progressive)

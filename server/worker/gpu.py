@@ -40,7 +40,7 @@ _BATCH_SLACK = 4 << 20  # of workspace, for what the stages take once a batch
 # Two sequential batches overlap. A progressive one takes milliseconds whatever it holds, so its
 # throughput comes from the images in flight.
 _SEQUENTIAL_LANES, _PROGRESSIVE_LANES, _LARGE_PROGRESSIVE_LANES = 2, 4, 2
-_PROGRESSIVE_BATCHES = 2  # a progressive batch's size, in the network's batches
+_PROGRESSIVE_BATCHES = 2  # a progressive batch's size, in baseline ones
 _URGENT = -1  # a stream's priority
 
 
@@ -187,7 +187,9 @@ class GpuBackend:
         self._slack = _BATCH_SLACK + 2 * staging
         self._pinned: set[int] = set()
         self.capacity = Capacity(
-            settings.max_batch, self._half - self._slack, len(pool) - self._slack
+            settings.network_runs * settings.max_batch,
+            self._half - self._slack,
+            len(pool) - self._slack,
         )
         runtime.deviceSynchronize()  # what loading left on other streams
 
@@ -245,7 +247,9 @@ def _groups(items: np.ndarray) -> np.ndarray:
 
 def _staging_bytes(bundles: Sequence[Bundle], settings: PipelineSettings) -> int:
     """Enough for the descriptors and the answers of the largest batch that the limits allow."""
-    views = max(_PROGRESSIVE_BATCHES * settings.max_batch, settings.limits.max_crops)
+    views = max(
+        _PROGRESSIVE_BATCHES * settings.network_runs * settings.max_batch, settings.limits.max_crops
+    )
     columns = max(len(bundle.manifest.classes) for bundle in bundles)
     row = row_dtype(max(bundle.manifest.head.keypoints for bundle in bundles)).itemsize
     return views * (MOST_DETECTIONS * row + 4 * columns) + _BATCH_SLACK

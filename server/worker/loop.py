@@ -6,13 +6,14 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
 from ssdserve.server.ipc.control import HEARTBEAT_SECONDS
 from ssdserve.server.ipc.job import REPLY, WAKE, Job, Verdict
 from ssdserve.server.ipc.shared_memory import Mapping, map_shared
-from ssdserve.server.system.busy_poll import may_poll
+from ssdserve.server.system.keep_awake import KeepAwake, has_cores_to_spare
 from ssdserve.server.telemetry.recorder import MetricsRecorder
 from ssdserve.server.worker.backend import Backend, PendingBatch
 from ssdserve.server.worker.batcher import Batch, Batcher
@@ -46,6 +47,9 @@ class Worker:
         self._selector = selectors.DefaultSelector()
         self._senders: set[_Sender] = set()
         self._retired = False
+        self._awake = KeepAwake()
+        if self._awake.timer is not None:
+            self.watch(self._awake.timer, self._awake.tick)
 
     def watch(self, source: Any, on_readable: Callable[[], None]) -> None:
         self._selector.register(source, selectors.EVENT_READ, on_readable)
@@ -60,7 +64,7 @@ class Worker:
         self._retired = True
 
     def run(self) -> None:
-        with self._selector:
+        with self._selector, closing(self._awake):
             while self._senders or not self._retired:
                 self._receive()
                 launched = self._launch()
@@ -102,7 +106,7 @@ class Worker:
         """Deaf to the front ends meanwhile, so that their jobs cost no wake-up each."""
         batch, (_, launched) = next(iter(self._pending.items()))
         quick = time.monotonic() - launched < _POLL_SECONDS
-        if not (quick and self._is_all_there_is(batch) and may_poll()):
+        if not (quick and self._is_all_there_is(batch) and has_cores_to_spare()):
             time.sleep(_NAP_SECONDS)
 
     def _is_all_there_is(self, batch: Batch) -> bool:
@@ -123,6 +127,8 @@ class Worker:
             counts, rows = counts + 4 * job.item_count, rows + pitch * job.item_count
         seconds = answers.decode_seconds, answers.network_seconds
         _reply(batch.jobs, Verdict.DONE, idle, launched, *seconds)
+        if idle:
+            self._awake.answered()
         if oldest:  # batches that overtake a hung one are no sign of health
             self._heartbeat()
 

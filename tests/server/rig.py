@@ -130,9 +130,10 @@ class Rig:
         )
 
     def wait_for(self, name, value, **labels):
-        with suppress(AssertionError):
+        try:
             wait_until(lambda: self.metric(name, **labels) == value)
-        assert self.metric(name, **labels) == value
+        except AssertionError:
+            raise AssertionError(f"{name} is {self.metric(name, **labels)}, not {value}") from None
 
     def log_text(self):
         return (self.folder / "log").read_text()

@@ -18,42 +18,53 @@ from ssdserve.server.frontend.intake import Intake
 from ssdserve.server.frontend.planner import Planner
 from ssdserve.server.ipc.job import Item, Job, JobWriter
 from ssdserve.server.ipc.pool_state import served_models
-from ssdserve.server.ipc.shared_memory import map_shared, nameless_file
+from ssdserve.server.ipc.shared_memory import Mapping, map_shared, nameless_file
 from ssdserve.server.settings import PipelineSettings
 from ssdserve.server.telemetry.recorder import NullRecorder
 from ssdserve.server.warm_up import warm_backend
-from ssdserve.server.worker.backend import PendingBatch
+from ssdserve.server.worker.backend import Backend, PendingBatch
 from ssdserve.server.worker.batcher import Batch
 
-_BATCHES, _ROOM = 3, 64 * MIB
+_BATCHES, _ROOM = 3, 128 * MIB
 
 
 def gpu_alone(model: Path, photos: Sequence[Path], seconds: float) -> float:
-    """Images a second."""
-    settings, bundles = PipelineSettings(), [load_bundle(model)]
+    """Images a second, in the better of a server's batches and a `Detector`'s."""
+    settings, bundles = PipelineSettings(network_runs=4), [load_bundle(model)]
     backend = warm_backend(acquire("yes"), bundles, settings, NullRecorder())
     planner = Planner(served_models(bundles, backend.engines)[0], Limits())
-    plans, files = [planner.plan(Options(**OPTIONS))] * settings.max_batch, itertools.cycle(photos)
     backend.attach(arena := map_shared(nameless_file(_BATCHES * _ROOM)))
-    batches = []
-    for at in range(0, _BATCHES * _ROOM, _ROOM):
-        images = Images([next(files).read_bytes() for _ in plans], [], {}, True)
-        items = [i for i in Intake(settings).items(images, planner, plans) if isinstance(i, Item)]
-        if len(items) < len(plans) or len({item.work_class for item in items}) > 1:
-            raise SetupError("the photos are not all JPEGs of one kind that the kernels take")
-        place = arena.memory[at : at + _ROOM], arena.address + at
-        if (writer := JobWriter(items, 0, math.inf, solo=False)).size > _ROOM:
-            raise SetupError("the photos are too large for a whole batch")
-        writer.write(*place, generation=0, now=0)
-        batches.append(Batch([Job(*place, sender=None)], alone=False))
+    files, rates = itertools.cycle(photos), []
+    for size in (settings.max_batch, backend.capacity.batch_views):
+        batches = [
+            _batch([next(files) for _ in range(size)], planner, arena, at)
+            for at in range(0, _BATCHES * _ROOM, _ROOM)
+        ]
+        rates.append(size * _batches_a_second(backend, batches, seconds / 2))
+    backend.detach(arena)
+    return max(rates)
+
+
+def _batch(photos: list[Path], planner: Planner, arena: Mapping, at: int) -> Batch:
+    plans = [planner.plan(Options(**OPTIONS))] * len(photos)
+    images = Images([photo.read_bytes() for photo in photos], [""] * len(photos), {}, True)
+    items = [i for i in Intake(PipelineSettings()).items(images, planner, plans) if type(i) is Item]
+    if len(items) < len(photos) or len({item.work_class for item in items}) > 1:
+        raise SetupError("the photos are not all JPEGs of one kind that the kernels take")
+    if (writer := JobWriter(items, 0, math.inf, solo=False)).size > _ROOM:
+        raise SetupError("the photos are too large for a whole batch")
+    place = arena.memory[at : at + _ROOM], arena.address + at
+    writer.write(*place, generation=0, now=0)
+    return Batch([Job(*place, sender=None)], alone=False)
+
+
+def _batches_a_second(backend: Backend, batches: list[Batch], seconds: float) -> float:
     pending: deque[PendingBatch] = deque()
     count, started = 0, time.monotonic()
     while time.monotonic() - started < seconds:
-        pending.append(backend.launch(batches[count % _BATCHES]))
+        pending.append(backend.launch(batches[count % len(batches)]))
         count += 1
         if len(pending) == 2:
             pending.popleft().finish()
     pending.popleft().finish()
-    rate = count * len(plans) / (time.monotonic() - started)
-    backend.detach(arena)
-    return rate
+    return count / (time.monotonic() - started)

@@ -1,7 +1,8 @@
 """What every gRPC method does around its work: the token, early refusal, reading, statuses."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import grpc
@@ -62,31 +63,31 @@ class Methods:
         return grpc.stream_unary_rpc_method_handler(handle, None, _serialise)
 
     def stream(self, translate: Translate, failure: Failure) -> grpc.RpcMethodHandler:
-        async def answer(data: bytes, context: Context) -> Message | bytes:
+        def begin(data: bytes, context: Context) -> _Answer:
+            answer = _Answer(self._service.request(), failure)
             try:
-                with self._service.request() as request:
-                    self._trace(request, context)
-                    call, respond = translate(data, request, context.time_remaining())
-                    del data
-                    return respond(await self._service.detect(call, request))
-            except DetectError as error:
-                return failure(request.id, error)
+                self._trace(answer.request, context)
+                call, answer.respond = translate(data, answer.request, context.time_remaining())
+                answer.reply = self._service.submit(call, answer.request)
+            except Exception as error:
+                answer.fail(error)
+            return answer
 
         async def handle(_: object, context: Context) -> None:
             version = self._tokens.version
 
-            async def read() -> bytes | None:
+            async def read() -> _Answer | None:
                 nonlocal version
                 data = await self._reader.read(context, stream=True)
                 if version != self._tokens.version:  # a reload may have removed its token
                     version = self._tokens.version
                     self._authenticate(context)
-                return data
+                return None if data is None else begin(data, context)
 
             try:
                 self._authenticate(context)
                 self._reader.check()
-                if await _answer_in_order(context, read, answer, self.draining):
+                if await _answer_in_order(context, read, self.draining):
                     return
             except DetectError as error:
                 await self._refuse(context, error)
@@ -146,21 +147,50 @@ def _serialise(message: Any) -> bytes:
     return message if type(message) is bytes else message.SerializeToString()
 
 
+class _Answer:
+    """To one message of a stream. Any error goes in its reply, so that the stream goes on."""
+
+    respond: Callable[[Reply], Message | bytes]
+    reply: asyncio.Future[Reply] | None = None
+    _refusal: Message
+
+    def __init__(self, request: Request, failure: Failure) -> None:
+        self.request, self._failure = request, failure
+
+    def fail(self, error: Exception) -> None:
+        try:
+            with self.request:
+                raise error
+        except DetectError as named:
+            self._refusal = self._failure(self.request.id, named)
+
+    async def message(self) -> Message | bytes:
+        if self.reply is None:
+            return self._refusal
+        try:
+            with self.request:
+                self.request.reply = await self.reply
+                return self.respond(self.request.reply)
+        except DetectError as error:
+            return self._failure(self.request.id, error)
+
+    def abandon(self) -> None:
+        if self.reply is not None:
+            self.reply.cancel()
+            with suppress(DetectError, asyncio.CancelledError), self.request:
+                self.request.reply = self.reply.result()
+
+
 async def _answer_in_order(
-    context: Context,
-    read_message: Callable[[], Awaitable[bytes | None]],
-    answer: Callable[[bytes, Context], Coroutine[Any, Any, Message | bytes]],
-    draining: asyncio.Event,
+    context: Context, read_next: Callable[[], Awaitable[_Answer | None]], draining: asyncio.Event
 ) -> bool:
-    """False if `draining` cut it short. `answer` puts a bad message's error in its reply, so that
-    the stream goes on."""
-    answers: asyncio.Queue[asyncio.Task[Message | bytes] | None] = asyncio.Queue()
+    """False if `draining` cut it short."""
+    answers: asyncio.Queue[_Answer | None] = asyncio.Queue()
     window = asyncio.Semaphore(_WINDOW)
 
     async def read() -> None:
-        while await window.acquire() and (data := await read_message()) is not None:
-            answers.put_nowait(asyncio.create_task(answer(data, context)))
-            del data
+        while await window.acquire() and (answer := await read_next()):
+            answers.put_nowait(answer)
 
     reader = asyncio.create_task(read())
     reader.add_done_callback(lambda _: answers.put_nowait(None))
@@ -168,8 +198,8 @@ async def _answer_in_order(
     stopper = asyncio.create_task(draining.wait())
     stopper.add_done_callback(lambda _: reader.cancel())
     try:
-        while reply := await answers.get():
-            await context.write(await reply)
+        while answer := await answers.get():
+            await context.write(await answer.message())
             window.release()
         if reader.cancelled():
             return False
@@ -180,4 +210,4 @@ async def _answer_in_order(
         reader.cancel()
         while not answers.empty():
             if unsent := answers.get_nowait():
-                unsent.cancel()
+                unsent.abandon()

@@ -5,8 +5,10 @@ import logging
 import math
 import random
 import time
-from collections.abc import Awaitable, Callable
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from functools import partial
+from typing import Any, NoReturn, TypeAlias
 
 import grpc
 
@@ -18,7 +20,6 @@ from ssdserve.server.system.malloc import heap_bytes
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 Context: TypeAlias = grpc.aio.ServicerContext
 
 _TICK_SECONDS = 0.1
@@ -66,14 +67,30 @@ class Reader:
             raise too_many_uploads()
 
     async def read(self, context: Context, stream: bool = False) -> Any:
-        """None at the end of the call's messages. Raises OVERLOADED if it is given up."""
-        reads, arrival = self._reads[stream], uncancellable(context.read())
-        reads[arrival] = time.monotonic()
-        try:
-            data = await arrival
-        finally:
-            del reads[arrival], arrival  # an error's frames would hold it, and it the error
-        return None if data is grpc.aio.EOF else data
+        """None at the end of the call's messages. Raises OVERLOADED if it is given up.
+
+        grpcio frees an operation's memory only if it succeeds while it is awaited, so a cancelled
+        read loses the message that then arrives. That looks like grpc/grpc#43360. So the read is
+        driven from here, and always to its end. It can be simply awaited when
+        `test_a_message_that_arrives_after_its_read_was_cancelled_is_freed` passes with that.
+        """
+        reads, operation = self._reads[stream], context.read()
+        while True:
+            try:
+                event = operation.send(None)
+            except StopIteration as end:
+                return None if end.value is grpc.aio.EOF else end.value
+            arrival = event.get_loop().create_future()
+            event.add_done_callback(partial(_arrived, arrival, operation))
+            reads[arrival] = time.monotonic()
+            try:
+                await arrival
+            except BaseException:
+                if event.done():
+                    _run_out(operation)
+                raise
+            finally:
+                del reads[arrival], arrival  # an error's frames would hold it, and it the error
 
     async def watch(self) -> str:
         """Returns, with the cause, if the memory cannot be won back: gRPC cannot end a call whose
@@ -112,34 +129,23 @@ class Reader:
                 return
 
 
-def uncancellable(operation: Awaitable[T]) -> asyncio.Future[T]:
-    """Unlike a shield, the future may also be failed from outside. The operation goes on.
-
-    grpcio frees an operation's memory only if it succeeds while it is awaited, so a cancelled read
-    loses the message that then arrives. That looks like grpc/grpc#43360. This can go when
-    `test_a_message_that_arrives_after_its_read_was_cancelled_is_freed` passes without it.
-    """
-    loop = asyncio.get_running_loop()
-    outcome: asyncio.Future[T] = loop.create_future()
-    loop.create_task(_relay(operation, outcome))  # noqa: RUF006  gRPC holds what it waits for
-    return outcome
-
-
-async def _relay(operation: Awaitable[T], outcome: asyncio.Future[T]) -> None:
-    try:
-        result = await operation
-    except Exception as error:
-        if not outcome.done():
-            outcome.set_exception(error)
+def _arrived(arrival: asyncio.Future[None], operation: Coroutine[Any, Any, Any], _: object) -> None:
+    if arrival.done():
+        _run_out(operation)
     else:
-        if not outcome.done():
-            outcome.set_result(result)
+        arrival.set_result(None)
+
+
+def _run_out(operation: Coroutine[Any, Any, Any]) -> None:
+    """For a read that has ended, and that nobody wants. It may be done twice."""
+    with suppress(Exception):
+        operation.send(None)
 
 
 async def wait_for_cancellation() -> None:
     """For a call that ended before its message. As a rule it was cancelled or expired, and gRPC is
     about to cancel this task; it never frees a status that it could not send. This can go with
-    `uncancellable`, whose leak it is."""
+    the leak that `Reader.read` avoids."""
     await asyncio.sleep(_CANCELLING_SECONDS)
 
 

@@ -152,7 +152,7 @@ int main(void) {
     char *file = malloc(size), *record = calloc(RECORD_BYTES, 1);
     if (fread(file, 1, size, stdin) != size) return 2;
     Header header;
-    read_headers(&(Span){(size_t)file, size}, 0, 1, &(Bounds){1L << 40, 4096, 99}, &header, record);
+    read_headers(&(Span){(size_t)file, size}, 1, &(Bounds){1L << 40, 4096, 99}, &header, record);
     taken += header.kind == KIND_SEQUENTIAL || header.kind == KIND_PROGRESSIVE;
     free(file), free(record);
   }

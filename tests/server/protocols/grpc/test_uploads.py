@@ -29,9 +29,16 @@ needs_heap_size = pytest.mark.skipif(
 
 
 @pytest.fixture(scope="module")
-def rig(tmp_path_factory, tiny_model):
+def shared_rig(tmp_path_factory, tiny_model):
     with running(tmp_path_factory.mktemp("uploads"), "--model", tiny_model, *CPU, *LIMITS) as rig:
         yield rig
+
+
+@pytest.fixture
+def rig(shared_rig):
+    """Once it has seen that the last test's uploads are gone."""
+    wait_until(lambda: shared_rig.send(JPEG).exception() is None)
+    return shared_rig
 
 
 def stalled(uploader, message, path=DETECT):
@@ -43,6 +50,7 @@ def stalled(uploader, message, path=DETECT):
 def test_stalled_uploads_shut_no_caller_out(rig):
     with Uploader(rig.address) as uploader:
         calls = [stalled(uploader, FOUR) for _ in range(6)]
+        assert uploader.finish(uploader.begin(), ONE) == "ok"  # so all have been taken
         for _ in range(3):
             assert len(rig.send(*[JPEG] * 8).result().results) == 8
         assert [uploader.finish(call, FOUR[-1:]) for call in calls] == ["ok"] * 6
@@ -166,4 +174,5 @@ def test_a_front_end_whose_memory_cannot_be_won_back_is_replaced(rig):
             uploader.send(stream, memoryview(LARGE)[:-1])
         rig.wait_for("restarts_total", 1, process="frontend")
     assert "died: unfinished calls held over 512 MiB" in rig.log_text()
+    rig.wait_for_health()
     assert rig.client.detect(JPEG)[0].detections
