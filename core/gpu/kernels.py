@@ -7,6 +7,7 @@ import struct
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from ctypes import addressof, c_char_p, c_void_p
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -128,8 +129,9 @@ def start_compiling(programs: Iterable[Program] | None = None) -> None:
     capability = _cuda().Device().compute_capability
     if programs is None:
         programs = sorted(_programs, key=lambda each: -len(each.source))  # slow ones first
-    for program in programs:
-        _compilers().submit(program.compile, capability)
+    with suppress(RuntimeError):  # once the main thread has ended, each compiles on first use
+        for program in programs:
+            _compilers().submit(program.compile, capability)
 
 
 def source_of(path: Path, structs: Sequence[CStruct], constants: Mapping[str, int | str]) -> str:
