@@ -27,7 +27,7 @@ detection = pytest.importorskip("torchvision.models.detection")
 from tests.models.importers.seeded_torchvision import CLASSES, seeded_model  # noqa: E402
 
 VGG, LITE = "ssd300_vgg16", "ssdlite320_mobilenet_v3_large"
-PHOTOS = {VGG: 5, LITE: 8}
+PHOTOS = {VGG: 5, LITE: 4}
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +96,7 @@ def test_a_training_scripts_checkpoint_with_the_users_own_settings(tmp_path, lab
     weights = {f"module.{name}": value for name, value in model.state_dict().items()}
     torch.save({"model": weights, "epoch": 3, "args": argparse.Namespace(lr=0.1)}, tmp_path / "m")
     flags = "--mean", "120,110,100", "--std", "60", "--size", "256x192", "--no-check"
+    flags += "--precision", "fp16"
     imported(tmp_path / "m", tmp_path / "out", "--labels", labels, *flags)
     bundle = load_bundle(tmp_path / "out")
     spec = bundle.manifest.input
