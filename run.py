@@ -36,6 +36,8 @@ def main(arguments: list[str]) -> NoReturn:
     extras = {"test"} if task == "test" else set()
     if has_suitable_gpu():
         extras.add("cuda")
+    elif task == "test" and not rest:  # some tests need a card to themselves
+        rest = ["--numprocesses", "auto", "--maxprocesses", "4", "--dist", "loadgroup"]
     install(extras)
 
     os.environ["PATH"] = f"{PROGRAMS}{os.pathsep}{os.environ.get('PATH', os.defpath)}"

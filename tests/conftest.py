@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 
 import pytest
 
@@ -22,6 +23,8 @@ def _has_gpu():
 
 
 HAS_GPU = _has_gpu()
+# In parallel runs a file's tests stay together, and those that load a server take turns.
+UNDER_LOAD = re.compile(r"loadtest|test_(soak|backlog|uploads|limits|connections|reload|ray)")
 
 
 def pytest_configure():
@@ -32,7 +35,11 @@ def pytest_configure():
     emulator.install()
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
+    for item in items:
+        file = item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group("load" if UNDER_LOAD.search(file) else file))
     if HAS_GPU:
         return
     obstacle = emulator.obstacle()
