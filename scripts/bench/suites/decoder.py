@@ -37,7 +37,7 @@ def run(setup: Setup) -> Iterator[Row]:
             "camera": setup.camera,
             "progressive": progressive,
         }
-        yield from _beside_dali(workloads, seconds)
+        yield from _beside_dali({"standard": setup.standard, "camera": setup.camera}, seconds)
         for name, paths in workloads.items():
             yield from _beside_nvjpeg(name, [path.read_bytes() for path in paths], seconds)
     yield from _flat_frames(setup.camera)
@@ -49,12 +49,14 @@ def _beside_dali(workloads: Mapping[str, Sequence[Path]], seconds: float) -> Ite
     batched = partial(decode, size=_SIDE, mean=128, std=128, layout="chw", dtype="float16")
     for name, paths in workloads.items():
         files = [path.read_bytes() for path in paths]
-        ours = dali.BATCH / _mean_seconds(batched, files, dali.BATCH, seconds)
-        case = f"decode to {_SIDE}×{_SIDE} float16, {name}, batch {dali.BATCH}"
-        if peers:
-            yield Row(case, "images/s", ours, f"DALI ({peers[name][1]})", peers[name][0])
-        else:
-            yield Row(case, "images/s", ours, note="DALI is not installed")
+        # A call waits for its batch, while each of DALI's two processes keeps two under way.
+        for count in dali.BATCH, 4 * dali.BATCH:
+            ours = count / _mean_seconds(batched, files, count, seconds / 2)
+            case = f"decode to {_SIDE}×{_SIDE} float16, {name}, batch {count}"
+            if peers:
+                yield Row(case, "images/s", ours, f"DALI ({peers[name][1]})", peers[name][0])
+            else:
+                yield Row(case, "images/s", ours, note="DALI is not installed")
 
 
 def _beside_nvjpeg(workload: str, files: list[bytes], seconds: float) -> Iterator[Row]:
