@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 Group = tuple[list[Photo], list[Result]]
 
-_MOST_PHOTOS = 256
+_MOST_PHOTOS = 512
 _GROUP_SECONDS = 0.2  # a slow run's results are still shown and saved as they come
 _NO_FILE = ""  # holds a failed photo's place: it fails in this process, and nothing is sent
 

@@ -20,7 +20,5 @@ class IdSet:
         return True
 
     def __contains__(self, id: str) -> bool:
-        if not self._buckets:
-            return False
         digest = xxh3_128_digest(id.encode(errors="surrogatepass"))
         return digest in self._buckets.get(digest[:2], b"")

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterable
 from importlib import import_module
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -94,10 +95,10 @@ class Job:
     def _detect(
         self, journal: Journal, run: Run, request: Request, model: ModelInfo, earlier: IdSet
     ) -> None:
-        seen = IdSet()
+        seen, resumed = IdSet(), run.photos > 0
 
         def is_wanted(id: str) -> bool:
-            if id in earlier:
+            if resumed and id in earlier:
                 return False
             if not (new := seen.add(id)):
                 run.listing.left_out.add("repeats of an id", id)
@@ -107,17 +108,14 @@ class Job:
         for photos, results in run.groups(request, reader, retry=True):
             if {each.model_version for each in results if not each.error} - {model.version}:
                 raise SetupError(f"{model.name} is no longer version {model.version} on the server")
-            kept = [
-                n for n, each in enumerate(results) if self._keeps(photos[n][0], each, place + n)
-            ]
+            ids, kept = self._to_record([id for id, _ in photos], results, place)
             place += len(results)
             archives = []
             while reader.ended and reader.ended[0].end <= place:
                 if self._last_put_off < (archive := reader.ended.popleft()).start:
                     archives.append(archive.id)
             if kept:
-                ids, results = [photos[n][0] for n in kept], [results[n] for n in kept]
-                journal.add(Batch.of(ids, results, model.name, model.version), archives)
+                journal.add(Batch.of(ids, kept, model.name, model.version), archives)
             if self._in_a_row >= _OUTAGE:
                 break
         if self._put_off:
@@ -125,6 +123,15 @@ class Job:
                 f"{self._put_off:,} photos failed for a reason that may pass, such as {self._cause}"
                 "\nIf it lasts, add --record-all-failures."
             )
+
+    def _to_record(
+        self, ids: list[str], results: list[Result], place: int
+    ) -> tuple[list[str], list[Result]]:
+        if not any(map(attrgetter("error"), results)):
+            self._in_a_row = 0
+            return ids, results
+        kept = [n for n, each in enumerate(results) if self._keeps(ids[n], each, place + n)]
+        return [ids[n] for n in kept], [results[n] for n in kept]
 
     def _keeps(self, id: str, result: Result, place: int) -> bool:
         if result.error is None or not result.error.retryable or self._record_all:

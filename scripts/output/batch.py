@@ -55,10 +55,12 @@ class Batch(msgspec.Struct):
         if len({each.table for each in rows}) == 1 and not any(
             each for each in found if type(each) is not Rows
         ):
-            detections = _from_rows(rows)
+            detections, row_bytes = _from_rows(rows), rows[0].table.dtype.itemsize
+            counts = [len(each.data) // row_bytes if type(each) is Rows else 0 for each in found]
         else:
             found = list(map(tuple, found))
             detections = _from_objects(list(chain.from_iterable(found)))
+            counts = list(map(len, found))
         return Batch(
             model,
             version,
@@ -66,7 +68,7 @@ class Batch(msgspec.Struct):
             [result.width for result in results],
             [result.height for result in results],
             [result.partial for result in results],
-            list(map(len, found)),
+            counts,
             {n: (e.code, e.message) for n, result in enumerate(results) if (e := result.error)},
             detections,
         )

@@ -17,6 +17,8 @@ try:
 except ImportError as error:
     raise SetupError("Parquet and Arrow need pyarrow: pip install 'ssdserve[parquet]'") from error
 
+pa.array([])  # the first also imports pandas, if installed, which belongs with the start
+
 _GROUP_BYTES = 16 << 20
 _FLOATS = pa.list_(pa.float32())
 _ERROR = pa.struct({"code": pa.string(), "message": pa.string()})

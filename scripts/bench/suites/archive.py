@@ -25,9 +25,9 @@ from ssdserve.scripts.bench.workloads import PHOTOS
 from ssdserve.scripts.output.parquet import pq
 from ssdserve.server.detector import Detector
 
-_FILES_A_SECOND = 40_000  # of --seconds, whose default so gives 200,000 files and a million ids
-_IDS_A_FILE = 5
-_FEW_IDS = 10_000
+_FILES_A_SECOND = 40_000  # of --seconds, whose default so gives 200,000 files
+_FEW_IDS, _MANY_IDS = 10_000, 1_000_000
+_MEMORY_SECONDS = 5  # a shorter run leaves out the million ids, which take half a minute
 _SHARD_PHOTOS = 20 * PHOTOS
 _DISTINCT_SHARDS = 4  # together far larger than a processor's cache
 
@@ -47,6 +47,8 @@ def run(setup: Setup) -> Iterator[Row]:
         note = f"{len(shards)} shards of {_SHARD_PHOTOS:,}"
         yield Row("detect, tar shards to Parquet", "images/s", rate, "Detector", peer, note)
 
+        if setup.seconds < _MEMORY_SECONDS:
+            return
         ids = make_ids(files, folder)
         few, many = (command.to_parquet(["-"], n, ids[:n])[1] for n in (_FEW_IDS, len(ids)))
         yield Row(f"detect, peak memory, {len(ids):,} ids", "MB", many, f"{_FEW_IDS:,} ids", few)
@@ -80,10 +82,10 @@ def make_ids(files: Sequence[str], folder: Path) -> list[str]:
     """More paths to the same files, in an order that still goes round the photos."""
     rounds = files[: len(files) - len(files) % PHOTOS]
     ids = []
-    for number in range(_IDS_A_FILE + 1):
+    for number in range(-(-_MANY_IDS // len(rounds))):
         (link := folder / f"disk-{number}").symlink_to("photos")
         ids += [f"{link}/{name}" for name in rounds]
-    return ids[: _IDS_A_FILE * len(files)]
+    return ids[:_MANY_IDS]
 
 
 class Command:
