@@ -30,8 +30,8 @@ def run(setup: Setup) -> Iterator[Row]:
         raise SetupError("the peer is PyNvVideoCodec: pip install 'ssdserve[bench]'")
     with TemporaryDirectory(prefix="ssdserve-video-") as folder:
         clip = Path(folder) / "camera.mp4"
-        write_clip(clip, setup.camera, round(_MOST_SPEED * (setup.seconds + 4)))
-        yield from rows(clip, setup.model, setup.seconds)
+        write_clip(clip, setup.camera, round(_MOST_SPEED * (setup.seconds + 8)))
+        yield from rows(clip, setup.model, setup.seconds / 2)
 
 
 def rows(clip: Path, model: Path, seconds: float) -> Iterator[Row]:

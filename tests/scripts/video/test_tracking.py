@@ -1,6 +1,7 @@
 """Ids on known paths, and what is counted."""
 
 import json
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -15,6 +16,8 @@ from ssdserve.scripts.video.tracking import TRACK_SCORE, Tracker
 from tests.scripts.video import clips
 from tests.scripts.video.clips import detect_video
 from tests.support.material import shared
+
+VTEST = Path("/usr/share/doc/opencv-doc/examples/data/vtest.avi")
 
 
 def box(x, y=0, label="person", score=0.9, zones=()):
@@ -134,10 +137,10 @@ def test_objects_on_known_paths_keep_one_id_in_each_source(coco, tmp_path):
         assert found == [[None] + [track_id] * (count - 1) for track_id in (1, 2)]
 
 
+@pytest.mark.skipif(not VTEST.exists(), reason="needs vtest.avi of Debian's opencv-doc")
 def test_real_footage_gives_the_frames_that_opencv_reads_and_a_walker_one_id(coco):
-    path = shared("video/vtest.avi")  # from Debian's opencv-doc
-    reference, walker = cv2.VideoCapture(str(path)), []
-    for frame in detect_video(coco, path, track=True, labels="person"):
+    reference, walker = cv2.VideoCapture(str(VTEST)), []
+    for frame in detect_video(coco, VTEST, track=True, labels="person"):
         assert clips.difference(frame.pixels(), reference.read()[1][..., ::-1]) < 1
         assert frame.time == pytest.approx(reference.get(cv2.CAP_PROP_POS_MSEC) / 1000)
         x, y = 270 + 6.5 * frame.number, 255  # on the man who walks alone, from the left
