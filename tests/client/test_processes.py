@@ -23,7 +23,7 @@ def in_child(work):
         except Exception as error:
             print("fork" in str(error) and "refused", flush=True)
         os._exit(0)
-    assert os.waitpid(child, 0)[1] == 0
+    assert (status := os.waitpid(child, 0)[1]) == 0, status
 
 async def detect():
     async with AsyncClient(address) as client:
@@ -37,7 +37,7 @@ forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def run(start):
     server = start()
     server.handler = lambda request, _: (
-        request.images[0].encoded == b"slow" and time.sleep(2),
+        request.images[0].encoded == b"slow" and time.sleep(4),
         echo(request),
     )[1]
 
@@ -67,10 +67,18 @@ in_child(lambda: asyncio.run(detect()))
 
 @forks
 def test_a_fork_of_a_busy_client_is_named(run):
+    """Its calls wait for their replies. If bytes are moving, grpcio's own threads may crash the
+    child before any Python runs."""
     program = """
+def frames():
+    yield b"x"
+    time.sleep(0.1)
+    yield from itertools.repeat(b"slow")
+
 client = Client(address)
-for results in client.stream(itertools.repeat(b"x")), client.detect_iter(many[:32] + [b"slow"]):
+for results in client.stream(frames()), client.detect_iter(many[:32] + [b"slow"]):
     next(results)
+    time.sleep(0.4)
     in_child(lambda: list(results))
     in_child(lambda: client.detect(many))
     in_child(lambda: Client(address).detect(many))

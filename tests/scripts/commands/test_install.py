@@ -128,7 +128,7 @@ def test_run_py_installs_only_when_something_changed(tmp_path):
 
     assert calls("demo", "a.jpg") == ["pip", "ssdserve demo a.jpg"]
     assert calls("test", "-q") == ["pip", "pytest -q"]
-    assert calls("demo") + calls("test") == ["ssdserve demo", "pytest"]
+    assert calls("demo") + calls("test", "-x") == ["ssdserve demo", "pytest -x"]
     (tmp_path / "core").mkdir()
     (tmp_path / "core/new.py").touch()
     (tmp_path / "broken").touch()
