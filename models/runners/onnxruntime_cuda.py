@@ -1,7 +1,8 @@
 """Any bundle's network on the GPU, in ONNX Runtime, with a CUDA graph for each batch bucket."""
 
 from bisect import bisect_left
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from time import monotonic
 
 import cupy
 import numpy as np
@@ -17,6 +18,7 @@ from ssdserve.models.runners.half import to_half
 _PROVIDER = "CUDAExecutionProvider"
 _FATAL = 4  # a severity
 _NO_GRAPH = -1
+_PLANNING_SECONDS = 5.5
 
 
 class OnnxRuntimeRunner:
@@ -32,10 +34,9 @@ class OnnxRuntimeRunner:
         buckets: list[int],
         fuse_bias: bool = False,
     ) -> None:
-        """`buckets` are batch sizes, rising."""
+        """`buckets` are batch sizes, rising. Those between the ends may be left out."""
         spec, anchors = bundle.manifest.input, len(bundle.anchors)
         self.max_batch = max_batch = buckets[-1]
-        self._buckets = buckets
         with stream:
             planes = cupy.zeros((max_batch, 3, spec.height, spec.width), dtype)
             self.boxes = cupy.zeros((max_batch, anchors, bundle.manifest.head.box_columns), dtype)
@@ -50,14 +51,12 @@ class OnnxRuntimeRunner:
         onnxruntime.set_default_logger_severity(_FATAL)
 
         def prepare(images: int) -> _Bucket:
-            cupy.cuda.runtime.setDevice(device)  # each thread has a current card of its own
             return _Bucket(_open(bundle, network, device, stream, fuse_bias), arrays, images)
 
         try:
-            # cuDNN takes seconds to plan a network for one batch size, so all plan at once.
-            with ThreadPoolExecutor(len(buckets)) as threads:
-                self._sessions = list(threads.map(prepare, buckets))
-            # Only then is each captured, which fails if another thread allocates meanwhile.
+            planned = plan_in_time(buckets, prepare)
+            self._buckets = sorted(planned)
+            self._sessions = [planned[images] for images in self._buckets]
             for session in self._sessions:
                 session.run()
         except Exception as error:  # ONNX Runtime's exceptions share no narrower base
@@ -90,6 +89,18 @@ class _Bucket:
 
     def run(self) -> None:
         self._session.run_with_iobinding(self._binding, self._options)
+
+
+def plan_in_time(buckets: list[int], prepare: Callable[[int], _Bucket]) -> dict[int, _Bucket]:
+    """cuDNN takes seconds to plan a network for one batch size, and threads do not help. So after
+    the largest and the smallest, sizes are added from the middle out only while there is time."""
+    began = monotonic()
+    planned = {images: prepare(images) for images in dict.fromkeys((buckets[-1], buckets[0]))}
+    for index in sorted(range(1, len(buckets) - 1), key=lambda i: abs(i - len(buckets) // 2)):
+        if (monotonic() - began) * (1 + 1 / len(planned)) > _PLANNING_SECONDS:
+            break
+        planned[buckets[index]] = prepare(buckets[index])
+    return planned
 
 
 def _run_options(graph: int) -> onnxruntime.RunOptions:

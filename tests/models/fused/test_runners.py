@@ -11,6 +11,7 @@ import pytest
 from ssdserve.errors import SetupError
 from ssdserve.models.bundle import INPUT
 from ssdserve.models.fused import engine, launchers
+from ssdserve.models.runners import onnxruntime_cuda
 from ssdserve.models.runners.cpu import CpuRunner
 from ssdserve.models.runners.gpu import open_runner
 from ssdserve.models.runners.half import to_half
@@ -34,6 +35,17 @@ def overflowing():
 def in_fp32():
     bundle = small_v2()
     return replace(bundle, manifest=msgspec.structs.replace(bundle.manifest, precision="fp32"))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("seconds", "sizes"),
+    [(9, [1, 64]), (1.5, [1, 8, 64]), (0.1, [1, 2, 4, 8, 16, 32, 64])],
+)
+def test_onnx_runtime_plans_the_batch_sizes_that_it_has_time_for(seconds, sizes, monkeypatch):
+    made = []
+    monkeypatch.setattr(onnxruntime_cuda, "monotonic", lambda: seconds * len(made))
+    assert sorted(onnxruntime_cuda.plan_in_time([1, 2, 4, 8, 16, 32, 64], made.append)) == sizes
 
 
 def test_a_broken_network_is_a_setup_error():
