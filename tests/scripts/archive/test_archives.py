@@ -95,7 +95,10 @@ def test_a_cut_or_damaged_archive_never_passes_for_a_smaller_one(photo, tmp_path
         path.write_bytes(data[:at] if trial % 2 else flipped)
         contents = [content for _, content in photos_in(path)]
         failed = [each for each in contents if isinstance(each, Exception)]
-        assert all(each.code == "unreadable_file" for each in failed)
+        # Damage can move a header's digits, which its checksum, a plain sum, does not notice.
+        codes = [each.code for each in failed]
+        assert codes[-1:] in ([], ["unreadable_file"]), failed
+        assert set(codes) <= {"unreadable_file", "too_large"}, failed
         if trial % 2 or kind != "zip":  # a zip's list of names has no checksum
             assert failed or (len(contents) == 3 and not trial % 2), trial
 
