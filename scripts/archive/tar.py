@@ -8,12 +8,14 @@ import lzma
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
 from ssdserve.native import Library
-from ssdserve.scripts.archive.block_file import BlockFile
+
+if TYPE_CHECKING:  # the build loads this module, and lacks what that one imports
+    from ssdserve.scripts.archive.block_file import BlockFile
 
 View = Callable[[int, int], bytes | memoryview]  # from a start and a size
 
@@ -35,7 +37,7 @@ _walk = Library(
 ).function("plain_files", "piipp", brief=True)
 
 
-def content_of(file: BlockFile) -> View:
+def content_of(file: "BlockFile") -> View:
     """For a compressed file, the starts must never go back."""
     head = bytes(file.view(0, _BLOCK))
     for magic, decompress in _COMPRESSIONS.items():
@@ -45,7 +47,7 @@ def content_of(file: BlockFile) -> View:
     return file.view
 
 
-def members(file: BlockFile, view: View) -> Iterator[tuple[str, int, int | None]]:
+def members(file: "BlockFile", view: View) -> Iterator[tuple[str, int, int | None]]:
     """Each one's name, start and size in `view`. A link or a sparse file has no size.
 
     Raises ValueError where the file is damaged or cut short. It reads on past an end marker, as
@@ -88,7 +90,7 @@ def members(file: BlockFile, view: View) -> Iterator[tuple[str, int, int | None]
         raise ValueError("it is cut short" if position else "it is not a tar file")
 
 
-def _plain_files(file: BlockFile, position: int) -> list[tuple[str, int, int]]:
+def _plain_files(file: "BlockFile", position: int) -> list[tuple[str, int, int]]:
     """The ordinary members from `position` on, as far as their headers are at hand."""
     data = np.frombuffer(file.at_hand(position), np.uint8)
     names = ctypes.create_string_buffer(_MOST_FILES * (_NAME_BYTES + 1))

@@ -93,12 +93,14 @@ class Builder:
         gate = self.conv(self.relu(self.conv(pooled, max(channels // 32 * 8, 3))), channels)
         return self.node("Mul", x, self.node("HardSigmoid", gate, alpha=1 / 6))
 
-    def l2_normalise(self, x):
-        """As torchvision spells it."""
+    def l2_normalise(self, x, expand=True):
+        """As torchvision spells it. ONNX Runtime cannot capture its Expand in a CUDA graph."""
         norm = self.node(
             "Clip", self.node("ReduceL2", x, axes=[1]), self.constant(np.float32(1e-12))
         )
-        unit = self.node("Div", x, self.node("Expand", norm, self.node("Shape", x)))
+        unit = self.node(
+            "Div", x, self.node("Expand", norm, self.node("Shape", x)) if expand else norm
+        )
         return self.node("Mul", unit, self.by_channel(x, 2, 4))
 
     def relu(self, x):

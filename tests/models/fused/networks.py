@@ -119,7 +119,7 @@ def vgg16_ssd300():
     net, x = Builder(300, 300, same_padding=False), INPUT
     for stage, (channels, repeats) in enumerate(((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))):
         if stage == 4:
-            first = net.l2_normalise(x)
+            first = net.l2_normalise(x, expand=False)
         if stage:
             x = net.pool(x, "MaxPool", 2, 2, [0, 0, *[int(stage == 3)] * 2])
         for _ in range(repeats):

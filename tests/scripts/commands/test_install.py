@@ -55,6 +55,24 @@ def test_a_wheel_built_from_dockers_context_is_whole_and_works(tmp_path, tiny_mo
     assert json.loads(python("-m", "ssdserve", "detect", photo("a.jpg"), *flags))["detections"]
 
 
+def test_the_build_imports_only_what_it_requires():
+    program = """
+import runpy, sys, setuptools.command.bdist_wheel
+from importlib.metadata import packages_distributions
+
+setuptools.setup, before = lambda **_: None, set(sys.modules)
+runpy.run_path("setup.py")
+owners = packages_distributions()
+for name in {name.partition(".")[0] for name in set(sys.modules) - before} - {"ssdserve"}:
+    print(*owners.get(name, ()), sep=",")
+"""
+    lines = subprocess.check_output([sys.executable, "-Pc", program], cwd=ROOT, text=True).split()
+    build = tomllib.loads((ROOT / "pyproject.toml").read_text())["build-system"]["requires"]
+    required = {canonicalize_name(Requirement(line).name) for line in build}
+    assert "numpy" in lines
+    assert [n for n in lines if not required & {*map(canonicalize_name, n.split(","))}] == []
+
+
 def test_every_import_is_declared():
     lists = (PROJECT["dependencies"], *PROJECT["optional-dependencies"].values())
     declared = {canonicalize_name(Requirement(line).name) for lines in lists for line in lines}
