@@ -167,8 +167,10 @@ class Depthwise:
 
     @property
     def float_sums(self) -> bool:
-        """Networks with SiLU lose boxes to sums in halves, and it costs more than the sums do."""
-        return self.kind == "filter" and _calls(self.formula, SIGMOID)
+        """Sums in halves cost boxes before SiLU, and over more than nine taps."""
+        return self.kind == "filter" and (
+            max(self.window.size) > 3 or _calls(self.formula, SIGMOID)
+        )
 
 
 @dataclass(frozen=True, eq=False)

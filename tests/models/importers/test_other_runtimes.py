@@ -79,7 +79,8 @@ def test_mediapipes_detectors_give_its_boxes_and_keypoints(name, use_gpu, tmp_pa
     assert_same_boxes(on_squares, fitted, threshold, at_least=30)
     for theirs, ours in zip(on_squares, results, strict=True):
         if len(theirs) and theirs[0, 4] > threshold + 0.05:
-            points = np.ravel(ours.detections[0].keypoints) / side
+            same = np.abs(ours.boxes / side - theirs[0, :4]).sum(1).argmin()  # scores may tie
+            points = np.ravel(ours.detections[same].keypoints) / side
             np.testing.assert_allclose(points, theirs[0, 6:], atol=0.01)
 
     # MediaPipe resizes with coarser arithmetic, which can move a weak box in or out of a weighted
