@@ -169,7 +169,7 @@ CATALOGUE = {
 # For the network alone: images a second on an H100 in batches of 64, and milliseconds an image on
 # one AMD EPYC core. docs/models.md says how they were measured.
 SPEEDS: dict[str, tuple[int | None, float]] = {
-    DEFAULT_MODEL: (120_000, 22),
+    DEFAULT_MODEL: (150_000, 22),
     "yolox_nano": (58_000, 24),
     "yolox_tiny": (None, 110),
     "yolox_s": (11_000, 380),

@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-import time
+import threading
 
 import pytest
 
@@ -35,9 +35,9 @@ forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 @pytest.fixture
 def run(start):
-    server = start()
+    server, ended = start(), threading.Event()
     server.handler = lambda request, _: (
-        request.images[0].encoded == b"slow" and time.sleep(4),
+        request.images[0].encoded == b"slow" and ended.wait(60),
         echo(request),
     )[1]
 
@@ -47,7 +47,8 @@ def run(start):
         assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
         return done.stdout.split()
 
-    return run
+    yield run
+    ended.set()
 
 
 @forks
@@ -67,23 +68,25 @@ in_child(lambda: asyncio.run(detect()))
 
 @forks
 def test_a_fork_of_a_busy_client_is_named(run):
-    """Its calls wait for their replies. If bytes are moving, grpcio's own threads may crash the
-    child before any Python runs."""
+    """With one connection. With calls on several, grpcio's own threads may crash the child."""
     program = """
+answered = threading.Event()
+
 def frames():
     yield b"x"
-    time.sleep(0.1)
+    answered.wait()
     yield from itertools.repeat(b"slow")
 
-client = Client(address)
+client = Client(address, connections=1)
 for results in client.stream(frames()), client.detect_iter(many[:32] + [b"slow"]):
     next(results)
+    answered.set()
     time.sleep(0.4)
     in_child(lambda: list(results))
     in_child(lambda: client.detect(many))
     in_child(lambda: Client(address).detect(many))
     results.close()
-client = AsyncClient(address)
+client = AsyncClient(address, connections=1)
 asyncio.run(client.detect(many))
 in_child(lambda: asyncio.run(detect()))
 """
