@@ -10,6 +10,7 @@ from ssdserve import SetupError, progress
 from ssdserve.models import fetching
 from ssdserve.models.fetching import Download, Member, Wheel, answers_within, fetch
 from tests.scripts.commands.publisher import sha256, zipped
+from tests.server.rig import wait_until
 
 DATA = bytes(range(256)) * 2048
 
@@ -71,6 +72,7 @@ def test_a_killed_download_leaves_nothing_that_looks_whole(publisher, cache):
     code = f"from ssdserve.models.fetching import *; fetch({file!r})"
     with subprocess.Popen([sys.executable, "-c", code]) as process:
         assert publisher.stalled.wait(120)
+        wait_until(lambda: any(path.is_file() for path in cache.rglob("*")))
         process.kill()
     assert not list(cache.rglob("model.onnx"))
     assert fetch(file).read_bytes() == DATA
