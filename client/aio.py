@@ -1,8 +1,13 @@
-"""The asyncio client."""
+"""The asyncio client.
+
+It awaits the futures of blocking channels. A call of `grpc.aio` ends only while its event loop
+runs, so a fork from that loop could not wait for it.
+"""
 
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -12,7 +17,7 @@ from ssdserve.client import messages
 from ssdserve.client.calls import Batch, Call, Retries, read, read_each, split
 from ssdserve.client.connection import DEFAULT_ADDRESS, Security
 from ssdserve.client.pool import Pool
-from ssdserve.errors import DetectError, invalid
+from ssdserve.errors import DetectError
 from ssdserve.frame_window import Window
 from ssdserve.info import ServerInfo
 from ssdserve.inputs import Image, RawPixels
@@ -37,13 +42,8 @@ class AsyncClient:
     ) -> None:
         security = security or Security()
         self._metadata = security.metadata
-        self._retry_seconds = retry_seconds
-        self._new_pool = partial(
-            Pool, address, connections, security.aio_channel, always_polls=True
-        )
-        self._new_pool()  # checks the arguments
-        self._pools: dict[asyncio.AbstractEventLoop, Pool] = {}
-        self._closed = False
+        self._pool = Pool(address, connections, security.channel)
+        self._call = Call(self._pool, retry_seconds)
 
     async def detect(
         self,
@@ -64,7 +64,7 @@ class AsyncClient:
     ) -> AsyncIterator[Result]:
         """As `detect`, in flat memory however many images there are."""
         template = messages.request_template(model, options)
-        call = (await self._call()).within(timeout)
+        call = self._call.within(timeout)
         limits = await self._limits(call)
         batches = split(call, template, read_each(images, limits), limits)
         answers: deque[Answer] = deque()
@@ -92,9 +92,8 @@ class AsyncClient:
     ) -> AsyncIterator[Result]:
         """As `Client.stream`; `frames` may be asynchronous."""
         template = messages.request_template(model, options)
-        call = await self._call()
-        limits = await self._limits(call.within(timeout))
-        call = call.for_frames(drop_stale)
+        limits = await self._limits(self._call.within(timeout))
+        call = self._call.for_frames(drop_stale)
 
         def submit(group: list[Image | Result]) -> Answer:
             batches = list(split(call.within(timeout), template, group, limits))
@@ -122,11 +121,10 @@ class AsyncClient:
 
     async def list_models(self, timeout: float | None = None) -> ServerInfo:
         """The server's models, device and limits."""
-        return await self._describe((await self._call()).within(timeout))
+        return await self._describe(self._call.within(timeout))
 
     async def close(self) -> None:
-        self._closed = True
-        await self._close_pools(list(self._pools))
+        self._pool.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -134,32 +132,17 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _call(self) -> Call:
-        """A channel belongs to the event loop that made it, so each loop has its own."""
-        if self._closed:
-            raise invalid("the client is closed")
-        loop = asyncio.get_running_loop()
-        if (pool := self._pools.get(loop)) is None:
-            pool = self._pools[loop] = self._new_pool()
-            await self._close_pools([other for other in list(self._pools) if other.is_closed()])
-        return Call(pool, self._retry_seconds)
-
-    async def _close_pools(self, loops: list[asyncio.AbstractEventLoop]) -> None:
-        for pool in filter(None, [self._pools.pop(loop, None) for loop in loops]):
-            for channel in pool.close():
-                await channel.close()
-
     async def _limits(self, call: Call) -> Limits:
         return call.pool.limits or (await self._describe(call)).limits
 
     async def _describe(self, call: Call) -> ServerInfo:
         retries = Retries(call)
         while True:
+            connection, future = call.pool.start(
+                lambda c: c.list_models.future(b"", call.time_left(), self._metadata)
+            )
             try:
-                with call.pool.lease() as connection:
-                    response = await connection.list_models(
-                        b"", timeout=call.time_left(), metadata=self._metadata
-                    )
+                response = await _reply(future)
             except grpc.RpcError as failure:
                 await asyncio.sleep(retries.pause_after(failure, connection))
             else:
@@ -169,12 +152,9 @@ class AsyncClient:
 
     async def _send(self, batch: Batch) -> list[Result]:
         while not batch.done:
+            connection, future = batch.start(self._metadata)
             try:
-                with batch.call.pool.lease() as connection:
-                    response = await connection.detect(
-                        batch.request(), timeout=batch.call.time_left(), metadata=self._metadata
-                    )
-                pause = batch.answered(response)
+                pause = batch.answered(await _reply(future))
             except grpc.RpcError as failure:
                 pause = batch.failed(failure, connection)
             if pause:
@@ -188,6 +168,21 @@ class AsyncClient:
             except DetectError as error:
                 batch.give_up(error)
         return [result for batch in batches for result in batch.results]
+
+
+async def _reply(future: Any) -> Any:
+    loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake(_: object) -> None:
+        with suppress(RuntimeError):  # the loop is closed
+            loop.call_soon_threadsafe(ended.set)
+
+    future.add_done_callback(wake)
+    try:
+        await ended.wait()
+        return future.result()
+    finally:
+        future.cancel()
 
 
 def _in_memory(images: object) -> bool:

@@ -4,10 +4,12 @@ import random
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import grpc
 
 from ssdserve.client import messages
+from ssdserve.client.connection import Metadata
 from ssdserve.client.pool import Connection, Pool
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.inputs import Image
@@ -59,6 +61,8 @@ class Retries:
 
     def pause_after(self, failure: grpc.RpcError, connection: Connection) -> float:
         """Seconds to wait before the next attempt. Raises if there is to be none."""
+        if connection.closed:  # by a fork, which is no failure of the server's
+            return 0.0
         pool = self.call.pool
         error = messages.error_of_call(failure, connection.address)
         if not messages.is_lost_connection(failure):
@@ -118,6 +122,11 @@ class Batch:
             template = pb.DetectRequest(timeout_ms=min(int(seconds * 1000) + 1, 2**32 - 1))
             template.MergeFrom(self._template)
         return messages.request_for(template, [self._images[i] for i in self._sent])
+
+    def start(self, metadata: Metadata) -> tuple[Connection, Any]:
+        """Sends `request()` as a `Detect` call, and gives its connection and future."""
+        request, call = self.request(), self.call
+        return call.pool.start(lambda c: c.detect.future(request, call.time_left(), metadata))
 
     def answered(self, response: pb.DetectResponse) -> float:
         """Takes the reply, and gives the seconds to wait before any further request."""

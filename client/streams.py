@@ -23,7 +23,6 @@ from ssdserve.proto.detector_pb2 import DetectResponse
 RENEW_SECONDS = 10.0  # a stream stays with one replica, so new ones would never get its frames
 # After a stream breaks. A proxy that limits a call's bytes, as nginx does, breaks every one.
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 300.0
-_CLOSING_SECONDS = 0.5
 
 
 @dataclass(slots=True)
@@ -65,25 +64,22 @@ class Streams:
                 self._paused_until = now + self._pause
                 self._pause = min(2 * self._pause, _LONGEST_PAUSE)
             if stream.ended or now > stream.opened + RENEW_SECONDS:
-                self._open.pop(connection).finish()
                 self._pause = self._pause if stream.ended else _FIRST_PAUSE
+                self._open.pop(connection).finish()
         if now < self._paused_until or not self._pool.takes_streams:
             self.close()
             return None
         idle = next((c for c, stream in self._open.items() if not stream.unanswered), None)
-        connection = self._pool.acquire(idle)
-        if connection not in self._open:
-            self._open[connection] = _Stream(self._pool, connection, self._metadata)
-        return self._open[connection].send(batch)
+        with self._pool.lease(idle) as connection:
+            if connection not in self._open:
+                self._open[connection] = _Stream(self._pool, connection, self._metadata)
+            return self._open[connection].send(batch)
+        return None
 
-    def close(self, *, wait: bool = False) -> None:
-        """`wait` is for a caller who may fork next, which needs gRPC to be at rest."""
+    def close(self) -> None:
         streams, self._open = self._open.values(), {}
         for stream in streams:
             stream.finish()
-        deadline = time.monotonic() + _CLOSING_SECONDS
-        for stream in streams if wait else ():
-            stream.reader.join(deadline - time.monotonic())
 
 
 class _Stream:
@@ -94,25 +90,24 @@ class _Stream:
         self._pool, self._connection = pool, connection
         self._lock = threading.Lock()
         self._requests: SimpleQueue[bytes | None] = SimpleQueue()
-        pool.open_calls.add(self)
         self._call = connection.detect_stream(iter(self._requests.get, None), metadata=metadata)
-        self.reader = threading.Thread(target=self._read, name="ssdserve-replies", daemon=True)
-        self.reader.start()
+        connection.add_stream(self._call, self.finish)
+        threading.Thread(target=self._read, name="ssdserve-replies", daemon=True).start()
 
     def send(self, batch: Batch) -> Message:
-        """The connection has been acquired for it, and is released with its reply."""
         message, request = Message(batch, self), batch.request(with_timeout=True)
         with self._lock:
             if not self.ended:
+                self._connection.hold()
                 self.unanswered.append(message.reply)
                 self._requests.put(request)
                 return message
-        self._pool.release(self._connection)
         message.reply.put(None)
         return message
 
     def finish(self) -> None:
         """The server answers what it has, and then ends the call."""
+        self.ended = True
         self._requests.put(None)
 
     def cancel(self) -> None:
@@ -129,11 +124,10 @@ class _Stream:
                 self._pool.set_aside(self._connection)
         finally:
             self._end()
-            self._pool.open_calls.discard(self)
 
     def _answer(self, response: DetectResponse | None) -> None:
         reply = self.unanswered.popleft()
-        self._pool.release(self._connection)
+        self._connection.release()
         reply.put(response)
 
     def _end(self) -> None:

@@ -1,6 +1,5 @@
 """The blocking client."""
 
-import os
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +11,7 @@ import grpc
 from ssdserve.client import messages
 from ssdserve.client.calls import Batch, Call, Retries, read_each, split
 from ssdserve.client.connection import DEFAULT_ADDRESS, Metadata, Security
-from ssdserve.client.pool import Pool, check_fork
+from ssdserve.client.pool import Pool
 from ssdserve.client.streams import Message, Streams
 from ssdserve.errors import DetectError
 from ssdserve.frame_window import stream_results
@@ -123,7 +122,6 @@ class Client:
         items = read_each(frames, limits)
         try:
             yield from stream_results(items, submit, collect, max_in_flight, drop_stale, cancel)
-            streams.close(wait=True)
         finally:
             streams.close()
 
@@ -132,8 +130,7 @@ class Client:
         return self._describe(self._call.within(timeout))
 
     def close(self) -> None:
-        for channel in self._pool.close():
-            channel.close()
+        self._pool.close()
 
     def __enter__(self) -> Self:
         return self
@@ -152,14 +149,14 @@ class Client:
                     response, rpc = connection.list_models.with_call(
                         b"", timeout=call.time_left(), metadata=self._metadata
                     )
+                    info = messages.info_of(response)
+                    # Ray Serve's proxy adds this trailer. It balances and scales by the call.
+                    trailers = dict(rpc.trailing_metadata() or ())
+                    self._pool.takes_streams = "request_id" not in trailers
+                    self._pool.limits = info.limits
+                    return info
             except grpc.RpcError as failure:
                 time.sleep(retries.pause_after(failure, connection))
-            else:
-                info = messages.info_of(response)
-                # Ray Serve's proxy adds this trailer. It balances, bounds and scales by the call.
-                self._pool.takes_streams = "request_id" not in dict(rpc.trailing_metadata() or ())
-                self._pool.limits = info.limits
-                return info
 
     def _finish(self, batch: Batch, pause: float = 0.0) -> list[Result]:
         """Every retry is made here, in the caller's thread, so none outlives the caller."""
@@ -171,7 +168,7 @@ class Client:
                     response = connection.detect(
                         batch.request(), timeout=batch.call.time_left(), metadata=self._metadata
                     )
-                pause = batch.answered(response)
+                    pause = batch.answered(response)
             except grpc.RpcError as failure:
                 pause = batch.failed(failure, connection)
         return batch.results
@@ -182,31 +179,20 @@ class _Request:
 
     def __init__(self, batch: Batch, metadata: Metadata) -> None:
         self.batch = batch
-        self._process = os.getpid()
         self._future = None
         if not batch.done:  # else none of its files could be read
-            request, pool = batch.request(), batch.call.pool
-            self._connection = connection = pool.acquire()
-            self._future = connection.detect.future(request, batch.call.time_left(), metadata)
-            pool.open_calls.add(self._future)
-            self._future.add_done_callback(self._release)
-
-    def _release(self, future: object) -> None:
-        self.batch.call.pool.release(self._connection)
-        self.batch.call.pool.open_calls.discard(future)
+            self._connection, self._future = batch.start(metadata)
 
     def done(self) -> bool:
-        check_fork()
         return self._future is None or self._future.done()
 
     def settle(self) -> float:
         """Waits for the reply. Gives the seconds to wait before any further request."""
-        check_fork()
         try:
             return 0.0 if self._future is None else self.batch.answered(self._future.result())
         except grpc.RpcError as failure:
             return self.batch.failed(failure, self._connection)
 
     def cancel(self) -> None:
-        if self._future is not None and os.getpid() == self._process:
+        if self._future is not None:
             self._future.cancel()
