@@ -12,7 +12,10 @@ from ssdserve.errors import SetupError
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """A place to write, which becomes `path` only if the block ends well."""
+    """A place to write, which becomes `path` only if the block ends well.
+
+    It has neither the name nor the suffix of `path`, so what a kill leaves does not look whole.
+    """
     if path.is_char_device() or path.is_fifo():  # such as /dev/stdout: there is nothing to lose
         yield path
         return
@@ -23,8 +26,8 @@ def staged(path: Path) -> Iterator[Path]:
     except OSError as error:
         raise SetupError(f"cannot write in {path.parent}: {error.strerror}") from error
     with staging as folder:
-        yield Path(folder) / path.name
-        put_in_place(Path(folder) / path.name, target)
+        yield (written := Path(folder, "output.partial"))
+        put_in_place(written, target)
 
 
 def put_in_place(written: Path, target: Path) -> None:

@@ -11,6 +11,13 @@ def test_a_failure_leaves_the_old_file_and_nothing_else(tmp_path):
     assert (path.read_text(), list(tmp_path.iterdir())) == ("old", [path])
 
 
+def test_a_file_that_is_being_written_cannot_be_found_by_its_name_or_suffix(tmp_path):
+    with staged(path := tmp_path / "a.jpg") as temporary:
+        temporary.write_text("half")
+        assert not list(tmp_path.rglob("*.jpg"))
+    assert list(tmp_path.rglob("*")) == [path]
+
+
 def test_a_link_stays_a_link_and_a_private_file_private(tmp_path):
     (path := tmp_path / "a").touch(0o600)
     (link := tmp_path / "link").symlink_to(path)
