@@ -18,6 +18,7 @@ from ssdserve.preprocess import decode
 from ssdserve.scripts.bench.baselines import dali
 from ssdserve.scripts.bench.rows import Row, Setup
 from ssdserve.scripts.bench.suites.decoder_kernels import gpu_microseconds, scratch_bytes
+from ssdserve.scripts.bench.workloads import as_progressive
 
 BATCH = 64
 PEER = "nvJPEG (torchvision)"
@@ -29,13 +30,10 @@ _LARGE_SIZES = ((1632, 1224), (2592, 1944), (3648, 2736), (5184, 3888))  # 2 to 
 def run(setup: Setup) -> Iterator[Row]:
     seconds = setup.seconds / 5
     with tempfile.TemporaryDirectory() as folder:
-        progressive = [Path(folder, f"{index}.jpg") for index in range(len(setup.standard))]
-        for source, path in zip(setup.standard, progressive, strict=True):
-            _opened(source).save(path, progressive=True, quality=90)
         workloads: dict[str, Sequence[Path]] = {
             "standard": setup.standard,
             "camera": setup.camera,
-            "progressive": progressive,
+            "progressive": as_progressive(setup.standard, Path(folder)),
         }
         yield from _beside_dali({"standard": setup.standard, "camera": setup.camera}, seconds)
         for name, paths in workloads.items():
