@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -36,6 +37,7 @@ _STATUS_CODES = {
     grpc.StatusCode.DEADLINE_EXCEEDED: ErrorCode.DEADLINE_EXCEEDED,
 }
 _KNOWN_CODES = frozenset(ErrorCode)
+_edges = attrgetter("x1", "y1", "x2", "y2")
 
 
 def request_template(model: str | None, arguments: dict[str, Any]) -> pb.DetectRequest:
@@ -112,7 +114,7 @@ class _Detections(LazyDetections):
 
         values = [getattr(found, name) for found in self._message.detections]
         if name == "box":
-            values = [(box.x1, box.y1, box.x2, box.y2) for box in values]
+            return np.array(list(map(_edges, values)), "float32").reshape(-1, 4)
         return np.array(values, "int32" if name == "class_id" else "float32")
 
 

@@ -98,8 +98,7 @@ class Result:
     @property
     def boxes(self) -> "np.ndarray":
         """float32 [n, 4]: x1, y1, x2, y2."""
-        boxes = self._array("box")
-        return boxes if boxes.ndim == 2 else boxes.reshape(-1, 4)
+        return self._array("box")
 
     @property
     def scores(self) -> "np.ndarray":
@@ -155,7 +154,7 @@ class Result:
         return self._detections
 
     def _array(self, name: str) -> "np.ndarray":
-        found = self._found()
+        found = self._detections if self.error is None else self._found()
         return _array(found, name) if isinstance(found, tuple) else found.array(name)
 
 
@@ -179,4 +178,5 @@ def _array(detections: Iterable[Detection], name: str) -> "np.ndarray":
     import numpy as np  # only here: a client that wants no arrays starts faster without it
 
     kind = "int32" if name == "class_id" else "float32"
-    return np.array([getattr(found, name) for found in detections], kind)
+    values = np.array([getattr(found, name) for found in detections], kind)
+    return values.reshape(-1, 4) if name == "box" else values

@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Sequence
 from functools import cache
 
+import msgspec
 import numpy as np
 
 from ssdserve.results import Box, Detection, LazyDetections, Point
 
-_FLOAT32 = np.dtype(np.float32)
+_FLOAT32, _UINT16 = np.dtype(np.float32), np.dtype(np.uint16)
+_SCORE_AT, _COLUMN_AT = 16, 20
+_NO_ROW = bytes(24)  # NumPy wants an offset to lie inside its buffer
 
 
 @cache
@@ -25,24 +28,22 @@ class RowTable:
     ) -> None:
         """`classes` has each score column's label and id."""
         self.dtype = row_dtype(keypoints)
+        self.row_bytes = self.dtype.itemsize
         self.classes = classes
         self.class_ids = np.array([class_id for _, class_id in classes], np.int32)
         self.regions = regions  # named by a row's `crop`
         self.flat = np.dtype("f4, f4, f4, f4, f4, u2, u2" + ", f4, f4" * keypoints)
 
 
-class Rows(LazyDetections):
+class Rows(LazyDetections, msgspec.Struct, gc=False, eq=False):
     """One image's rows. Those of many join into one array, of the table's dtype."""
 
-    __slots__ = "data", "table", "zones"
-
-    def __init__(self, data: bytes, table: RowTable, zones: Sequence[tuple[str, ...]] = ()) -> None:
-        self.data = data
-        self.table = table
-        self.zones = zones  # each row's, if the options gave any
+    data: bytes
+    table: RowTable
+    zones: Sequence[tuple[str, ...]] = ()  # each row's, if the options gave any
 
     def __len__(self) -> int:
-        return len(self.data) // self.table.dtype.itemsize
+        return len(self.data) // self.table.row_bytes
 
     def __iter__(self) -> Iterator[Detection]:
         table, zones = self.table, self.zones
@@ -60,9 +61,11 @@ class Rows(LazyDetections):
             )
 
     def array(self, name: str) -> np.ndarray:
-        if name == "box":  # the usual one, without a structured array's cost
-            size = self.table.dtype.itemsize
-            shape = len(self.data) // size, 4
-            return np.ndarray(shape, _FLOAT32, self.data, 0, (size, 4)).copy()
-        rows = np.frombuffer(self.data, self.table.dtype)
-        return self.table.class_ids[rows["column"]] if name == "class_id" else rows[name].copy()
+        """A structured array would take several times as long."""
+        size, data = self.table.row_bytes, self.data or _NO_ROW
+        count = len(self.data) // size
+        if name == "box":
+            return np.ndarray((count, 4), _FLOAT32, data, 0, (size, 4)).copy()
+        if name == "score":
+            return np.ndarray(count, _FLOAT32, data, _SCORE_AT, (size,)).copy()
+        return self.table.class_ids.take(np.ndarray(count, _UINT16, data, _COLUMN_AT, (size,)))

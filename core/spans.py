@@ -25,3 +25,8 @@ def spans_of(buffers: list[Any]) -> bytes:
     spans = bytes(len(buffers) * SPAN.size)  # nobody has seen it yet, so C may fill it
     _find_spans(_PYTHON, buffers, len(buffers), spans)
     return spans
+
+
+def address_of(buffer: Any) -> int:
+    address: int = SPAN.flat.unpack(spans_of([buffer]))[0]
+    return address

@@ -37,7 +37,7 @@ T = TypeVar("T")
 # Reading files, copying them, the GPU's two stages and the caller all overlap.
 _CALLS_AHEAD = 8
 _CHUNK_IMAGES = 128
-_NETWORK_RUNS = 4  # the worker shares Python's lock with the rest, so it gets larger batches
+NETWORK_RUNS = 4  # the worker shares Python's lock with the rest, so it gets larger batches
 # Callers' threads wait for their own calls, which bounds the queue: nothing need be refused.
 _LIMITS = Limits(max_request_bytes=1 << 50, max_queued_images=1 << 30, max_queued_bytes=1 << 50)
 _GPU_USERS: set[int] = set()  # process ids, which a forked child inherits
@@ -63,7 +63,7 @@ class Detector:
                 "used after that. Fork first, or use multiprocessing's 'spawn' method"
             )
         path = resolve_model(None if model is None else os.fspath(model))
-        settings = PipelineSettings(_LIMITS, engine, network_runs=_NETWORK_RUNS)
+        settings = PipelineSettings(_LIMITS, engine, network_runs=NETWORK_RUNS)
         pipeline = LocalPipeline([path], None, use_gpu, settings)
         self.gpu = pipeline.device.index  # CUDA's number for its card; None on the CPU
         if self.gpu is not None:

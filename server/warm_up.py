@@ -2,11 +2,13 @@
 
 import io
 import math
+import sys
 from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
 
+from ssdserve.errors import SetupError
 from ssdserve.gpu.device import Device
 from ssdserve.limits import Limits
 from ssdserve.models.bundle import Bundle
@@ -14,8 +16,10 @@ from ssdserve.options import Options, Tiles
 from ssdserve.server.frontend.call import Images
 from ssdserve.server.frontend.intake import Intake
 from ssdserve.server.frontend.planner import Planner
-from ssdserve.server.ipc.job import Item, Job, JobWriter
+from ssdserve.server.ipc.items import Plan
+from ssdserve.server.ipc.job import Job, JobWriter
 from ssdserve.server.ipc.pool_state import served_models
+from ssdserve.server.ipc.shared_memory import Mapping
 from ssdserve.server.settings import PipelineSettings
 from ssdserve.server.telemetry.recorder import MetricsRecorder
 from ssdserve.server.worker.backend import Backend, loading
@@ -40,16 +44,25 @@ def _send_samples(backend: Backend, bundles: Sequence[Bundle]) -> None:
         plan = planner.plan(Options(tiles=Tiles(1, 2)))  # tiles bring in the merge kernel
         for progressive in (False, True):
             picture.save(sample := io.BytesIO(), "JPEG", progressive=progressive)
-            images = Images([sample.getvalue()], [""], {}, all_files=True)
-            (item,) = Intake(PipelineSettings()).items(images, planner, [plan])
-            if isinstance(item, Item):
-                with loading(bundle):
-                    backend.launch(batch_of([item], model.index)).finish()
+            with loading(bundle):
+                job = job_of([sample.getvalue()], planner, plan, Intake(PipelineSettings()))
+                backend.launch(batch_of(job)).finish()
 
 
-def batch_of(items: list[Item], model: int) -> Batch:
-    """With no front end and no shared memory."""
-    writer = JobWriter(items, model, math.inf, solo=False)
-    memory = np.zeros(writer.size, np.uint8)
-    writer.write(memory.data, memory.ctypes.data, generation=0, now=0)
-    return Batch([Job(memory.data, memory.ctypes.data, sender=None)], alone=False)
+def job_of(files: list[bytes], planner: Planner, plan: Plan, intake: Intake) -> JobWriter:
+    """With no front end, and however large."""
+    images = Images(files, [""] * len(files), {}, all_files=True)
+    items, rest = intake.items(images, planner, [plan] * len(files))
+    if not rest:
+        job = JobWriter(items, (sys.maxsize,) * 3, planner.model.index, math.inf)
+        if job.count == len(files):
+            return job
+    raise SetupError("the files are not all JPEGs of one kind that the kernels take")
+
+
+def batch_of(job: JobWriter, slot: Mapping | None = None) -> Batch:
+    if slot is None:
+        memory = np.zeros(job.size, np.uint8)
+        slot = Mapping(memory.data, memory.ctypes.data)
+    job.write(*slot, generation=0, now=0)
+    return Batch([Job(*slot, sender=None)], alone=False)

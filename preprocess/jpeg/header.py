@@ -1,16 +1,16 @@
 """Reads the headers of a batch of files, in header.c, and says which of them the kernels take."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.gpu.structs import CStruct
 from ssdserve.limits import Limits, check_pixels
-from ssdserve.native import Library, output
+from ssdserve.native import Library
 from ssdserve.preprocess.descriptors import LAYOUT_CONSTANTS, PICTURE
 from ssdserve.preprocess.jpeg.progressive_record import (
     PROGRESSIVE_CONSTANTS,
@@ -35,13 +35,11 @@ class Kind(IntEnum):
 RECORDS = {Kind.SEQUENTIAL: JPEG, Kind.PROGRESSIVE: PROGRESSIVE_JPEG}
 RECORD_BYTES = max(record.size for record in RECORDS.values())
 
-_HEADER = CStruct(
-    "Header", kind="i4", width="i4", height="i4", orientation="i4", scratch_bytes="i8"
-)
+HEADER = CStruct("Header", kind="i4", width="i4", height="i4", orientation="i4", scratch_bytes="i8")
 _BOUNDS = CStruct("Bounds", pixels="i8", segments="i8", scans="i8")
 LIBRARY = Library(
     Path(__file__).with_suffix(".c"),
-    [SPAN, _BOUNDS, _HEADER, PICTURE, JPEG, SCAN, PROGRESSIVE_JPEG],
+    [SPAN, _BOUNDS, HEADER, PICTURE, JPEG, SCAN, PROGRESSIVE_JPEG],
     {
         **CONSTANTS,
         **PROGRESSIVE_CONSTANTS,
@@ -65,26 +63,21 @@ class JpegHeader(NamedTuple):
     record: bytes
 
 
-def read_headers(spans: bytes, limits: Limits) -> tuple[Iterable[tuple[Any, ...]], bytearray]:
-    """For each SPAN, a JpegHeader's fields but the last; and the records, RECORD_BYTES apart."""
-    headers, records = _read(spans, limits)
-    return _HEADER.flat.iter_unpack(headers) if spans else (), records
+def read_headers(spans: bytes, limits: Limits) -> tuple[bytes, bytes]:
+    """A HEADER for each SPAN; and the records, RECORD_BYTES apart."""
+    count = len(spans) // SPAN.size
+    bounds = _BOUNDS.flat.pack(limits.max_pixels, limits.max_jpeg_segments, limits.max_jpeg_scans)
+    # Nobody has seen these yet, so C may fill them.
+    headers, records = bytes(count * HEADER.size), bytes(count * RECORD_BYTES)
+    (_read_few if count <= _FEW else _read_many)(spans, count, bounds, headers, records)
+    return headers, records
 
 
 def header_arrays(spans: bytes, limits: Limits) -> tuple[np.ndarray, np.ndarray]:
     """The same as arrays, with a row of bytes for each record."""
-    count, (headers, records) = len(spans) // SPAN.size, _read(spans, limits)
-    rows = np.frombuffer(records, np.uint8, count * RECORD_BYTES).reshape(count, RECORD_BYTES)
-    return np.frombuffer(headers, _HEADER.dtype, count), rows
-
-
-def _read(spans: bytes, limits: Limits) -> tuple[bytearray, bytearray]:
-    count = len(spans) // SPAN.size
-    bounds = _BOUNDS.flat.pack(limits.max_pixels, limits.max_jpeg_segments, limits.max_jpeg_scans)
-    headers, to_headers = output(count * _HEADER.size)
-    records, to_records = output(count * RECORD_BYTES)
-    (_read_few if count <= _FEW else _read_many)(spans, count, bounds, to_headers, to_records)
-    return headers, records
+    headers, records = read_headers(spans, limits)
+    rows = np.frombuffer(records, np.uint8).reshape(-1, RECORD_BYTES)
+    return np.frombuffer(headers, HEADER.dtype), rows
 
 
 def check_limits(kind: int, width: int, height: int, limits: Limits) -> None:
@@ -102,10 +95,9 @@ def parse_header(
     data: bytes | memoryview, limits: Limits, kinds: Container[int] = (Kind.SEQUENTIAL,)
 ) -> JpegHeader | None:
     """The same for one file. None if it is of none of `kinds`."""
-    ((kind, width, height, orientation, scratch),), record = read_headers(spans_of([data]), limits)
+    header, record = read_headers(spans_of([data]), limits)
+    kind, width, height, orientation, scratch = HEADER.flat.unpack(header)
     check_limits(kind, width, height, limits)
     if kind not in kinds:
         return None
-    return JpegHeader(
-        kind, width, height, orientation, scratch, bytes(record[: RECORDS[kind].size])
-    )
+    return JpegHeader(kind, width, height, orientation, scratch, record[: RECORDS[kind].size])

@@ -9,7 +9,7 @@ from ssdserve.inputs import Image, RawPixels
 from ssdserve.options import NO_OPTIONS, Options
 from ssdserve.results import Result, answered
 from ssdserve.rows import Rows
-from ssdserve.server.ipc.job import ViewPlan
+from ssdserve.server.ipc.items import ViewPlan
 from ssdserve.server.ipc.pool_state import ServedModel
 
 
@@ -92,16 +92,16 @@ class Reply:
 
     def results(self) -> list[Result]:
         name, version = self.model.manifest.name, self.model.version
-        results = []
+        results, zones, partial = [], self.zones, self.partial
         view_plan: ViewPlan
-        for index, (id_, answer) in enumerate(zip(self.ids, self.answers, strict=True)):
+        for index, answer in enumerate(self.answers):
             if type(answer) is tuple:
                 view_plan, data = answer
-                rows = Rows(data, view_plan.plan.table, self.zones.get(index, ()))
-                width, height, partial = view_plan.width, view_plan.height, index in self.partial
-                results.append(answered(id_, width, height, rows, partial, name, version))
+                rows = Rows(data, view_plan.plan.table, zones.get(index, ()) if zones else ())
+                id_, width, height = self.ids[index], view_plan.width, view_plan.height
+                results.append(answered(id_, width, height, rows, index in partial, name, version))
             else:
-                results.append(Result(id_, error=answer, model=name, model_version=version))
+                results.append(Result(self.ids[index], 0, 0, (), answer, False, name, version))
         return results
 
 

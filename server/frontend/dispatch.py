@@ -11,18 +11,17 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from operator import attrgetter
 
 from ssdserve.errors import DetectError, ErrorCode
-from ssdserve.preprocess.descriptors import Layout
 from ssdserve.server.frontend.call import Call, Images, Reply, drop_frames
 from ssdserve.server.frontend.host_decoder import HostDecoder
-from ssdserve.server.frontend.intake import Intake, pixels_item
+from ssdserve.server.frontend.intake import Intake, rgb_item
 from ssdserve.server.frontend.planner import Planner
 from ssdserve.server.frontend.worker_link import Finished, WorkerLink, expired
 from ssdserve.server.frontend.worker_pool import WorkerPool
 from ssdserve.server.frontend.zones import apply_zones
-from ssdserve.server.ipc.job import Item, JobWriter
+from ssdserve.server.ipc.items import Items
+from ssdserve.server.ipc.job import JobWriter
 from ssdserve.server.ipc.quarantine import Quarantine
 from ssdserve.server.telemetry.logs import LOGGED_ID
 from ssdserve.server.telemetry.recorder import MetricsRecorder
@@ -31,7 +30,6 @@ log = logging.getLogger(__name__)
 
 # The faults that belong to no one image, and fail the call.
 _WHOLE_CALL = (ErrorCode.UNAVAILABLE, ErrorCode.DEADLINE_EXCEEDED)
-_work_class = attrgetter("work_class")
 
 
 @dataclass(frozen=True)
@@ -61,6 +59,7 @@ class Dispatch:
         self._unsent: deque[tuple[JobWriter, Callable[[], object] | None]] = deque()
         self._sent: dict[JobWriter, tuple[WorkerLink, Callable[[], object] | None]] = {}
         self._for_pillow: deque[tuple[int, bytes | memoryview]] = deque()
+        self._past_cache: set[int] = set()  # the images that were sent again without it
         self._timer: asyncio.TimerHandle | None = None
         self._pillow_tasks: set[asyncio.Task[None]] = set()
         self.done: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
@@ -72,16 +71,14 @@ class Dispatch:
                 self._plans[index] = self._planner.plan(self._call.options, options)
             except DetectError as error:
                 images.contents[index], images.all_files = error, False
-        ready = []
-        for index, item in enumerate(self._stages.intake.items(images, self._planner, self._plans)):
-            if type(item) is Item:
-                ready.append(item)
-            elif isinstance(item, DetectError):
-                self._fail_image(index, item)
-            else:
+        items, rest = self._stages.intake.items(images, self._planner, self._plans)
+        for index, fault in rest.items():
+            if fault is None:
                 self._for_pillow.append((index, images.contents[index]))
+            else:
+                self._fail_image(index, fault)
         images.contents = []
-        self._make_jobs(ready)
+        self._make_jobs(items)
         self._advance()
         if (seconds := self._call.timeout) is not None:
             self._timer = self.done.get_loop().call_later(seconds, self._expire)
@@ -106,51 +103,45 @@ class Dispatch:
         self._unsent.clear()
         self._for_pillow.clear()
 
-    def _make_jobs(self, items: list[Item], then: Callable[[], object] | None = None) -> None:
+    def _make_jobs(self, items: Items, then: Callable[[], object] | None = None) -> None:
         """`then` is for a single item, and is called once it has its answer."""
-        capacity, suspects = self._pool.state.capacity, self._stages.quarantine.strikes
-        most_views, most_cost = capacity.batch_views, capacity.batch_bytes
-        most_bytes = self._stages.job_bytes
-        job: list[Item] = []
-        views = cost = size = work_class = 0
-        for item in sorted(items, key=_work_class) if len(items) > 1 else items:
-            if suspects or item.cost > most_cost:
-                try:
-                    if self._must_run_alone(item):
-                        self._add_job([item], then, solo=True)
-                        continue
-                except DetectError as error:
-                    self._fail_image(item.index, error)
-                    if then:
-                        then()
-                    continue
-            views += item.view_plan.count
-            cost += item.cost
-            size += item.size
-            full = views > most_views or cost > most_cost or size > most_bytes
-            if job and (full or item.work_class != work_class):
-                self._add_job(job, then)
-                job, views, cost, size = [], item.view_plan.count, item.cost, item.size
-            job.append(item)
-            work_class = item.work_class
-        if job:
-            self._add_job(job, then)
+        if not self._stages.quarantine.strikes:
+            self._add_jobs(items, then)
+            return
+        trusted = []
+        for place, payload in enumerate(items.payloads):
+            try:
+                if self._stages.quarantine.is_suspect(payload):
+                    self._add_jobs(items.at([place]), then, solo=True)
+                else:
+                    trusted.append(place)
+            except DetectError as error:
+                self._refuse(items.indexes[place], error, then)
+        self._add_jobs(items.at(trusted), then)
 
-    def _must_run_alone(self, item: Item) -> bool:
-        """Raises if it must not run at all."""
-        if item.cost > (most := self._pool.state.capacity.most_bytes):
-            raise DetectError(
-                ErrorCode.TOO_LARGE,
-                f"the image needs {item.cost >> 20:,} MiB of GPU memory, and the server has "
-                f"{most >> 20:,} for images (--gpu-pool-mib)",
-            )
-        return bool(item.size) and self._stages.quarantine.is_suspect(item.payload)
-
-    def _add_job(
-        self, items: list[Item], then: Callable[[], object] | None, solo: bool = False
+    def _add_jobs(
+        self, items: Items, then: Callable[[], object] | None, solo: bool = False
     ) -> None:
-        job = JobWriter(items, self._planner.model.index, self._deadline, solo)
-        self._unsent.append((job, then))
+        capacity, left = self._pool.state.capacity, len(items.indexes)
+        bounds = capacity.batch_views, capacity.batch_bytes, self._stages.job_bytes
+        while left:
+            job = JobWriter(items, bounds, self._planner.model.index, self._deadline, solo)
+            if job.cost <= capacity.most_bytes:
+                self._unsent.append((job, then))
+            else:  # such an image is its job's only one
+                message = (
+                    f"the image needs {job.cost >> 20:,} MiB of GPU memory, and the server has "
+                    f"{capacity.most_bytes >> 20:,} for images (--gpu-pool-mib)"
+                )
+                self._refuse(items.indexes[0], DetectError(ErrorCode.TOO_LARGE, message), then)
+            if job.count < left:
+                items = items.between(job.count, left)
+            left -= job.count
+
+    def _refuse(self, index: int, error: DetectError, then: Callable[[], object] | None) -> None:
+        self._fail_image(index, error)
+        if then:
+            then()
 
     def _advance(self) -> None:
         if self.done.done():
@@ -175,8 +166,8 @@ class Dispatch:
             if isinstance(outcome, Finished):
                 self._take_answers(job, outcome)
             elif isinstance(outcome, DetectError):
-                for item in job.items:
-                    self._fail_image(item.index, outcome)
+                for index in job.items.indexes:
+                    self._fail_image(index, outcome)
             else:
                 raise outcome
             if then:
@@ -187,28 +178,33 @@ class Dispatch:
 
     def _take_answers(self, job: JobWriter, finished: Finished) -> None:
         if job.solo:
-            self._stages.quarantine.clear(job.items[0].payload)
+            self._stages.quarantine.clear(job.items.payloads[0])
         timing, answers = self._reply.timing, self._reply.answers
         timing.queue = max(timing.queue, finished.queue_seconds)
         timing.decode = max(timing.decode, finished.decode_seconds)
         timing.network = max(timing.network, finished.network_seconds)
-        for item, rows in zip(job.items, finished.found, strict=True):
-            if rows is None:
-                self._retry(item)
-                continue
-            options = item.view_plan.plan.options
-            if options.zones or options.ignore:
-                rows, self._reply.zones[item.index] = apply_zones(item.view_plan, rows)
-            answers[item.index] = item.view_plan, rows
-            self._unanswered -= 1
+        items, flagged = job.items, finished.flagged
+        for index, view_plan, rows in zip(
+            items.indexes, items.view_plans, finished.found, strict=True
+        ):
+            if view_plan.plan.zoned:
+                rows, self._reply.zones[index] = apply_zones(view_plan, rows)
+            answers[index] = view_plan, rows
+        self._unanswered -= job.count - len(flagged)
+        for place, file in flagged.items():  # its next answer replaces the empty one above
+            self._retry(items.indexes[place], file)
 
-    def _retry(self, flagged: Item) -> None:
-        if flagged.digest:  # the cache may have taken it for another file
-            flagged.digest = 0
-            self._make_jobs([flagged])
+    def _retry(self, index: int, file: bytes) -> None:
+        intake = self._stages.intake
+        if intake.caching and index not in self._past_cache:  # it may have passed for another file
+            self._past_cache.add(index)
+            images = Images([file], [""], {}, True)
+            items, _ = intake.items(images, self._planner, [self._plans[index]], cached=False)
+            items.indexes = [index]
+            self._make_jobs(items)
         else:
             self._stages.recorder.count("flagged_images")
-            self._for_pillow.append((flagged.index, flagged.payload))
+            self._for_pillow.append((index, file))
 
     async def _through_pillow(self, index: int, file: bytes | memoryview) -> None:
         began, plan, timing = time.monotonic(), self._plans[index], self._reply.timing
@@ -221,10 +217,8 @@ class Dispatch:
                     self._reply.partial.add(index)
                 height, width, _ = image.pixels.shape
                 view_plan = self._planner.view_plan(plan, width, height, image.orientation)
-                pixels = image.pixels.reshape(-1).data
                 answered = asyncio.Event()
-                item = pixels_item(index, pixels, Layout.RGB, width, height, view_plan)
-                self._make_jobs([item], answered.set)
+                self._make_jobs(rgb_item(index, image.pixels, view_plan), answered.set)
                 self._advance()
                 await answered.wait()
         except DetectError as error:

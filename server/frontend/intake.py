@@ -1,108 +1,115 @@
 """Makes images ready for a worker: JPEGs by their headers, and pixels as they are."""
 
+from array import array
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
 
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.inputs import RawPixels
 from ssdserve.limits import check_bytes, check_pixels, check_sides
+from ssdserve.native import Library
 from ssdserve.preprocess.descriptors import Layout
-from ssdserve.preprocess.jpeg.header import RECORD_BYTES, RECORDS, Kind, check_limits, read_headers
-from ssdserve.server.frontend.call import Content, Images
+from ssdserve.preprocess.jpeg.header import (
+    HEADER,
+    RECORD_BYTES,
+    RECORDS,
+    Kind,
+    check_limits,
+    read_headers,
+)
+from ssdserve.server.frontend.call import DevicePixels, Images
 from ssdserve.server.frontend.planner import Planner
-from ssdserve.server.ipc.job import ENCODED, Item, Plan, ViewPlan, WorkClass
+from ssdserve.server.ipc.items import ENCODED, ITEM, Items, Plan, ViewPlan, WorkClass
 from ssdserve.server.settings import PipelineSettings
-from ssdserve.spans import SPAN, spans_of
+from ssdserve.spans import SPAN, address_of, spans_of
 
 HUGE_PIXELS = 16_000_000
-_LARGE_PROGRESSIVE_BYTES = 400_000
 _HALF_BYTES_A_PIXEL = {"rgb": 6, "bgr": 6, "grey": 2, "nv12": 3}
 _DIGESTED_BYTES = 4096  # at each end of a file
-_RECORD_BYTES: dict[int, int] = {kind: record.size for kind, record in RECORDS.items()}
-_USUAL, _HUGE, _PROGRESSIVE, _LARGE_PROGRESSIVE = map(int, WorkClass)
-_SEQUENTIAL = int(Kind.SEQUENTIAL)
+_HEADER_INTS = HEADER.size // 4
+_describe_files = Library(
+    Path(__file__).with_suffix(".c"),
+    [SPAN, HEADER, ITEM],
+    {
+        **{f"CLASS_{each.name}": each.value for each in WorkClass},
+        **{f"KIND_{kind.name}": kind.value for kind in RECORDS},
+        **{f"{kind.name}_BYTES": record.size for kind, record in RECORDS.items()},
+        "RECORD_BYTES": RECORD_BYTES,
+        "ENCODED": ENCODED,
+        "HUGE_PIXELS": HUGE_PIXELS,
+        "LARGE_PROGRESSIVE_BYTES": 400_000,
+    },
+).function("describe_files", "ppppiip", brief=True)
+
+Rest = dict[int, DetectError | None]  # by index; None for a file that has to go through Pillow
 
 
 class Intake:
     def __init__(self, settings: PipelineSettings) -> None:
         self._limits = settings.limits
-        self._caching = settings.cache.size_bytes > 0
+        self.caching = settings.cache.size_bytes > 0
 
     def items(
-        self, images: Images, planner: Planner, plans: Sequence[Plan]
-    ) -> list[Item | DetectError | None]:
-        """None for a file that has to go through Pillow. This loop runs once an image."""
-        spans = spans_of(images.buffers())
+        self, images: Images, planner: Planner, plans: Sequence[Plan], cached: bool = True
+    ) -> tuple[Items, Rest]:
+        """The items are in the order of their work classes."""
+        buffers, count, most = images.buffers(), len(plans), self._limits.max_image_bytes
+        spans = spans_of(buffers)
         headers, records = read_headers(spans, self._limits)
-        items: list[Any] = []
-        most, view_plan_of = self._limits.max_image_bytes, planner.view_plan
-        for index, (content, plan, (source, size), header) in enumerate(
-            zip(images.contents, plans, SPAN.flat.iter_unpack(spans), headers, strict=True)
-        ):
-            kind, width, height, orientation, scratch = header
-            if kind not in _RECORD_BYTES or size > most or type(content) is RawPixels:
-                try:
-                    items.append(self._other(index, content, size, header, planner, plan))
-                except DetectError as error:
-                    items.append(error)
-                continue
-            if kind == _SEQUENTIAL:
-                work_class = _HUGE if width * height > HUGE_PIXELS else _USUAL
-            else:
-                work_class = _LARGE_PROGRESSIVE if size > _LARGE_PROGRESSIVE_BYTES else _PROGRESSIVE
-            view_plan = view_plan_of(plan, width, height, orientation)
-            cost, at = size + scratch + view_plan.scratch_bytes, index * RECORD_BYTES
-            record = records[at : at + _RECORD_BYTES[kind]]
-            digest = _digest(content) if self._caching else 0
-            items.append(
-                Item(
-                    index,
-                    content,
-                    source,
-                    size,
-                    ENCODED,
-                    width,
-                    height,
-                    view_plan,
-                    work_class,
-                    cost,
-                    record,
-                    digest,
-                )
-            )
-        return items
+        digests = array("Q", map(_digest, buffers)).tobytes() if cached and self.caching else None
+        described = bytes(count * ITEM.size)  # nobody has seen it yet, so C may fill it
+        alike = _describe_files(spans, headers, records, digests, count, most, described)
+        items = Items(range(count), buffers, [], described, records)
+        if not (alike and images.all_files):
+            return self._sort_out(images, planner, plans, items, headers)
+        numbers, step = memoryview(headers).cast("i"), _HEADER_INTS
+        shapes = numbers[1::step], numbers[2::step], numbers[3::step]
+        items.view_plans = list(map(planner.view_plan, plans, *shapes))
+        return items, {}
 
-    def _other(
-        self,
-        index: int,
-        content: Content,
-        size: int,
-        header: tuple[Any, ...],
-        planner: Planner,
-        plan: Plan,
-    ) -> Item | None:
-        if isinstance(content, DetectError):
-            raise content
-        check_bytes(size, self._limits)
-        if isinstance(content, bytes | memoryview):
-            check_limits(header[0], header[1], header[2], self._limits)
-            return None
-        width, height = content.width, content.height
-        if isinstance(content, RawPixels):
-            self._check_raw(content)
-            view_plan = planner.view_plan(plan, width, height, 1)
-            return pixels_item(
-                index, content.data, Layout[content.format.upper()], width, height, view_plan
-            )
-        check_pixels(width, height, self._limits)
-        check_sides(width, height)
-        item = pixels_item(
-            index, b"", Layout.RGB, width, height, planner.view_plan(plan, width, height, 1)
-        )
-        item.payload, item.source, item.pitch = content.array, content.address, content.pitch
-        return item
+    def _sort_out(
+        self, images: Images, planner: Planner, plans: Sequence[Plan], items: Items, headers: bytes
+    ) -> tuple[Items, Rest]:
+        described, arrays = bytearray(items.described), []
+        items.view_plans = [None] * len(plans)  # type: ignore[list-item]
+        rest: Rest = {}
+        for index, header in enumerate(HEADER.flat.iter_unpack(headers)):
+            content, (kind, width, height, orientation, _) = images.contents[index], header
+            try:
+                if isinstance(content, DetectError):
+                    raise content
+                check_bytes(len(items.payloads[index]), self._limits)
+                if isinstance(content, RawPixels | DevicePixels):
+                    width, height, orientation = content.width, content.height, 1
+                    at = index * ITEM.size
+                    described[at : at + ITEM.size] = self._describe_pixels(content)
+                    arrays += [content.array] if isinstance(content, DevicePixels) else []
+                elif kind not in (Kind.SEQUENTIAL, Kind.PROGRESSIVE):
+                    check_limits(kind, width, height, self._limits)
+                    rest[index] = None
+                    continue
+                items.view_plans[index] = planner.view_plan(
+                    plans[index], width, height, orientation
+                )
+            except DetectError as error:
+                rest[index] = error
+        items.described, items.held = bytes(described), (items.held, arrays)
+        order = np.frombuffer(described, ITEM.dtype)["work_class"].argsort(kind="stable").tolist()
+        return items.at([index for index in order if index not in rest]), rest
+
+    def _describe_pixels(self, pixels: RawPixels | DevicePixels) -> bytes:
+        width, height = pixels.width, pixels.height
+        if isinstance(pixels, DevicePixels):
+            check_pixels(width, height, self._limits)
+            check_sides(width, height)
+            return _pixels(pixels.address, 0, Layout.RGB, width, height, pixels.pitch)
+        self._check_raw(pixels)
+        layout = Layout[pixels.format.upper()]
+        pitch = width * (3 if layout in (Layout.RGB, Layout.BGR) else 1)
+        return _pixels(address_of(pixels.data), len(pixels.data), layout, width, height, pitch)
 
     def _check_raw(self, raw: RawPixels) -> None:
         shape = f"{raw.width} x {raw.height} {raw.format}"
@@ -125,21 +132,16 @@ class Intake:
         raise DetectError(ErrorCode.INVALID_ARGUMENT, cause)
 
 
-def pixels_item(
-    index: int,
-    data: bytes | memoryview,
-    layout: Layout,
-    width: int,
-    height: int,
-    view_plan: ViewPlan,
-) -> Item:
-    source, size = SPAN.flat.unpack(spans_of([data]))
-    work_class = _HUGE if width * height > HUGE_PIXELS else _USUAL
-    cost = size + view_plan.scratch_bytes
-    pitch = width * (3 if layout in (Layout.RGB, Layout.BGR) else 1)
-    return Item(
-        index, data, source, size, layout, width, height, view_plan, work_class, cost, pitch=pitch
-    )
+def rgb_item(index: int, pixels: np.ndarray, view_plan: ViewPlan) -> Items:
+    (height, width, _), data = pixels.shape, pixels.reshape(-1).data
+    described = _pixels(address_of(data), len(data), Layout.RGB, width, height, 3 * width)
+    return Items([index], [data], [view_plan], described)
+
+
+def _pixels(source: int, size: int, layout: Layout, width: int, height: int, pitch: int) -> bytes:
+    work_class = WorkClass.HUGE if width * height > HUGE_PIXELS else WorkClass.USUAL
+    shape = layout, width, height, pitch, work_class
+    return ITEM.flat.pack(source, size, 0, 0, 0, 0, *shape, 0, 0, 0)
 
 
 def _digest(file: bytes | memoryview) -> int:

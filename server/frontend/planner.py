@@ -23,8 +23,9 @@ from ssdserve.preprocess.network_input.views import (
 )
 from ssdserve.rows import RowTable
 from ssdserve.server.frontend.option_checks import check_options
-from ssdserve.server.ipc.job import Plan, ViewPlan
+from ssdserve.server.ipc.items import VIEWING, Plan, ViewPlan
 from ssdserve.server.ipc.pool_state import ServedModel
+from ssdserve.spans import address_of
 
 _ITEM_SLACK = 4096  # of workspace, for descriptors and alignment
 
@@ -73,6 +74,7 @@ class Planner:
             np.array(thresholds, np.float32).tobytes(),
             MOST_DETECTIONS if options.ignore else stride,  # what is ignored must not count
             is_tiled(options),
+            bool(options.zones or options.ignore),
             RowTable(self._classes, self.model.manifest.head.keypoints, regions),
         )
 
@@ -88,8 +90,10 @@ class Planner:
             rules += self._rule(plan, crop, target, flips)
         scratch = input_scratch_bytes(spec, width, height, np.frombuffer(views, VIEW.dtype))
         thresholds = plan.thresholds * len(crops)
-        scratch += len(views) + len(rules) + len(thresholds) + _ITEM_SLACK
-        return ViewPlan(plan, *upright, len(crops), views, rules, thresholds, scratch)
+        records, sizes = views + rules + thresholds, map(len, (views, rules, thresholds))
+        scratch += len(records) + _ITEM_SLACK
+        viewing = address_of(records), *sizes, scratch, len(crops), plan.stride, plan.tiled
+        return ViewPlan(plan, *upright, VIEWING.flat.pack(*viewing), records)
 
     def _rule(self, plan: Plan, crop: Rect, target: Rect, flips: tuple[bool, bool]) -> bytes:
         spec, options = self.model.manifest.input, plan.options

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.info import ServerInfo
@@ -17,7 +17,6 @@ from ssdserve.server.frontend.host_decoder import THREADS, HostDecoder
 from ssdserve.server.frontend.intake import Intake
 from ssdserve.server.frontend.worker_link import LinkShares
 from ssdserve.server.frontend.worker_pool import WorkerPools
-from ssdserve.server.ipc.job import JobWriter
 from ssdserve.server.ipc.quarantine import Quarantine
 from ssdserve.server.ipc.shared_memory import SharedArena
 from ssdserve.server.settings import PipelineSettings
@@ -31,6 +30,13 @@ if TYPE_CHECKING:
     from ssdserve.server.telemetry.traces import Span, Tracer
 
 log = logging.getLogger(__name__)
+
+
+class _Sizes(NamedTuple):
+    arena_bytes: int
+    job_bytes: int
+    threaded_copy_bytes: int
+    threads: int
 
 
 class Service:
@@ -49,9 +55,11 @@ class Service:
         self.limits = settings.limits
         self.admission = Admission(settings.limits)
         self.tracer: Tracer | None = None
-        self._arena = SharedArena(256 * MIB if in_process else 64 * MIB)
+        sizes = _Sizes(64 * MIB, 12 * MIB, 16 * MIB, THREADS)
+        if in_process:
+            sizes = _Sizes(256 * MIB, 24 * MIB, 1 * MIB, max(THREADS, cpu_limit()))
+        self._arena = SharedArena(sizes.arena_bytes)
         self.threads = DaemonThreads(cpu_limit() + 4, "ssdserve copier")
-        threaded_bytes = 1 * MIB if in_process else 16 * MIB
         self._awake = KeepAwake()
         if self._awake.timer is not None:
             asyncio.get_running_loop().add_reader(self._awake.timer, self._awake.tick)
@@ -59,17 +67,15 @@ class Service:
             self._arena,
             self.admission,
             self._worker_lost,
-            threaded_bytes,
+            sizes.threaded_copy_bytes,
             self.threads,
             self._awake,
         )
         self.pools = WorkerPools(shares, on_change)
         self._on_change = on_change
-        threads = max(THREADS, cpu_limit()) if in_process else THREADS
-        self._host_decoder = host_decoder = HostDecoder(settings, quarantine, threads)
-        job_bytes = 24 * MIB if in_process else 12 * MIB
+        self._host_decoder = host_decoder = HostDecoder(settings, quarantine, sizes.threads)
         self._stages = Stages(
-            Intake(settings), host_decoder, quarantine, recorder, threads, job_bytes
+            Intake(settings), host_decoder, quarantine, recorder, sizes.threads, sizes.job_bytes
         )
 
     @property
@@ -142,10 +148,9 @@ class Service:
         finally:
             self.admission.hold(-1, -len(data))
 
-    def _worker_lost(self, started: list[JobWriter]) -> None:
-        for job in started:
-            payloads = [item.payload for item in job.items if item.size]
-            self._stages.quarantine.accuse(payloads, job.solo)
+    def _worker_lost(self, started: list[tuple[list[bytes], bool]]) -> None:
+        for payloads, solo in started:
+            self._stages.quarantine.accuse(filter(None, payloads), solo)
         self._on_change()
 
 

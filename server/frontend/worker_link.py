@@ -28,7 +28,8 @@ _generations = itertools.count(1)
 
 @dataclass(slots=True)
 class Finished:
-    found: list[bytes | None]
+    found: list[bytes]
+    flagged: dict[int, bytes]  # files, by their places in the job
     queue_seconds: float
     decode_seconds: float
     network_seconds: float
@@ -43,9 +44,9 @@ class LinkShares:
 
     arena: SharedArena
     admission: Admission
-    # Told of a worker's death, with the jobs that it had started: also those whose callers have
-    # left, since no caller outwaits a hang.
-    on_lost: Callable[[list[JobWriter]], None]
+    # Told of a worker's death, with the payloads of each job that it had started and whether that
+    # ran solo: also of those whose callers have left, since no caller outwaits a hang.
+    on_lost: Callable[[list[tuple[list[bytes], bool]]], None]
     threaded_copy_bytes: int  # a larger job is written off the event loop
     copiers: DaemonThreads
     awake: KeepAwake
@@ -171,7 +172,8 @@ class WorkerLink:
             if idle and decode + network < _QUICK_SECONDS:
                 self._shares.awake.answered()
             if not verdict:
-                self._end(job, Finished(job.read(self._slots[job].memory), queue, decode, network))
+                found, flagged = job.read(self._slots[job].memory)
+                self._end(job, Finished(found, flagged, queue, decode, network))
             elif verdict == Verdict.DROPPED:
                 self._end(job, expired())
             else:
@@ -189,9 +191,11 @@ class WorkerLink:
 
     def _lose(self) -> None:
         self._hang_up()
-        started = [job for job in self._sent.values() if self._slots[job].memory[STARTED]]
-        for job in started:
-            job.take_back(self._slots[job].memory, range(len(job.items)))
+        started = [
+            (job.payloads(memory, range(job.count)), job.solo)
+            for job in self._sent.values()
+            if (memory := self._slots[job].memory)[STARTED]
+        ]
         lost = [*self._sent.values(), *self._waiting]
         self._sent.clear()
         self._waiting.clear()

@@ -6,7 +6,7 @@ from itertools import compress
 import numpy as np
 
 from ssdserve.options import Polygon
-from ssdserve.server.ipc.job import ViewPlan
+from ssdserve.server.ipc.items import ViewPlan
 
 _MARGIN = 1e-6  # a box that the frame's edge cuts stands in a polygon drawn up to that edge
 

@@ -7,45 +7,39 @@ it replies or dies; meanwhile the front end only ever sets the `cancelled` byte.
 """
 
 import struct
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 from enum import IntEnum
-from itertools import accumulate, pairwise
+from io import BytesIO
+from itertools import pairwise
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
-from ssdserve.free_list import aligned
 from ssdserve.gpu.structs import CStruct
 from ssdserve.native import Library
-from ssdserve.options import Options
-from ssdserve.preprocess.descriptors import VIEW
-from ssdserve.rows import RowTable
-from ssdserve.spans import SPAN, spans_of
+from ssdserve.server.ipc.items import ITEM, VIEWING, Items
 
-ENCODED = -1  # an item's layout when its payload is a JPEG file
 FLAGGED = -1  # an item's count when the worker would not vouch for its pixels
 
-# cancelled, started, solo, work class, generation, model, items, stride, bytes of a row, cost,
-# sent at, deadline, and where the five descriptor sections and the payloads end.
-_HEADER = struct.Struct("=???B4x Q IIII Q dd 6Q")
-CANCELLED, STARTED = 0, 1  # their places in the header
-
-ITEM = CStruct(
-    "Item",
-    source="u8",  # where the front end has the payload; with a size of 0, an address on the GPU
-    offset="u8",  # among the payloads
-    size="u8",
-    digest="u8",  # the key in the decoder cache; 0 passes it by
-    layout="i4",
-    width="i4",
-    height="i4",
-    pitch="i4",  # of pixels
-    views="i4",
-    tiled="i4",
+# A job's header is its state and then its shape. The state: cancelled, started, solo, model,
+# generation, bytes of a row, sent at, and deadline.
+_STATE = struct.Struct("???xI Q Q dd")
+CANCELLED, STARTED = 0, 1  # their places in it
+_SHAPE = CStruct(
+    "Shape",
+    work_class="i8",
+    count="i8",
+    views="i8",
+    stride="i8",
+    cost="i8",  # an upper bound on the GPU workspace that it takes
+    size="i8",
+    payloads_at="i8",
+    answers_at="i8",
+    edges="6i8",  # of the five sections of descriptors
 )
+_HEADER = struct.Struct(_STATE.format + _SHAPE.flat.format)
 
 # On the socket: to the worker, and back.
 WAKE = struct.Struct("=QQQ?")  # generation, offset, size, whether a spill file comes with it
@@ -54,12 +48,18 @@ WAKE = struct.Struct("=QQQ?")  # generation, offset, size, whether a spill file 
 REPLY = struct.Struct("=Qi?fff")
 
 _FEW_BYTES = 1 << 20
-_READ_AHEAD = 16  # the decoder may read this far past a file's end
-
-_LIBRARY = Library(Path(__file__).with_suffix(".c"), [ITEM], {"FLAGGED": FLAGGED})
-_copy_payloads = _LIBRARY.function("copy_payloads", "pip")
-_copy_few_payloads = _LIBRARY.function("copy_payloads", "pip", brief=True)
+_LIBRARY = Library(
+    Path(__file__).with_suffix(".c"),
+    [ITEM, VIEWING, _SHAPE],
+    {"FLAGGED": FLAGGED, "HEADER_BYTES": _HEADER.size},
+)
+_measure_job = _LIBRARY.function("measure_job", "ppiiiiip", brief=True)
+_write_job = _LIBRARY.function("write_job", "pppp")
+_write_small_job = _LIBRARY.function("write_job", "pppp", brief=True)
 _pack_answers = _LIBRARY.function("pack_answers", "pippii", brief=True)
+_viewing = attrgetter("viewing")
+
+Bounds = tuple[int, int, int]  # the most views, cost and bytes of payloads that a job has
 
 
 class Verdict(IntEnum):
@@ -68,117 +68,50 @@ class Verdict(IntEnum):
     OUT_OF_MEMORY = 2
 
 
-class WorkClass(IntEnum):
-    """Each queues apart, so that slow images hold up no quick ones."""
-
-    USUAL = 0
-    HUGE = 1
-    PROGRESSIVE = 2
-    LARGE_PROGRESSIVE = 3  # a progressive batch takes as long as its largest file
-
-
-@dataclass(frozen=True, eq=False)
-class Plan:
-    """Checked options, with the model's defaults filled in."""
-
-    options: Options
-    thresholds: bytes  # float32, one a score column
-    stride: int  # the most rows that the kernels keep of an image
-    tiled: bool
-    table: RowTable
-
-
-@dataclass(frozen=True, slots=True)
-class ViewPlan:
-    """A plan laid over an image of one size and orientation."""
-
-    plan: Plan
-    width: int  # upright
-    height: int
-    count: int  # of network inputs
-    views: bytes
-    rules: bytes
-    thresholds: bytes
-    scratch_bytes: int
-
-
-class Item(msgspec.Struct, gc=False):
-    """One image, ready for a worker."""
-
-    index: int  # in its request
-    payload: Any  # the buffer or device array at `source`
-    source: int
-    size: int
-    layout: int
-    width: int  # as stored
-    height: int
-    view_plan: ViewPlan
-    work_class: int
-    cost: int  # an upper bound on the GPU workspace that it takes
-    record: bytes | bytearray = b""  # a JPEG's
-    digest: int = 0
-    pitch: int = 0
-
-
 class JobWriter:
-    """The front end's side. The items are of one work class."""
+    """The front end's side."""
 
-    def __init__(self, items: Sequence[Item], model: int, deadline: float, solo: bool) -> None:
-        self.items, self.solo, self.queue = items, solo, (model, items[0].work_class)
-        sections: list[list[Any]] = [[], [], [], [], []]
-        described, records, views, rules, thresholds = sections
-        offset = cost = stride = 0
-        pack = ITEM.flat.pack
-        for item in items:
-            view_plan, size = item.view_plan, item.size
-            plan = view_plan.plan
-            shape = item.layout, item.width, item.height, item.pitch, view_plan.count, plan.tiled
-            described.append(pack(item.source, offset, size, item.digest, *shape))
-            records.append(item.record)
-            views.append(view_plan.views)
-            rules.append(view_plan.rules)
-            thresholds.append(view_plan.thresholds)
-            offset += (size + _READ_AHEAD + 63) & -64
-            cost += item.cost
-            if plan.stride > stride:
-                stride = plan.stride
-        self.cost, row_bytes = cost, plan.table.dtype.itemsize
-        self._sections = list(map(b"".join, sections))
-        _, *ends = accumulate(map(len, self._sections), initial=_HEADER.size)
-        self._payloads_at = aligned(ends[-1])
-        self._answers_at = self._payloads_at + offset
-        self._shape = model, len(items), stride, row_bytes, cost
-        self._tail = deadline, *ends, self._answers_at
-        self.size = aligned(self._answers_at + len(items) * (4 + stride * row_bytes))
+    def __init__(
+        self, items: Items, bounds: Bounds, model: int, deadline: float, solo: bool = False
+    ) -> None:
+        """Takes the first of `items`, and as many after it as are of its work class and fit."""
+        views, offered = bounds[0], len(items.indexes)
+        viewings = b"".join(map(_viewing, items.view_plans[:views]))
+        row_bytes = items.view_plans[0].plan.table.row_bytes
+        shape = bytes(_SHAPE.size)  # nobody has seen it yet, so C may fill it
+        _measure_job(items.described, viewings, min(offered, views), *bounds, row_bytes, shape)
+        work_class, count, _, _, self.cost, self.size, *places = _SHAPE.flat.unpack(shape)
+        self.items = items if count == offered else items.between(0, count)
+        self.count, self.solo, self.queue = count, solo, (model, work_class)
+        self._viewings, self._shape, self._places = viewings, shape, places
+        self._row_bytes, self._deadline = row_bytes, deadline
 
     def write(self, memory: memoryview, address: int, generation: int, now: float) -> None:
-        state = False, False, self.solo, self.queue[1], generation
-        head = b"".join([_HEADER.pack(*state, *self._shape, now, *self._tail), *self._sections])
-        memory[: len(head)] = head
-        copy = _copy_few_payloads if self.size < _FEW_BYTES else _copy_payloads
-        copy(self._sections[0], len(self.items), address + self._payloads_at)
-        for item in () if self.solo else self.items:
-            if item.size:
-                item.payload = None
+        """Lets go of the payloads, unless it runs solo."""
+        state = False, False, self.solo, self.queue[0], generation, self._row_bytes
+        _STATE.pack_into(memory, 0, *state, now, self._deadline)
+        write = _write_small_job if self.size < _FEW_BYTES else _write_job
+        write(self._shape, self.items.described, self._viewings, address)
+        if not self.solo:
+            self.items.payloads = []
 
-    def take_back(self, memory: memoryview, places: Iterable[int]) -> None:
-        """Gives these items their payloads again, which `write` took from them."""
-        offsets = np.frombuffer(self._sections[0], ITEM.dtype)["offset"]
-        for place in places:
-            if (item := self.items[place]).payload is None:
-                start = self._payloads_at + int(offsets[place])
-                item.payload = memory[start : start + item.size].tobytes()
-                item.source, _ = SPAN.flat.unpack(spans_of([item.payload]))
+    def payloads(self, memory: memoryview, places: Iterable[int]) -> list[bytes]:
+        """Copies of what `write` wrote."""
+        payloads_at, _, items_at, *_ = self._places
+        items = np.frombuffer(memory, ITEM.dtype, self.count, items_at)[list(places)]
+        spans = zip((payloads_at + items["offset"]).tolist(), items["size"].tolist(), strict=True)
+        return [memory[start : start + size].tobytes() for start, size in spans]
 
-    def read(self, memory: memoryview) -> list[bytes | None]:
-        """Each item's rows, or None if it was flagged."""
-        at = self._answers_at + 4 * len(self.items)
-        found: list[bytes | None] = []
-        for size in memory[self._answers_at : at].cast("i"):
-            found.append(None if size == FLAGGED else memory[at : (at := at + size)].tobytes())
-        if None in found:
-            self.take_back(memory, [place for place, rows in enumerate(found) if rows is None])
-        return found
+    def read(self, memory: memoryview) -> tuple[list[bytes], dict[int, bytes]]:
+        """Each item's rows; and by place, the files of those that were flagged instead."""
+        rows_at = self._places[1] + 4 * self.count
+        sizes, flagged = memory[self._places[1] : rows_at].cast("i").tolist(), {}
+        if FLAGGED in sizes:
+            places = [place for place, size in enumerate(sizes) if size == FLAGGED]
+            flagged = dict(zip(places, self.payloads(memory, places), strict=True))
+            sizes = [max(size, 0) for size in sizes]
+        rows = BytesIO(memory[rows_at : rows_at + sum(sizes)])
+        return list(map(rows.read, sizes)), flagged
 
 
 class Job:
@@ -188,12 +121,10 @@ class Job:
         self.sender = sender  # to whom to reply
         self._memory = memory
         header = _HEADER.unpack_from(memory)
-        self.solo, self.work_class, self.generation, self.model, self.item_count = header[2:7]
-        self.stride, self.row_bytes, self.cost, self.sent, self._deadline = header[7:12]
-        *ends, answers_at = header[12:]
-        self.sections = [memory[a:b] for a, b in pairwise([_HEADER.size, *ends])]
-        self.view_count = (ends[2] - ends[1]) // VIEW.size
-        payloads_at = aligned(ends[-1])
+        self.solo, self.model, self.generation, self.row_bytes = header[2:6]
+        self.sent, self._deadline, self.work_class, self.item_count = header[6:10]
+        self.view_count, self.stride, self.cost, _, payloads_at, answers_at = header[10:16]
+        self.sections = [memory[a:b] for a, b in pairwise(header[16:])]
         self.payloads = memory[payloads_at:answers_at]
         self.payloads_address, self._answers_address = address + payloads_at, address + answers_at
 

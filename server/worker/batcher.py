@@ -7,7 +7,8 @@ import numpy as np
 
 from ssdserve.models.descriptors import RULE
 from ssdserve.preprocess.descriptors import VIEW
-from ssdserve.server.ipc.job import ITEM, Job, WorkClass
+from ssdserve.server.ipc.items import ITEM, WorkClass
+from ssdserve.server.ipc.job import Job
 from ssdserve.server.ipc.pool_state import Capacity
 
 _WORTH_A_LAUNCH_BYTES = 32 << 20  # of workspace: about 25 photos, or 7 camera frames

@@ -16,7 +16,8 @@ from ssdserve.preprocess.descriptors import Layout
 from ssdserve.preprocess.network_input.cpu import host_input
 from ssdserve.preprocess.pillow.decode import decode_on_host, raw_to_rgb
 from ssdserve.rows import row_dtype
-from ssdserve.server.ipc.job import ENCODED, FLAGGED
+from ssdserve.server.ipc.items import ENCODED
+from ssdserve.server.ipc.job import FLAGGED
 from ssdserve.server.ipc.pool_state import Capacity
 from ssdserve.server.ipc.shared_memory import Mapping
 from ssdserve.server.settings import PipelineSettings

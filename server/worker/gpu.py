@@ -21,7 +21,8 @@ from ssdserve.models.runners.gpu import open_runner
 from ssdserve.options import MOST_DETECTIONS
 from ssdserve.preprocess.network_input.gpu import write_inputs
 from ssdserve.rows import row_dtype
-from ssdserve.server.ipc.job import FLAGGED, WorkClass
+from ssdserve.server.ipc.items import WorkClass
+from ssdserve.server.ipc.job import FLAGGED
 from ssdserve.server.ipc.pool_state import Capacity
 from ssdserve.server.ipc.shared_memory import Mapping
 from ssdserve.server.settings import PipelineSettings

@@ -12,7 +12,7 @@ from ssdserve.preprocess.cache.index import CacheSettings, Entry
 from ssdserve.preprocess.descriptors import PICTURE
 from ssdserve.preprocess.jpeg import decoder, progressive
 from ssdserve.preprocess.jpeg.header import RECORDS, Kind
-from ssdserve.server.ipc.job import ENCODED
+from ssdserve.server.ipc.items import ENCODED
 from ssdserve.server.telemetry.recorder import MetricsRecorder
 from ssdserve.server.worker.batcher import Batch, is_progressive
 

@@ -1,7 +1,6 @@
 """The GPU's stages with no front end: whole batches, ready in pinned memory, two in flight."""
 
 import itertools
-import math
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -13,15 +12,14 @@ from ssdserve.limits import MIB, Limits
 from ssdserve.models.bundle_store import load_bundle
 from ssdserve.options import Options
 from ssdserve.scripts.bench.workloads import OPTIONS
-from ssdserve.server.frontend.call import Images
+from ssdserve.server.detector import NETWORK_RUNS
 from ssdserve.server.frontend.intake import Intake
 from ssdserve.server.frontend.planner import Planner
-from ssdserve.server.ipc.job import Item, Job, JobWriter
 from ssdserve.server.ipc.pool_state import served_models
 from ssdserve.server.ipc.shared_memory import Mapping, map_shared, nameless_file
 from ssdserve.server.settings import PipelineSettings
 from ssdserve.server.telemetry.recorder import NullRecorder
-from ssdserve.server.warm_up import warm_backend
+from ssdserve.server.warm_up import batch_of, job_of, warm_backend
 from ssdserve.server.worker.backend import Backend, PendingBatch
 from ssdserve.server.worker.batcher import Batch
 
@@ -30,7 +28,7 @@ _BATCHES, _ROOM = 3, 128 * MIB
 
 def gpu_alone(model: Path, photos: Sequence[Path], seconds: float) -> float:
     """Images a second, in the better of a server's batches and a `Detector`'s."""
-    settings, bundles = PipelineSettings(network_runs=4), [load_bundle(model)]
+    settings, bundles = PipelineSettings(network_runs=NETWORK_RUNS), [load_bundle(model)]
     backend = warm_backend(acquire("yes"), bundles, settings, NullRecorder())
     planner = Planner(served_models(bundles, backend.engines)[0], Limits())
     backend.attach(arena := map_shared(nameless_file(_BATCHES * _ROOM)))
@@ -46,16 +44,10 @@ def gpu_alone(model: Path, photos: Sequence[Path], seconds: float) -> float:
 
 
 def _batch(photos: list[Path], planner: Planner, arena: Mapping, at: int) -> Batch:
-    plans = [planner.plan(Options(**OPTIONS))] * len(photos)
-    images = Images([photo.read_bytes() for photo in photos], [""] * len(photos), {}, True)
-    items = [i for i in Intake(PipelineSettings()).items(images, planner, plans) if type(i) is Item]
-    if len(items) < len(photos) or len({item.work_class for item in items}) > 1:
-        raise SetupError("the photos are not all JPEGs of one kind that the kernels take")
-    if (writer := JobWriter(items, 0, math.inf, solo=False)).size > _ROOM:
+    files, plan = [photo.read_bytes() for photo in photos], planner.plan(Options(**OPTIONS))
+    if (job := job_of(files, planner, plan, Intake(PipelineSettings()))).size > _ROOM:
         raise SetupError("the photos are too large for a whole batch")
-    place = arena.memory[at : at + _ROOM], arena.address + at
-    writer.write(*place, generation=0, now=0)
-    return Batch([Job(*place, sender=None)], alone=False)
+    return batch_of(job, Mapping(arena.memory[at : at + _ROOM], arena.address + at))
 
 
 def _batches_a_second(backend: Backend, batches: list[Batch], seconds: float) -> float:

@@ -21,7 +21,7 @@ from ssdserve.proto.wire import parse
 from ssdserve.rows import RowTable
 from ssdserve.server.frontend.call import Reply
 from ssdserve.server.ipc.pool_state import ServedModel
-from ssdserve.spans import SPAN, spans_of
+from ssdserve.spans import SPAN, address_of, spans_of
 
 _MOST_FILES = 1024
 _SPLIT = CStruct("Split", count="i8", with_options="i8", edges=f"({_MOST_FILES},2)i8")
@@ -93,7 +93,7 @@ def response_of(request_id: str, reply: Reply) -> bytes:
         if view_plan.plan.table.regions or reply.zones:
             texts = _extras(view_plan.plan.table, rows, reply.zones.get(index))
             alive.append((texts, spans := spans_of(texts)))
-            extras, _ = SPAN.flat.unpack(spans_of([spans]))
+            extras = address_of(spans)
         parts += id_.encode(), rows
         answers.append(
             pack(extras, view_plan.width, view_plan.height, index in reply.partial, False)

@@ -2,6 +2,7 @@
 
 import random
 from collections import deque
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -11,19 +12,20 @@ from ssdserve.limits import MIB, Limits
 from ssdserve.models.descriptors import DETECTION
 from ssdserve.options import Options
 from ssdserve.preprocess.cache.index import CacheSettings
-from ssdserve.server.frontend.call import Images
+from ssdserve.server.frontend import intake
 from ssdserve.server.frontend.intake import Intake
 from ssdserve.server.frontend.planner import Planner
 from ssdserve.server.ipc.job import FLAGGED
 from ssdserve.server.ipc.pool_state import served_models
 from ssdserve.server.settings import PipelineSettings
 from ssdserve.server.telemetry.recorder import MetricsRecorder
-from ssdserve.server.warm_up import batch_of
+from ssdserve.server.warm_up import batch_of, job_of
 from ssdserve.server.worker.open import open_backend
 from tests.support.image_files import picture, pillow_pixels, saved
 from tests.support.tiny_model import tiny_bundle
 
 PASSES, BATCH = 3, 4
+DIGEST = intake._digest
 FILES = [
     saved(
         picture(60 + 7 * n, 90 - 5 * n, seed=n).convert("RGB" if n % 5 else "L"), subsampling=n % 3
@@ -51,11 +53,8 @@ class Pipeline:
     def launch(self, files, model):
         planner = self.planners[model]
         plan = planner.plan(Options(min_score=0.05))
-        images = Images(list(files), [""] * len(files), {}, True)
-        items = self.intake.items(images, planner, [plan] * len(files))
-        for item in items:
-            item.digest = self.digest or item.digest
-        batch = batch_of(items, model)
+        with patch.object(intake, "_digest", lambda file: self.digest or DIGEST(file)):
+            batch = batch_of(job_of(list(files), planner, plan, self.intake))
         return batch, self.backend.launch(batch)
 
     def answers(self, batches):
