@@ -21,6 +21,7 @@ class PipelineSettings:
     gpu_pool_bytes: int = 1536 * MIB
     cache: CacheSettings = field(default_factory=CacheSettings)
     cpu_threads: int = 1  # of each worker's network, on the CPU
+    own_process: bool = False  # the worker is alone in its process
     # Each front end's part of a cgroup's memory limit, if there is one.
     arriving_bytes: int | None = None  # for gRPC messages that are not yet whole
     decoding_bytes: int | None = None  # for pixels in Pillow

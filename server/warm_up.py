@@ -30,7 +30,7 @@ from ssdserve.server.worker.open import open_backend
 def warm_backend(
     device: Device, bundles: Sequence[Bundle], settings: PipelineSettings, recorder: MetricsRecorder
 ) -> Backend:
-    """Call it on the thread that will launch: CUDA graphs belong to a thread."""
+    """Call it on the thread that will launch, which has the card as its current device."""
     backend = open_backend(device, bundles, settings, recorder)
     _send_samples(backend, bundles)
     recorder.drain()

@@ -1,6 +1,8 @@
 """Chooses the engine that runs a network on the GPU, and trusts it only after a check."""
 
 import logging
+import threading
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -16,6 +18,8 @@ from ssdserve.models.runners.onnxruntime_cuda import OnnxRuntimeRunner
 from ssdserve.models.runners.sample import Sample
 
 log = logging.getLogger(__name__)
+
+_SMALLER_BATCHES = 1, 8, 32, 4, 16, 2, 64, 128, 256, 512  # the most useful first
 
 
 class GpuRunner(Protocol):
@@ -44,19 +48,36 @@ def open_runner(bundle: Bundle, engine: Engine, stream: Stream, max_batch: int) 
                 ) from reason
             log.info("%s runs in ONNX Runtime, not the fused engine: %s", name, reason)
 
-    buckets = sorted({min(2**power, max_batch) for power in range(max_batch.bit_length() + 1)})
     sample = Sample(bundle)
     if bundle.manifest.precision == "fp16":
-        runner = OnnxRuntimeRunner(bundle, np.float16, stream, buckets)
+        runner = OnnxRuntimeRunner(bundle, np.float16, stream, max_batch)
         fault = _disagreement(runner, sample, [max_batch], stream)
         if fault is None:
             return runner
         log.warning("%s runs in fp32, because in fp16 %s", name, fault)
         del runner  # frees its memory for the next
-    runner = OnnxRuntimeRunner(bundle, np.float32, stream, buckets)
+    runner = OnnxRuntimeRunner(bundle, np.float32, stream, max_batch)
     if fault := _disagreement(runner, sample, [max_batch], stream):
         raise SetupError(f"{name} cannot run on this GPU: even in fp32 {fault}")
     return runner
+
+
+def plan_smaller_batches(runners: Sequence[GpuRunner], while_serving: bool) -> None:
+    """For those in ONNX Runtime. `while_serving` needs a process of our own."""
+
+    def plan(sizes: Sequence[int]) -> None:
+        for images in sizes:
+            for runner in unplanned:
+                try:
+                    runner.plan(images)
+                except SetupError as error:
+                    log.warning("%s; such batches run as larger ones", error)
+
+    unplanned = [runner for runner in runners if isinstance(runner, OnnxRuntimeRunner)]
+    if unplanned and while_serving:
+        threading.Thread(target=plan, args=[_SMALLER_BATCHES], name="planner", daemon=True).start()
+    else:
+        plan(_SMALLER_BATCHES[:2])
 
 
 def run_from_host(

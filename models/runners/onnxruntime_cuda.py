@@ -1,8 +1,6 @@
-"""Any bundle's network on the GPU, in ONNX Runtime, with a CUDA graph for each batch bucket."""
+"""Any bundle's network on the GPU, in ONNX Runtime, with a CUDA graph for each batch size."""
 
-from bisect import bisect_left
-from collections.abc import Callable
-from time import monotonic
+from typing import Any
 
 import cupy
 import numpy as np
@@ -17,97 +15,100 @@ from ssdserve.models.runners.half import to_half
 
 _PROVIDER = "CUDAExecutionProvider"
 _FATAL = 4  # a severity
-_NO_GRAPH = -1
-_PLANNING_SECONDS = 5.5
 
 
 class OnnxRuntimeRunner:
-    """ONNX Runtime's graphs belong to a thread, so run this on the thread that made it."""
+    """A batch is rounded up to the next size that has been planned. At first that is the largest,
+    since cuDNN takes seconds to plan each."""
 
     engine = "onnxruntime"
 
     def __init__(
-        self,
-        bundle: Bundle,
-        dtype: type,
-        stream: Stream,
-        buckets: list[int],
-        fuse_bias: bool = False,
+        self, bundle: Bundle, dtype: type, stream: Stream, max_batch: int, fuse_bias: bool = False
     ) -> None:
-        """`buckets` are batch sizes, rising. Those between the ends may be left out."""
         spec, anchors = bundle.manifest.input, len(bundle.anchors)
-        self.max_batch = max_batch = buckets[-1]
+        self.max_batch = max_batch
+        self._bundle, self._stream, self._fuse_bias = bundle, stream, fuse_bias
         with stream:
             planes = cupy.zeros((max_batch, 3, spec.height, spec.width), dtype)
             self.boxes = cupy.zeros((max_batch, anchors, bundle.manifest.head.box_columns), dtype)
             self.scores = cupy.zeros((max_batch, anchors, len(bundle.manifest.classes)), dtype)
         self.input = planes.transpose(0, 2, 3, 1)
-
-        arrays = {INPUT: planes, BOXES: self.boxes, SCORES: self.scores}
-        device = cupy.cuda.runtime.getDevice()
-        network = to_half(bundle.network) if dtype is np.float16 else bundle.network
+        self._arrays = {INPUT: planes, BOXES: self.boxes, SCORES: self.scores}
+        self._network = to_half(bundle.network) if dtype is np.float16 else bundle.network
+        self._planned: list[_Graph] = []  # by rising size
         onnxruntime.preload_dlls()
         # It logs an error for each cuDNN plan that it tries and drops. Real ones are raised.
         onnxruntime.set_default_logger_severity(_FATAL)
+        self.plan(max_batch)
 
-        def prepare(images: int) -> _Bucket:
-            return _Bucket(_open(bundle, network, device, stream, fuse_bias), arrays, images)
+    @property
+    def sizes(self) -> list[int]:
+        return [graph.images for graph in self._planned]
 
+    def plan(self, images: int) -> None:
+        """It may be on another thread than `run`, in a process where nothing meanwhile waits for
+        the whole device: CUDA forbids that while a graph is captured."""
+        if images > self.max_batch or images in self.sizes:
+            return
         try:
-            planned = plan_in_time(buckets, prepare)
-            self._buckets = sorted(planned)
-            self._sessions = [planned[images] for images in self._buckets]
-            for session in self._sessions:
-                session.run()
+            with cupy.cuda.Device(device := self.boxes.device.id):
+                stream = cupy.cuda.Stream(non_blocking=True)
+                session = _open(self._bundle, self._network, device, stream, self._fuse_bias)
+                graph = _Graph(session, stream, self._arrays, images)
         except Exception as error:  # ONNX Runtime's exceptions share no narrower base
             missing = missing_from_onnxruntime()
             if isinstance(error, SetupError) and not missing:
                 raise
             raise SetupError(
-                f"ONNX Runtime cannot run {bundle.manifest.name} on the GPU "
-                f"at batches up to {max_batch}: {missing or error}"
+                f"ONNX Runtime cannot run {self._bundle.manifest.name} on the GPU "
+                f"at a batch of {images}: {missing or error}"
             ) from error
-        stream.synchronize()
+        self._planned = sorted([*self._planned, graph], key=lambda each: each.images)
 
     def run(self, count: int) -> None:
-        self._sessions[bisect_left(self._buckets, count)].run()
+        next(graph for graph in self._planned if graph.images >= count).launch(self._stream)
 
 
-class _Bucket:
-    """A session for one batch size. Its first `run` captures its graph."""
+class _Graph:
+    """Captured here, since ONNX Runtime's own graphs belong to one thread and one stream."""
 
     def __init__(
-        self, session: onnxruntime.InferenceSession, arrays: dict[str, DeviceArray], images: int
+        self,
+        session: onnxruntime.InferenceSession,
+        stream: Stream,
+        arrays: dict[str, DeviceArray],
+        images: int,
     ) -> None:
-        self._session, self._binding = session, session.io_binding()
-        for name, array in arrays.items():
-            bind = self._binding.bind_input if name == INPUT else self._binding.bind_output
-            shape = images, *array.shape[1:]
-            bind(name, "cuda", array.device.id, array.dtype.type, shape, array.data.ptr)
-        self._options = _run_options(graph=1)
-        session.run_with_iobinding(self._binding, _run_options(graph=_NO_GRAPH))
+        self.images = images
+        self._held = stream, session  # the graph uses the session's memory
+        with stream:  # the real arrays may be in use
+            spare = {key: cupy.zeros((images, *a.shape[1:]), a.dtype) for key, a in arrays.items()}
+        _enqueue(session, spare, images)
+        stream.synchronize()
+        stream.begin_capture()
+        try:
+            _enqueue(session, arrays, images)
+        finally:
+            self._graph: Any = stream.end_capture()
+        self._graph.upload(stream)
+        stream.synchronize()
 
-    def run(self) -> None:
-        self._session.run_with_iobinding(self._binding, self._options)
-
-
-def plan_in_time(buckets: list[int], prepare: Callable[[int], _Bucket]) -> dict[int, _Bucket]:
-    """cuDNN takes seconds to plan a network for one batch size, and threads do not help. So after
-    the largest and the smallest, sizes are added from the middle out only while there is time."""
-    began = monotonic()
-    planned = {images: prepare(images) for images in dict.fromkeys((buckets[-1], buckets[0]))}
-    for index in sorted(range(1, len(buckets) - 1), key=lambda i: abs(i - len(buckets) // 2)):
-        if (monotonic() - began) * (1 + 1 / len(planned)) > _PLANNING_SECONDS:
-            break
-        planned[buckets[index]] = prepare(buckets[index])
-    return planned
+    def launch(self, stream: Stream) -> None:
+        self._graph.launch(stream)
 
 
-def _run_options(graph: int) -> onnxruntime.RunOptions:
-    options = onnxruntime.RunOptions()
-    options.add_run_config_entry("gpu_graph_id", str(graph))
+def _enqueue(
+    session: onnxruntime.InferenceSession, arrays: dict[str, DeviceArray], images: int
+) -> None:
+    binding, options = session.io_binding(), onnxruntime.RunOptions()
+    for name, array in arrays.items():
+        bind = binding.bind_input if name == INPUT else binding.bind_output
+        shape = images, *array.shape[1:]
+        bind(name, "cuda", array.device.id, array.dtype.type, shape, array.data.ptr)
+    options.add_run_config_entry("gpu_graph_id", "-1")  # none of its own
     options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-    return options
+    session.run_with_iobinding(binding, options)
 
 
 def _open(
@@ -119,7 +120,7 @@ def _open(
     provider = {
         "device_id": device,
         "user_compute_stream": str(stream.ptr),
-        "enable_cuda_graph": "1",  # which also refuses a network with work left on the CPU
+        "enable_cuda_graph": "1",  # refuses a network with work left on the CPU
         "prefer_nhwc": "1",
         "fuse_conv_bias": str(int(fuse_bias)),
         "use_tf32": "0",  # it has no more digits than fp16, and fp32 is for models that need more

@@ -1,6 +1,7 @@
 """A worker as the supervisor's child."""
 
 import gc
+from dataclasses import replace
 
 from ssdserve.gpu.device import acquire
 from ssdserve.server.ipc.control import Acquired, Control, Heartbeat, Retire, Warm, WorkerConfig
@@ -13,7 +14,8 @@ def run_worker(config: WorkerConfig, control: Control) -> None:
     device = acquire(config.use_gpu, config.gpu)
     control.send(Acquired(device))
     recorder = MetricsRecorder()
-    backend = warm_backend(device, config.bundles, config.settings.pipeline, recorder)
+    settings = replace(config.settings.pipeline, own_process=True)
+    backend = warm_backend(device, config.bundles, settings, recorder)
     worker = Worker(backend, recorder, heartbeat=lambda: control.send(Heartbeat(recorder.drain())))
 
     def on_message() -> None:

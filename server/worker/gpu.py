@@ -17,7 +17,7 @@ from ssdserve.models.bundle import Bundle
 from ssdserve.models.descriptors import GROUP, RULE
 from ssdserve.models.multibox.gpu import Multibox
 from ssdserve.models.multibox.merge import merge
-from ssdserve.models.runners.gpu import open_runner
+from ssdserve.models.runners.gpu import open_runner, plan_smaller_batches
 from ssdserve.options import MOST_DETECTIONS
 from ssdserve.preprocess.network_input.gpu import write_inputs
 from ssdserve.rows import row_dtype
@@ -137,7 +137,8 @@ class _PendingBatch:
         self._detect()
         self._release(lane)
         if not isinstance(self._found, tuple):
-            runtime.deviceSynchronize()  # before the slots go back to their front ends
+            lane.stream.synchronize()  # before the slots go back to their front ends
+            self._model.stream.synchronize()
             self._decoder.finish(self.decoding, completed=False)
             raise MemoryError(self._found)
         lane.finished.synchronize()
@@ -193,6 +194,7 @@ class GpuBackend:
             len(pool) - self._slack,
         )
         runtime.deviceSynchronize()  # what loading left on other streams
+        plan_smaller_batches([model.runner for model in self._models], settings.own_process)
 
     def attach(self, arena: Mapping) -> None:
         try:

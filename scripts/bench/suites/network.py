@@ -41,6 +41,8 @@ def _measure(setup: Setup, path: Path, named: bool) -> list[Row]:
     images = _inputs(setup, bundle.manifest.input)
 
     def timed(runner: GpuRunner) -> tuple[np.ndarray, list[float]]:
+        if isinstance(runner, OnnxRuntimeRunner):
+            runner.plan(1)
         scores = run_from_host(runner, images, stream)[1]
         return scores, [_seconds(runner, count, stream) for count in (BATCH, 1)]
 
@@ -48,7 +50,7 @@ def _measure(setup: Setup, path: Path, named: bool) -> list[Row]:
     scores, ours = timed(runner)
     # The peer's figure for each size is the better of its two ways to add a bias.
     peers = [
-        timed(OnnxRuntimeRunner(bundle, np.float16, stream, [1, BATCH], fuse_bias))
+        timed(OnnxRuntimeRunner(bundle, np.float16, stream, BATCH, fuse_bias))
         for fuse_bias in (False, True)
     ]
     peer = np.min([seconds for _, seconds in peers], axis=0).tolist()

@@ -1,6 +1,7 @@
 """Which engine a bundle gets, and what the user is told."""
 
 import logging
+import threading
 from dataclasses import replace
 
 import msgspec
@@ -11,9 +12,8 @@ import pytest
 from ssdserve.errors import SetupError
 from ssdserve.models.bundle import INPUT
 from ssdserve.models.fused import engine, launchers
-from ssdserve.models.runners import onnxruntime_cuda
 from ssdserve.models.runners.cpu import CpuRunner
-from ssdserve.models.runners.gpu import open_runner
+from ssdserve.models.runners.gpu import open_runner, plan_smaller_batches
 from ssdserve.models.runners.half import to_half
 from ssdserve.models.runners.sample import Sample
 from tests.conftest import HAS_GPU
@@ -35,17 +35,6 @@ def overflowing():
 def in_fp32():
     bundle = small_v2()
     return replace(bundle, manifest=msgspec.structs.replace(bundle.manifest, precision="fp32"))
-
-
-@pytest.mark.kernels
-@pytest.mark.parametrize(
-    ("seconds", "sizes"),
-    [(9, [1, 64]), (1.5, [1, 8, 64]), (0.1, [1, 2, 4, 8, 16, 32, 64])],
-)
-def test_onnx_runtime_plans_the_batch_sizes_that_it_has_time_for(seconds, sizes, monkeypatch):
-    made = []
-    monkeypatch.setattr(onnxruntime_cuda, "monotonic", lambda: seconds * len(made))
-    assert sorted(onnxruntime_cuda.plan_in_time([1, 2, 4, 8, 16, 32, 64], made.append)) == sizes
 
 
 def test_a_broken_network_is_a_setup_error():
@@ -153,3 +142,24 @@ def test_other_networks_run_in_onnx_runtime(make, dtype, logged, stream, caplog)
     assert logged in caplog.text
     for seed, count in enumerate((3, 1, 2, 3)):  # a replayed graph must see each new input
         assert_agrees(runner, bundle, noise(bundle, count, seed), stream)
+
+
+@pytest.mark.gpu
+def test_onnx_runtime_answers_rightly_while_it_plans_smaller_batches(stream, caplog):
+    bundle = uncovered()
+    runner = open_runner(bundle, "auto", stream, 9)
+    assert runner.sizes == [9]
+    plan_smaller_batches([runner], while_serving=True)
+    (planner,) = (thread for thread in threading.enumerate() if thread.name == "planner")
+    while planner.is_alive():
+        assert_agrees(runner, bundle, noise(bundle, 3), stream)
+    assert runner.sizes == [1, 2, 4, 8, 9], caplog.text
+    for count in (*runner.sizes, 5):
+        assert_agrees(runner, bundle, noise(bundle, count, seed=count), stream)
+
+
+@pytest.mark.gpu
+def test_in_a_caller_s_process_no_batch_is_planned_later(stream):
+    runner = open_runner(uncovered(), "auto", stream, 12)
+    plan_smaller_batches([runner], while_serving=False)
+    assert runner.sizes == [1, 8, 12]
