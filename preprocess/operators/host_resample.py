@@ -1,11 +1,14 @@
-"""Separable resampling in NumPy: the twin of resample.cu."""
+"""Separable resampling on the CPU: the twin of resample.cu."""
 
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 
+from ssdserve.gpu.structs import CStruct
 from ssdserve.model_spec import ResizeSpec
+from ssdserve.native import Library
 from ssdserve.preprocess.operators.filters import (
     NO_BLUR,
     STEPS,
@@ -15,15 +18,16 @@ from ssdserve.preprocess.operators.filters import (
     window_length,
 )
 
-_STRIP_VALUES = 1 << 16
+_AXIS = CStruct("Axis", first="u8", weights="u8", count="i8", taps="i8", stride="i8")
+_blend = Library(Path(__file__).with_suffix(".c"), [_AXIS]).function("blend", "pippp")
 
 
 @dataclass(frozen=True)
 class Windows:
     """Target pixel d is `weights[d]` times the source pixels from `first[d]` on."""
 
-    first: np.ndarray
-    weights: np.ndarray
+    first: np.ndarray  # int64
+    weights: np.ndarray  # float32
 
 
 def resample(
@@ -56,31 +60,19 @@ def _filter_rows(pixels: np.ndarray, windows: Windows) -> np.ndarray:
 
 
 def _gather(pixels: np.ndarray, rows: Windows, columns: Windows) -> np.ndarray:
-    """Windows of one or two pixels: touch only the rows needed, in strips that fit the cache."""
-    channels = pixels.shape[2]
-    (height, row_taps), (width, column_taps) = rows.weights.shape, columns.weights.shape
-    sources = rows.first + np.arange(row_taps)[:, None]
-    picks = columns.first + np.arange(column_taps)[:, None, None]
-    picks = picks * channels + np.arange(channels)[:, None]  # [tap, channel, x]
-    column_weights = np.repeat(columns.weights.T[:, None], channels, axis=1)
-    row_weights = rows.weights.T[:, :, None]
-    out = np.empty((height, channels, width), np.float32)
-    step = max(1, _STRIP_VALUES // pixels[0].size)
-    for top in range(0, height, step):
-        strip = slice(top, top + step)
-        lines = np.ascontiguousarray(pixels[sources[:, strip]], np.float32)
-        lines = lines.reshape(row_taps, -1, pixels[0].size)
-        lines *= row_weights[:, strip]
-        blended = lines[0]
-        if row_taps == 2:
-            blended += lines[1]
-        pairs = blended.take(picks, axis=1, mode="clip")  # clip has the cheapest bounds check
-        pairs *= column_weights
-        np.add.reduce(pairs, axis=1, out=out[strip])
-    return out.transpose(0, 2, 1)
+    if floats := pixels.dtype != np.uint8:
+        pixels = pixels.astype(np.float32, copy=False)
+    axes = [
+        _AXIS.flat.pack(each.first.ctypes.data, each.weights.ctypes.data, *each.weights.shape, step)
+        for each, step in zip((rows, columns), pixels.strides, strict=False)
+    ]
+    out = np.empty((pixels.shape[2], len(rows.first), len(columns.first)), np.float32)
+    for channel, plane in enumerate(out):
+        _blend(pixels[..., channel].ctypes.data, floats, *axes, plane.ctypes.data)
+    return out.transpose(1, 2, 0)
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def _windows(source: int, target: int, method: ResizeSpec, blur: Gaussian) -> Windows:
     taps, tap_weights = _taps(source, target, method)
     reach = table_of(method.filter, method.antialias).reach
