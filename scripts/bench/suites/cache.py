@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 
 import cupy
@@ -17,22 +18,19 @@ from ssdserve.preprocess.jpeg.decoder import decode
 from ssdserve.preprocess.jpeg.header import JPEG, parse_header
 from ssdserve.scripts.bench import gpu_clock
 from ssdserve.scripts.bench.rows import Row, Setup
-from ssdserve.scripts.bench.through_grpc import describe, harness_for, measure, streamed
-from ssdserve.scripts.loadtest.measurement import Measurement
+from ssdserve.scripts.bench.through_grpc import harness_for, measure, streamed
 from ssdserve.scripts.local_server import local_server
 
 _FRAMES = 64
 _CACHE_MIB = 512  # holds every frame of the workload
 _ROUNDS = 15
+_TURNS = 4
 
 
 def run(setup: Setup) -> Iterator[Row]:
     yield from _gpu_rows([setup.camera[i % len(setup.camera)].read_bytes() for i in range(_FRAMES)])
-    on, off = _through_grpc(setup, _CACHE_MIB), _through_grpc(setup, 0)
-    case = "Through gRPC, camera workload, every frame cached"
-    yield Row(
-        case, "images/s", on.images_per_second, "cache off", off.images_per_second, describe(on)
-    )
+    on, off = _through_grpc(setup)
+    yield Row("Through gRPC, camera workload, every frame cached", "images/s", on, "cache off", off)
 
 
 def _gpu_rows(files: list[bytes]) -> Iterator[Row]:
@@ -64,8 +62,15 @@ def _gpu_microseconds(enqueue: Callable[[], object], stream: Stream) -> float:
     return statistics.median(gpu_clock.microseconds(replay, stream, 1) for _ in range(_ROUNDS))
 
 
-def _through_grpc(setup: Setup, cache_mib: int) -> Measurement:
-    flags = "--model", str(setup.model), "--use-gpu", "yes", "--cache-mib", str(cache_mib)
-    with local_server(*flags) as server, harness_for(server.address, setup.camera) as harness:
-        harness.run(streamed(setup.camera, 45, 0.3))  # fills the cache
-        return measure(harness, streamed(setup.camera, 45, setup.seconds / 2))
+def _through_grpc(setup: Setup) -> list[float]:
+    """With the cache and without, in turns, because a shared machine's speed drifts."""
+    flags = "--model", str(setup.model), "--use-gpu", "yes", "--cache-mib"
+    load = streamed(setup.camera, 45, setup.seconds / _TURNS)
+    with ExitStack() as stack:
+        servers = [stack.enter_context(local_server(*flags, str(mib))) for mib in (_CACHE_MIB, 0)]
+        harnesses = [stack.enter_context(harness_for(s.address, setup.camera)) for s in servers]
+        turns = [
+            [measure(harness, load).images_per_second for harness in harnesses]
+            for _ in range(1 + _TURNS)
+        ]
+    return [statistics.mean(rates) for rates in zip(*turns[1:], strict=True)]  # the first warms
