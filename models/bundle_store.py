@@ -10,6 +10,7 @@ import numpy as np
 from ssdserve.errors import SetupError
 from ssdserve.models.bundle import Bundle
 from ssdserve.models.manifest import Manifest, decode_manifest
+from ssdserve.whole_file import put_in_place
 
 MANIFEST = "manifest.json"
 ANCHORS = "anchors.npy"
@@ -72,7 +73,7 @@ def _replace(bundle: Bundle, path: Path) -> None:
         # The manifest goes first and comes back last: a mix of old and new is never a bundle.
         (path / MANIFEST).unlink(missing_ok=True)
         for name in (NETWORK, ANCHORS, MANIFEST):
-            (staged / name).replace(path / name)
+            put_in_place(staged / name, path / name)
 
 
 def _write(bundle: Bundle, folder: Path) -> Path:

@@ -1,1 +1,1 @@
-"""Sequential Huffman JPEG on the GPU, equal to libjpeg-turbo in every pixel."""
+"""Huffman JPEG on the GPU, sequential and progressive, equal to libjpeg-turbo in every pixel."""

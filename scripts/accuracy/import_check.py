@@ -18,8 +18,8 @@ from ssdserve.models.importers.source import Found, Heads, RunSource
 from ssdserve.models.multibox import cpu as multibox
 from ssdserve.models.runners.cpu import CpuRunner
 from ssdserve.preprocess.descriptors import VIEW
-from ssdserve.preprocess.network_input.cpu import host_input
-from ssdserve.preprocess.network_input.views import Rect, target_of, view_record
+from ssdserve.preprocess.network_input.cpu import host_input, turned
+from ssdserve.preprocess.network_input.views import CORRECTIONS, Rect, target_of, view_record
 from ssdserve.preprocess.pillow.decode import decode_on_host
 
 # For a source with no threshold of its own: low, so that any picture gives boxes to compare.
@@ -81,13 +81,7 @@ def read_pictures(paths: Sequence[str]) -> Iterator[np.ndarray]:
             image = decode_on_host(Path(path).read_bytes(), Limits(), allow_partial=False)
         except (OSError, DetectError) as error:
             raise SetupError(f"cannot check the import on {path}: {error}") from error
-        size = image.pixels.shape[1], image.pixels.shape[0]
-        record = view_record(
-            size, image.orientation, Rect(0, 0, *size), _UNFLIPPED, Rect(0, 0, 0, 0)
-        )
-        view = np.frombuffer(record, VIEW.dtype)[0]
-        pixels = image.pixels.transpose(1, 0, 2) if view["transpose"] else image.pixels
-        yield pixels[:: -1 if view["flip_y"] else 1, :: -1 if view["flip_x"] else 1]
+        yield turned(image.pixels, *CORRECTIONS[image.orientation])
 
 
 def sample_pictures() -> Iterator[np.ndarray]:

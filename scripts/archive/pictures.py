@@ -10,11 +10,12 @@ from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
-from PIL import Image, ImageOps
+from PIL import Image
 from xxhash import xxh3_64
 
 from ssdserve.errors import DetectError, SetupError
 from ssdserve.limits import Limits
+from ssdserve.pillow_pixels import turned
 from ssdserve.preprocess.pillow.decode import decode_on_host
 from ssdserve.results import Result
 from ssdserve.scripts.archive.reading import Photo
@@ -32,7 +33,6 @@ from ssdserve.scripts.output.drawing import blur_boxes, draw_boxes, pixels_of
 from ssdserve.scripts.output.signed_pictures import Kind
 from ssdserve.scripts.output.terminal import note
 
-_ORIENTATION = 0x0112
 _JPEG_SIDE = 65500
 _MOST_THREADS = 16  # each holds a decoded photo
 _ONE_PHOTOS_TROUBLE = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EEXIST, errno.EINVAL, errno.EILSEQ)
@@ -96,9 +96,7 @@ class Pictures:
 def _upright(data: bytes, limits: Limits) -> Image.Image:
     """By the server's own decoder, so that boxes and pixels agree on broken EXIF too."""
     decoded = decode_on_host(data, limits, allow_partial=True)
-    picture = Image.fromarray(decoded.pixels)
-    picture.getexif()[_ORIENTATION] = decoded.orientation
-    return ImageOps.exif_transpose(picture)
+    return turned(Image.fromarray(decoded.pixels), decoded.orientation)
 
 
 def _jpeg(picture: Image.Image) -> bytes:

@@ -28,6 +28,7 @@ from ssdserve.scripts.flags.types import Output, Positive
 from ssdserve.scripts.loadtest.report import record, write_plot
 from ssdserve.scripts.output.terminal import note, plain, show_notices
 from ssdserve.server.system.cpu_limit import cpu_limit
+from ssdserve.whole_file import staged
 
 _END_TO_END = "serving cost detector archive progressive transports overload cache"
 SUITES = (*_END_TO_END.split(), "decoder", "network", "multibox", "operators", "video", "cpu")
@@ -185,7 +186,8 @@ def _write_json(
         "sweeps": {curve.name: [record(step) for step in curve.steps] for curve in curves},
         "failures": failures,
     }
-    path.write_text(json.dumps(document, indent=2, default=float) + "\n", encoding="utf-8")
+    with staged(path) as temporary:
+        temporary.write_text(json.dumps(document, indent=2, default=float) + "\n", encoding="utf-8")
 
 
 def _figures(row: Row) -> tuple[str, str, str]:

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from ssdserve.scripts.loadtest.measurement import STAGES, Latency, Measurement
 from ssdserve.scripts.output.terminal import plain
+from ssdserve.whole_file import staged
 
 
 def tables(steps: Sequence[Measurement]) -> tuple[Table, Table]:
@@ -72,13 +73,14 @@ def _finite(value: object) -> object:
 
 def write_json(path: Path, about: Mapping[str, Any], steps: Sequence[Measurement]) -> None:
     document = {**about, "steps": [record(step) for step in steps]}
-    path.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+    with staged(path) as temporary:
+        temporary.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
 
 
 def write_csv(path: Path, steps: Sequence[Measurement]) -> None:
     # As JSON, the server's error codes stay text: no cell can start a spreadsheet formula.
     rows = [record(step) | {"errors": json.dumps(step.errors)} for step in steps]
-    with path.open("w", newline="", encoding="utf-8") as file:
+    with staged(path) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list(rows[0]))
         writer.writeheader()
         writer.writerows(rows)
@@ -110,4 +112,5 @@ def write_plot(
         axes.set(title=title, xlabel="images/s", ylabel="latency, ms", xlim=0, ylim=0)
         axes.grid(alpha=0.3)
         axes.legend()
-        figure.savefig(path, dpi=120)
+        with staged(path) as temporary:
+            figure.savefig(temporary, format=path.suffix[1:].lower(), dpi=120)

@@ -55,7 +55,7 @@ class Batch(msgspec.Struct):
         if len({each.table for each in rows}) == 1 and not any(
             each for each in found if type(each) is not Rows
         ):
-            detections, row_bytes = _from_rows(rows), rows[0].table.dtype.itemsize
+            detections, row_bytes = _from_rows(rows), rows[0].table.row_bytes
             counts = [len(each.data) // row_bytes if type(each) is Rows else 0 for each in found]
         else:
             found = list(map(tuple, found))

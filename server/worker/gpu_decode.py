@@ -17,7 +17,7 @@ from ssdserve.server.telemetry.recorder import MetricsRecorder
 from ssdserve.server.worker.batcher import Batch, is_progressive
 
 _INT32 = np.dtype(np.int32)
-_DECODERS = {Kind.SEQUENTIAL: decoder.decode, Kind.PROGRESSIVE: progressive.decode}
+DECODERS = {Kind.SEQUENTIAL: decoder.decode, Kind.PROGRESSIVE: progressive.decode}
 _NONE = np.empty(0, np.int32)
 
 
@@ -70,7 +70,7 @@ class DecodeStage:
             return
         whole = len(encoded) == len(items)
         files = addresses if whole else addresses[encoded]
-        decoded = _DECODERS[kind](records, files, workspace, stream)
+        decoded = DECODERS[kind](records, files, workspace, stream)
         if whole:
             work.pictures = decoded.pictures
         else:

@@ -8,12 +8,10 @@ import numpy as np
 from ssdserve.errors import SetupError
 from ssdserve.gpu.workspace import Workspace
 from ssdserve.limits import Limits
-from ssdserve.preprocess.jpeg import decoder, progressive
 from ssdserve.preprocess.jpeg.header import RECORDS, Kind, header_arrays
 from ssdserve.scripts.bench import gpu_clock
+from ssdserve.server.worker.gpu_decode import DECODERS
 from ssdserve.spans import spans_of
-
-_DECODERS = {Kind.SEQUENTIAL: decoder.decode, Kind.PROGRESSIVE: progressive.decode}
 
 
 def scratch_bytes(data: bytes) -> int:
@@ -24,7 +22,7 @@ def gpu_microseconds(files: list[bytes]) -> float:
     """Replayed from a graph, so that no time passes while Python prepares a launch."""
     headers, rows = header_arrays(spans_of(files), Limits())
     kind = Kind(headers["kind"][0])
-    if kind not in _DECODERS or (headers["kind"] != kind).any():
+    if kind not in DECODERS or (headers["kind"] != kind).any():
         raise SetupError("the decoder suite needs baseline JPEGs, grey or in colour")
     records = np.frombuffer(rows[:, : RECORDS[kind].size].tobytes(), RECORDS[kind].dtype)
     padded = [data + bytes(16 + -len(data) % 16) for data in files]
@@ -36,7 +34,7 @@ def gpu_microseconds(files: list[bytes]) -> float:
 
     def enqueue() -> int:
         workspace.reset()
-        return _DECODERS[kind](records, addresses, workspace, stream).flags
+        return DECODERS[kind](records, addresses, workspace, stream).flags
 
     flags = workspace.download(enqueue(), len(files), np.dtype(np.int32), stream)
     stream.synchronize()

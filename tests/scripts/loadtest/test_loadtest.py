@@ -1,5 +1,7 @@
 import csv
+import errno
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -171,6 +173,21 @@ def test_an_output_that_fails_loses_no_other(loadtest, tmp_path):
     run = loadtest(FakeDetector(), "--csv /dev/full --plot", tmp_path / "out.svg")
     assert (run.status, len(run.steps), (tmp_path / "out.svg").exists()) == (1, 1, True)
     assert "No space left" in run.output and "Latency, ms" in run.output
+
+
+def test_reports_that_do_not_reach_the_disk_leave_the_previous_ones(
+    loadtest, tmp_path, monkeypatch
+):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    reports = [tmp_path / name for name in ("out.csv", "out.png")]
+    for report in reports:
+        report.write_text("the last")
+    monkeypatch.setattr(os, "fsync", full)
+    run = loadtest(FakeDetector(), "", "--csv", reports[0], "--plot", reports[1])
+    assert run.status == 1 and "No space left" in run.output
+    assert {report.read_bytes() for report in reports} == {b"the last"} and not run.steps
 
 
 def test_the_server_of_the_environment_is_the_one_asked(tmp_path):
