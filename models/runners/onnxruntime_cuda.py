@@ -29,6 +29,7 @@ class OnnxRuntimeRunner:
         spec, anchors = bundle.manifest.input, len(bundle.anchors)
         self.max_batch = max_batch
         self._bundle, self._stream, self._fuse_bias = bundle, stream, fuse_bias
+        self._device = cupy.cuda.Device().id
         with stream:
             planes = cupy.zeros((max_batch, 3, spec.height, spec.width), dtype)
             self.boxes = cupy.zeros((max_batch, anchors, bundle.manifest.head.box_columns), dtype)
@@ -52,9 +53,9 @@ class OnnxRuntimeRunner:
         if images > self.max_batch or images in self.sizes:
             return
         try:
-            with cupy.cuda.Device(device := self.boxes.device.id):
+            with cupy.cuda.Device(self._device):
                 stream = cupy.cuda.Stream(non_blocking=True)
-                session = _open(self._bundle, self._network, device, stream, self._fuse_bias)
+                session = _open(self._bundle, self._network, self._device, stream, self._fuse_bias)
                 graph = _Graph(session, stream, self._arrays, images)
         except Exception as error:  # ONNX Runtime's exceptions share no narrower base
             missing = missing_from_onnxruntime()
