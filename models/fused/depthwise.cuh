@@ -32,6 +32,7 @@ __device__ __forceinline__ int taps_inside(int first) {
 
 #ifdef FLOAT_SUMS
 using Taps = Lanes;
+constexpr bool RELU_IN_LAST_TAP = false;
 __device__ __forceinline__ Chunk rounded(const Lanes& sums) { return narrow(sums); }
 
 template <int PITCH>
@@ -45,6 +46,7 @@ __device__ __forceinline__ void add_tap(Lanes& sums, const Chunk& value, int tap
 }
 #else
 using Taps = Chunk;
+constexpr bool RELU_IN_LAST_TAP = DW_KIND == FILTER && DW_LOW == 0;
 __device__ __forceinline__ Chunk rounded(const Chunk& sums) { return sums; }
 
 // Takes one more tap into `sums`. Sums are halves, which takes a third of float's instructions.
@@ -57,8 +59,8 @@ __device__ __forceinline__ void add_tap(Chunk& sums, const Chunk& value, int tap
     const __half2 pixel = value.pairs[p];
     if (DW_KIND == FILTER) {
       const __half2 weight = filter[tap].pairs[p], so_far = tap ? sum : filter[DW_TAPS].pairs[p];
-      sum = tap == DW_TAPS - 1 && DW_LOW == 0 ? __hfma2_relu(pixel, weight, so_far)
-                                              : __hfma2(pixel, weight, so_far);
+      sum = tap == DW_TAPS - 1 && RELU_IN_LAST_TAP ? __hfma2_relu(pixel, weight, so_far)
+                                                   : __hfma2(pixel, weight, so_far);
     } else {
       sum = tap == 0 ? pixel : DW_KIND == MAX ? __hmax2(sum, pixel) : __hadd2(sum, pixel);
     }
@@ -110,7 +112,7 @@ __device__ __forceinline__ void filter_strip(const uint4* pixels, int origin,
       for (int p = 0; p < 4; ++p) {
         __half2& sum = result.pairs[p];
         if (DW_KIND == AVERAGE) sum = __hmul2(sum, __float2half2_rn(1.0f / count));
-        sum = clamp_pair(sum, DW_KIND == FILTER && DW_LOW == 0 ? -HALF_MAX : DW_LOW, DW_HIGH);
+        sum = clamp_pair(sum, RELU_IN_LAST_TAP ? -HALF_MAX : DW_LOW, DW_HIGH);
       }
       finish(result, {at.image, at.y + out, at.x, at.chunk}, inputs, output);
     }

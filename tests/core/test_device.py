@@ -152,7 +152,7 @@ sys.stdin.read()
 """
 WAIT = """
 import logging, sys, cupy
-from ssdserve.device import acquire
+from ssdserve.gpu.device import acquire
 logging.basicConfig(stream=sys.stdout)
 print(acquire("wait", 0).kind, cupy.sort(cupy.array([3, 1, 2])).get())
 """

@@ -22,7 +22,7 @@ from tests.models.fused.networks import (
     ssdlite_mobilenet_v2,
     ssdlite_mobilenet_v3,
 )
-from tests.models.fused.random_graphs import BLOCKS, random_network
+from tests.models.fused.random_graphs import ACTIVATIONS, BLOCKS, random_network
 
 
 def unusual():
@@ -93,6 +93,17 @@ def test_a_depthwise_layer_before_silu_loses_nothing_to_taps_that_cancel(stream)
     weights = np.tile(np.float32([1, 1, 1, 2**-11, 2**-11, 2**-11, -1, -1, -1]), 8)
     operands = net.constant(weights.reshape(8, 1, 3, 3)), net.constant(np.zeros(8, np.float32))
     bundle = net.bundle([net.silu(net.node("Conv", large, *operands, group=8, shape=(8, 6, 6)))])
+    assert_agrees(FusedRunner(bundle, stream, max_batch=1), bundle, noise(bundle, 1), stream)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("size", [3, 5])  # sums in halves, and in floats
+def test_a_depthwise_layer_ends_in_any_activation(size, stream):
+    net = Builder(6, 7)
+    shared = net.conv(INPUT, 8)  # so that the layers which read it stand alone
+    inputs = [shared] * len(ACTIVATIONS) + [net.conv(INPUT, 8) for _ in ACTIVATIONS[:3]]
+    ends = zip(inputs, ACTIVATIONS * 2, strict=False)
+    bundle = net.bundle([net.concat(*(end(net, net.conv(x, 8, size, group=8)) for x, end in ends))])
     assert_agrees(FusedRunner(bundle, stream, max_batch=1), bundle, noise(bundle, 1), stream)
 
 
