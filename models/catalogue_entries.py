@@ -168,17 +168,17 @@ CATALOGUE = {
 
 # For the network alone: images a second on an H100 in batches of 64, and milliseconds an image on
 # one AMD EPYC core. docs/models.md says how they were measured.
-SPEEDS: dict[str, tuple[int | None, float]] = {
+SPEEDS: dict[str, tuple[int, float]] = {
     DEFAULT_MODEL: (150_000, 22),
     "yolox_nano": (58_000, 24),
-    "yolox_tiny": (None, 110),
+    "yolox_tiny": (33_000, 110),
     "yolox_s": (11_000, 380),
-    "ssd_mobilenet_v1_12": (None, 43),
+    "ssd_mobilenet_v1_12": (110_000, 43),
     "ssd300_vgg16": (7_800, 920),
     "ssdlite320_mobilenet_v3_large": (67_000, 20),
-    "mobilenet_ssd": (None, 38),
+    "mobilenet_ssd": (110_000, 38),
     "ultraface": (260_000, 4.0),
     "yunet": (44_000, 28),
     "blazeface": (290_000, 2.8),
-    "blazeface_full": (None, 6.6),
+    "blazeface_full": (120_000, 6.6),
 }

@@ -65,16 +65,7 @@ def _list() -> None:
         default = "; the default" if name == catalogue.DEFAULT_MODEL else ""
         about = f"{entry.summary}{default} ({entry.licence})"
         gpu_rate, cpu_ms = SPEEDS[name]
-        click.echo(
-            row(
-                mark,
-                name,
-                entry.accuracy or "-",
-                f"{gpu_rate:,}" if gpu_rate else "-",
-                cpu_ms,
-                about,
-            )
-        )
+        click.echo(row(mark, name, entry.accuracy or "-", f"{gpu_rate:,}", cpu_ms, about))
     click.echo(
         "\n  mAP is COCO's, VOC is mAP at IoU 0.5, and WIDER is AP on WIDER FACE's medium set.\n"
         "  † The publisher's figure. Speeds are the network's alone: images a second on an H100,\n"

@@ -50,7 +50,7 @@ def test_the_manual_lists_each_model_with_the_same_figures():
     for name, entry in catalogue.CATALOGUE.items():
         row = next(line for line in manual.splitlines() if line.startswith(f"| `{name}`"))
         gpu_rate, cpu_ms = SPEEDS[name]
-        assert f"| {entry.accuracy or '-'} | {gpu_rate or '-'} | {cpu_ms} |" in row.replace(",", "")
+        assert f"| {entry.accuracy or '-'} | {gpu_rate} | {cpu_ms} |" in row.replace(",", "")
 
 
 def test_yolox_from_another_export(monkeypatch):
