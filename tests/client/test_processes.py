@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+from importlib.util import find_spec
 
 import pytest
 
@@ -165,6 +166,25 @@ print(sum(result.width for result in results))
 """
     assert run(program) == ["refused", "99"]
     assert sum(len(request.images) for request in server.requests) == 100
+
+
+@forks
+@pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
+def test_a_data_loader_s_workers_share_a_busy_client(run):
+    program = """
+from torch.utils.data import DataLoader
+
+client = Client(address, retry_seconds=0)
+thread = threading.Thread(target=client.detect, args=[b"slow"])
+thread.start()
+until_held(1)
+width = lambda image: client.detect(image)[0].width
+forked = {"num_workers": 2, "multiprocessing_context": "fork"}
+print(*DataLoader([b"a", b"bb", b"ccc"], batch_size=None, collate_fn=width, **forked))
+client.detect(b"free")
+thread.join()
+"""
+    assert run(program) == ["1", "2", "3"]
 
 
 def test_a_subprocess_leaves_calls_alone(run, server):
