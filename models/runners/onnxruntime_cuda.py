@@ -11,6 +11,7 @@ from ssdserve.gpu.device import missing_from_onnxruntime
 from ssdserve.gpu.kernels import DeviceArray, Stream
 from ssdserve.models.bundle import BOXES, INPUT, SCORES, Bundle
 from ssdserve.models.runners.cpu import open_session, session_options
+from ssdserve.models.runners.even_pads import with_even_pads
 from ssdserve.models.runners.half import to_half
 
 _PROVIDER = "CUDAExecutionProvider"
@@ -36,7 +37,8 @@ class OnnxRuntimeRunner:
             self.scores = cupy.zeros((max_batch, anchors, len(bundle.manifest.classes)), dtype)
         self.input = planes.transpose(0, 2, 3, 1)
         self._arrays = {INPUT: planes, BOXES: self.boxes, SCORES: self.scores}
-        self._network = to_half(bundle.network) if dtype is np.float16 else bundle.network
+        network = with_even_pads(bundle.network)
+        self._network = to_half(network) if dtype is np.float16 else network
         self._planned: list[_Graph] = []  # by rising size
         onnxruntime.preload_dlls()
         # It logs an error for each cuDNN plan that it tries and drops. Real ones are raised.

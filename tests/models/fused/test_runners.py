@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import msgspec
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -13,6 +14,7 @@ from ssdserve.errors import SetupError
 from ssdserve.models.bundle import INPUT
 from ssdserve.models.fused import engine, launchers
 from ssdserve.models.runners.cpu import CpuRunner
+from ssdserve.models.runners.even_pads import with_even_pads
 from ssdserve.models.runners.gpu import open_runner, plan_smaller_batches
 from ssdserve.models.runners.half import to_half
 from ssdserve.models.runners.sample import Sample
@@ -35,6 +37,37 @@ def overflowing():
 def in_fp32():
     bundle = small_v2()
     return replace(bundle, manifest=msgspec.structs.replace(bundle.manifest, precision="fp32"))
+
+
+def transposed(seed):
+    """A transposed convolution with each way of padding, and any size, stride and dilation."""
+    net = Builder(9, 7, seed=seed)
+    draw, x, features = net.random.integers, net.conv(INPUT, 8), []
+    for mode in ("NOTSET", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"):
+        kernel, strides, dilations = draw(3, 6, 2), draw(1, 4, 2), draw(1, 3, 2)
+        given = {"strides": strides, "dilations": dilations, "output_padding": draw(0, strides)}
+        given |= {"pads": draw(0, 3, 4)} if mode == "NOTSET" else {}
+        weights = net.constant(np.float32(net.random.normal(0, 0.1, (8, 8, *kernel))))
+        attributes = {name: values.tolist() for name, values in given.items()}
+        y = net.node("ConvTranspose", x, weights, auto_pad=mode, **attributes)
+        sides = net.integers(0, 0), net.integers(6, 4), net.integers(2, 3)
+        ends = net.integers(-6, -4), net.integers(99, 99), net.integers(2, 3)
+        features += [net.node("Slice", y, *each, shape=(8, 6, 4)) for each in (sides, ends)]
+    return net.bundle(features)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_evening_the_pads_of_transposed_convolutions_changes_no_value(seed):
+    bundle = transposed(seed)
+    even = replace(bundle, network=with_even_pads(bundle.network))
+    for node in onnx.load_model_from_string(even.network).graph.node:
+        if node.op_type == "ConvTranspose":
+            given = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+            assert given.get("pads", [])[:2] == given.get("pads", [])[2:]
+            assert not given.get("auto_pad", b"").startswith(b"SAME")
+    images = noise(bundle, 2)
+    for found, expected in zip(*(CpuRunner(b, 1).run(images) for b in (even, bundle)), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def test_a_broken_network_is_a_setup_error():
@@ -130,6 +163,7 @@ def test_a_card_that_onnx_runtime_has_no_code_for_is_named(capability, stream, m
     ("make", "dtype", "logged"),
     [
         (uncovered, np.float16, "Sin"),
+        (lambda: transposed(0), np.float16, "ConvTranspose"),
         (in_fp32, np.float32, "fp32"),
         (overflowing, np.float32, "runs in fp32"),
     ],
