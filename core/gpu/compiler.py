@@ -9,10 +9,10 @@ import subprocess
 import sys
 from functools import cache
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 
 from ssdserve.errors import SetupError
 from ssdserve.gpu import nvrtc
+from ssdserve.whole_file import staged
 
 _OPTIONS = ("--std=c++17", "-ftz=true", "--device-as-default-execution-space", "--no-cache")
 
@@ -59,14 +59,10 @@ def toolkit() -> tuple[str, str]:
 def _save(cubin: bytes, path: Path) -> None:
     """Whole or not at all, since other processes share the cache and it outlives a power cut."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with NamedTemporaryFile(dir=path.parent, delete=False, buffering=0) as file:
-            Path(file.name).write_bytes(cubin)
-            os.fchmod(file.fileno(), 0o644)
-            os.fsync(file.fileno())
-        Path(file.name).replace(path)
-    except OSError as error:
+        with staged(path) as written:
+            written.write_bytes(cubin)
+    except (OSError, SetupError) as error:
         raise SetupError(
-            f"cannot keep kernels in {path.parent}: {error.strerror}. "
+            f"cannot keep kernels in {path.parent} ({error}). "
             "Set CUPY_CACHE_DIR to a folder that can be written."
         ) from error

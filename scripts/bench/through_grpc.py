@@ -13,10 +13,11 @@ from ssdserve.scripts.bench.baselines import dali
 from ssdserve.scripts.bench.rows import Row
 from ssdserve.scripts.bench.workloads import OPTIONS
 from ssdserve.scripts.loadtest.harness import CONNECTIONS, Harness, default_processes
-from ssdserve.scripts.loadtest.measurement import STAGES, Measurement, Progress
+from ssdserve.scripts.loadtest.measurement import Measurement, Progress
 from ssdserve.scripts.loadtest.plan import Load, Target
 from ssdserve.scripts.loadtest.reference import take_reference
 from ssdserve.scripts.output.terminal import note
+from ssdserve.server.telemetry.recorder import STAGES
 
 MAX_P99_MS = 50
 _REQUEST_BYTES = 2_000_000  # smaller requests cost more an image, and larger ones lengthen the tail

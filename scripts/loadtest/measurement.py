@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from ssdserve.scripts.loadtest.checks import WRONG_KINDS
 from ssdserve.scripts.loadtest.plan import Load
+from ssdserve.server.telemetry.recorder import STAGES
 
-STAGES = ("intake", "queue", "decode", "network", "total")  # as in the reply's Timing
 NOT_SENT = "not_sent"  # an arrival that found too many requests already in flight
 
 _BUSY_LIMIT = 0.8  # of an event loop's time; past it, replies wait for the harness

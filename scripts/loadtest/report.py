@@ -11,8 +11,9 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from ssdserve.scripts.loadtest.measurement import STAGES, Latency, Measurement
+from ssdserve.scripts.loadtest.measurement import Latency, Measurement
 from ssdserve.scripts.output.terminal import plain
+from ssdserve.server.telemetry.recorder import STAGES
 from ssdserve.whole_file import staged
 
 

@@ -22,9 +22,10 @@ from ssdserve.limits import MIB
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.scripts.loadtest.checks import WRONG_KINDS, Checker, Reference, Request, requests_for
 from ssdserve.scripts.loadtest.links import Link
-from ssdserve.scripts.loadtest.measurement import NOT_SENT, STAGES, Progress, Samples
+from ssdserve.scripts.loadtest.measurement import NOT_SENT, Progress, Samples
 from ssdserve.scripts.loadtest.plan import Load, Target
 from ssdserve.server.system.malloc import keep_freed_memory
+from ssdserve.server.telemetry.recorder import STAGES
 
 _PROGRESS_SECONDS = 0.25
 _CONNECT_SECONDS = 5.0

@@ -8,7 +8,7 @@ from functools import partial
 # A metric's name in prometheus.py, then its label values. No label may come from a caller.
 Series = tuple[str, ...]
 
-STAGES = "intake", "queue", "decode", "network", "total"
+STAGES = "intake", "queue", "decode", "network", "total"  # as in a reply's Timing
 # Of an answered request: its images, those of them that failed, and the seconds of each stage.
 Answer = tuple[float, ...]
 
