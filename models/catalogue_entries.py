@@ -175,7 +175,7 @@ SPEEDS: dict[str, tuple[int, float]] = {
     "yolox_s": (11_000, 380),
     "ssd_mobilenet_v1_12": (110_000, 43),
     "ssd300_vgg16": (7_800, 920),
-    "ssdlite320_mobilenet_v3_large": (67_000, 20),
+    "ssdlite320_mobilenet_v3_large": (57_000, 20),
     "mobilenet_ssd": (110_000, 38),
     "ultraface": (260_000, 4.0),
     "yunet": (44_000, 28),
