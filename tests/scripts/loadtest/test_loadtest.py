@@ -86,6 +86,7 @@ def test_arrivals_are_poisson_and_the_warm_up_is_left_out(loadtest):
 @pytest.mark.parametrize("transport", ["", "--stream"])
 def test_errors_are_counted_by_kind_and_count_against_the_bound(loadtest, transport):
     def spoil(reply, number, context):
+        time.sleep(0.002)  # under 1,000 requests, so that one failure reaches p99.9
         if number == 3:
             refuse(context, grpc.StatusCode.UNAVAILABLE, "overloaded")
         elif number == 5:
