@@ -58,7 +58,8 @@ class _Replica:
     """Ray calls the method that is named as the RPC, and looks for the name `grpc_context`."""
 
     async def __init__(self, chosen: _Arguments) -> None:  # type: ignore[misc]
-        self._tokens = Tokens(environment_tokens())
+        tokens = environment_tokens()
+        self._tokens = Tokens(tokens, required=bool(tokens))
         if not (self._tokens or chosen.allow_anonymous):
             raise SetupError(
                 "Ray listens on every address, so anyone could use this server. Set SSDSERVE_TOKEN "

@@ -10,6 +10,7 @@ import click
 
 from ssdserve.client.connection import Security
 from ssdserve.errors import SetupError
+from ssdserve.server.system.credentials import read_tokens
 
 TOKEN_VARIABLE = "SSDSERVE_TOKEN"
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -60,8 +61,7 @@ def _token(file: Path | None) -> str | None:
     """Never a flag's value, which every user of the machine can read in the process list."""
     if file is None:
         return os.environ.get(TOKEN_VARIABLE) or None
-    lines = map(str.strip, file.read_text(encoding="utf-8-sig", errors="replace").splitlines())
-    token = next((line for line in lines if line and not line.startswith("#")), None)
-    if token is None:
-        raise SetupError(f"{file} holds no token, only blank lines and comments")
-    return token
+    tokens, faults = read_tokens(file)
+    if faults:
+        raise SetupError("\n".join(faults))
+    return tokens[0]

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import os
+import select
 import signal
 import time
 from typing import Any
@@ -48,7 +49,7 @@ class _Frontend:
         self, settings: ServerSettings, credentials: Credentials, control: Control
     ) -> None:
         self._drain_timeout = settings.drain_timeout
-        self._tokens = Tokens(credentials.tokens)
+        self._tokens = Tokens(credentials.tokens, required=settings.access.has_tokens)
         self._control = control
         self._recorder = MetricsRecorder()
         self._changed = asyncio.Event()
@@ -74,11 +75,13 @@ class _Frontend:
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
+        loop.add_reader(self._control.fileno(), self._on_message)
+        os.set_blocking(self._control.fileno(), True)  # messages are read and written whole
+        while select.select([self._control], [], [], 0)[0]:  # a reload may have revoked a token
+            self._on_message()
         for server in self._servers:
             await server.start()
         loop.add_signal_handler(signal.SIGTERM, self._stop.set)
-        loop.add_reader(self._control.fileno(), self._on_message)
-        os.set_blocking(self._control.fileno(), True)  # messages are read and written whole
         gc.freeze()
         self._control.send(Listening())
         async with asyncio.TaskGroup() as group:

@@ -8,11 +8,11 @@ from ssdserve.errors import DetectError, ErrorCode
 
 
 class Tokens:
-    """If it starts with none, anyone may call. If a reload leaves it none, nobody may."""
+    """The flags say whether a token is `required`. If one is and there is none, nobody may call."""
 
-    def __init__(self, tokens: Iterable[str]) -> None:
+    def __init__(self, tokens: Iterable[str], *, required: bool) -> None:
         self._digests = [_digest(token) for token in tokens]
-        self._required = bool(self._digests)
+        self._required = required
         self.version = 0  # tells a stream that its token has to be checked again
 
     def __bool__(self) -> bool:

@@ -15,16 +15,11 @@ def first_credentials(access: Access) -> Credentials:
 
 
 def reread_credentials(access: Access, credentials: Credentials) -> tuple[Credentials, list[str]]:
-    """What cannot be read stays as it was. A file left with no token still revokes those it had."""
-    faults = []
+    """Only the tokens that the file holds now are kept. Unreadable certificates stay in use."""
+    faults: list[str] = []
     if access.token_file:
-        try:
-            listed = read_tokens(access.token_file)
-            credentials = replace(credentials, tokens=access.tokens + listed)
-            if not listed:
-                faults.append(f"{access.token_file} holds no token")
-        except SetupError as error:
-            faults.append(str(error))
+        listed, faults = read_tokens(access.token_file)
+        credentials = replace(credentials, tokens=access.tokens + listed)
     if access.certificate and access.key:
         try:
             certificates = read_certificates(access.certificate, access.key, access.client_ca)

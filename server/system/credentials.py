@@ -16,6 +16,17 @@ from pathlib import Path
 from ssdserve.errors import SetupError
 
 _VARIABLE = "SSDSERVE_TOKEN"
+# A space is refused: a phrase must not pass for short tokens that anyone can guess.
+_ONE_WORD = re.compile("[!-~]+")
+_ONE_TOKEN = "must be one token, in ASCII with no spaces"
+# The structure of INI, YAML, JSON, XML and other languages' comments, which anyone can guess.
+_MARKUP = re.compile(
+    r"""(//|/\*|--|::|\*\*|==|[;\[<{("'`]).*  # a comment, heading or quotation begins
+    | .*[:,\[{(]                             # a key or a list goes on
+    | [A-Za-z_]{1,15}=                       # a variable with no value; base64 keys are longer
+    | [^A-Za-z0-9]+                          # a rule or a bracket""",
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
@@ -52,13 +63,24 @@ def read_certificates(chain: Path, key: Path, client_ca: Path | None) -> Certifi
     return certificates
 
 
-def read_tokens(file: Path) -> tuple[str, ...]:
-    lines = _read(file).decode(errors="replace").splitlines()
-    return tuple(
-        _token(line, f"line {number} of {file}")
-        for number, line in enumerate(map(str.strip, lines), 1)
-        if line and not line.startswith("#")
-    )
+def read_tokens(file: Path) -> tuple[tuple[str, ...], list[str]]:
+    """The file's tokens and its faults. A bad line costs only itself, and is never quoted."""
+    try:
+        lines = _read(file).splitlines()
+    except SetupError as error:
+        return (), [str(error)]
+    tokens, faults = [], []
+    for number, line in enumerate((line.strip().decode(errors="replace") for line in lines), 1):
+        if not line or line.startswith("#"):
+            continue
+        if not _ONE_WORD.fullmatch(line):
+            faults.append(f"line {number} of {file} {_ONE_TOKEN}")
+        elif _MARKUP.fullmatch(line):
+            cause = "looks like a heading, a comment or punctuation, not a token"
+            faults.append(f"line {number} of {file} {cause}. Start a comment with #")
+        else:
+            tokens.append(line)
+    return tuple(tokens), faults if tokens or faults else [f"{file} holds no token"]
 
 
 def environment_tokens() -> tuple[str, ...]:
@@ -66,14 +88,10 @@ def environment_tokens() -> tuple[str, ...]:
         return ()
     if not text.strip():  # as a secret that failed to load leaves it
         raise SetupError(f"{_VARIABLE} is empty: give it a token, or unset it")
-    return tuple(_token(line.strip(), _VARIABLE) for line in text.splitlines() if line.strip())
-
-
-def _token(text: str, source: str) -> str:
-    """A space is refused: a phrase must not pass for short tokens that anyone can guess."""
-    if not re.fullmatch("[!-~]+", text):
-        raise SetupError(f"{source} must be one token, in ASCII with no spaces")
-    return text
+    tokens = tuple(filter(None, map(str.strip, text.splitlines())))
+    if not all(map(_ONE_WORD.fullmatch, tokens)):
+        raise SetupError(f"{_VARIABLE} {_ONE_TOKEN}")
+    return tokens
 
 
 def _read(path: Path) -> bytes:

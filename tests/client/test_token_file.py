@@ -11,3 +11,11 @@ def test_the_servers_own_file_gives_its_first_token(tmp_path):
     path.write_text("#old-key\n")
     with pytest.raises(SetupError, match="no token"):
         _token(path)
+
+
+@pytest.mark.parametrize(
+    "token", ["-Zx_9", "/Q+a9w==", "+abc", "_x", "p@ss!w:rd", "a.b.c", "AbcdEfghIjklMnopQrstUvw="]
+)
+def test_what_generators_make_is_a_token(tmp_path, token):
+    (tmp_path / "tokens").write_text(token)
+    assert _token(tmp_path / "tokens") == token

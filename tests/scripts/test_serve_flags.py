@@ -92,6 +92,8 @@ def test_flags_that_make_no_sense_are_refused(settings_of, flags, words):
         b"secret # the cameras\n",
         "secret".encode("utf-16"),
         b"secret\xc3\xa9",
+        *(b"secret\n" + line for line in b"[tokens] //secret ;secret --secret /*secret*/".split()),
+        *(b"secret\n" + line for line in b'tokens: TOKENS= "secret", <keys> { } ... ==='.split()),
     ],
 )
 def test_a_token_file_that_could_be_misread_is_refused_unquoted(settings_of, tmp_path, content):

@@ -1,7 +1,9 @@
 """SIGHUP rereads tokens and certificates."""
 
 import queue
+import random
 import signal
+from contextlib import suppress
 
 import grpc
 import pytest
@@ -11,7 +13,7 @@ from ssdserve import Client, DetectError, Security
 from ssdserve.proto.detector_pb2_grpc import DetectorStub
 from ssdserve.scripts.local_server import local_server
 from tests.server.protocols.scene import metric, self_signed
-from tests.server.rig import CPU, JPEG, PATIENCE, children, refusal, request, wait_until
+from tests.server.rig import CPU, JPEG, PATIENCE, children, is_gone, refusal, request, wait_until
 
 
 class Guarded:
@@ -31,6 +33,12 @@ class Guarded:
         self.server.process.send_signal(signal.SIGHUP)
         wait_until(lambda: counts() != before)
         return counts()[0] > before[0]
+
+    def is_ready(self):
+        url = f"https://{self.server.http_address}/health/ready"
+        with suppress(requests.ConnectionError):
+            return requests.get(url, verify=str(self.cert)).ok
+        return False
 
     def lets_in(self, token, ca=None):
         """By new connections, on which gRPC and HTTP must agree."""
@@ -68,10 +76,45 @@ def test_comments_are_no_tokens_and_a_reload_revokes_and_grants(guarded):
     assert admitted() == ["first", "second"]
     guarded.tokens.write_text("#first\nsecond\nthird\n")
     assert guarded.reload() and admitted() == ["second", "third"]
+    guarded.tokens.write_text("not a token\nthird\n")
+    assert not guarded.reload() and admitted() == ["third"]
     guarded.tokens.unlink()
-    assert not guarded.reload() and admitted() == ["second", "third"]
+    assert not guarded.reload() and admitted() == []
     guarded.tokens.write_text("# all revoked\n")
     assert not guarded.reload() and admitted() == []
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_only_current_tokens_get_in_through_reloads_kills_and_bad_files(guarded, seed):
+    chance, known = random.Random(seed), ["alpha", "beta", "gamma"]
+    rubbish = ["[tokens]", "//ops", "//alpha", ";beta", "tokens:", "---", "two words", "café"]
+
+    def write(tokens, others):
+        lines = chance.sample([*tokens, *others], len(tokens) + len(others))
+        guarded.tokens.write_text("\n".join(lines), "utf-8")
+        assert guarded.reload() == bool(tokens and not others)
+
+    def replace_the_front_end():
+        (frontend,) = children(guarded.server.pid, "frontend")
+        frontend.kill()
+        wait_until(lambda: is_gone(frontend) and guarded.is_ready())
+
+    def admitted():
+        return {token for token in (None, *known, *rubbish[:6]) if guarded.lets_in(token)}
+
+    write([], [])
+    replace_the_front_end()
+    assert admitted() == set()
+    for _ in range(5):
+        current = chance.sample(known, chance.randrange(3))
+        write(current, chance.sample(rubbish, chance.randrange(3)))
+        if chance.random() < 0.3:
+            guarded.tokens.unlink()
+            assert not guarded.reload()
+            current = []
+        if chance.random() < 0.4:
+            replace_the_front_end()
+        assert admitted() == set(current)
 
 
 def test_a_revoked_token_ends_its_open_stream(guarded):
