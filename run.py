@@ -20,7 +20,7 @@ VENV = ROOT / ".venv"
 PROGRAMS = VENV / "bin"
 PYTHON = PROGRAMS / "python"
 STAMP = VENV / "ssdserve-installed"
-PACKAGE_FOLDERS = ("core", "proto", "preprocess", "models", "server", "client", "scripts")
+PACKAGE_FOLDERS = ("core", "proto", "preprocess", "models", "server", "client", "video", "scripts")
 OLDEST_PYTHON = (3, 11)
 
 

@@ -13,17 +13,17 @@ from typing import Any, Self, TypeVar
 
 import grpc
 
+from ssdserve.calls.frame_window import Window
+from ssdserve.calls.sources import Source, Sources
 from ssdserve.client import messages
 from ssdserve.client.calls import Batch, Call, Retries, read, read_each, split
 from ssdserve.client.connection import DEFAULT_ADDRESS, Security
 from ssdserve.client.pool import Pool
 from ssdserve.errors import DetectError
-from ssdserve.frame_window import Window
 from ssdserve.info import ServerInfo
 from ssdserve.inputs import Image, RawPixels
 from ssdserve.limits import Limits
 from ssdserve.results import Result
-from ssdserve.sources import Source, Sources
 
 Item = TypeVar("Item")
 Answer = asyncio.Task[list[Result]]

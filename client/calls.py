@@ -8,6 +8,7 @@ from typing import Any
 
 import grpc
 
+from ssdserve.calls.sources import Source, Sources, each_source, size_of, to_image
 from ssdserve.client import messages
 from ssdserve.client.connection import Metadata
 from ssdserve.client.pool import Connection, Pool
@@ -16,7 +17,6 @@ from ssdserve.inputs import Image
 from ssdserve.limits import MIB, Limits
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.results import Result
-from ssdserve.sources import Source, Sources, each_source, size_of, to_image
 
 # Several small requests at once beat one large one: reading, sending and detecting overlap.
 REQUEST_IMAGES = 32

@@ -8,18 +8,18 @@ from typing import Any, Self
 
 import grpc
 
+from ssdserve.calls.frame_window import stream_results
+from ssdserve.calls.sources import Source, Sources
 from ssdserve.client import messages
 from ssdserve.client.calls import Batch, Call, Retries, read_each, split
 from ssdserve.client.connection import DEFAULT_ADDRESS, Metadata, Security
 from ssdserve.client.pool import Pool
 from ssdserve.client.streams import Message, Streams
 from ssdserve.errors import DetectError
-from ssdserve.frame_window import stream_results
 from ssdserve.info import ServerInfo
 from ssdserve.inputs import Image
 from ssdserve.limits import Limits
 from ssdserve.results import Result
-from ssdserve.sources import Source, Sources
 
 
 class Client:

@@ -13,15 +13,15 @@ if TYPE_CHECKING:
     from ssdserve.inputs import Image, RawPixels
     from ssdserve.options import Options, Region, Tiles, Zone
     from ssdserve.results import Box, Detection, Point, Result
-    from ssdserve.scripts.video.cameras import Camera
-    from ssdserve.scripts.video.frames import Frame
-    from ssdserve.scripts.video.pipeline import detect_video
     from ssdserve.server.detector import Detector
+    from ssdserve.video.cameras import Camera
+    from ssdserve.video.frames import Frame
+    from ssdserve.video.pipeline import detect_video
 
 # ONNX Runtime reports its use to Microsoft unless this is set before it loads.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "AsyncClient",
     "Box",
@@ -56,9 +56,9 @@ _HOMES = {
     "inputs": ("Image", "RawPixels"),
     "options": ("Options", "Region", "Tiles", "Zone"),
     "results": ("Box", "Detection", "Point", "Result"),
-    "scripts.video.cameras": ("Camera",),
-    "scripts.video.frames": ("Frame",),
-    "scripts.video.pipeline": ("detect_video",),
+    "video.cameras": ("Camera",),
+    "video.frames": ("Frame",),
+    "video.pipeline": ("detect_video",),
     "server.detector": ("Detector",),
 }
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ssdserve.native import Library
+from ssdserve.native.library import Library
 
 _read = Library(Path(__file__).with_suffix(".c")).function("orientation_of", "pi", brief=True)
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any
 
+from ssdserve.calls.sources import Source, size_of, to_image
 from ssdserve.errors import DetectError, invalid
 from ssdserve.inputs import Image
 from ssdserve.limits import MIB
 from ssdserve.options import Options
 from ssdserve.results import Result
 from ssdserve.server.frontend.call import Content, DevicePixels, Images
-from ssdserve.sources import Source, size_of, to_image
 
 CHUNK_BYTES = 24 * MIB
 _ON_HOST = 1, 3  # DLPack's device types: ordinary and pinned memory

@@ -15,22 +15,22 @@ from typing import Any, Self, TypeVar, get_args
 import numpy as np
 import uvloop
 
+from ssdserve.calls.frame_window import stream_results
+from ssdserve.calls.sources import Source, Sources, each_source
 from ssdserve.errors import DetectError, ErrorCode, SetupError, invalid
-from ssdserve.frame_window import stream_results
 from ssdserve.gpu.device import UseGpu
 from ssdserve.info import ServerInfo
 from ssdserve.inputs import Image
 from ssdserve.limits import Limits
-from ssdserve.model_spec import Engine
 from ssdserve.models.catalogue import resolve_model
+from ssdserve.native.read_files import read_files
 from ssdserve.options import Options
-from ssdserve.read_files import read_files
 from ssdserve.results import Result
+from ssdserve.schema.model_spec import Engine
 from ssdserve.server.chunks import CHUNK_BYTES, Chunker, Paths, add, is_on_device
 from ssdserve.server.frontend.call import Call, Content, Images, Reply
 from ssdserve.server.in_process import LocalPipeline
 from ssdserve.server.settings import PipelineSettings
-from ssdserve.sources import Source, Sources, each_source
 
 T = TypeVar("T")
 

@@ -9,16 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from ssdserve.gpu.device import Device, UseGpu, acquire
-from ssdserve.models.repository import load_models
+from ssdserve.models.bundle.repository import load_models
 from ssdserve.server.frontend.service import Service
 from ssdserve.server.ipc.pool_state import PoolState, served_models
 from ssdserve.server.ipc.quarantine import Quarantine
 from ssdserve.server.settings import PipelineSettings
-from ssdserve.server.system.cpu_limit import cpu_limit
 from ssdserve.server.telemetry.recorder import NullRecorder
 from ssdserve.server.warm_up import warm_backend
 from ssdserve.server.worker.backend import Backend
 from ssdserve.server.worker.loop import Worker
+from ssdserve.system.cpu_limit import cpu_limit
 
 log = logging.getLogger(__name__)
 

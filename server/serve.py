@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from ssdserve.errors import SetupError
-from ssdserve.models.repository import load_models
+from ssdserve.models.bundle.repository import load_models
 from ssdserve.server.settings import ServerSettings
 from ssdserve.server.supervisor.access import first_credentials
 from ssdserve.server.supervisor.supervisor import Supervisor

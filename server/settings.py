@@ -6,8 +6,8 @@ from typing import Literal
 
 from ssdserve.gpu.device import UseGpu
 from ssdserve.limits import MIB, Limits
-from ssdserve.model_spec import Engine
 from ssdserve.preprocess.cache.index import CacheSettings
+from ssdserve.schema.model_spec import Engine
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from ssdserve.models.bundle_store import save_bundle
+from ssdserve.models.bundle.store import save_bundle
 from ssdserve.scripts.local_server import local_server
 from tests import emulator
 from tests.support.tiny_model import tiny_bundle

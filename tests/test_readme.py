@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from ssdserve.models.bundle_store import load_bundle
+from ssdserve.models.bundle.store import load_bundle
 from ssdserve.scripts.local_server import local_server
 from tests.support.image_files import picture
 from tests.support.material import ROOT, shared

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ssdserve.errors import SetupError
 from ssdserve.gpu import nvrtc
-from ssdserve.whole_file import staged
+from ssdserve.system.whole_file import staged
 
 _OPTIONS = ("--std=c++17", "-ftz=true", "--device-as-default-execution-space", "--no-cache")
 

@@ -7,4 +7,4 @@ resources:
 images:
   - name: ssdserve
     newName: registry.example.com/ssdserve # where you pushed the image that the Dockerfile builds
-    newTag: 0.1.0
+    newTag: 0.3.0

@@ -13,7 +13,7 @@ spec.loader.exec_module(package)
 absent = {
     name
     for home, names in package._HOMES.items()
-    if home.startswith(("scripts.", "server."))
+    if home.startswith(("video.", "server."))
     for name in names
 }
 package.__all__ = [name for name in package.__all__ if name not in absent]

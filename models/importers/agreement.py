@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ssdserve.model_spec import Defaults
 from ssdserve.models.importers.source import Found
 from ssdserve.models.multibox.boxes import ious
+from ssdserve.schema.model_spec import Defaults
 
 
 @dataclass(frozen=True)

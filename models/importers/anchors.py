@@ -12,8 +12,8 @@ import numpy as np
 from msgspec import Meta
 
 from ssdserve.errors import SetupError
-from ssdserve.model_spec import Positive, Side, Spec
 from ssdserve.models.importers.anchor_table import EXPECTED, parse_table, read_heading
+from ssdserve.schema.model_spec import Positive, Side, Spec
 
 SWAP_AXES = [1, 0, 3, 2]
 

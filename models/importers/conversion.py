@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 
 from ssdserve.errors import SetupError
-from ssdserve.model_spec import Defaults, InputSpec, Spec
 from ssdserve.models.bundle import Bundle
-from ssdserve.models.bundle_check import check_bundle
+from ssdserve.models.bundle.check import check_bundle
+from ssdserve.models.bundle.manifest import FORMAT_VERSION, ClassLabel, Manifest, decode_manifest
 from ssdserve.models.importers import graph
 from ssdserve.models.importers.label_file import LabelFile, label_rows, read_labels
 from ssdserve.models.importers.labels import fit_labels
@@ -20,7 +20,7 @@ from ssdserve.models.importers.precision import obstacle_to_fp16
 from ssdserve.models.importers.recognise import read_source
 from ssdserve.models.importers.settings import ASK_LABELS, ImportSettings, ask_for
 from ssdserve.models.importers.source import Reference, Source
-from ssdserve.models.manifest import FORMAT_VERSION, ClassLabel, Manifest, decode_manifest
+from ssdserve.schema.model_spec import Defaults, InputSpec, Spec
 
 # No import's defaults are under these. At a score of 0.3, most boxes are not objects; and a file's
 # own cap, often 10, would cut a crowd short.

@@ -13,7 +13,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ssdserve.errors import SetupError
 from ssdserve.models.bundle import INPUT
-from ssdserve.models.runners.cpu import session_options
+from ssdserve.models.engines.cpu import session_options
 
 OPSET = 17
 IR_VERSION = 8

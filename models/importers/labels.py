@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from ssdserve.errors import SetupError
+from ssdserve.models.bundle.manifest import ClassLabel
 from ssdserve.models.importers.label_file import LabelFile
-from ssdserve.models.manifest import ClassLabel
 
 _NO_CLASS = re.compile(r"_*(background|bg|none_of_the_above|unlabell?ed|unused)_*|n/a|\?*|-+")
 

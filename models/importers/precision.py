@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ssdserve.model_spec import InputSpec
 from ssdserve.models.bundle import Bundle
+from ssdserve.models.engines.sample import IMPORT_TOLERANCE, Sample
 from ssdserve.models.importers import graph
-from ssdserve.models.runners.sample import IMPORT_TOLERANCE, Sample
+from ssdserve.schema.model_spec import InputSpec
 
 # Half of fp16's largest number: room for pictures that drive the network harder than those tried.
 _LARGEST = 32752.0

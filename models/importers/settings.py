@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Literal
 
 from ssdserve.errors import SetupError
-from ssdserve.model_spec import BoxForm
 from ssdserve.options import NmsMode
+from ssdserve.schema.model_spec import BoxForm
 
 Triple = tuple[float, float, float]
 HEAD_FLAGS = "anchors", "boxes", "box_order", "variances", "activation", "keypoints"

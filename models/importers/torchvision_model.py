@@ -17,12 +17,12 @@ from torchvision.models.detection import ssdlite
 from torchvision.models.detection.image_list import ImageList
 
 from ssdserve.errors import SetupError
-from ssdserve.model_spec import Defaults, HeadSpec, InputSpec
 from ssdserve.models.bundle import BOXES, INPUT, SCORES
 from ssdserve.models.importers import graph
 from ssdserve.models.importers.anchors import centre_form
 from ssdserve.models.importers.settings import ImportSettings
 from ssdserve.models.importers.source import Found, Reference, RunSource, Source, not_an_ssd
+from ssdserve.schema.model_spec import Defaults, HeadSpec, InputSpec
 
 _VGG, _LITE = "ssd300_vgg16", "ssdlite320_mobilenet_v3_large"
 # The last convolution of each architecture's first class head, and its anchors a cell.

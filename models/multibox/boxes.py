@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ssdserve.model_spec import HeadSpec
+from ssdserve.schema.model_spec import HeadSpec
 
 
 def decode(head: HeadSpec, anchors: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -4,8 +4,8 @@ from functools import cache
 
 import numpy as np
 
-from ssdserve.model_spec import Calibration
 from ssdserve.models.multibox.boxes import sigmoid
+from ssdserve.schema.model_spec import Calibration
 
 RAW_BOXES = 100  # NMS keeps at least this many, of which calibration then picks the best
 LEAST_SHARE = 1e-16  # under a logarithm

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ssdserve.model_spec import HeadSpec
-from ssdserve.models.descriptors import Nms
 from ssdserve.models.multibox.boxes import decode, decode_keypoints, ious, sigmoid, to_pixels
 from ssdserve.models.multibox.calibration import RAW_BOXES, calibrate
+from ssdserve.models.multibox.descriptors import Nms
 from ssdserve.models.multibox.host_merge import merge
-from ssdserve.rows import row_dtype
+from ssdserve.schema.model_spec import HeadSpec
+from ssdserve.schema.rows import row_dtype
 
 __all__ = ["detect", "merge"]
 

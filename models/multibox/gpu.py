@@ -12,10 +12,10 @@ import numpy as np
 from ssdserve.errors import SetupError
 from ssdserve.gpu.kernels import DeviceArray, Program, Stream
 from ssdserve.gpu.structs import CStruct
-from ssdserve.model_spec import Calibration, Coding, HeadSpec, Objectness, Transform
-from ssdserve.models.descriptors import DETECTION, RULE, Nms
 from ssdserve.models.multibox.calibration import LEAST_SHARE, RAW_BOXES, curve_table
-from ssdserve.rows import row_dtype
+from ssdserve.models.multibox.descriptors import DETECTION, RULE, Nms
+from ssdserve.schema.model_spec import Calibration, Coding, HeadSpec, Objectness, Transform
+from ssdserve.schema.rows import row_dtype
 
 MAX_DETECTIONS = 1024  # an input's kept boxes live in one block's shared memory
 NMS_CONSTANTS = {f"NMS_{mode.name}": mode.value for mode in Nms}

@@ -6,8 +6,8 @@ of their tiles show, and a box that was cut grows to take in the rest of its obj
 
 import numpy as np
 
-from ssdserve.models.descriptors import Nms
 from ssdserve.models.multibox.boxes import areas
+from ssdserve.models.multibox.descriptors import Nms
 
 CUT_MARGIN = 0.02  # of a tile's side: a network's box stops about this short of a cut
 GROWTH_SCORE = 0.5  # of a box's own score: a weaker part is absorbed, but does not move its sides

@@ -6,10 +6,10 @@ import numpy as np
 
 from ssdserve.gpu.kernels import Program, Stream
 from ssdserve.gpu.workspace import Workspace
-from ssdserve.models.descriptors import DETECTION, GROUP, RULE
+from ssdserve.models.multibox.descriptors import DETECTION, GROUP, RULE
 from ssdserve.models.multibox.gpu import MAX_DETECTIONS, NMS_CONSTANTS
 from ssdserve.models.multibox.host_merge import CUT_MARGIN, GROWTH_SCORE
-from ssdserve.rows import row_dtype
+from ssdserve.schema.rows import row_dtype
 
 _PROGRAM = Program(
     Path(__file__).with_suffix(".cu"),

@@ -8,12 +8,12 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from ssdserve.free_list import aligned
 from ssdserve.gpu.kernels import Program, Stream
 from ssdserve.gpu.structs import CStruct
 from ssdserve.gpu.workspace import Workspace
 from ssdserve.preprocess.cache.index import CacheIndex, CacheSettings, Entry
 from ssdserve.preprocess.descriptors import PICTURE
+from ssdserve.system.free_list import aligned
 
 RANGE = CStruct("Range", source="u8", target="u8", size="u8")
 _INT32 = np.dtype(np.int32)

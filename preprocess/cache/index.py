@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from ssdserve.free_list import FreeList, aligned
+from ssdserve.system.free_list import FreeList, aligned
 
 # lru evicts what was used longest ago; threshold keeps the first comers for good; largest
 # evicts smaller images for a larger one.

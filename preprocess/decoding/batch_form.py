@@ -6,10 +6,10 @@ from typing import Any, get_args
 
 import numpy as np
 
-from ssdserve.model_spec import MAX_SIDE, Filter, InputSpec, ResizeSpec
 from ssdserve.preprocess.descriptors import VIEW
 from ssdserve.preprocess.network_input.views import CORRECTIONS
 from ssdserve.preprocess.operators.arguments import flag, one_of, pair_of
+from ssdserve.schema.model_spec import MAX_SIDE, Filter, InputSpec, ResizeSpec
 
 _CORRECTIONS = np.array([CORRECTIONS[max(orientation, 1)] for orientation in range(9)])
 _TYPES = [np.dtype(name) for name in ("uint8", "float16", "float32")]

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from ssdserve.calls.sources import each_source, to_image
 from ssdserve.errors import DetectError, ErrorCode, invalid
 from ssdserve.inputs import Image, RawPixels
 from ssdserve.limits import Limits
 from ssdserve.preprocess.pillow.decode import HostImage, decode_on_host
-from ssdserve.sources import each_source, to_image
 
 LIMITS = Limits()
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

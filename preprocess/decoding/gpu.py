@@ -9,9 +9,9 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from ssdserve.free_list import aligned
 from ssdserve.gpu.kernels import Stream
 from ssdserve.gpu.workspace import ALIGNMENT, PoolWorkspace, Workspace
+from ssdserve.native.spans import SPAN, spans_of
 from ssdserve.preprocess.decoding.batch_form import batch_form
 from ssdserve.preprocess.decoding.files import LIMITS, Files, OnError
 from ssdserve.preprocess.decoding.results import Results
@@ -21,7 +21,7 @@ from ssdserve.preprocess.jpeg import decoder, progressive
 from ssdserve.preprocess.jpeg.header import RECORDS, Kind, header_arrays
 from ssdserve.preprocess.operators.arguments import PerAxis
 from ssdserve.preprocess.operators.batch import cupy_stream
-from ssdserve.spans import SPAN, spans_of
+from ssdserve.system.free_list import aligned
 
 # What is on the GPU at a time, unless one file is more.
 _ROUND_FILES, _ROUND_BYTES, _ROUND_SCRATCH = 512, 128 << 20, 1 << 30

@@ -8,12 +8,12 @@ from cupy.cuda import runtime
 
 from ssdserve.gpu.kernels import Stream
 from ssdserve.gpu.workspace import Workspace
-from ssdserve.model_spec import InputSpec, ResizeSpec
 from ssdserve.preprocess.decoding.batch_form import BatchForm
 from ssdserve.preprocess.descriptors import VIEW
 from ssdserve.preprocess.network_input.gpu import write_inputs
 from ssdserve.preprocess.network_input.rgb import write_rgb
 from ssdserve.preprocess.network_input.views import Rect, upright_size, view_record
+from ssdserve.schema.model_spec import InputSpec, ResizeSpec
 
 
 class Results:

@@ -5,9 +5,9 @@ from typing import Self
 
 import numpy as np
 
-from ssdserve.native import Library, output
+from ssdserve.native.library import Library, output
+from ssdserve.native.spans import SPAN
 from ssdserve.preprocess.decoding.files import CORES
-from ssdserve.spans import SPAN
 
 _MOST_HELPERS = min(CORES - 1, 7)
 _BYTES_A_HELPER = 1 << 20  # less is copied before a thread has started

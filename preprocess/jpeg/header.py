@@ -10,7 +10,8 @@ import numpy as np
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.gpu.structs import CStruct
 from ssdserve.limits import Limits, check_pixels
-from ssdserve.native import Library
+from ssdserve.native.library import Library
+from ssdserve.native.spans import SPAN, spans_of
 from ssdserve.preprocess.descriptors import LAYOUT_CONSTANTS, PICTURE
 from ssdserve.preprocess.jpeg.progressive_record import (
     PROGRESSIVE_CONSTANTS,
@@ -18,7 +19,6 @@ from ssdserve.preprocess.jpeg.progressive_record import (
     SCAN,
 )
 from ssdserve.preprocess.jpeg.record import CONSTANTS, JPEG, SCRATCH
-from ssdserve.spans import SPAN, spans_of
 
 __all__ = ["JPEG", "JpegHeader", "Kind", "check_limits", "parse_header", "read_headers"]
 

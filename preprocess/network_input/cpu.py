@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from ssdserve.model_spec import InputSpec
 from ssdserve.preprocess.network_input.views import (
     blur_of,
     normalisation,
 )
 from ssdserve.preprocess.operators.host_resample import resample
+from ssdserve.schema.model_spec import InputSpec
 
 
 def turned(pixels: np.ndarray, transpose: int, flip_x: int, flip_y: int) -> np.ndarray:

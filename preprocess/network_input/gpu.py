@@ -8,11 +8,11 @@ import numpy as np
 from ssdserve.gpu.kernels import DeviceArray, Program, Stream
 from ssdserve.gpu.structs import CStruct
 from ssdserve.gpu.workspace import Workspace
-from ssdserve.model_spec import InputSpec
 from ssdserve.preprocess.descriptors import LAYOUT_CONSTANTS, PICTURE, VIEW
 from ssdserve.preprocess.network_input.rgb import to_rgb
 from ssdserve.preprocess.network_input.views import blur_of, normalisation, reads_planes
 from ssdserve.preprocess.operators.resample import OUTPUT, RESAMPLING, plan_windows, resample
+from ssdserve.schema.model_spec import InputSpec
 
 _SAMPLING = CStruct(
     "Sampling",

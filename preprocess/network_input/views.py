@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ssdserve.errors import SetupError
-from ssdserve.model_spec import InputSpec
 from ssdserve.preprocess.descriptors import VIEW
 from ssdserve.preprocess.operators.filters import NO_BLUR, Gaussian, table_of
+from ssdserve.schema.model_spec import InputSpec
 
 # EXIF orientation: (transpose, then flip x, flip y) turns the stored image upright.
 CORRECTIONS = {

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias, TypeVar, get_args
 
 import numpy as np
 
-from ssdserve.model_spec import Filter, ResizeSpec
 from ssdserve.preprocess.operators.filters import Gaussian
+from ssdserve.schema.model_spec import Filter, ResizeSpec
 
 T = TypeVar("T")
 Images = Any  # one [N, H, W, C] array, or a list of [H, W, C] arrays

@@ -7,13 +7,13 @@ import numpy as np
 
 from ssdserve.gpu.kernels import Program
 from ssdserve.gpu.structs import CStruct
-from ssdserve.model_spec import ResizeSpec
 from ssdserve.preprocess.operators import arguments
 from ssdserve.preprocess.operators.arguments import Form, Images, PerAxis, PerImage
 from ssdserve.preprocess.operators.batch import Batch, cupy_stream, upload
 from ssdserve.preprocess.operators.filters import Gaussian
 from ssdserve.preprocess.operators.launch_cache import Repeater, one_launch
 from ssdserve.preprocess.operators.resize import Resampler
+from ssdserve.schema.model_spec import ResizeSpec
 
 _RADIUS = 3  # blur.cu's; anything it does not take is a resampling that keeps the size
 _BLUR = CStruct(

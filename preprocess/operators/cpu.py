@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ssdserve.model_spec import ResizeSpec
 from ssdserve.preprocess.operators import arguments
 from ssdserve.preprocess.operators.arguments import Form, Images, PerAxis, PerImage, each
 from ssdserve.preprocess.operators.host_resample import resample
+from ssdserve.schema.model_spec import ResizeSpec
 
 
 def resize_cpu(

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ssdserve.gpu.structs import CStruct
-from ssdserve.model_spec import ResizeSpec
-from ssdserve.native import Library
+from ssdserve.native.library import Library
 from ssdserve.preprocess.operators.filters import (
     NO_BLUR,
     STEPS,
@@ -17,6 +16,7 @@ from ssdserve.preprocess.operators.filters import (
     table_of,
     window_length,
 )
+from ssdserve.schema.model_spec import ResizeSpec
 
 _AXIS = CStruct("Axis", first="u8", weights="u8", count="i8", taps="i8", stride="i8")
 _blend = Library(Path(__file__).with_suffix(".c"), [_AXIS]).function("blend", "pippp")

@@ -9,8 +9,8 @@ import numpy as np
 
 from ssdserve.gpu.kernels import DeviceArray, Program, Stream
 from ssdserve.gpu.structs import CStruct
-from ssdserve.model_spec import ResizeSpec
 from ssdserve.preprocess.operators.filters import STEPS, TABLES, Gaussian, table_of, window_length
+from ssdserve.schema.model_spec import ResizeSpec
 
 # One image stretched into a rectangle of a canvas. Pairs are (y, x).
 RESAMPLING = CStruct(

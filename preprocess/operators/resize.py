@@ -6,13 +6,13 @@ import cupy
 import numpy as np
 
 from ssdserve.gpu.kernels import Stream
-from ssdserve.model_spec import ResizeSpec
 from ssdserve.preprocess.operators import arguments
 from ssdserve.preprocess.operators.arguments import Images, PerAxis, PerImage
 from ssdserve.preprocess.operators.batch import Batch, cupy_stream, upload
 from ssdserve.preprocess.operators.filters import NO_BLUR, Gaussian
 from ssdserve.preprocess.operators.launch_cache import Repeater
 from ssdserve.preprocess.operators.resample import OUTPUT, RESAMPLING, plan_windows, resample
+from ssdserve.schema.model_spec import ResizeSpec
 
 _REPEATER = Repeater()
 

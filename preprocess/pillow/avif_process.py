@@ -16,12 +16,12 @@ from typing import IO, cast
 
 from PIL import AvifImagePlugin
 
-from ssdserve.child_process import follow_parent, group_signals_held
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import MIB, Limits
 from ssdserve.preprocess.pillow.decode import decode_on_host, probe
 from ssdserve.preprocess.pillow.image import HostImage, corrupt
 from ssdserve.preprocess.pillow.sniff import Format
+from ssdserve.system.child_process import follow_parent, group_signals_held
 
 _THREADS = 4
 _CRASHES = signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE

@@ -15,9 +15,9 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import STRIPBYTECOUNTS, STRIPOFFSETS, TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
+from ssdserve.calls.pillow_pixels import rgb_pixels, unsupported
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import Limits, check_pixels, check_sides
-from ssdserve.pillow_pixels import rgb_pixels, unsupported
 from ssdserve.preprocess.exif import orientation_of
 from ssdserve.preprocess.pillow.image import HostImage, corrupt, truncated
 from ssdserve.preprocess.pillow.sniff import Format

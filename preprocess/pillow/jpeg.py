@@ -16,9 +16,9 @@ import simplejpeg
 from PIL import Image
 from xxhash import xxh3_128_digest
 
+from ssdserve.calls.pillow_pixels import rgb_pixels
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import Limits
-from ssdserve.pillow_pixels import rgb_pixels
 from ssdserve.preprocess.pillow.image import HostImage, corrupt, truncated
 from ssdserve.preprocess.pillow.jpeg_outline import Frame, Outline, outline_of, scan_end
 

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from struct import unpack_from
 
+from ssdserve.calls.pillow_pixels import unsupported
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import Limits, check_pixels
-from ssdserve.pillow_pixels import unsupported
 from ssdserve.preprocess.exif import orientation_of
 from ssdserve.preprocess.pillow.image import corrupt, truncated
 

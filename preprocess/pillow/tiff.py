@@ -7,8 +7,8 @@ from struct import calcsize, iter_unpack, unpack_from
 from PIL.ExifTags import Base as Tag
 from PIL.TiffImagePlugin import COMPRESSION_INFO, ImageFileDirectory_v2, TiffImageFile
 
+from ssdserve.calls.pillow_pixels import check_not_raw, check_tiff, unsupported
 from ssdserve.errors import DetectError, ErrorCode
-from ssdserve.pillow_pixels import check_not_raw, check_tiff, unsupported
 
 _MOST_NUMBERS = 1 << 19  # in one directory's tags; Pillow makes an object of each
 _TEXT_AND_BYTES = (1, 2, 7)  # tag types that stay one object however long

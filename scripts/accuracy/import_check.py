@@ -11,16 +11,16 @@ from PIL import Image
 
 from ssdserve.errors import DetectError, SetupError
 from ssdserve.limits import Limits
-from ssdserve.model_spec import Defaults, InputSpec
-from ssdserve.models.descriptors import RULE, Nms
+from ssdserve.models.engines.cpu import CpuRunner
 from ssdserve.models.importers import Conversion, agreement
 from ssdserve.models.importers.source import Found, Heads, RunSource
 from ssdserve.models.multibox import cpu as multibox
-from ssdserve.models.runners.cpu import CpuRunner
+from ssdserve.models.multibox.descriptors import RULE, Nms
 from ssdserve.preprocess.descriptors import VIEW
 from ssdserve.preprocess.network_input.cpu import host_input, turned
 from ssdserve.preprocess.network_input.views import CORRECTIONS, Rect, target_of, view_record
 from ssdserve.preprocess.pillow.decode import decode_on_host
+from ssdserve.schema.model_spec import Defaults, InputSpec
 
 # For a source with no threshold of its own: low, so that any picture gives boxes to compare.
 _LEAST_SCORE = 0.02

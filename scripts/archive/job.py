@@ -18,7 +18,7 @@ from ssdserve.scripts.archive.run import Run
 from ssdserve.scripts.data.names import is_url, without_password
 from ssdserve.scripts.output.batch import Batch
 from ssdserve.scripts.output.terminal import note
-from ssdserve.whole_file import put_in_place
+from ssdserve.system.whole_file import put_in_place
 
 Writer = Callable[[Path, Iterable[Batch], ModelInfo], None]
 

@@ -13,9 +13,10 @@ from urllib.parse import unquote
 from PIL import Image
 from xxhash import xxh3_64
 
+from ssdserve.calls.pillow_pixels import turned
+from ssdserve.drawing.boxes import blur_boxes, draw_boxes, pixels_of
 from ssdserve.errors import DetectError, SetupError
 from ssdserve.limits import Limits
-from ssdserve.pillow_pixels import turned
 from ssdserve.preprocess.pillow.decode import decode_on_host
 from ssdserve.results import Result
 from ssdserve.scripts.archive.reading import Photo
@@ -29,7 +30,6 @@ from ssdserve.scripts.data.names import (
     without_password,
 )
 from ssdserve.scripts.output import signed_pictures
-from ssdserve.scripts.output.drawing import blur_boxes, draw_boxes, pixels_of
 from ssdserve.scripts.output.signed_pictures import Kind
 from ssdserve.scripts.output.terminal import note
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
+from ssdserve.calls.sources import to_image
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.inputs import Image
 from ssdserve.scripts.archive import block_file, remote, tar
@@ -26,7 +27,6 @@ from ssdserve.scripts.data.names import (
 )
 from ssdserve.scripts.data.photos import LeftOut
 from ssdserve.scripts.output.terminal import plain
-from ssdserve.sources import to_image
 
 Content = str | bytes | memoryview | DetectError  # a path, the file, or why there is none
 Photo = tuple[str, Content]  # with its id

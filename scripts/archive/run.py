@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from ssdserve.progress import with_progress
 from ssdserve.scripts.archive.detecting import Group, Request
 from ssdserve.scripts.archive.listing import Listing, no_photo
 from ssdserve.scripts.archive.reading import Reader
 from ssdserve.scripts.output.signed_pictures import Kind
 from ssdserve.scripts.output.terminal import note
+from ssdserve.system.progress import with_progress
 
 
 class Run:

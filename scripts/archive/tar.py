@@ -12,7 +12,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
-from ssdserve.native import Library
+from ssdserve.native.library import Library
 
 if TYPE_CHECKING:  # the build loads this module, and lacks what that one imports
     from ssdserve.scripts.archive.block_file import BlockFile

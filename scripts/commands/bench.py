@@ -27,8 +27,8 @@ from ssdserve.scripts.bench.through_grpc import MAX_P99_MS
 from ssdserve.scripts.flags.types import Output, Positive
 from ssdserve.scripts.loadtest.report import record, write_plot
 from ssdserve.scripts.output.terminal import note, plain, show_notices
-from ssdserve.server.system.cpu_limit import cpu_limit
-from ssdserve.whole_file import staged
+from ssdserve.system.cpu_limit import cpu_limit
+from ssdserve.system.whole_file import staged
 
 _END_TO_END = "serving cost detector archive progressive transports overload cache"
 SUITES = (*_END_TO_END.split(), "decoder", "network", "multibox", "operators", "video", "cpu")

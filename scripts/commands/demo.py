@@ -9,7 +9,14 @@ from ssdserve.client.connection import Security
 from ssdserve.errors import SetupError
 from ssdserve.gpu.device import UseGpu
 from ssdserve.models import catalogue
-from ssdserve.models.fetching import Download, Member, answers_within, cached_path, fetch, is_cached
+from ssdserve.models.catalogue.fetching import (
+    Download,
+    Member,
+    answers_within,
+    cached_path,
+    fetch,
+    is_cached,
+)
 from ssdserve.scripts.archive.detecting import Request
 from ssdserve.scripts.archive.printing import print_results
 from ssdserve.scripts.archive.run import Run

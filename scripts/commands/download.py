@@ -7,9 +7,9 @@ from pathlib import Path
 import click
 
 from ssdserve.models import catalogue
-from ssdserve.models.bundle_store import load_bundle, save_bundle
-from ssdserve.models.catalogue_entries import SPEEDS
-from ssdserve.models.fetching import cache_folder, fetch, staged
+from ssdserve.models.bundle.store import load_bundle, save_bundle
+from ssdserve.models.catalogue.entries import SPEEDS
+from ssdserve.models.catalogue.fetching import cache_folder, fetch, staged
 from ssdserve.scripts.data import datasets
 from ssdserve.scripts.output.terminal import note, show_notices
 

@@ -11,7 +11,6 @@ import click
 import msgspec
 
 from ssdserve.errors import SetupError
-from ssdserve.progress import with_progress
 from ssdserve.scripts.accuracy.coco import (
     Annotations,
     Found,
@@ -26,7 +25,8 @@ from ssdserve.scripts.flags.options import option_flags
 from ssdserve.scripts.flags.server import Target, target_flags
 from ssdserve.scripts.flags.types import Output
 from ssdserve.scripts.output.terminal import note, plain, show_notices
-from ssdserve.whole_file import staged
+from ssdserve.system.progress import with_progress
+from ssdserve.system.whole_file import staged
 
 # mAP rewards the long tail of doubtful boxes, which a model's own defaults cut off.
 _DEFAULTS: dict[str, Any] = {"min_score": 0.02, "max_detections": 100, "nms": "per_class"}

@@ -48,7 +48,7 @@ def command(
     the import names those that it needs.
     """
     # Imported here, so that `ssdserve --help` does not wait for ONNX.
-    from ssdserve.models.bundle_store import save_bundle
+    from ssdserve.models.bundle.store import save_bundle
     from ssdserve.models.importers import ImportSettings, convert
 
     if photos and no_check:
@@ -103,7 +103,7 @@ def _check(conversion: "Conversion", paths: list[str]) -> str:
 
 
 def _describe(conversion: "Conversion") -> list[str]:
-    from ssdserve.models.fused.plan import describe_engine
+    from ssdserve.models.engines.fused.plan import describe_engine
 
     manifest = conversion.bundle.manifest
     spec, defaults = manifest.input, manifest.defaults

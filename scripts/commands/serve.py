@@ -9,10 +9,10 @@ import click
 
 from ssdserve.gpu.device import UseGpu, gpu_count
 from ssdserve.limits import MIB, Limits
-from ssdserve.model_spec import Engine
 from ssdserve.models.catalogue import resolve_model
 from ssdserve.options import MOST_DETECTIONS
 from ssdserve.preprocess.cache.index import CacheSettings, Policy
+from ssdserve.schema.model_spec import Engine
 from ssdserve.server.serve import serve
 from ssdserve.server.settings import Access, PipelineSettings, ServerSettings
 from ssdserve.server.system.credentials import environment_tokens

@@ -13,11 +13,11 @@ from ssdserve.scripts.flags.options import option_flags
 from ssdserve.scripts.flags.server import Target, target_flags
 from ssdserve.scripts.flags.types import Positive
 from ssdserve.scripts.output.terminal import note, plain, show_notices
-from ssdserve.scripts.video.cameras import named_cameras, read_cameras
-from ssdserve.scripts.video.counts import Counts
-from ssdserve.scripts.video.frames import Frame
-from ssdserve.scripts.video.pipeline import detect_batches, require_extra
-from ssdserve.scripts.video.tracking import TRACK_SCORE
+from ssdserve.scripts.output.video_counts import Counts
+from ssdserve.video.cameras import named_cameras, read_cameras
+from ssdserve.video.frames import Frame
+from ssdserve.video.pipeline import detect_batches, require_extra
+from ssdserve.video.tracking import TRACK_SCORE
 
 _INTERRUPTED = 130
 
@@ -72,7 +72,7 @@ def command(
     with ExitStack() as stack:
         videos = {}
         if draw is not None:
-            from ssdserve.scripts.video.drawn import drawn_videos
+            from ssdserve.video.drawn import drawn_videos
 
             videos = stack.enter_context(drawn_videos(draw, cameras, Options(**options)))
         detector = stack.enter_context(target.connect())

@@ -9,7 +9,7 @@ from typing import Any
 
 from PIL import Image
 
-from ssdserve.models.fetching import (
+from ssdserve.models.catalogue.fetching import (
     Download,
     Member,
     Wheel,
@@ -18,8 +18,8 @@ from ssdserve.models.fetching import (
     extract,
     fetch,
 )
-from ssdserve.progress import with_progress
-from ssdserve.whole_file import staged
+from ssdserve.system.progress import with_progress
+from ssdserve.system.whole_file import staged
 
 _MANYLINUX = "cp312-cp312-manylinux_2_17_x86_64.manylinux2014_x86_64.whl"
 _SCIKIT_IMAGE = Wheel(

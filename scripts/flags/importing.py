@@ -8,9 +8,9 @@ from typing import Any, get_args
 
 import click
 
-from ssdserve.model_spec import MAX_KEYPOINTS, MAX_SIDE, BoxForm
-from ssdserve.models.coco_labels import COCO_LABELS
+from ssdserve.models.catalogue.coco_labels import COCO_LABELS
 from ssdserve.options import NmsMode
+from ssdserve.schema.model_spec import MAX_KEYPOINTS, MAX_SIDE, BoxForm
 
 
 def _numbers(text: str, counts: tuple[int, ...], example: str, positive: bool) -> tuple[float, ...]:

@@ -12,7 +12,7 @@ from ssdserve.scripts.loadtest.checks import Reference
 from ssdserve.scripts.loadtest.measurement import Measurement, Progress, Samples
 from ssdserve.scripts.loadtest.plan import Load, Target
 from ssdserve.scripts.loadtest.sender import run_sender
-from ssdserve.server.system.cpu_limit import cpu_limit
+from ssdserve.system.cpu_limit import cpu_limit
 
 # The kernel deals connections to a server's front ends by hash, so a few would fall unevenly.
 CONNECTIONS = 96

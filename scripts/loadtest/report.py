@@ -14,7 +14,7 @@ from rich.text import Text
 from ssdserve.scripts.loadtest.measurement import Latency, Measurement
 from ssdserve.scripts.output.terminal import plain
 from ssdserve.server.telemetry.recorder import STAGES
-from ssdserve.whole_file import staged
+from ssdserve.system.whole_file import staged
 
 
 def tables(steps: Sequence[Measurement]) -> tuple[Table, Table]:

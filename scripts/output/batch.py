@@ -9,7 +9,7 @@ import numpy as np
 
 from ssdserve.errors import ErrorCode
 from ssdserve.results import Detection, Result
-from ssdserve.rows import Rows
+from ssdserve.schema.rows import Rows
 
 
 class Detections(msgspec.Struct):

@@ -8,7 +8,7 @@ from ssdserve.errors import DetectError
 from ssdserve.inputs import Image, RawPixels
 from ssdserve.options import NO_OPTIONS, Options
 from ssdserve.results import Result, answered
-from ssdserve.rows import Rows
+from ssdserve.schema.rows import Rows
 from ssdserve.server.ipc.items import ViewPlan
 from ssdserve.server.ipc.pool_state import ServedModel
 

@@ -10,7 +10,8 @@ from xxhash import xxh3_64_intdigest
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.inputs import RawPixels
 from ssdserve.limits import check_bytes, check_pixels, check_sides
-from ssdserve.native import Library
+from ssdserve.native.library import Library
+from ssdserve.native.spans import SPAN, address_of, spans_of
 from ssdserve.preprocess.descriptors import Layout
 from ssdserve.preprocess.jpeg.header import (
     HEADER,
@@ -24,7 +25,6 @@ from ssdserve.server.frontend.call import DevicePixels, Images
 from ssdserve.server.frontend.planner import Planner
 from ssdserve.server.ipc.items import ENCODED, ITEM, Items, Plan, ViewPlan, WorkClass
 from ssdserve.server.settings import PipelineSettings
-from ssdserve.spans import SPAN, address_of, spans_of
 
 HUGE_PIXELS = 16_000_000
 _HALF_BYTES_A_PIXEL = {"rgb": 6, "bgr": 6, "grey": 2, "nv12": 3}

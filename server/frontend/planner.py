@@ -11,7 +11,8 @@ import numpy as np
 
 from ssdserve.info import ModelInfo
 from ssdserve.limits import Limits
-from ssdserve.models.descriptors import RULE, Nms
+from ssdserve.models.multibox.descriptors import RULE, Nms
+from ssdserve.native.spans import address_of
 from ssdserve.options import MOST_DETECTIONS, Options, Region, Tiles, is_tiled
 from ssdserve.preprocess.descriptors import VIEW
 from ssdserve.preprocess.network_input.views import (
@@ -21,11 +22,10 @@ from ssdserve.preprocess.network_input.views import (
     upright_size,
     view_record,
 )
-from ssdserve.rows import RowTable
+from ssdserve.schema.rows import RowTable
 from ssdserve.server.frontend.option_checks import check_options
 from ssdserve.server.ipc.items import VIEWING, Plan, ViewPlan
 from ssdserve.server.ipc.pool_state import ServedModel
-from ssdserve.spans import address_of
 
 _ITEM_SLACK = 4096  # of workspace, for descriptors and alignment
 

@@ -20,11 +20,11 @@ from ssdserve.server.frontend.worker_pool import WorkerPools
 from ssdserve.server.ipc.quarantine import Quarantine
 from ssdserve.server.ipc.shared_memory import SharedArena
 from ssdserve.server.settings import PipelineSettings
-from ssdserve.server.system.cpu_limit import cpu_limit
 from ssdserve.server.system.daemon_threads import DaemonThreads
 from ssdserve.server.system.keep_awake import KeepAwake
 from ssdserve.server.telemetry.logs import LOGGED_ID
 from ssdserve.server.telemetry.recorder import MetricsRecorder
+from ssdserve.system.cpu_limit import cpu_limit
 
 if TYPE_CHECKING:
     from ssdserve.server.telemetry.traces import Span, Tracer

@@ -7,7 +7,7 @@ from typing import Any
 
 from ssdserve.gpu.structs import CStruct
 from ssdserve.options import Options
-from ssdserve.rows import RowTable
+from ssdserve.schema.rows import RowTable
 
 ENCODED = -1  # an item's layout when its payload is a JPEG file
 

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from ssdserve.gpu.structs import CStruct
-from ssdserve.native import Library
+from ssdserve.native.library import Library
 from ssdserve.server.ipc.items import ITEM, VIEWING, Items
 
 FLAGGED = -1  # an item's count when the worker would not vouch for its pixels

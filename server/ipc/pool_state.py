@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ssdserve.info import LoadFailure
 from ssdserve.models.bundle import Bundle
-from ssdserve.models.manifest import Manifest
+from ssdserve.models.bundle.manifest import Manifest
 
 
 @dataclass(frozen=True, eq=False)

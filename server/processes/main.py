@@ -6,12 +6,12 @@ import pickle
 import sys
 from contextlib import suppress
 
-from ssdserve.child_process import follow_parent
 from ssdserve.errors import SetupError
 from ssdserve.server.ipc.control import Control, Failed, WorkerConfig
 from ssdserve.server.system.malloc import keep_freed_memory
 from ssdserve.server.telemetry.logs import configure_logging
 from ssdserve.server.worker.backend import ModelFailure
+from ssdserve.system.child_process import follow_parent
 
 log = logging.getLogger("ssdserve.server.processes.main")
 

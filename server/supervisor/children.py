@@ -14,7 +14,6 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from ssdserve.child_process import group_signals_held
 from ssdserve.server.ipc.control import (
     Acquired,
     Control,
@@ -24,6 +23,7 @@ from ssdserve.server.ipc.control import (
     WorkerConfig,
 )
 from ssdserve.server.ipc.shared_memory import nameless_file
+from ssdserve.system.child_process import group_signals_held
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from ssdserve.errors import SetupError
 from ssdserve.gpu.device import Device
 from ssdserve.info import LoadFailure
-from ssdserve.models.repository import ModelSet, read_in_background
+from ssdserve.models.bundle.repository import ModelSet, read_in_background
 from ssdserve.server.ipc import control
 from ssdserve.server.ipc.quarantine import Files, Quarantine
 from ssdserve.server.settings import ServerSettings
@@ -24,10 +24,10 @@ from ssdserve.server.supervisor.worker_group import (
     WorkerSlot,
     first_group,
 )
-from ssdserve.server.system.cgroups import memory_limit
-from ssdserve.server.system.cpu_limit import cpu_limit
 from ssdserve.server.system.credentials import Credentials
 from ssdserve.server.telemetry.prometheus import Metrics
+from ssdserve.system.cgroups import memory_limit
+from ssdserve.system.cpu_limit import cpu_limit
 
 log = logging.getLogger(__name__)
 

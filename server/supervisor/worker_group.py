@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, replace
 
 from ssdserve.gpu.device import Device, UseGpu
-from ssdserve.models.repository import ModelSet
+from ssdserve.models.bundle.repository import ModelSet
 from ssdserve.server.ipc.control import Warm, WorkerConfig
 from ssdserve.server.ipc.pool_state import PoolState, served_models
 from ssdserve.server.settings import ServerSettings

@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from functools import cache
 
-from ssdserve.server.system.cpu_limit import cpu_limit
+from ssdserve.system.cpu_limit import cpu_limit
 
 _LIBC = ctypes.CDLL(None)
 _LEAST_CORES = 8  # with fewer, it would take time from the very work that it waits for

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ssdserve.models.descriptors import RULE
+from ssdserve.models.multibox.descriptors import RULE
 from ssdserve.preprocess.descriptors import VIEW
 from ssdserve.server.ipc.items import ITEM, WorkClass
 from ssdserve.server.ipc.job import Job

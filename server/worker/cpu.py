@@ -9,13 +9,13 @@ import numpy as np
 
 from ssdserve.errors import DetectError
 from ssdserve.models.bundle import Bundle
+from ssdserve.models.engines.cpu import CpuRunner
 from ssdserve.models.multibox import cpu as multibox
-from ssdserve.models.runners.cpu import CpuRunner
 from ssdserve.preprocess.cache.index import CacheIndex
 from ssdserve.preprocess.descriptors import Layout
 from ssdserve.preprocess.network_input.cpu import host_input
 from ssdserve.preprocess.pillow.decode import decode_on_host, raw_to_rgb
-from ssdserve.rows import row_dtype
+from ssdserve.schema.rows import row_dtype
 from ssdserve.server.ipc.items import ENCODED
 from ssdserve.server.ipc.job import FLAGGED
 from ssdserve.server.ipc.pool_state import Capacity

@@ -10,17 +10,16 @@ import numpy as np
 from cupy.cuda import runtime
 
 from ssdserve.errors import SetupError
-from ssdserve.free_list import FreeList, aligned
 from ssdserve.gpu.kernels import DeviceArray, Stream, start_compiling
 from ssdserve.gpu.workspace import ALIGNMENT, Workspace
 from ssdserve.models.bundle import Bundle
-from ssdserve.models.descriptors import GROUP, RULE
+from ssdserve.models.engines.choice import open_runner, plan_smaller_batches
+from ssdserve.models.multibox.descriptors import GROUP, RULE
 from ssdserve.models.multibox.gpu import Multibox
 from ssdserve.models.multibox.merge import merge
-from ssdserve.models.runners.gpu import open_runner, plan_smaller_batches
 from ssdserve.options import MOST_DETECTIONS
 from ssdserve.preprocess.network_input.gpu import write_inputs
-from ssdserve.rows import row_dtype
+from ssdserve.schema.rows import row_dtype
 from ssdserve.server.ipc.items import WorkClass
 from ssdserve.server.ipc.job import FLAGGED
 from ssdserve.server.ipc.pool_state import Capacity
@@ -30,6 +29,7 @@ from ssdserve.server.telemetry.recorder import MetricsRecorder
 from ssdserve.server.worker.backend import Answers, loading
 from ssdserve.server.worker.batcher import Batch, is_progressive
 from ssdserve.server.worker.gpu_decode import DecodeStage, new_decoding
+from ssdserve.system.free_list import FreeList, aligned
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ import pytest
 
 from ssdserve import Client
 from ssdserve.client import connection
-from ssdserve.models.bundle_store import save_bundle
+from ssdserve.models.bundle.store import save_bundle
 from ssdserve.scripts.local_server import local_server
 from tests.client.name_server import NameServer
 from tests.support.tiny_model import tiny_bundle

@@ -8,7 +8,7 @@ import PIL.Image
 import pytest
 
 from ssdserve import Box, DetectError, Detection, ErrorCode, Image, RawPixels, Result
-from ssdserve.sources import each_source, to_image
+from ssdserve.calls.sources import each_source, to_image
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
 

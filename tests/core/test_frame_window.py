@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from ssdserve import DetectError, frame_window
-from ssdserve.frame_window import Window, stream_results
+from ssdserve.calls.frame_window import Window, stream_results
 
 
 @pytest.mark.parametrize("size", [None, 1, 3, 4, 9, 64])

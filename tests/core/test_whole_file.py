@@ -1,6 +1,6 @@
 import pytest
 
-from ssdserve.whole_file import staged
+from ssdserve.system.whole_file import staged
 
 
 def test_a_failure_leaves_the_old_file_and_nothing_else(tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 
 from ssdserve.errors import SetupError
-from ssdserve.models.bundle_store import load_bundle, save_bundle
+from ssdserve.models.bundle.store import load_bundle, save_bundle
 from tests.support.tiny_model import tiny_bundle
 
 

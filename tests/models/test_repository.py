@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from ssdserve.models.bundle_store import save_bundle
-from ssdserve.models.repository import load_models, reload_models
+from ssdserve.models.bundle.repository import load_models, reload_models
+from ssdserve.models.bundle.store import save_bundle
 from tests.support.tiny_model import tiny_bundle
 
 

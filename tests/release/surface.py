@@ -1,6 +1,7 @@
 """What users can name: Python signatures, commands and flags, and the `.proto`'s fields.
 
-`0.1.0.json` is this file's output at commit 0ca2c80. It is never regenerated.
+`0.1.0.json` and `0.2.0.json` are this file's output at commits 0ca2c80 and a1f7e53. They are never
+regenerated.
 """
 
 import inspect

@@ -1,4 +1,4 @@
-"""What commit 0ca2c80 gave its users is still there."""
+"""What commits 0ca2c80 (0.1.0) and a1f7e53 (0.2.0) gave their users is still there."""
 
 import json
 from dataclasses import replace
@@ -8,25 +8,26 @@ import msgspec
 import pytest
 import requests
 
-from ssdserve.models.bundle_store import load_bundle
-from ssdserve.models.manifest import Manifest
+from ssdserve.models.bundle.manifest import Manifest
+from ssdserve.models.bundle.store import load_bundle
 from ssdserve.scripts.local_server import local_server
 from tests.release.surface import surface
 from tests.support import image_files as files
 from tests.support.material import ROOT
 
-RELEASED = json.loads(Path(__file__).with_name("0.1.0.json").read_text())
 VERSION_1 = ROOT / "tests/models/importers/version_1"
-VERSION = "83f22102fadec662"  # as that commit computes it
+VERSION = "83f22102fadec662"  # as 0.1.0 computes it
 
 
-def test_no_name_signature_flag_or_field_has_gone_or_changed():
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_no_name_signature_flag_or_field_has_gone_or_changed(release):
+    released = json.loads(Path(__file__).with_name(f"{release}.json").read_text())
     now = surface()
-    lost = {name: set(had) - set(now.get(name, ["gone"])) for name, had in RELEASED.items()}
+    lost = {name: set(had) - set(now.get(name, ["gone"])) for name, had in released.items()}
     for client in ("Client", "AsyncClient"):  # its default now adapts, starting from that 4
         lost[f"{client}.stream"].discard("max_in_flight KEYWORD_ONLY  4")
     assert {name: parts for name, parts in lost.items() if parts or name not in now} == {}
-    added = [part for name, had in RELEASED.items() for part in set(now[name]) - set(had)]
+    added = [part for name, had in released.items() for part in set(now[name]) - set(had)]
     assert [part for part in added if part.endswith(" required") and "VAR_" not in part] == []
 
 

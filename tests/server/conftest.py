@@ -3,8 +3,8 @@ from dataclasses import replace
 import msgspec
 import pytest
 
-from ssdserve.model_spec import ResizeSpec
-from ssdserve.models.bundle_store import save_bundle
+from ssdserve.models.bundle.store import save_bundle
+from ssdserve.schema.model_spec import ResizeSpec
 from tests.server.rig import CPU, GPU, running
 from tests.support.tiny_model import tiny_bundle
 

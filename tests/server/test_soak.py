@@ -17,7 +17,7 @@ import pytest
 from PIL import Image
 
 from ssdserve.limits import MIB
-from ssdserve.models.bundle_store import save_bundle
+from ssdserve.models.bundle.store import save_bundle
 from ssdserve.models.importers import ImportSettings, import_model
 from ssdserve.proto import detector_pb2 as pb
 from tests.server.boxes import MIN_SCORE

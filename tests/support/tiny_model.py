@@ -3,9 +3,9 @@
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from ssdserve.model_spec import Defaults, HeadSpec, InputSpec
 from ssdserve.models.bundle import BOXES, INPUT, SCORES, Bundle
-from ssdserve.models.manifest import ClassLabel, Manifest
+from ssdserve.models.bundle.manifest import ClassLabel, Manifest
+from ssdserve.schema.model_spec import Defaults, HeadSpec, InputSpec
 
 SIDE = 48
 LABELS = (None, "cat", "dog", None, "bird")

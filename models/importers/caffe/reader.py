@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ssdserve.errors import SetupError
-from ssdserve.model_spec import Defaults
 from ssdserve.models.importers.caffe.files import Prototxt, Weights, read_prototxt, read_weights
 from ssdserve.models.importers.caffe.operators import Mismatch, operators
 from ssdserve.models.importers.settings import ASK_LABELS, ImportSettings, ask_for
@@ -17,6 +16,7 @@ from ssdserve.models.importers.translation import priors
 from ssdserve.models.importers.translation.handover import to_source
 from ssdserve.models.importers.translation.nodes import Translation, explained, read_companion
 from ssdserve.models.importers.translation.tracer import Tracer
+from ssdserve.schema.model_spec import Defaults
 
 _LAYER = b"\xa2\x06"  # the tag of a net's field 100
 _GRAPH = re.compile(rb"^\s*layers?\s*:?\s*\{\s*(#.*\s*)*(name|type|bottom|top)\s*:", re.MULTILINE)

@@ -8,7 +8,6 @@ import numpy as np
 import onnx
 
 from ssdserve.errors import SetupError
-from ssdserve.model_spec import Defaults, HeadSpec, InputSpec, ResizeSpec
 from ssdserve.models.bundle import BOXES, SCORES
 from ssdserve.models.importers import graph, structure
 from ssdserve.models.importers.anchors import centre_form, in_pixels, read_anchors
@@ -33,6 +32,7 @@ from ssdserve.models.importers.source import (
     Source,
     check_input_size,
 )
+from ssdserve.schema.model_spec import Defaults, HeadSpec, InputSpec, ResizeSpec
 
 _ASK_ANCHORS = "--anchors FILE: a table of its {} anchors, or a prior-box specification"
 _ASK_VARIANCES = "--variances: the scale of its box offsets; most SSDs have --variances 0.1,0.2"

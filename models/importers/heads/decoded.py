@@ -12,7 +12,6 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ssdserve.model_spec import Defaults, HeadSpec
 from ssdserve.models.importers import graph
 from ssdserve.models.importers.anchors import SWAP_AXES, centre_form
 from ssdserve.models.importers.heads.guesses import guess_tables
@@ -21,6 +20,7 @@ from ssdserve.models.importers.heads.probe import Postprocessing, Probe, Scoring
 from ssdserve.models.importers.heads.tail import Reading, Tables, Tail
 from ssdserve.models.importers.source import Found, Heads
 from ssdserve.models.multibox.boxes import decode, decode_keypoints
+from ssdserve.schema.model_spec import Defaults, HeadSpec
 
 _SCORE = 0.87654  # unlike any other number in the outputs
 _CLOSE = 1e-5

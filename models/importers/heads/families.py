@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ssdserve.model_spec import Defaults, ResizeSpec
 from ssdserve.models.importers import graph
 from ssdserve.models.importers.heads.raw import FACE_KEYPOINTS
 from ssdserve.models.importers.heads.tail import Reading, Tail
 from ssdserve.models.importers.settings import Triple
 from ssdserve.models.importers.source import not_an_ssd
+from ssdserve.schema.model_spec import Defaults, ResizeSpec
 
 _PIXELS = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
 _UNIT = (0.0, 0.0, 0.0), (255.0, 255.0, 255.0)

@@ -11,11 +11,11 @@ import msgspec
 import numpy as np
 
 from ssdserve.errors import SetupError
-from ssdserve.model_spec import MAX_KEYPOINTS, HeadSpec
 from ssdserve.models.importers import structure
 from ssdserve.models.importers.heads.tail import Reading, Tables, Tail
 from ssdserve.models.importers.heads.tracing import ROOT, SOFTMAX, Trace, is_on_maps
 from ssdserve.models.importers.source import Heads
+from ssdserve.schema.model_spec import MAX_KEYPOINTS, HeadSpec
 
 BINS = 8, 11, 16, 17  # of the published detectors that give distances as distributions
 FACE_KEYPOINTS = 5  # an output of twice this many columns is taken as keypoints unasked

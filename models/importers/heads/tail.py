@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ssdserve.model_spec import Defaults, HeadSpec
 from ssdserve.models.importers import graph, structure
 from ssdserve.models.importers.graph import Builder, Shape
 from ssdserve.models.importers.source import Found, Heads
+from ssdserve.schema.model_spec import Defaults, HeadSpec
 
 _BY_CHANNEL = {"Add", "Sub", "Mul", "Div", "BatchNormalization", "Clip", "Relu"}
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ssdserve.errors import SetupError
-from ssdserve.model_spec import Defaults
 from ssdserve.models.importers.anchors import centre_form
 from ssdserve.models.importers.mxnet.files import MAGIC, Symbol, read_params, read_symbol
 from ssdserve.models.importers.mxnet.operators import OPERATORS
@@ -26,6 +25,7 @@ from ssdserve.models.importers.translation.nodes import (
 )
 from ssdserve.models.importers.translation.priors import tidy
 from ssdserve.models.importers.translation.tracer import Operand, Tracer, constant
+from ssdserve.schema.model_spec import Defaults
 
 _ASK_SIZE = "--size WIDTHxHEIGHT: the input size that it was trained at, such as 300x300 or 512x512"
 _EXAMPLE_SSD = {"mean": (123.0, 117.0, 104.0), "std": (1.0, 1.0, 1.0)}

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ssdserve.model_spec import HeadSpec
 from ssdserve.models.importers.anchors import SWAP_AXES, centre_form, has_y_first, in_pixels
 from ssdserve.models.multibox.boxes import decode
+from ssdserve.schema.model_spec import HeadSpec
 
 
 def probe_decoder(

@@ -9,8 +9,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from ssdserve.errors import SetupError
-from ssdserve.model_spec import Defaults, ResizeSpec
-from ssdserve.models.bundle_check import check_self_contained
+from ssdserve.models.bundle.check import check_self_contained
 from ssdserve.models.importers import graph, structure
 from ssdserve.models.importers.graph import Builder, Session, floats
 from ssdserve.models.importers.heads import families, find_heads, other_models
@@ -27,6 +26,7 @@ from ssdserve.models.importers.source import (
     not_an_ssd,
 )
 from ssdserve.models.importers.translation.nodes import explained
+from ssdserve.schema.model_spec import Defaults, ResizeSpec
 
 _INTEGER_MEANS: dict[int, float] = {TensorProto.UINT8: 0.0, TensorProto.INT8: 128.0}
 

@@ -8,7 +8,6 @@ import numpy as np
 import onnx
 
 from ssdserve.errors import SetupError
-from ssdserve.model_spec import Defaults, HeadSpec, InputSpec, ResizeSpec
 from ssdserve.models.bundle import BOXES, SCORES
 from ssdserve.models.importers import graph, structure
 from ssdserve.models.importers.anchors import SWAP_AXES
@@ -16,6 +15,7 @@ from ssdserve.models.importers.graph import Builder, Session, floats
 from ssdserve.models.importers.heads.nms_options import read_nms
 from ssdserve.models.importers.onnx.decoder_probe import probe_decoder
 from ssdserve.models.importers.source import Found, Reference, RunSource, Source, not_an_ssd
+from ssdserve.schema.model_spec import Defaults, HeadSpec, InputSpec, ResizeSpec
 
 
 def is_tf_export(model: onnx.ModelProto) -> bool:

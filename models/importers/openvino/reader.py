@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from ssdserve.errors import SetupError
-from ssdserve.model_spec import Defaults
 from ssdserve.models.importers.label_file import label_rows
 from ssdserve.models.importers.openvino.files import Graph, extent, read_constant, read_graph
 from ssdserve.models.importers.openvino.operators import OPERATORS
@@ -32,6 +31,7 @@ from ssdserve.models.importers.translation.nodes import (
     upstream,
 )
 from ssdserve.models.importers.translation.tracer import Tracer
+from ssdserve.schema.model_spec import Defaults
 
 _GRAPH = re.compile(rb"[^<]{0,8}(<\?xml[^>]*>\s*)?(<!--[^>]*>\s*)*<net\s")
 

@@ -11,9 +11,9 @@ import numpy as np
 from flatbuffers.table import Table
 
 from ssdserve.errors import SetupError
-from ssdserve.model_spec import Calibration, Curve
 from ssdserve.models.importers.label_file import LabelFile, parse_labels
 from ssdserve.models.importers.translation.priors import tidy
+from ssdserve.schema.model_spec import Calibration, Curve
 
 _LABEL_FILES, _CALIBRATION_FILES = (2, 3), (4,)
 _NORMALISATION, _CALIBRATION, _THRESHOLD = 1, 2, 3

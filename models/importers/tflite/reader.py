@@ -10,7 +10,6 @@ import numpy as np
 from flatbuffers import flexbuffers
 
 from ssdserve.errors import SetupError
-from ssdserve.model_spec import Calibration, Defaults, ResizeSpec
 from ssdserve.models.importers.anchors import SWAP_AXES
 from ssdserve.models.importers.settings import ImportSettings
 from ssdserve.models.importers.source import Found, Network, Reference, Source, not_an_ssd
@@ -24,6 +23,7 @@ from ssdserve.models.importers.translation.handover import to_source
 from ssdserve.models.importers.translation.nodes import explained
 from ssdserve.models.importers.translation.priors import tidy
 from ssdserve.models.importers.translation.tracer import Operand, constant
+from ssdserve.schema.model_spec import Calibration, Defaults, ResizeSpec
 
 POST_PROCESS = "TFLite_Detection_PostProcess"
 _COMPILED = {"edgetpu-custom-op": "the Edge TPU", "ethos-u": "an Ethos-U"}

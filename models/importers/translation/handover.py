@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from ssdserve.model_spec import ResizeSpec
 from ssdserve.models.importers.heads import find_heads
 from ssdserve.models.importers.settings import HEAD_FLAGS, ImportSettings
 from ssdserve.models.importers.source import Network, Source
+from ssdserve.schema.model_spec import ResizeSpec
 
 
 def to_source(network: Network, settings: ImportSettings) -> Source:

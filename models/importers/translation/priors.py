@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ssdserve.model_spec import Defaults
 from ssdserve.models.importers.anchors import centre_form
 from ssdserve.models.importers.source import Found
 from ssdserve.models.importers.translation.layers import reshape
 from ssdserve.models.importers.translation.nodes import Node, unsupported
 from ssdserve.models.importers.translation.tracer import Operand, Tracer, check_size, constant
+from ssdserve.schema.model_spec import Defaults
 
 _CODINGS = {"CENTER_SIZE": "centre_size", "CORNER": "corner_offsets", "CORNER_SIZE": "corner_size"}
 _MOST_BOXES = 1000  # by default, where the file sets no limit

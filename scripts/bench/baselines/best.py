@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ssdserve.errors import SetupError
-from ssdserve.models.bundle_store import load_bundle
+from ssdserve.models.bundle.store import load_bundle
 from ssdserve.scripts.bench.baselines.pool import PeerPool, Steps
 from ssdserve.scripts.bench.rows import Setup
 from ssdserve.scripts.bench.workloads import workloads_of

@@ -9,7 +9,7 @@ from pathlib import Path
 from ssdserve.errors import SetupError
 from ssdserve.gpu.device import acquire
 from ssdserve.limits import MIB, Limits
-from ssdserve.models.bundle_store import load_bundle
+from ssdserve.models.bundle.store import load_bundle
 from ssdserve.options import Options
 from ssdserve.scripts.bench.workloads import OPTIONS
 from ssdserve.server.detector import NETWORK_RUNS

@@ -18,8 +18,8 @@ from torchvision.io import ImageReadMode, decode_jpeg
 
 from ssdserve.errors import SetupError
 from ssdserve.models.bundle import BOXES, INPUT, SCORES, Bundle
-from ssdserve.models.descriptors import Nms
-from ssdserve.models.runners.half import to_half
+from ssdserve.models.engines.onnxruntime.half import to_half
+from ssdserve.models.multibox.descriptors import Nms
 from ssdserve.scripts.bench.baselines.torchvision_nms import TorchvisionDetector
 from ssdserve.scripts.bench.workloads import IOU_THRESHOLD, MIN_SCORE
 

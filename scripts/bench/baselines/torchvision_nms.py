@@ -13,7 +13,7 @@ from torchvision.ops import nms
 
 from ssdserve.errors import SetupError
 from ssdserve.models.bundle import Bundle
-from ssdserve.models.descriptors import Nms
+from ssdserve.models.multibox.descriptors import Nms
 
 
 class TorchvisionDetector:

@@ -11,13 +11,13 @@ import onnxruntime
 from PIL import Image
 
 from ssdserve.models.bundle import INPUT
-from ssdserve.models.bundle_store import load_bundle
+from ssdserve.models.bundle.store import load_bundle
 from ssdserve.scripts.bench.baselines.pool import PeerPool, Steps
 from ssdserve.scripts.bench.rows import Row, Setup
 from ssdserve.scripts.bench.through_grpc import describe, harness_for, measure
 from ssdserve.scripts.loadtest.plan import Load
 from ssdserve.scripts.local_server import local_server
-from ssdserve.server.system.cpu_limit import cpu_limit
+from ssdserve.system.cpu_limit import cpu_limit
 
 _WARMUP = 0.7
 _ROUNDS = 2

@@ -8,10 +8,10 @@ import numpy as np
 from ssdserve.errors import SetupError
 from ssdserve.gpu.workspace import Workspace
 from ssdserve.limits import Limits
+from ssdserve.native.spans import spans_of
 from ssdserve.preprocess.jpeg.header import RECORDS, Kind, header_arrays
 from ssdserve.scripts.bench import gpu_clock
 from ssdserve.server.worker.gpu_decode import DECODERS
-from ssdserve.spans import spans_of
 
 
 def scratch_bytes(data: bytes) -> int:

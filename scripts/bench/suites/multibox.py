@@ -13,10 +13,10 @@ import torch
 from PIL import Image
 
 from ssdserve.models.bundle import Bundle
-from ssdserve.models.bundle_store import load_bundle
-from ssdserve.models.descriptors import DETECTION, RULE, Nms
+from ssdserve.models.bundle.store import load_bundle
+from ssdserve.models.engines.cpu import CpuRunner
+from ssdserve.models.multibox.descriptors import DETECTION, RULE, Nms
 from ssdserve.models.multibox.gpu import Multibox
-from ssdserve.models.runners.cpu import CpuRunner
 from ssdserve.preprocess.descriptors import VIEW
 from ssdserve.preprocess.network_input.cpu import host_input
 from ssdserve.scripts.bench.baselines.torchvision_nms import TorchvisionDetector

@@ -11,10 +11,10 @@ from PIL import Image
 
 from ssdserve.errors import SetupError
 from ssdserve.gpu.kernels import Stream
-from ssdserve.model_spec import InputSpec
-from ssdserve.models.bundle_store import load_bundle
-from ssdserve.models.runners.gpu import GpuRunner, open_runner, run_from_host
-from ssdserve.models.runners.onnxruntime_cuda import OnnxRuntimeRunner
+from ssdserve.models.bundle.store import load_bundle
+from ssdserve.models.engines.choice import GpuRunner, open_runner, run_from_host
+from ssdserve.models.engines.onnxruntime.cuda import OnnxRuntimeRunner
+from ssdserve.schema.model_spec import InputSpec
 from ssdserve.scripts.bench import gpu_clock
 from ssdserve.scripts.bench.rows import Row, Setup
 

@@ -15,7 +15,7 @@ from ssdserve.scripts.loadtest.plan import Load, Target
 from ssdserve.scripts.loadtest.reference import take_reference
 from ssdserve.scripts.local_server import local_server
 from ssdserve.scripts.output.terminal import note
-from ssdserve.server.system.cpu_limit import cpu_limit
+from ssdserve.system.cpu_limit import cpu_limit
 
 _TIMES = 3
 _WARMUP = 1.0  # in which the queues fill

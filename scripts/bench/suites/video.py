@@ -13,9 +13,9 @@ import PIL.Image
 
 from ssdserve.errors import SetupError
 from ssdserve.scripts.bench.rows import Row, Setup
-from ssdserve.scripts.video.frames import Frame
-from ssdserve.scripts.video.pipeline import detect_video, require_extra
 from ssdserve.server.detector import Detector
+from ssdserve.video.frames import Frame
+from ssdserve.video.pipeline import detect_video, require_extra
 
 SOURCES = 32
 _PEER_THREADS = (14, SOURCES)  # it gets the better of the two

@@ -15,13 +15,13 @@ import numpy as np
 from ssdserve.errors import DetectError
 from ssdserve.gpu.structs import CStruct
 from ssdserve.limits import MIB
-from ssdserve.native import Library, output
+from ssdserve.native.library import Library, output
+from ssdserve.native.spans import SPAN, address_of, spans_of
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.proto.wire import parse
-from ssdserve.rows import RowTable
+from ssdserve.schema.rows import RowTable
 from ssdserve.server.frontend.call import Reply
 from ssdserve.server.ipc.pool_state import ServedModel
-from ssdserve.spans import SPAN, address_of, spans_of
 
 _MOST_FILES = 1024
 _SPLIT = CStruct("Split", count="i8", with_options="i8", edges=f"({_MOST_FILES},2)i8")

@@ -6,8 +6,8 @@ from io import BytesIO
 from aiohttp import web
 from PIL import Image
 
+from ssdserve.calls.pillow_pixels import turned
 from ssdserve.errors import invalid
-from ssdserve.pillow_pixels import turned
 from ssdserve.preprocess.pillow.image import HostImage
 from ssdserve.server.frontend.service import Service
 from ssdserve.server.protocols.http.uploads import Uploads

@@ -10,7 +10,7 @@ import numpy as np
 
 from ssdserve.errors import DetectError, invalid, quoted
 from ssdserve.results import Result
-from ssdserve.rows import Rows, RowTable
+from ssdserve.schema.rows import Rows, RowTable
 from ssdserve.server.frontend.call import Reply
 
 # Datatype and shape. The first axis is the images, and a second -1 is their longest answer.

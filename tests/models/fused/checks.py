@@ -1,7 +1,7 @@
 import numpy as np
 
-from ssdserve.models.runners.cpu import CpuRunner
-from ssdserve.models.runners.gpu import run_from_host
+from ssdserve.models.engines.choice import run_from_host
+from ssdserve.models.engines.cpu import CpuRunner
 
 
 def noise(bundle, count, seed=0):

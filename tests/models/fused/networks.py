@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from ssdserve.models.bundle import INPUT
-from ssdserve.models.bundle_store import save_bundle
+from ssdserve.models.bundle.store import save_bundle
 from tests.models.fused.graphs import Builder
 
 

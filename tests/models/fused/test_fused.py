@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from ssdserve.models.bundle import INPUT
-from ssdserve.models.fused import cost, engine
-from ssdserve.models.fused.engine import FusedRunner
-from ssdserve.models.fused.layers import Conv
-from ssdserve.models.fused.plan import make_plan
-from ssdserve.models.fused.tiles import Shape, possible_tiles
-from ssdserve.models.runners.gpu import run_from_host
+from ssdserve.models.engines.choice import run_from_host
+from ssdserve.models.engines.fused import cost, engine
+from ssdserve.models.engines.fused.engine import FusedRunner
+from ssdserve.models.engines.fused.layers import Conv
+from ssdserve.models.engines.fused.plan import make_plan
+from ssdserve.models.engines.fused.tiles import Shape, possible_tiles
 from tests.conftest import HAS_GPU
 from tests.models.fused.checks import assert_agrees, noise
 from tests.models.fused.graphs import Builder, small_v1, small_v2

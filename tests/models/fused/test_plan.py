@@ -6,12 +6,12 @@ from itertools import combinations, product
 import pytest
 
 from ssdserve.models.bundle import INPUT
-from ssdserve.models.fused.cost import choose_tiles
-from ssdserve.models.fused.launchers import Launcher
-from ssdserve.models.fused.layers import Conv, Map
-from ssdserve.models.fused.plan import describe_engine, make_plan
-from ssdserve.models.fused.schedule import make_schedule
-from ssdserve.models.fused.tiles import Axis, Card, Shape, possible_tiles
+from ssdserve.models.engines.fused.cost import choose_tiles
+from ssdserve.models.engines.fused.launchers import Launcher
+from ssdserve.models.engines.fused.layers import Conv, Map
+from ssdserve.models.engines.fused.plan import describe_engine, make_plan
+from ssdserve.models.engines.fused.schedule import make_schedule
+from ssdserve.models.engines.fused.tiles import Axis, Card, Shape, possible_tiles
 from tests.models.fused.graphs import Builder
 from tests.models.fused.networks import ssd_mobilenet_v1, ssdlite_mobilenet_v2, ssdlite_mobilenet_v3
 from tests.models.fused.random_graphs import ACTIVATIONS, random_network

@@ -12,12 +12,12 @@ import pytest
 
 from ssdserve.errors import SetupError
 from ssdserve.models.bundle import INPUT
-from ssdserve.models.fused import engine, launchers
-from ssdserve.models.runners.cpu import CpuRunner
-from ssdserve.models.runners.even_pads import with_even_pads
-from ssdserve.models.runners.gpu import open_runner, plan_smaller_batches
-from ssdserve.models.runners.half import to_half
-from ssdserve.models.runners.sample import Sample
+from ssdserve.models.engines.choice import open_runner, plan_smaller_batches
+from ssdserve.models.engines.cpu import CpuRunner
+from ssdserve.models.engines.fused import engine, launchers
+from ssdserve.models.engines.onnxruntime.even_pads import with_even_pads
+from ssdserve.models.engines.onnxruntime.half import to_half
+from ssdserve.models.engines.sample import Sample
 from tests.conftest import HAS_GPU
 from tests.models.fused.checks import assert_agrees, noise
 from tests.models.fused.graphs import Builder, small_v1, small_v2

@@ -18,8 +18,8 @@ import ssdserve
 from ssdserve.errors import SetupError
 from ssdserve.limits import Limits
 from ssdserve.models.bundle import Bundle
-from ssdserve.models.bundle_store import load_bundle, save_bundle
-from ssdserve.models.manifest import FORMAT_VERSION, decode_manifest
+from ssdserve.models.bundle.manifest import FORMAT_VERSION, decode_manifest
+from ssdserve.models.bundle.store import load_bundle, save_bundle
 from ssdserve.options import Options
 from ssdserve.server.frontend.planner import Planner
 from ssdserve.server.ipc.pool_state import ServedModel
@@ -164,9 +164,10 @@ def test_a_full_disk_leaves_what_was_there(folder, tmp_path, monkeypatch):
 def test_only_reading_a_bundle_loads_onnx_and_nothing_loads_an_importer():
     program = (
         "import pathlib, sys\n"
-        "from ssdserve.models import bundle_store, catalogue\n"
+        "from ssdserve.models import catalogue\n"
+        "from ssdserve.models.bundle import store\n"
         "assert 'onnx' not in sys.modules\n"
-        "bundle_store.load_bundle(catalogue.resolve_model(sys.argv[1]))\n"
+        "store.load_bundle(catalogue.resolve_model(sys.argv[1]))\n"
         "assert not {'ssdserve.models.importers', 'onnxruntime', 'requests'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-P", "-c", program, VERSION_1], check=True)

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from ssdserve.model_spec import Defaults
-from ssdserve.models import catalogue, fetching
-from ssdserve.models.bundle_store import load_bundle
-from ssdserve.models.catalogue_entries import SPEEDS
+from ssdserve.models import catalogue
+from ssdserve.models.bundle.store import load_bundle
+from ssdserve.models.catalogue import fetching
+from ssdserve.models.catalogue.entries import SPEEDS
+from ssdserve.schema.model_spec import Defaults
 from tests.models.importers.harness import made
 from tests.support import material
 

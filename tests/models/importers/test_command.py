@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from ssdserve.models.bundle_store import load_bundle
+from ssdserve.models.bundle.store import load_bundle
 from ssdserve.models.importers import conversion
 from ssdserve.scripts.accuracy.import_check import read_pictures
 from tests.models.importers.harness import imported, refused, run_import, write_labels

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ssdserve.errors import SetupError
-from ssdserve.models.coco_labels import COCO_LABELS
+from ssdserve.models.catalogue.coco_labels import COCO_LABELS
 from ssdserve.models.importers.label_file import label_rows, parse_labels
 from ssdserve.models.importers.labels import fit_labels
 from tests.support import material

@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from ssdserve.models.bundle_store import load_bundle
+from ssdserve.models.bundle.store import load_bundle
 from tests.models.importers import references
 from tests.models.importers.harness import (
     DEVICES,

@@ -6,7 +6,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from ssdserve.models.bundle_store import load_bundle
+from ssdserve.models.bundle.store import load_bundle
 from tests.models.importers import references
 from tests.models.importers.harness import (
     DEVICES,

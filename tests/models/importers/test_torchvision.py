@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from ssdserve.models.bundle_store import load_bundle
+from ssdserve.models.bundle.store import load_bundle
 from tests.models.importers import references
 from tests.models.importers.harness import (
     DEVICES,
@@ -65,7 +65,7 @@ def test_served_boxes_are_torchvisions(case, use_gpu):
 def test_the_load_keeps_the_engine_and_precision_that_the_import_names(case):
     from cupy.cuda import Stream
 
-    from ssdserve.models.runners.gpu import open_runner
+    from ssdserve.models.engines.choice import open_runner
 
     bundle, report, _, _ = case
     assert "fp16 on the GPU" in report and "engine     fused" in report

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import msgspec
 import numpy as np
 
-from ssdserve.model_spec import Calibration, Curve, HeadSpec
-from ssdserve.models.descriptors import RULE, Nms
 from ssdserve.models.multibox import cpu
+from ssdserve.models.multibox.descriptors import RULE, Nms
+from ssdserve.schema.model_spec import Calibration, Curve, HeadSpec
 
 UNCLIPPED = (-1e6, -1e6, 1e6, 1e6)
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from flatbuffers import flexbuffers
 
-from ssdserve.model_spec import HeadSpec
-from ssdserve.models.descriptors import Nms
 from ssdserve.models.multibox.cpu import detect
+from ssdserve.models.multibox.descriptors import Nms
+from ssdserve.schema.model_spec import HeadSpec
 from tests.models.multibox.cases import UNCLIPPED, make_rule, random_anchors
 
 schema = pytest.importorskip("ai_edge_litert.schema_py_generated")

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ssdserve.model_spec import HeadSpec
-from ssdserve.models.descriptors import Nms
 from ssdserve.models.multibox.cpu import detect
+from ssdserve.models.multibox.descriptors import Nms
+from ssdserve.schema.model_spec import HeadSpec
 from tests.models.multibox.cases import UNCLIPPED, make_rule, random_anchors
 
 PYTHON = os.environ.get("SSDSERVE_TEST_MXNET_PYTHON")

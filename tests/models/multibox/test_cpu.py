@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from ssdserve.model_spec import HeadSpec
-from ssdserve.models.descriptors import Nms
 from ssdserve.models.multibox.cpu import detect
+from ssdserve.models.multibox.descriptors import Nms
+from ssdserve.schema.model_spec import HeadSpec
 from tests.models.multibox.cases import make_rule
 
 LEFT, NEAR_LEFT, RIGHT = (0, 0, 0.5, 0.5), (0, 0, 0.5, 0.375), (0.5, 0.5, 1, 1)

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ssdserve.model_spec import HeadSpec
-from ssdserve.models.descriptors import RULE, Nms
-from ssdserve.rows import row_dtype
+from ssdserve.models.multibox.descriptors import RULE, Nms
+from ssdserve.schema.model_spec import HeadSpec
+from ssdserve.schema.rows import row_dtype
 from tests.models.multibox.cases import (
     Case,
     assert_same,

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from ssdserve.models.descriptors import DETECTION, GROUP, RULE, Nms
 from ssdserve.models.multibox import host_merge
-from ssdserve.rows import row_dtype
+from ssdserve.models.multibox.descriptors import DETECTION, GROUP, RULE, Nms
+from ssdserve.schema.rows import row_dtype
 from tests.models.multibox.cases import assert_same, make_rule
 
 

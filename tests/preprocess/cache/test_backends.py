@@ -9,7 +9,7 @@ import pytest
 
 from ssdserve.gpu.device import acquire
 from ssdserve.limits import MIB, Limits
-from ssdserve.models.descriptors import DETECTION
+from ssdserve.models.multibox.descriptors import DETECTION
 from ssdserve.options import Options
 from ssdserve.preprocess.cache.index import CacheSettings
 from ssdserve.server.frontend import intake

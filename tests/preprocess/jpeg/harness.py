@@ -6,12 +6,12 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from ssdserve.free_list import aligned
 from ssdserve.gpu.workspace import ALIGNMENT, Workspace
 from ssdserve.limits import Limits
 from ssdserve.preprocess.jpeg import decoder, progressive
 from ssdserve.preprocess.jpeg.header import RECORDS, Kind, parse_header
 from ssdserve.preprocess.network_input.rgb import to_rgb
+from ssdserve.system.free_list import aligned
 from tests.support.image_files import pillow_pixels
 
 DECODERS = {Kind.SEQUENTIAL: decoder.decode, Kind.PROGRESSIVE: progressive.decode}

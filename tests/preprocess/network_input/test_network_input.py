@@ -4,7 +4,6 @@ import pytest
 from PIL import Image, ImageOps
 
 from ssdserve.errors import SetupError
-from ssdserve.model_spec import BlurSpec, InputSpec, ResizeSpec
 from ssdserve.preprocess.descriptors import PICTURE, VIEW, Layout
 from ssdserve.preprocess.network_input.cpu import host_input
 from ssdserve.preprocess.network_input.views import (
@@ -14,6 +13,7 @@ from ssdserve.preprocess.network_input.views import (
     upright_size,
     view_record,
 )
+from ssdserve.schema.model_spec import BlurSpec, InputSpec, ResizeSpec
 
 MEAN, STD = (120.0, 110.0, 100.0), (60.0, 50.0, 40.0)
 

@@ -11,13 +11,13 @@ import pytest
 from PIL import Image, ImageOps
 
 from ssdserve import RawPixels, Result
+from ssdserve.calls.sources import to_image
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import Limits
 from ssdserve.preprocess.descriptors import Layout
 from ssdserve.preprocess.exif import orientation_of
 from ssdserve.preprocess.pillow import jpeg
 from ssdserve.preprocess.pillow.decode import decode_on_host, probe, raw_to_rgb
-from ssdserve.sources import to_image
 from tests.support import image_files as files
 from tests.support.material import photos, shared
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from ssdserve import Client, DetectError, ErrorCode, Result, progress
-from ssdserve.models.bundle_store import save_bundle
+from ssdserve.models.bundle.store import save_bundle
 from ssdserve.scripts.archive import block_file
 from ssdserve.scripts.archive.id_set import IdSet
 from ssdserve.scripts.archive.journal import Journal

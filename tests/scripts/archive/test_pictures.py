@@ -9,7 +9,7 @@ import PIL.Image
 import pytest
 
 from ssdserve import Box, Detection, Point
-from ssdserve.scripts.output.drawing import blur_boxes, draw_boxes
+from ssdserve.drawing.boxes import blur_boxes, draw_boxes
 
 
 def files(folder):

@@ -5,7 +5,7 @@ import PIL.Image
 import pytest
 from click.testing import CliRunner
 
-from ssdserve.models import fetching
+from ssdserve.models.catalogue import fetching
 from ssdserve.scripts.main import main
 from tests.scripts.commands.publisher import Publisher
 

@@ -7,7 +7,7 @@ import zipfile
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from ssdserve.models.fetching import Download
+from ssdserve.models.catalogue.fetching import Download
 
 
 def sha256(data):

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from ssdserve.models import catalogue
-from ssdserve.models.bundle_store import load_bundle
+from ssdserve.models.bundle.store import load_bundle
 from ssdserve.scripts.data import datasets
 from tests.scripts.commands.publisher import zipped
 from tests.support.material import shared

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from ssdserve import SetupError, progress
-from ssdserve.models import fetching
-from ssdserve.models.fetching import Download, Member, Wheel, answers_within, fetch
+from ssdserve.models.catalogue import fetching
+from ssdserve.models.catalogue.fetching import Download, Member, Wheel, answers_within, fetch
 from tests.scripts.commands.publisher import sha256, zipped
 from tests.server.rig import wait_until
 
@@ -69,7 +69,7 @@ def test_a_failure_leaves_nothing_and_says_what_to_put_where(publisher, cache, f
 def test_a_killed_download_leaves_nothing_that_looks_whole(publisher, cache):
     file = publisher.publish("model.onnx", DATA)
     publisher.faults["/model.onnx"] = ["stall"]
-    code = f"from ssdserve.models.fetching import *; fetch({file!r})"
+    code = f"from ssdserve.models.catalogue.fetching import *; fetch({file!r})"
     with subprocess.Popen([sys.executable, "-c", code]) as process:
         assert publisher.stalled.wait(120)
         wait_until(lambda: any(path.is_file() for path in cache.rglob("*")))

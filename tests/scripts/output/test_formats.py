@@ -9,7 +9,7 @@ import pytest
 from pycocotools.coco import COCO
 
 from ssdserve import DetectError, ErrorCode, ModelInfo, Options, Result
-from ssdserve.rows import Rows, RowTable
+from ssdserve.schema.rows import Rows, RowTable
 from ssdserve.scripts.archive.journal import Journal
 from ssdserve.scripts.output import coco_file, json_lines, spreadsheet
 from ssdserve.scripts.output.batch import Batch

@@ -166,7 +166,7 @@ if "FAULTS_START_SECONDS" in os.environ and "serve" in sys.orig_argv:
 if "FAULTS_FOLDER" in os.environ and "worker" in sys.orig_argv:
     _patch_worker(Path(os.environ["FAULTS_FOLDER"]))
 if "FAULTS_ROOT" in os.environ and "serve" in sys.orig_argv:
-    from ssdserve.server.system.cgroups import memory_limit
-    from ssdserve.server.system.cpu_limit import cpu_limit
+    from ssdserve.system.cgroups import memory_limit
+    from ssdserve.system.cpu_limit import cpu_limit
 
     cpu_limit.__defaults__ = memory_limit.__defaults__ = (Path(os.environ["FAULTS_ROOT"]),)

@@ -1,7 +1,7 @@
 import pytest
 
 from ssdserve import Client
-from ssdserve.models.bundle_store import save_bundle
+from ssdserve.models.bundle.store import save_bundle
 from ssdserve.scripts.local_server import local_server
 from tests.server.protocols import scene
 

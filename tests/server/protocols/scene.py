@@ -15,7 +15,7 @@ import requests
 from PIL import Image, PngImagePlugin
 from prometheus_client.parser import text_string_to_metric_families
 
-from ssdserve.models.manifest import ClassLabel
+from ssdserve.models.bundle.manifest import ClassLabel
 from tests.support.tiny_model import tiny_bundle
 
 TOKEN = "s3cret-token"

@@ -14,7 +14,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ssdserve import Client
-from ssdserve.server.system.cpu_limit import cpu_limit
+from ssdserve.system.cpu_limit import cpu_limit
 from tests.server.protocols.scene import self_signed
 from tests.server.rig import (
     CPU,

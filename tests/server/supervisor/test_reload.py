@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from ssdserve.models.bundle_store import save_bundle
+from ssdserve.models.bundle.store import save_bundle
 from tests.server.rig import CPU, GPU, JPEG, is_gone, refusal, running, tagged, wait_until
 from tests.support.tiny_model import tiny_bundle
 

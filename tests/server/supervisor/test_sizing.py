@@ -6,7 +6,7 @@ from click.testing import CliRunner
 from ssdserve.limits import MIB
 from ssdserve.scripts.commands import serve
 from ssdserve.server.supervisor.sizing import Sizing
-from ssdserve.server.system.cgroups import memory_limit
+from ssdserve.system.cgroups import memory_limit
 from tests.server.supervisor.test_lifecycle import cgroups
 
 GIB = 1024 * MIB

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from ssdserve import Client, Security
-from ssdserve.models.bundle_store import save_bundle
+from ssdserve.models.bundle.store import save_bundle
 from ssdserve.scripts.local_server import local_server
 from tests.server.protocols import scene
 from tests.server.protocols.scene import picture

@@ -1,0 +1,1 @@
+"""From a caller's sources to batches, and from batches back to results."""

@@ -1,0 +1,1 @@
+"""The C loops that run once an image, and how they are loaded."""

@@ -1,0 +1,1 @@
+"""Small services of the operating system: processes, files, cores and memory."""

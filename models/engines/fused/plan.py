@@ -1,0 +1,140 @@
+"""Groups a network's layers into steps of one kernel each. It needs no GPU."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ssdserve.models.bundle import Bundle
+from ssdserve.models.engines.fused.fusion import count_readers, fuse_formulas
+from ssdserve.models.engines.fused.heads import Place, make_heads
+from ssdserve.models.engines.fused.layers import (
+    Conv,
+    Depthwise,
+    Layer,
+    NotCovered,
+    Span,
+    Tensor,
+    Window,
+    ceil_div,
+    is_activation,
+    reads_of,
+)
+from ssdserve.models.engines.fused.pointwise import absorb_makers
+from ssdserve.models.engines.fused.reading.reader import read_network
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A layer, or a convolution that feeds a depthwise layer through shared memory."""
+
+    layer: Layer
+    then: Depthwise | None = None
+    stores_both: bool = False  # where others read the convolution too
+    place: Place | None = None  # of a head
+
+    @property
+    def last(self) -> Layer:
+        return self.then or self.layer
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return reads_of(self.layer) + (reads_of(self.then)[1:] if self.then else [])
+
+    @property
+    def writes(self) -> list[Tensor]:
+        """The tensors that later steps read."""
+        return [self.layer.target] * self.stores_both + [self.last.target] * (not self.place)
+
+
+@dataclass(frozen=True)
+class Plan:
+    input: Tensor  # one chunk a "pixel", which holds `input_packing` real ones
+    input_packing: int
+    steps: tuple[Step, ...]
+    # The output has a row an anchor: its scores, and its box from `box_column` on.
+    row_chunks: int
+    box_column: int
+
+
+def make_plan(bundle: Bundle) -> Plan:
+    manifest = bundle.manifest
+    if manifest.precision != "fp16":
+        raise NotCovered(f"the bundle asks for {manifest.precision}")
+    network = read_network(bundle.network, manifest.input.height, manifest.input.width)
+    outputs = {piece.tensor for level in network.scores + network.boxes for piece in level.pieces}
+    layers = fuse_formulas(network.layers, outputs)
+    heads = make_heads(network.scores, network.boxes, layers)
+    outputs = set(heads.places)
+    layers = absorb_makers(fuse_formulas(layers + heads.layers, outputs), outputs)
+    readers = count_readers(layers, set())
+    packing, images, layers = _pack_input(network.input, layers, readers)
+    steps = [replace(s, place=heads.places.get(s.last.target)) for s in _join(layers, readers)]
+    return Plan(images, packing, tuple(steps), heads.row_chunks, heads.box_column)
+
+
+def describe_engine(bundle: Bundle) -> str:
+    """What `--engine auto` picks on a card that has the fused engine, and why if it is not that."""
+    try:
+        make_plan(bundle)
+    except NotCovered as reason:
+        return f"ONNX Runtime, not the fused engine: {reason}"
+    return "fused"
+
+
+def _join(layers: list[Layer], readers: Counter[Tensor]) -> list[Step]:
+    """A depthwise layer joins the convolution before it, not the one after: that way the widest
+    tensors, those before a stride of 2, never reach memory."""
+    steps: dict[Tensor, Step] = {}
+    order = {layer.target: index for index, layer in enumerate(layers)}
+    for layer in layers:
+        if isinstance(layer, Depthwise) and (before := steps.get(layer.source)) and not before.then:
+            ready = all(order.get(each, -1) < order[layer.source] for each in reads_of(layer)[1:])
+            shared = readers[layer.source] > 1
+            if ready and _can_join(before.layer, layer, shared):
+                steps[layer.source] = Step(before.layer, layer, stores_both=shared)
+                continue
+        steps[layer.target] = Step(layer)
+    return list(steps.values())
+
+
+def _can_join(conv: Layer, depthwise: Depthwise, shared: bool) -> bool:
+    """The kernel computes only the pixels that `depthwise` reads; others may need them all."""
+    window, sides = depthwise.window, (depthwise.source.shape[1:], depthwise.target.shape[1:])
+    axes = zip(window.size, window.strides, window.pads, *sides, strict=True)
+    return (
+        isinstance(conv, Conv)
+        and is_activation(conv.formula)
+        and window.dilations == (1, 1)
+        and all(
+            stride <= size <= 5
+            and 0 <= pad < size
+            and (not shared or (target - 1) * stride - pad + size >= source)
+            for size, stride, pad, source, target in axes
+        )
+    )
+
+
+def _pack_input(
+    images: Tensor, layers: list[Layer], readers: Counter[Tensor]
+) -> tuple[int, Tensor, list[Layer]]:
+    """A stem of even stride reads two pixels of 4 channels as one of 8, which halves its input."""
+    stem, *rest = layers
+    if readers[images] > 1 or not isinstance(stem, Conv) or reads_of(stem) != [images]:
+        return 1, images, layers
+    window = stem.window
+    if window.strides[1] % 2 or window.dilations[1] > 1:
+        return 1, images, layers
+    (height, width), shift = window.size, window.pads[1] % 2
+    weights = np.pad(stem.weights[:, :4], ((0, 0), (0, 0), (0, 0), (shift, (shift + width) % 2)))
+    weights = weights.reshape(len(weights), 4, height, -1, 2).transpose(0, 4, 1, 2, 3)
+    weights = weights.reshape(len(weights), 8, height, -1)
+    paired = Tensor(images.height, ceil_div(images.width, 2), 8)
+    window = Window(
+        weights.shape[2:],
+        (window.strides[0], window.strides[1] // 2),
+        (window.pads[0], (window.pads[1] + shift) // 2),
+        window.dilations,
+    )
+    stem = replace(stem, sources=(Span(paired, 0, 1),), window=window, weights=weights)
+    return 2, paired, [stem, *rest]

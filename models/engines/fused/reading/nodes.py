@@ -1,0 +1,32 @@
+"""An ONNX node, with the values of its inputs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ssdserve.models.engines.fused.layers import NotCovered
+from ssdserve.models.engines.fused.reading.views import Value, shape_of
+
+
+@dataclass(frozen=True)
+class Node:
+    kind: str
+    inputs: list[Value]
+    given: list[bool]  # false for an optional input that is left out
+    attributes: dict[str, Any]
+    output_count: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of its first input, for one image."""
+        return shape_of(self.inputs[0])
+
+    def get(self, name: str, default: Any = None, index: int | None = None) -> Any:
+        """An attribute, or else the constant input at `index` that later opsets made of it."""
+        if name in self.attributes or index is None or not any(self.given[index : index + 1]):
+            value = self.attributes.get(name, default)
+            return value.decode() if isinstance(value, bytes) else value
+        if not isinstance(self.inputs[index], np.ndarray):
+            raise NotCovered(f"its {name} input is not a constant")
+        return self.inputs[index]

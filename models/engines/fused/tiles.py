@@ -1,0 +1,224 @@
+"""The ways in which conv.cu can cut a step into blocks, and what each needs of a card."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+from typing import NamedTuple
+
+from ssdserve.models.engines.fused.layers import Conv, ceil_div
+from ssdserve.models.engines.fused.plan import Step
+
+_WARP_GRIDS = ((1, 2), (2, 1), (1, 4), (2, 2), (4, 1), (2, 4), (4, 2), (8, 1), (4, 3), (6, 2))
+_WARP_ROWS = (16, 32, 48, 64, 96, 112)
+_WARP_CHUNKS = (1, 2, 3, 4, 6, 8)
+_WARPGROUP_GRIDS = ((4, 1), (8, 1), (4, 2), (12, 1), (16, 1), (8, 2))
+_WARPGROUP_ROWS = (16, 32, 48)
+_WARPGROUP_CHUNKS = (4, 6, 8, 12, 16, 24, 32)
+_REGISTERS = 65536  # of a multiprocessor
+_RESERVED_SHARED_BYTES = 1024  # by CUDA, for each block
+
+
+@dataclass(frozen=True)
+class Card:
+    multiprocessors: int
+    shared_bytes: int  # the most that one block may have
+    capability: int  # such as 90
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One direction of a depthwise layer."""
+
+    source: int
+    target: int
+    size: int
+    stride: int
+    pad: int
+
+    def reach(self, tile: int) -> int:
+        """The most source pixels that any run of `tile` target pixels reads."""
+        starts = range(-self.pad, self.target * self.stride - self.pad, tile * self.stride)
+        span = (tile - 1) * self.stride + self.size
+        return max(min(start + span, self.source) - max(start, 0) for start in starts)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All of a step that bears on its speed. Steps of one shape are tiled alike."""
+
+    pixels: int
+    chunks: int
+    depth: int  # chunks summed for one result
+    taps: int
+    axes: tuple[Axis, Axis] | None  # down and across, if a depthwise layer follows
+    float_sums: bool = False  # in that layer
+
+    @classmethod
+    def of(cls, step: Step) -> "Shape":
+        conv, axes = step.layer, None
+        assert isinstance(conv, Conv)
+        if after := step.then:
+            sides, window = (conv.target.shape[1:], after.target.shape[1:]), after.window
+            down, across = map(Axis, *sides, window.size, window.strides, window.pads)
+            axes = down, across
+        depth = conv.weights[0].size // 8
+        sizes = conv.target.pixels, conv.target.chunks, depth, conv.window.taps
+        return cls(*sizes, axes, bool(after and after.float_sums))
+
+
+@dataclass(frozen=True)
+class Patch:
+    """A block's tile of the depthwise output, and the convolution's pixels that it reads."""
+
+    tile_height: int
+    tile_width: int
+    strip: int  # pixels that a thread filters in one go; divides tile_height
+    height: int
+    width: int
+    per_image: int
+
+
+class Tile(NamedTuple):
+    warps_down: int
+    warps_across: int
+    warp_rows: int
+    warp_chunks: int
+    slice: int  # chunks of the depth in one stage of the pipeline
+    stages: int
+    ahead: int  # stages being filled; any beyond those and the current one are still being read
+    warpgroups: bool
+    patch: Patch | None
+    shared_bytes: int
+    resident: int  # blocks that a multiprocessor can hold
+    most_blocks: int  # if not 0, each block goes through many tiles
+    registers: int  # that a thread needs, roughly
+
+    @property
+    def persistent(self) -> bool:
+        return self.most_blocks > 0
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps_down * self.warps_across
+
+    @property
+    def rows(self) -> int:
+        return self.warps_down * self.warp_rows
+
+    @property
+    def chunks(self) -> int:
+        return self.warps_across * self.warp_chunks
+
+    def blocks(self, shape: Shape, images: int) -> int:
+        down = (
+            images * self.patch.per_image
+            if self.patch
+            else ceil_div(images * shape.pixels, self.rows)
+        )
+        return down * ceil_div(shape.chunks, self.chunks)
+
+    def grid(self, shape: Shape, images: int) -> int:
+        """A persistent block keeps to its channels, so their number is a multiple of `across`."""
+        blocks, across = self.blocks(shape, images), ceil_div(shape.chunks, self.chunks)
+        return (
+            min(blocks, max(self.most_blocks // across, 1) * across) if self.persistent else blocks
+        )
+
+
+def possible_tiles(shape: Shape, card: Card) -> Iterator[Tile]:
+    yield from _tiles(shape, card, product(_WARP_GRIDS, _WARP_ROWS, _WARP_CHUNKS), False)
+    if card.capability == 90 and shape.depth >= 4:
+        grids = product(_WARPGROUP_GRIDS, _WARPGROUP_ROWS, _WARPGROUP_CHUNKS)
+        yield from _tiles(shape, card, grids, True)
+
+
+def _tiles(
+    shape: Shape, card: Card, grids: Iterable[tuple[tuple[int, int], int, int]], warpgroups: bool
+) -> Iterator[Tile]:
+    filter_chunks = shape.axes[0].size * shape.axes[1].size + 1 if shape.axes else 0
+    least_registers = 144 if shape.float_sums else 80 if shape.axes else 64
+    pipelines = _pipelines(shape.depth, warpgroups)
+    for (down, across), warp_rows, warp_chunks in grids:
+        threads, rows, chunks = 32 * down * across, down * warp_rows, across * warp_chunks
+        if ceil_div(shape.chunks, chunks) * chunks > 1.2 * shape.chunks:
+            continue
+        patch = _best_patch(shape.axes, rows, threads // chunks) if shape.axes else None
+        # A patch leaves most of the rows idle only where no block is smaller.
+        if shape.axes and (patch is None or rows >= max(2 * patch.height * patch.width, 48)):
+            continue
+        filters = ceil_div(filter_chunks * chunks, 64) * 64
+        for (slice_, stages, ahead), persistent in product(pipelines, (False, True)):
+            slices = ceil_div(shape.depth, slice_)
+            pitch = slice_ if slice_.bit_count() == 1 else slice_ | 1
+            pipeline = min(slices, stages) * (rows * pitch + slice_ * 8 * chunks)
+            both = pipeline, rows * (chunks | 1)  # the second is the results
+            shared_bytes = 16 * (filters + (sum(both) if persistent else max(both)))
+
+            # Sums, fragments, and the loader's addresses if it must keep them through the loop.
+            passes = ceil_div(rows, threads // slice_) if slices > ahead else 0
+            registers = warp_rows * warp_chunks // 4 + (30 if warpgroups else 2 * warp_chunks + 36)
+            registers += passes * (2 if shape.taps == 1 else 4)
+            registers = ceil_div(max(registers, least_registers) + 8 * persistent, 8) * 8
+            resident = min(
+                _REGISTERS // (threads * registers),
+                (card.shared_bytes + _RESERVED_SHARED_BYTES)
+                // (shared_bytes + _RESERVED_SHARED_BYTES),
+            )
+            if resident and registers < 256:
+                grid = down, across, warp_rows, warp_chunks
+                most_blocks = persistent * resident * card.multiprocessors
+                needs = shared_bytes, resident, most_blocks, registers
+                yield Tile(*grid, slice_, stages, ahead, warpgroups, patch, *needs)
+
+
+def _pipelines(depth: int, warpgroups: bool) -> list[tuple[int, int, int]]:
+    """A slice, which must be even, a number of stages, and how many are filled ahead."""
+    if warpgroups:
+        if depth <= 8:
+            return [(4 if depth == 4 else 8, 2, 1)]
+        return [(4, 4, 3), (4, 5, 3), (8, 2, 1), (8, 3, 2), (8, 4, 2)]
+    if depth <= 8:
+        return [(depth + depth % 2, 2, 1)]
+    if depth <= 12:
+        return [(4, 2, 1), (4, 4, 3), (depth + depth % 2, 2, 1)]
+    return [(4, 3, 2), (4, 4, 3), (8, 2, 1), (8, 3, 2), (8, 4, 3), (16, 4, 3)]
+
+
+@cache
+def _best_patch(axes: tuple[Axis, Axis], rows: int, strips_a_pass: int) -> Patch | None:
+    """Of the patches that fit in `rows`: the fewest to an image, then the quickest to filter."""
+
+    def cost(patch: Patch) -> tuple[int, int, int]:
+        passes = ceil_div(patch.tile_height // patch.strip * patch.tile_width, strips_a_pass)
+        return (
+            patch.per_image,
+            passes * (patch.strip + axes[0].size // 2),
+            patch.height * patch.width,
+        )
+
+    return min(_patches(axes, rows), key=cost, default=None)
+
+
+@cache
+def _patches(axes: tuple[Axis, Axis], rows: int) -> list[Patch]:
+    down, across = axes
+    patches = []
+    for tile_height, height in _cuts(down):
+        fitting = [cut for cut in _cuts(across) if height * cut[1] <= rows]
+        if fitting:
+            tile_width, width = fitting[-1]
+            count = ceil_div(down.target, tile_height) * ceil_div(across.target, tile_width)
+            patches += [
+                Patch(tile_height, tile_width, strip, height, width, count)
+                for strip in range(1, 11 if down.size * across.size <= 9 else 6)
+                if tile_height % strip == 0
+            ]
+    return patches
+
+
+@cache
+def _cuts(axis: Axis) -> list[tuple[int, int]]:
+    """Tile sizes that divide an axis about evenly, rising, each with its reach."""
+    even = {ceil_div(axis.target, parts) for parts in range(1, axis.target + 1)}
+    return [(tile, axis.reach(tile)) for tile in sorted(even | {size + size % 2 for size in even})]

@@ -1,0 +1,95 @@
+"""Judges a network's outputs by the boxes that they make, against float32 on the CPU.
+
+The import does so for half precision, and the load for the engine that will serve.
+"""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from ssdserve.models.bundle import Bundle
+from ssdserve.models.engines.cpu import CpuRunner
+from ssdserve.models.multibox.boxes import decode, sigmoid
+from ssdserve.schema.model_spec import HeadSpec, InputSpec
+
+# How far a score may move, as a share of the best, and a box's edge, as a share of its side.
+# The load allows more, so that what passed the import is not demoted for another order of sums.
+IMPORT_TOLERANCE, LOAD_TOLERANCE = 0.05, 0.125
+_LEAST_BEST_SCORE = 0.25
+_LEAST_SIDE = 16  # pixels
+# Past a picture's best boxes, a network has little idea where edges are, and they count for less.
+_BEST_BOXES, _WEIGHT_OF_OTHERS = 100, 0.25
+
+
+class Sample:
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle = bundle
+        self.images = sample_images(bundle.manifest.input)
+        self._expected = CpuRunner(bundle, threads=0).run(self.images)
+
+    def disagreement(
+        self, boxes: np.ndarray, scores: np.ndarray, tolerance: float = LOAD_TOLERANCE
+    ) -> str | None:
+        """What is wrong with raw outputs for the first len(boxes) images, if anything."""
+        for name, found in (("boxes", boxes), ("scores", scores)):
+            if not np.isfinite(found).all():
+                return f"its {name} overflow on a sample"
+        for picture in zip(boxes, scores, *self._expected, strict=False):
+            with np.errstate(over="ignore"):
+                score_error, box_error = self._errors(*picture)
+            if not score_error <= tolerance:
+                return f"its scores on a sample move by up to {score_error:.0%} of the best"
+            if not box_error <= tolerance:
+                return f"its boxes on a sample move by up to {box_error:.0%} of their size"
+        return None
+
+    def _errors(self, *raw: np.ndarray) -> tuple[float, float]:
+        """From one picture's boxes and scores, as found and then as expected."""
+        manifest, (boxes, scores, right_boxes, right_scores) = self._bundle.manifest, raw
+        reported = [entry is not None for entry in manifest.classes]
+        found = _scores(manifest.head, boxes, scores)[:, reported]
+        right = _scores(manifest.head, right_boxes, right_scores)[:, reported]
+        score_error = np.abs(found - right).max() / max(right.max(), _LEAST_BEST_SCORE)
+
+        corners, right_corners = (
+            decode(manifest.head, self._bundle.anchors, each).clip(0, 1)
+            for each in (boxes, right_boxes)
+        )
+        least = _LEAST_SIDE / np.array([manifest.input.width, manifest.input.height])
+        sides = np.maximum(right_corners[:, 2:] - right_corners[:, :2], least)
+        moves = (np.abs(corners - right_corners) / np.tile(sides, 2)).max(axis=1)
+        moves[np.argsort(-right.max(axis=1))[_BEST_BOXES:]] *= _WEIGHT_OF_OTHERS
+        return float(score_error), float(moves.max())
+
+
+def _scores(head: HeadSpec, boxes: np.ndarray, raw: np.ndarray) -> np.ndarray:
+    scores = raw.astype(np.float32)
+    if head.activation == "softmax":
+        scores = np.exp(scores - scores.max(axis=1, keepdims=True))
+        scores /= scores.sum(axis=1, keepdims=True)
+    elif head.activation == "sigmoid":
+        scores = sigmoid(scores)
+    if head.objectness != "none":
+        scores = scores * sigmoid(boxes[:, 4 * head.bins, None])
+    return np.sqrt(scores) if head.objectness == "geometric_mean" else scores
+
+
+def sample_images(spec: InputSpec) -> np.ndarray:
+    """Normalised float32 [2, 3, height, width]: a portrait, and noise at every scale."""
+    size, random = (spec.width, spec.height), np.random.default_rng(0)
+    clouds = np.full((spec.height, spec.width, 3), 128, np.float32)
+    for cells in (3, 8, 24, 96):
+        noise = Image.fromarray(random.integers(0, 256, (cells, cells, 3), np.uint8))
+        clouds += (np.asarray(noise.resize(size), np.float32) - 128) * cells**-0.3
+    with Image.open(_portrait()) as photo:
+        levels = np.stack([np.asarray(photo.convert("RGB").resize(size)), clouds.clip(0, 255)])
+    return np.ascontiguousarray(((levels - spec.mean) / spec.std).transpose(0, 3, 1, 2), np.float32)
+
+
+def _portrait() -> Path:
+    """A public-domain photo that comes with matplotlib, which is slow to import."""
+    package = find_spec("matplotlib")
+    assert package and package.origin
+    return Path(package.origin).with_name("mpl-data") / "sample_data" / "grace_hopper.jpg"

@@ -1,0 +1,244 @@
+"""Video files through `detect_video`, decoded on the CPU and by NVDEC."""
+
+import threading
+import time
+
+import av
+import cv2
+import numpy as np
+import pytest
+
+import ssdserve
+from ssdserve import Camera, Client, DetectError, ErrorCode, Options
+from tests.video import clips
+from tests.video.clips import detect_video, difference, patches
+
+SCENES = [patches(seed) for seed in range(12)]
+
+
+@pytest.fixture(scope="module")
+def clip(tmp_path_factory):
+    return clips.write(tmp_path_factory.mktemp("clips") / "clip.mp4", SCENES)
+
+
+def on_device(frame):
+    return hasattr(frame._picture, "__cuda_array_interface__")
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "layout"),
+    [
+        ("a.mp4", "libx264", "yuv420p"),
+        ("a.h264", "libx264", "yuv420p"),
+        ("a.ts", "libx264", "yuv420p"),
+        ("12:30.mkv", "libx265", "yuv420p"),
+        ("a.mov", "libx265", "yuv420p10le"),
+        ("a.mp4", "libx265", "yuv444p"),
+        ("a.mp4", "libx265", "yuv444p10le"),
+        ("a.avi", "mpeg4", "yuv420p"),
+        ("a.webm", "libvpx-vp9", "yuv420p"),
+    ],
+)
+def test_every_frame_comes_in_order(detector, tmp_path, name, codec, layout):
+    path = clips.write(tmp_path / name, SCENES, codec, rate=25, layout=layout)
+    frames = list(detect_video(detector, path))
+    assert [frame.number for frame in frames] == list(range(12))
+    assert [frame.time for frame in frames] == pytest.approx(np.arange(12) / 25)
+    for frame, scene in zip(frames, SCENES, strict=True):
+        assert difference(frame.pixels(), scene) < 4
+        assert on_device(frame) == (detector.gpu is not None)
+        assert frame.detections == detector.detect(frame.pixels())[0].detections
+    assert any(frame.detections for frame in frames)
+
+
+@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize("matrix", clips.MATRICES)
+def test_range_and_matrix_are_honoured(detector, tmp_path, matrix, full):
+    (frame,) = detect_video(
+        detector, clips.write(tmp_path / "a.mp4", SCENES[:1], matrix=matrix, full=full)
+    )
+    assert difference(frame.pixels(), SCENES[0]) < 1.6  # the nearest wrong matrix gives 2.5
+
+
+@pytest.mark.parametrize("codec", ["libx264", "mjpeg"])
+@pytest.mark.parametrize("degrees", [90, 180, 270])
+def test_a_phone_video_is_upright_as_in_opencv(detector, tmp_path, degrees, codec):
+    path = clips.write(tmp_path / "a.mov", SCENES[:2], codec, full=True, rotation=[degrees])
+    upright = cv2.VideoCapture(str(path)).read()[1][..., ::-1]
+    assert difference(upright, np.rot90(SCENES[0], degrees // 90)) < 4
+    first, second = detect_video(detector, path)
+    assert difference(first.pixels(), upright) < 4
+    assert (second.result.height, second.result.width) == upright.shape[:2]
+
+
+@pytest.mark.parametrize("degrees", [0, 90])
+def test_a_mirrored_video_is_upright(detector, tmp_path, degrees):
+    (frame,) = detect_video(
+        detector, clips.write(tmp_path / "a.mp4", SCENES[:1], rotation=[degrees, True])
+    )
+    assert difference(frame.pixels(), np.rot90(SCENES[0], degrees // 90)[:, ::-1]) < 2
+
+
+@pytest.mark.parametrize("name", ["a.mjpeg", "a.mjpg"])
+def test_motion_jpeg_goes_on_as_the_jpegs_it_holds(detector, tmp_path, name):
+    files = [clips.jpeg(scene) for scene in SCENES]
+    (tmp_path / name).write_bytes(b"".join(files))
+    frames = list(detect_video(detector, tmp_path / name))
+    assert [frame._picture for frame in frames] == files
+    assert [f.detections for f in frames] == [r.detections for r in detector.detect(files)]
+    assert difference(frames[5].pixels(), SCENES[5]) < 8
+
+
+def test_motion_jpeg_of_limited_range_is_not_read_as_a_jpeg_file(detector, tmp_path):
+    with av.open(str(tmp_path / "a.avi"), "w") as container:
+        stream = clips.add_stream(container, SCENES[0], "mjpeg", strict="unofficial")
+        frame = av.VideoFrame.from_ndarray(clips.yuv(SCENES[0]), "yuv444p")
+        container.mux(stream.encode(frame.reformat(format="yuv420p", interpolation="AREA")))
+    (frame,) = detect_video(detector, tmp_path / "a.avi")
+    assert difference(frame.pixels(), SCENES[0]) < 3
+
+
+@pytest.mark.parametrize("codec", ["libx264", "libx265"])
+def test_size_and_colours_may_change_midway(detector, tmp_path, codec):
+    sizes = [(192, 144), (384, 288), (288, 144)]
+    parts = [
+        clips.write(
+            tmp_path / "part.ts", [patches(1, size)] * 15, codec, matrix=matrix
+        ).read_bytes()
+        for size, matrix in zip(sizes, clips.MATRICES, strict=True)
+    ]
+    (tmp_path / "joined.ts").write_bytes(b"".join(parts))
+    frames = list(detect_video(detector, tmp_path / "joined.ts"))
+    assert [(f.result.width, f.result.height) for f in frames] == [
+        s for s in sizes for _ in range(15)
+    ]
+    assert all(difference(f.pixels(), patches(1, sizes[f.number // 15])) < 2 for f in frames)
+    assert [frame.time for frame in frames] == pytest.approx(np.arange(45) / 10)
+
+
+@pytest.mark.gpu
+def test_what_nvdec_cannot_take_is_decoded_on_the_cpu_and_says_so(gpu, tmp_path, caplog):
+    frames = list(detect_video(gpu, clips.write(tmp_path / "a.mp4", SCENES, layout="yuv444p")))
+    assert difference(frames[11].pixels(), SCENES[11]) < 2
+    assert caplog.text.count("DECODING ON THE CPU") == 1
+
+
+@pytest.mark.parametrize(
+    ("fps", "numbers"), [(5, [0, 6, 12, 18, 24]), (30, range(30)), (100, range(30)), (0.5, [0])]
+)
+def test_fps_thins_a_file_by_its_own_clock(cpu, tmp_path, fps, numbers):
+    path = clips.write(tmp_path / "a.mkv", SCENES[:1] * 30, rate=30)
+    assert [frame.number for frame in detect_video(cpu, path, fps=fps)] == list(numbers)
+
+
+def test_a_slow_caller_loses_no_frame_of_many_files(detector, clip):
+    seen = {}
+    for frame in detect_video(detector, [clip] * 8):
+        seen.setdefault(frame.source, []).append(frame.number)
+        time.sleep(0.002)
+    names = [str(clip), *(f"{clip}#{n}" for n in range(2, 9))]
+    assert seen == {name: list(range(12)) for name in names}
+
+
+def test_a_server_gives_the_same_frames(cpu, tiny_server, clip):
+    with Client(tiny_server) as client:
+        remote = [frame.to_dict() for frame in detect_video(client, clip, track=True)]
+    assert remote == [frame.to_dict() for frame in detect_video(cpu, clip, track=True)]
+
+
+def test_a_cameras_own_settings_override_the_runs(cpu, clip):
+    own = Camera(clip, "own", fps=2, options=Options(max_detections=1))
+    frames = list(detect_video(cpu, [own, Camera(clip, "plain")], min_score=0.01, max_detections=3))
+    assert [(f.number, len(f.detections)) for f in frames if f.source == "own"] == [
+        (0, 1),
+        (5, 1),
+        (10, 1),
+    ]
+    assert [len(f.detections) for f in frames if f.source == "plain"] == [3] * 12
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"sources": Camera("a.mp4", "gate", options=Options(labels=["yak"]))}, "gate: .*yak"),
+        ({"sources": [Camera("a.mp4", "gate"), Camera("b.mp4", "gate")]}, "two cameras are named"),
+        ({"sources": [0]}, "neither a URL nor a path"),
+        ({"sources": "a.mp4", "fps": 0}, "fps is 0"),
+        ({"sources": "a.mp4", "track_score": 60}, "track_score is 60"),
+        ({"sources": "a.mp4", "model": "absent"}, "absent"),
+        ({"sources": "a.mp4", "zone": {}}, "unknown option 'zone'"),
+    ],
+)
+def test_a_bad_request_raises_at_once(cpu, arguments, message):
+    with pytest.raises(DetectError, match=message):
+        detect_video(cpu, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("absent.mp4", None, "No such file"),
+        ("empty.mp4", b"", "Invalid data"),
+        ("noise.mp4", np.random.default_rng(0).bytes(5000), "Invalid data"),
+        ("list.txt", b"rtsp://camera/live\n" * 300, "no video"),
+    ],
+    ids=["absent", "empty", "noise", "text"],
+)
+def test_a_bad_file_fails_alone(detector, clip, tmp_path, name, content, cause):
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    frames = list(detect_video(detector, [Camera(tmp_path / name, "bad"), clip]))
+    last = [frame for frame in frames if frame.source == "bad"][-1]
+    assert cause in last.to_dict()["error"]["message"]
+    with pytest.raises(DetectError, match=cause):
+        _ = last.detections
+    assert sum(frame.error is None for frame in frames) == 12
+
+
+def test_a_file_cut_short_gives_its_frames_and_then_says_so(detector, tmp_path):
+    path = clips.write(tmp_path / "a.mp4", SCENES, container_options={"movflags": "faststart"})
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    *frames, last = detect_video(detector, path)
+    assert last.error.code is ErrorCode.TRUNCATED_IMAGE
+    assert "of its 12 frames" in last.error.message
+    assert 4 < sum(frame.error is None for frame in frames) < 12
+
+
+def test_a_file_without_an_index_that_is_cut_within_a_frame_says_so(cpu, tmp_path):
+    path = clips.write(tmp_path / "a.avi", SCENES, "mpeg4")
+    path.write_bytes(path.read_bytes()[:-1000])
+    *_, last = detect_video(cpu, path)
+    assert "ends within a frame" in last.error.message
+
+
+def test_a_title_that_is_not_utf8_does_no_harm(cpu, tmp_path):
+    path = clips.write(tmp_path / "a.avi", SCENES, "mpeg4", title="entree")
+    path.write_bytes(path.read_bytes().replace(b"entree", "entrée".encode("cp1252")))
+    assert [frame.error for frame in detect_video(cpu, path)] == [None] * 12
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.ts", "a.mkv"])
+def test_random_damage_harms_no_other_source(detector, clip, tmp_path, name):
+    whole, random = clips.write(tmp_path / name, SCENES).read_bytes(), np.random.default_rng(0)
+    paths = [tmp_path / f"{n}{name}" for n in range(12)]
+    for path in paths:
+        data = np.frombuffer(whole, np.uint8).copy()
+        data[random.integers(len(data), size=30)] = random.integers(256, size=30)
+        path.write_bytes(data)
+    numbers = {}
+    for frame in detect_video(detector, [*paths, Camera(clip, "whole")], track=True):
+        numbers.setdefault(frame.source, []).append(frame.number)
+        assert frame.error is None or frame.source != "whole"
+    assert len(numbers) == 13
+    assert all(each == list(range(len(each))) for each in numbers.values())
+
+
+def test_frames_hold_no_pixels_unless_asked(cpu, clip):
+    with pytest.raises(DetectError, match="keep_pixels"):
+        next(ssdserve.detect_video(cpu, clip)).pixels()
+
+
+def test_leaving_early_stops_the_readers(detector, clip):
+    for _ in detect_video(detector, [clip] * 3):
+        break
+    assert not [thread for thread in threading.enumerate() if "ssdserve video" in thread.name]

@@ -1,0 +1,62 @@
+"""The kernel that converts NVDEC's frames, against FFmpeg's conversion at its most exact."""
+
+from itertools import product
+from types import SimpleNamespace
+
+import av
+import numpy as np
+import pytest
+from av.video.reformatter import Interpolation
+
+from ssdserve.video.nvdec import can_convert, to_rgb
+from ssdserve.video.turn import UPRIGHT, Turn
+from tests.video.clips import yuv
+
+pytestmark = pytest.mark.kernels
+
+EXACT = Interpolation.POINT | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+
+
+def converted(layout, size=(38, 22), matrix=1, full=False, turn=UPRIGHT):
+    """Ours, and FFmpeg's of the same samples with chroma repeated."""
+    import cupy
+
+    width, height = size
+    across, down = (1, 1) if "444" in layout else (2, 1) if layout in ("nv16", "p210le") else (2, 2)
+    y, u, v = yuv(np.random.default_rng(0).integers(0, 256, (height, width, 3)), 1, full)
+    u, v = u[::down, ::across], v[::down, ::across]
+    planes = [y, u, v] if across == 1 else [y, np.dstack([u, v]).reshape(len(u), -1)]
+    if layout.endswith("le"):
+        planes = [plane.astype("<u2") << 8 | 0x40 for plane in planes]
+    arrays = [cupy.asarray(np.pad(plane, [(0, 0), (0, 6)])) for plane in planes]
+    frame = SimpleNamespace(
+        width=width,
+        height=height,
+        sw_format=av.VideoFormat(layout),
+        colorspace=matrix,
+        color_range=2 if full else 1,
+        planes=[SimpleNamespace(buffer_ptr=a.data.ptr, line_size=a.strides[0]) for a in arrays],
+    )
+    assert can_convert(frame)
+    chroma = [c.repeat(down, 0).repeat(across, 1)[:height, :width] for c in (u, v)]
+    whole = av.VideoFrame.from_ndarray(np.stack([y, *chroma]), "yuv444p")
+    whole.colorspace, whole.color_range = frame.colorspace, frame.color_range
+    reference = whole.to_ndarray(format="rgb24", interpolation=EXACT)
+    return to_rgb(frame, turn).get().astype(int), turn.of(reference)
+
+
+@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize("matrix", [1, 2, 4, 5, 6, 7, 9])
+def test_every_matrix_and_range(matrix, full):
+    np.testing.assert_allclose(*converted("nv12", matrix=matrix, full=full), atol=1)
+
+
+@pytest.mark.parametrize("layout", ["nv16", "yuv444p", "p010le", "p210le", "yuv444p16le"])
+def test_every_kind_of_layout(layout):
+    np.testing.assert_allclose(*converted(layout), atol=1)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 2), (37, 35)])
+@pytest.mark.parametrize("turn", [Turn(*flags) for flags in product([False, True], repeat=3)])
+def test_every_turn_of_odd_sizes(turn, size):
+    np.testing.assert_allclose(*converted("nv12", size, turn=turn), atol=1)
