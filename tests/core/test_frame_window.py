@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from ssdserve import DetectError, frame_window
+from ssdserve import DetectError
+from ssdserve.calls import frame_window
 from ssdserve.calls.frame_window import Window, stream_results
 
 
