@@ -14,11 +14,12 @@ from pathlib import Path
 
 import pytest
 
-from ssdserve import Client, DetectError, ErrorCode, Result, progress
+from ssdserve import Client, DetectError, ErrorCode, Result
 from ssdserve.models.bundle.store import save_bundle
 from ssdserve.scripts.archive import block_file
 from ssdserve.scripts.archive.id_set import IdSet
 from ssdserve.scripts.archive.journal import Journal
+from ssdserve.system import progress
 from tests.scripts.archive.test_pictures import files
 from tests.support.tiny_model import tiny_bundle
 

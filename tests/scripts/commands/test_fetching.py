@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
-from ssdserve import SetupError, progress
+from ssdserve import SetupError
 from ssdserve.models.catalogue import fetching
 from ssdserve.models.catalogue.fetching import Download, Member, Wheel, answers_within, fetch
+from ssdserve.system import progress
 from tests.scripts.commands.publisher import sha256, zipped
 from tests.server.rig import wait_until
 
