@@ -12,7 +12,7 @@ from ssdserve.errors import SetupError
 from ssdserve.gpu.kernels import DeviceArray, Stream
 from ssdserve.models.bundle import Bundle
 from ssdserve.models.engines.fused.engine import FusedRunner
-from ssdserve.models.engines.fused.layers import NotCovered
+from ssdserve.models.engines.fused.tensors import NotCovered
 from ssdserve.models.engines.onnxruntime.cuda import OnnxRuntimeRunner
 from ssdserve.models.engines.sample import Sample
 from ssdserve.schema.model_spec import Engine

@@ -11,12 +11,12 @@ from cupy.cuda import runtime
 
 from ssdserve.gpu.kernels import DeviceArray, Stream, start_compiling
 from ssdserve.models.bundle import Bundle
-from ssdserve.models.engines.fused.cost import choose_tiles
-from ssdserve.models.engines.fused.launchers import Kernel, Launcher
-from ssdserve.models.engines.fused.layers import Conv, NotCovered, Span, Tensor
-from ssdserve.models.engines.fused.plan import Step, make_plan
+from ssdserve.models.engines.fused.kernel.launcher import Argument, Card, Kernel, Launcher
+from ssdserve.models.engines.fused.launchers import make_launcher
+from ssdserve.models.engines.fused.network import Step
+from ssdserve.models.engines.fused.plan import make_plan
 from ssdserve.models.engines.fused.schedule import make_schedule
-from ssdserve.models.engines.fused.tiles import Card
+from ssdserve.models.engines.fused.tensors import NotCovered, Span, Tensor
 
 _CHUNK_BYTES = 16
 _FEW_IMAGES = 2
@@ -45,7 +45,7 @@ class FusedRunner:
         self._buckets = _buckets(max_batch)
         self._stream = stream
         self._schedule = make_schedule(plan.steps)
-        self._launchers = [Launcher(step) for step in plan.steps]
+        self._launchers = [make_launcher(step) for step in plan.steps]
         shortlists = [
             {
                 size: self._start_kernels(launcher, size, _TRIAL_TILES if size == sizes[-1] else 1)
@@ -62,7 +62,7 @@ class FusedRunner:
             rows = self._zeros(anchors, 8 * plan.row_chunks)
             self._rows, self._tensors = _memory_of(rows), {plan.input: _memory_of(images)}
             for tensors in self._schedule.buffers:
-                buffer = self._zeros(max(map(_chunks_in, tensors)), 8)
+                buffer = self._zeros(max(tensor.image_bytes for tensor in tensors) // 2)
                 self._tensors |= dict.fromkeys(tensors, _memory_of(buffer))
             self._arguments = [self._place(launcher) for launcher in self._launchers]
         self.input = images[:, :, : manifest.input.width, :3]
@@ -87,8 +87,7 @@ class FusedRunner:
 
     def _start_kernels(self, launcher: Launcher, images: int, most: int) -> list[Kernel]:
         """They compile while the next are chosen."""
-        tiles = choose_tiles(launcher.step, images, self._card, most)
-        kernels = [launcher.kernel(tile) for tile in tiles]
+        kernels = launcher.kernels(images, self._card, most)
         start_compiling(kernel.program for kernel in kernels)
         return kernels
 
@@ -98,22 +97,20 @@ class FusedRunner:
         self._arrays.append(array)
         return array
 
-    def _locate(self, what: Span | np.ndarray | None) -> _Memory:
+    def _locate(self, what: Argument) -> _Memory:
         if what is None:
             return 0, 0
         if isinstance(what, Span):
             address, stride = self._tensors[what.tensor]
-            return address + what.first * _CHUNK_BYTES, stride
+            return address + what.first * what.tensor.type.chunk_bytes, stride
         self._arrays.append(cupy.asarray(what))
         return self._arrays[-1].data.ptr, 0
 
     def _place(self, launcher: Launcher) -> tuple[np.ndarray, np.ndarray]:
-        """Its inputs, and its output and weights, as rows of a _Memory."""
+        """Its inputs, and its output and other arguments, as rows of a _Memory."""
         step = launcher.step
-        inputs = [self._locate(each) for each in launcher.inputs] or [(0, 0)]
-        rest = [self._output(step), *map(self._locate, launcher.weights())]
-        if isinstance(step.layer, Conv):
-            rest.append(self._tensors[step.layer.target] if step.stores_both else (0, 0))
+        inputs = [self._locate(each) for each in launcher.code.inputs] or [(0, 0)]
+        rest = [self._output(step), *map(self._locate, launcher.arguments())]
         return np.array(inputs, np.int64), np.array(rest, np.int64)
 
     def _output(self, step: Step) -> _Memory:

@@ -6,45 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ssdserve.models.bundle import Bundle
-from ssdserve.models.engines.fused.fusion import count_readers, fuse_formulas
-from ssdserve.models.engines.fused.heads import Place, make_heads
-from ssdserve.models.engines.fused.layers import (
-    Conv,
-    Depthwise,
-    Layer,
-    NotCovered,
-    Span,
-    Tensor,
-    Window,
-    ceil_div,
-    is_activation,
-    reads_of,
-)
-from ssdserve.models.engines.fused.pointwise import absorb_makers
+from ssdserve.models.engines.fused.convolution.layers import Conv, Depthwise, Window
+from ssdserve.models.engines.fused.formulas import is_activation
+from ssdserve.models.engines.fused.network import Layer, Step
+from ssdserve.models.engines.fused.passes.fusion import count_readers, fuse_formulas
+from ssdserve.models.engines.fused.passes.heads import make_heads
+from ssdserve.models.engines.fused.passes.pointwise import absorb_makers
 from ssdserve.models.engines.fused.reading.reader import read_network
-
-
-@dataclass(frozen=True, eq=False)
-class Step:
-    """A layer, or a convolution that feeds a depthwise layer through shared memory."""
-
-    layer: Layer
-    then: Depthwise | None = None
-    stores_both: bool = False  # where others read the convolution too
-    place: Place | None = None  # of a head
-
-    @property
-    def last(self) -> Layer:
-        return self.then or self.layer
-
-    @property
-    def reads(self) -> list[Tensor]:
-        return reads_of(self.layer) + (reads_of(self.then)[1:] if self.then else [])
-
-    @property
-    def writes(self) -> list[Tensor]:
-        """The tensors that later steps read."""
-        return [self.layer.target] * self.stores_both + [self.last.target] * (not self.place)
+from ssdserve.models.engines.fused.tensors import NotCovered, Span, Tensor, ceil_div
 
 
 @dataclass(frozen=True)
@@ -89,7 +58,7 @@ def _join(layers: list[Layer], readers: Counter[Tensor]) -> list[Step]:
     order = {layer.target: index for index, layer in enumerate(layers)}
     for layer in layers:
         if isinstance(layer, Depthwise) and (before := steps.get(layer.source)) and not before.then:
-            ready = all(order.get(each, -1) < order[layer.source] for each in reads_of(layer)[1:])
+            ready = all(order.get(each, -1) < order[layer.source] for each in layer.reads[1:])
             shared = readers[layer.source] > 1
             if ready and _can_join(before.layer, layer, shared):
                 steps[layer.source] = Step(before.layer, layer, stores_both=shared)
@@ -120,7 +89,7 @@ def _pack_input(
 ) -> tuple[int, Tensor, list[Layer]]:
     """A stem of even stride reads two pixels of 4 channels as one of 8, which halves its input."""
     stem, *rest = layers
-    if readers[images] > 1 or not isinstance(stem, Conv) or reads_of(stem) != [images]:
+    if readers[images] > 1 or not isinstance(stem, Conv) or stem.reads != [images]:
         return 1, images, layers
     window = stem.window
     if window.strides[1] % 2 or window.dilations[1] > 1:

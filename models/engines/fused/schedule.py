@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ssdserve.models.engines.fused.layers import Tensor
-from ssdserve.models.engines.fused.plan import Step
+from ssdserve.models.engines.fused.network import Step
+from ssdserve.models.engines.fused.tensors import Tensor
 
 
 @dataclass(frozen=True)

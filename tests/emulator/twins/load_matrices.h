@@ -1,4 +1,4 @@
-// Twins of engines/fused/ptx.cuh. A copy lands only when it is awaited, and spoils its target until
+// Twins of engines/fused/kernel/ptx.cuh. A copy lands only when it is awaited, and spoils its target until
 // then, so that a missing wait or an early reuse of a stage shows.
 #pragma once
 #include <cuda_fp16.h>

@@ -8,11 +8,11 @@ import pytest
 
 from ssdserve.models.bundle import INPUT
 from ssdserve.models.engines.choice import run_from_host
-from ssdserve.models.engines.fused import cost, engine
+from ssdserve.models.engines.fused import engine
+from ssdserve.models.engines.fused.convolution import conv, cost
+from ssdserve.models.engines.fused.convolution.tiles import Shape, possible_tiles
 from ssdserve.models.engines.fused.engine import FusedRunner
-from ssdserve.models.engines.fused.layers import Conv
 from ssdserve.models.engines.fused.plan import make_plan
-from ssdserve.models.engines.fused.tiles import Shape, possible_tiles
 from tests.conftest import HAS_GPU
 from tests.models.fused.checks import assert_agrees, noise
 from tests.models.fused.graphs import Builder, small_v1, small_v2
@@ -59,8 +59,6 @@ def test_any_tile_gives_the_right_result(seed, stream, monkeypatch):
     chooser = random.Random(seed)
 
     def any_tile(step, images, card, most):
-        if not isinstance(step.layer, Conv):
-            return [None]
         tiles = list(
             possible_tiles(Shape.of(step), card if HAS_GPU else replace(card, capability=90))
         )
@@ -68,7 +66,7 @@ def test_any_tile_gives_the_right_result(seed, stream, monkeypatch):
         tile = chooser.choice(wanted or tiles)
         return [tile._replace(most_blocks=min(tile.most_blocks, 3))]
 
-    monkeypatch.setattr(engine, "choose_tiles", any_tile)
+    monkeypatch.setattr(conv, "choose_tiles", any_tile)
     net = Builder(chooser.randint(30, 50), chooser.randint(30, 50), same_padding=seed % 2)
     x = net.depthwise6(net.conv6(INPUT, 56, 3, 2), 1 + seed % 2)
     x = net.excite(x) if seed % 3 == 0 else x

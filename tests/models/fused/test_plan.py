@@ -6,12 +6,15 @@ from itertools import combinations, product
 import pytest
 
 from ssdserve.models.bundle import INPUT
-from ssdserve.models.engines.fused.cost import choose_tiles
-from ssdserve.models.engines.fused.launchers import Launcher
-from ssdserve.models.engines.fused.layers import Conv, Map
+from ssdserve.models.engines.fused.convolution.conv import ConvLauncher
+from ssdserve.models.engines.fused.convolution.cost import choose_tiles
+from ssdserve.models.engines.fused.convolution.layers import Conv
+from ssdserve.models.engines.fused.convolution.tiles import Axis, Shape, possible_tiles
+from ssdserve.models.engines.fused.kernel.launcher import Card
+from ssdserve.models.engines.fused.launchers import make_launcher
+from ssdserve.models.engines.fused.layers.map import Map
 from ssdserve.models.engines.fused.plan import describe_engine, make_plan
 from ssdserve.models.engines.fused.schedule import make_schedule
-from ssdserve.models.engines.fused.tiles import Axis, Card, Shape, possible_tiles
 from tests.models.fused.graphs import Builder
 from tests.models.fused.networks import ssd_mobilenet_v1, ssdlite_mobilenet_v2, ssdlite_mobilenet_v3
 from tests.models.fused.random_graphs import ACTIVATIONS, random_network
@@ -108,19 +111,22 @@ def test_kernels_launch_on_every_architecture(architecture):
     }
     for step, tile in hungriest:
         check_launchable(
-            Launcher(step).kernel(tile).program.source, [architecture], tile.shared_bytes
+            ConvLauncher(step).kernel(tile).program.source, [architecture], tile.shared_bytes
         )
 
 
 def test_the_other_kernels_launch_on_every_architecture():
     others = {
-        Launcher(step).kernel(None).program.path: step
+        make_launcher(step).kernels(1, Card(132, 227 * 1024, 90))[0].program.path: step
         for step in steps_of(ssdlite_mobilenet_v3) + steps_of(normalised)
         if not isinstance(step.layer, Conv)
     }
     assert len(others) == 4
     for step in others.values():
-        check_launchable(Launcher(step).kernel(None).program.source, list(MULTIPROCESSORS))
+        check_launchable(
+            make_launcher(step).kernels(1, Card(132, 227 * 1024, 90))[0].program.source,
+            list(MULTIPROCESSORS),
+        )
 
 
 def test_every_shape_has_a_tile_even_on_the_smallest_card():

@@ -14,7 +14,8 @@ from ssdserve.errors import SetupError
 from ssdserve.models.bundle import INPUT
 from ssdserve.models.engines.choice import open_runner, plan_smaller_batches
 from ssdserve.models.engines.cpu import CpuRunner
-from ssdserve.models.engines.fused import engine, launchers
+from ssdserve.models.engines.fused import engine
+from ssdserve.models.engines.fused.convolution import conv
 from ssdserve.models.engines.onnxruntime.even_pads import with_even_pads
 from ssdserve.models.engines.onnxruntime.half import to_half
 from ssdserve.models.engines.sample import Sample
@@ -126,9 +127,9 @@ def test_insisting_on_the_fused_engine_fails_with_the_reason(make, reason, strea
 
 @pytest.mark.kernels
 def test_a_wrong_result_is_caught_at_load(stream, monkeypatch):
-    right = launchers.depthwise_filters
+    right = conv.depthwise_filters
     monkeypatch.setattr(
-        launchers, "depthwise_filters", lambda layer: right(layer)[[1, 0, *range(2, 10)]]
+        conv, "depthwise_filters", lambda layer: right(layer)[[1, 0, *range(2, 10)]]
     )
     with pytest.raises(SetupError, match="on a sample move"):
         open_runner(small_v1(), "fused", stream, 3)

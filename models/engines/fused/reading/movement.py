@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ssdserve.models.engines.fused.layers import NotCovered
 from ssdserve.models.engines.fused.reading.nodes import Node
+from ssdserve.models.engines.fused.tensors import NotCovered
 
 
 def _reshape(node: Node, x: np.ndarray) -> np.ndarray:

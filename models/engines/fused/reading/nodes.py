@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ssdserve.models.engines.fused.layers import NotCovered
 from ssdserve.models.engines.fused.reading.views import Value, shape_of
+from ssdserve.models.engines.fused.tensors import NotCovered
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ssdserve.models.bundle import BOXES, INPUT, SCORES
-from ssdserve.models.engines.fused.layers import (
+from ssdserve.models.engines.fused.convolution.layers import Window
+from ssdserve.models.engines.fused.formulas import (
     MAXIMUM,
     MINIMUM,
     PRODUCT,
@@ -17,16 +18,14 @@ from ssdserve.models.engines.fused.layers import (
     Call,
     Constant,
     Formula,
-    Network,
-    NotCovered,
-    Operand,
-    Reduce,
-    Tensor,
-    Window,
 )
+from ssdserve.models.engines.fused.layers.l2_norm import L2Norm
+from ssdserve.models.engines.fused.layers.pool import GlobalPool
+from ssdserve.models.engines.fused.network import Network
 from ssdserve.models.engines.fused.reading import movement, windows
 from ssdserve.models.engines.fused.reading.nodes import Node
 from ssdserve.models.engines.fused.reading.views import Value, View, Views, shape_of
+from ssdserve.models.engines.fused.tensors import NotCovered, Operand, Tensor
 
 # An operator's formula, and its attributes with their defaults, which follow its inputs in that.
 _FORMULAS: dict[str, tuple[str, dict[str, float]]] = {
@@ -174,14 +173,14 @@ class _Reader:
             raise NotCovered("it is not over the pixels of a feature map")
         source = self._planar(node.inputs[0], 1 if axes == (2, 3) else 3)
         target = Tensor(1, 1, source.channels)
-        self.views.add(Reduce(target, source, "max" if "Max" in node.kind else "mean"))
+        self.views.add(GlobalPool(target, source, "max" if "Max" in node.kind else "mean"))
         return self._reduced(target, node.shape, axes, node.get("keepdims", 1))
 
     def _norm(self, x: Value, axes: list[int], keep: bool) -> Value:
         if len(shape_of(x)) != 4 or len(axes) != 1 or (axis := int(axes[0]) % 4) not in (1, 3):
             raise NotCovered("it is not over the channels of a feature map")
         source = self._planar(x, axis)
-        target = self.views.add(Reduce(Tensor(source.height, source.width, 1), source, "norm"))
+        target = self.views.add(L2Norm(Tensor(source.height, source.width, 1), source))
         return self._reduced(target, shape_of(x), (axis,), keep)
 
     def _planar(self, x: Value, channel_axis: int) -> Tensor:

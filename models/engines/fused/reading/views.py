@@ -12,17 +12,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ssdserve.models.engines.fused.layers import (
-    Constant,
-    Formula,
-    Layer,
-    Level,
-    Map,
-    NotCovered,
-    Operand,
-    Tensor,
-    total,
-)
+from ssdserve.models.engines.fused.formulas import Constant, Formula, total
+from ssdserve.models.engines.fused.layers.map import Map
+from ssdserve.models.engines.fused.network import Layer, Level
+from ssdserve.models.engines.fused.tensors import NotCovered, Operand, Tensor
 
 _MOST_PIECES = 32
 
@@ -89,7 +82,7 @@ class Views:
 
     def map(self, formula: Formula, shape: Sequence[int]) -> Tensor:
         channels, height, width = shape
-        return self.add(Map(Tensor(height, width, channels), formula))
+        return self.add(Map(Tensor(height, width, channels), formula=formula))
 
     def gather(self, pieces: list[Operand]) -> Operand:
         """Copies the channels that `pieces` fill to a tensor, and stands in for their sum."""

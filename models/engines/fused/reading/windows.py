@@ -2,19 +2,11 @@
 
 import numpy as np
 
-from ssdserve.models.engines.fused.layers import (
-    Conv,
-    Depthwise,
-    NotCovered,
-    Operand,
-    Reduce,
-    Span,
-    Tensor,
-    Window,
-    ceil_div,
-)
+from ssdserve.models.engines.fused.convolution.layers import Conv, Depthwise, Window
+from ssdserve.models.engines.fused.layers.pool import GlobalPool
 from ssdserve.models.engines.fused.reading.nodes import Node
 from ssdserve.models.engines.fused.reading.views import Value, View, Views
+from ssdserve.models.engines.fused.tensors import NotCovered, Operand, Span, Tensor, ceil_div
 
 _MOST_SOURCES = 12
 _MOST_GROUP_LAYERS = 8
@@ -95,7 +87,7 @@ def read_pool(views: Views, node: Node) -> Value:
 
     source, largest = views.tensor(node.inputs[0]), node.kind == "MaxPool"
     if sides == (1, 1) and window == Window((height, width), window.strides):
-        return views.add(Reduce(Tensor(1, 1, channels), source, "max" if largest else "mean"))
+        return views.add(GlobalPool(Tensor(1, 1, channels), source, "max" if largest else "mean"))
     passes = [(window, sides)]
     if window.taps > 25:  # across, and then down
         fields = list(zip(_fields(window), _fields(Window()), strict=True))

@@ -5,22 +5,12 @@ from itertools import permutations
 
 import numpy as np
 
-from ssdserve.models.engines.fused.fusion import count_readers
-from ssdserve.models.engines.fused.layers import (
-    OWN,
-    PRODUCT,
-    SUM,
-    Call,
-    Conv,
-    Formula,
-    Layer,
-    Map,
-    Operand,
-    Span,
-    Tensor,
-    Window,
-    reads_of,
-)
+from ssdserve.models.engines.fused.convolution.layers import Conv, Window
+from ssdserve.models.engines.fused.formulas import OWN, PRODUCT, SUM, Call, Formula
+from ssdserve.models.engines.fused.layers.map import Map
+from ssdserve.models.engines.fused.network import Layer
+from ssdserve.models.engines.fused.passes.fusion import count_readers
+from ssdserve.models.engines.fused.tensors import Operand, Span, Tensor
 
 _MOST_FOLDED_CHUNKS = 4  # a deeper product costs more than the copy that it saves
 
@@ -32,8 +22,8 @@ def absorb_makers(layers: list[Layer], outputs: set[Tensor]) -> list[Layer]:
         if not isinstance(layer, Conv) or not _is_pointwise(layer):
             continue
         source = layer.sources[0].tensor
-        alone = readers[source] == 1 and reads_of(layer).count(source) == 1
-        if not alone or layer.sources != (_whole(source),) or source not in done:
+        alone = readers[source] == 1 and layer.reads.count(source) == 1
+        if not alone or layer.sources != (Span.of(source),) or source not in done:
             continue
         if both := _with_gate(done[source], layer) or _with_projection(done[source], layer):
             done[layer.target] = both
@@ -48,7 +38,7 @@ def _with_gate(maker: Layer, conv: Conv) -> Conv | None:
             same_channels = np.array_equal(gate.channels, values.channels)
             everywhere = not gate.rows.any() and not gate.columns.any()
             if same_channels and everywhere and gate.tensor.shape == (len(gate.channels), 1, 1):
-                return replace(conv, sources=(_whole(values.tensor),), gate=gate.tensor)
+                return replace(conv, sources=(Span.of(values.tensor),), gate=gate.tensor)
     return None
 
 
@@ -57,7 +47,7 @@ def _with_projection(maker: Layer, conv: Conv) -> Conv | None:
     if not isinstance(maker, Conv) or not _is_pointwise(maker) or maker.gate:
         return None
     residuals = [
-        _whole(other.tensor)
+        Span.of(other.tensor)
         for own, other in _arguments(maker.formula, SUM)
         if own == OWN and isinstance(other, Operand) and other.is_whole
     ]
@@ -73,10 +63,6 @@ def _with_projection(maker: Layer, conv: Conv) -> Conv | None:
 
 def _is_pointwise(conv: Conv) -> bool:
     return conv.window == Window() and conv.sources[0].tensor.shape[1:] == conv.target.shape[1:]
-
-
-def _whole(tensor: Tensor) -> Span:
-    return Span(tensor, 0, tensor.chunks)
 
 
 def _arguments(formula: Formula, code: str) -> list[tuple[Formula, ...]]:

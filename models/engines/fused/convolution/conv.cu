@@ -1,5 +1,5 @@
 // A convolution as a matrix product: rows are output pixels, columns are output channels, and the
-// depth runs over taps and input channels. Every shape is a constant, given by launchers.py.
+// depth runs over taps and input channels. Every shape is a constant, given by conv.py.
 #include "product.cuh"
 
 // With a depthwise layer to follow, `output` is a plain tensor and the formula is that layer's.

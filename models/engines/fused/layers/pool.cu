@@ -1,4 +1,4 @@
-#include "output.cuh"
+#include "../kernel/output.cuh"
 
 __device__ __forceinline__ float combine(float a, float b) { return MAXIMUM ? fmaxf(a, b) : a + b; }
 

@@ -4,9 +4,10 @@ from functools import cache
 
 import numpy as np
 
-from ssdserve.models.engines.fused.layers import Conv, ceil_div
-from ssdserve.models.engines.fused.plan import Step
-from ssdserve.models.engines.fused.tiles import Card, Shape, Tile, possible_tiles
+from ssdserve.models.engines.fused.convolution.tiles import Shape, Tile, possible_tiles
+from ssdserve.models.engines.fused.kernel.launcher import Card
+from ssdserve.models.engines.fused.network import Step
+from ssdserve.models.engines.fused.tensors import ceil_div
 
 # Nanoseconds for each thing that a warp does for a tile: what it takes of units that all warps
 # share, and what it waits while others work. They are a least-squares fit to the measured times of
@@ -35,11 +36,9 @@ _PRICES = {
 _WORTH_A_TRIAL = 6000  # nanoseconds
 
 
-def choose_tiles(step: Step, images: int, card: Card, most: int = 1) -> list[Tile | None]:
+def choose_tiles(step: Step, images: int, card: Card, most: int = 1) -> list[Tile]:
     """The likeliest to be quickest, each of another size. A short step gets only one, since each
-    is a kernel to compile, and a step with no convolution gets None."""
-    if not isinstance(step.layer, Conv):
-        return [None]
+    is a kernel to compile."""
     shape = Shape.of(step)
     tiles, queueing, waiting = _priced_tiles(shape, card)
     # The busiest multiprocessor takes `turns` tiles, and holds `resident` of them at a time.
@@ -47,7 +46,7 @@ def choose_tiles(step: Step, images: int, card: Card, most: int = 1) -> list[Til
     waves = np.ceil(turns / [tile.resident for tile in tiles])
     times = turns * queueing + waves * waiting
     times[(waves == 1) & [tile.persistent for tile in tiles]] *= 2  # there is no next tile to fetch
-    by_size: dict[tuple[int, int], Tile | None] = {}
+    by_size: dict[tuple[int, int], Tile] = {}
     for index in times.argsort(kind="stable"):
         by_size.setdefault((tiles[index].rows, tiles[index].chunks), tiles[index])
         if len(by_size) == most or times.min() < _WORTH_A_TRIAL:

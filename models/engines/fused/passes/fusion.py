@@ -3,18 +3,10 @@
 from collections import Counter
 from dataclasses import replace
 
-from ssdserve.models.engines.fused.layers import (
-    Constant,
-    Formula,
-    Layer,
-    Map,
-    Operand,
-    Tensor,
-    leaves,
-    operands,
-    reads_of,
-    substitute,
-)
+from ssdserve.models.engines.fused.formulas import Constant, Formula, leaves, operands, substitute
+from ssdserve.models.engines.fused.layers.map import Map
+from ssdserve.models.engines.fused.network import Layer
+from ssdserve.models.engines.fused.tensors import Operand, Tensor
 
 _MOST_LEAVES = 96  # substitution repeats shared terms, so a formula could grow exponentially
 
@@ -30,14 +22,14 @@ def fuse_formulas(layers: list[Layer], outputs: set[Tensor]) -> list[Layer]:
 
 
 def count_readers(layers: list[Layer], outputs: set[Tensor]) -> Counter[Tensor]:
-    return Counter([*outputs, *(tensor for layer in layers for tensor in set(reads_of(layer)))])
+    return Counter([*outputs, *(tensor for layer in layers for tensor in set(layer.reads))])
 
 
 def _needed(layers: list[Layer], outputs: set[Tensor]) -> list[Layer]:
     wanted = set(outputs)
     for layer in reversed(layers):
         if layer.target in wanted:
-            wanted.update(reads_of(layer))
+            wanted.update(layer.reads)
     return [layer for layer in layers if layer.target in wanted]
 
 
@@ -46,7 +38,7 @@ def _into_readers(layers: list[Layer], outputs: set[Tensor], rearranged: bool) -
     by_target = {layer.target: layer for layer in layers}
     readers: dict[Tensor, set[Tensor]] = {}
     for layer in layers:
-        for tensor in reads_of(layer):
+        for tensor in layer.reads:
             readers.setdefault(tensor, set()).add(layer.target)
     for tensor in reversed(list(by_target)):
         maker = by_target[tensor]
@@ -63,7 +55,7 @@ def _into_readers(layers: list[Layer], outputs: set[Tensor], rearranged: bool) -
         formula = _replaced(reader.formula, terms)
         if len(list(leaves(formula))) <= _MOST_LEAVES:
             by_target[target] = replace(reader, formula=formula)
-            for source in reads_of(by_target.pop(tensor)):
+            for source in by_target.pop(tensor).reads:
                 readers[source] = readers[source] - {tensor} | {target}
     return list(by_target.values())
 

@@ -6,8 +6,10 @@ from functools import cache
 from itertools import product
 from typing import NamedTuple
 
-from ssdserve.models.engines.fused.layers import Conv, ceil_div
-from ssdserve.models.engines.fused.plan import Step
+from ssdserve.models.engines.fused.convolution.layers import Conv, Depthwise
+from ssdserve.models.engines.fused.kernel.launcher import Card
+from ssdserve.models.engines.fused.network import Step
+from ssdserve.models.engines.fused.tensors import ceil_div
 
 _WARP_GRIDS = ((1, 2), (2, 1), (1, 4), (2, 2), (4, 1), (2, 4), (4, 2), (8, 1), (4, 3), (6, 2))
 _WARP_ROWS = (16, 32, 48, 64, 96, 112)
@@ -17,13 +19,6 @@ _WARPGROUP_ROWS = (16, 32, 48)
 _WARPGROUP_CHUNKS = (4, 6, 8, 12, 16, 24, 32)
 _REGISTERS = 65536  # of a multiprocessor
 _RESERVED_SHARED_BYTES = 1024  # by CUDA, for each block
-
-
-@dataclass(frozen=True)
-class Card:
-    multiprocessors: int
-    shared_bytes: int  # the most that one block may have
-    capability: int  # such as 90
 
 
 @dataclass(frozen=True)
@@ -59,12 +54,13 @@ class Shape:
         conv, axes = step.layer, None
         assert isinstance(conv, Conv)
         if after := step.then:
+            assert isinstance(after, Depthwise)
             sides, window = (conv.target.shape[1:], after.target.shape[1:]), after.window
             down, across = map(Axis, *sides, window.size, window.strides, window.pads)
             axes = down, across
         depth = conv.weights[0].size // 8
         sizes = conv.target.pixels, conv.target.chunks, depth, conv.window.taps
-        return cls(*sizes, axes, bool(after and after.float_sums))
+        return cls(*sizes, axes, isinstance(after, Depthwise) and after.float_sums)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-#include "output.cuh"
+#include "../kernel/output.cuh"
 
 // The L2 norm of each pixel's channels. Eight threads own a pixel; a row of blocks, an image.
 extern "C" __global__ void __launch_bounds__(THREADS)

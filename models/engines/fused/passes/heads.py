@@ -4,28 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ssdserve.models.engines.fused.layers import (
-    Constant,
-    Conv,
-    Layer,
-    Level,
-    Map,
-    Operand,
-    Tensor,
-    ceil_div,
-    leaves,
-    total,
-)
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where a head writes: `run` chunks in each of its anchors' rows."""
-
-    offset: int  # of its first chunk, within an image
-    run: int
-    row_chunks: int
-    image_chunks: int
+from ssdserve.models.engines.fused.convolution.layers import Conv
+from ssdserve.models.engines.fused.formulas import Constant, leaves, total
+from ssdserve.models.engines.fused.layers.map import Map
+from ssdserve.models.engines.fused.network import Layer, Level, Place
+from ssdserve.models.engines.fused.tensors import Operand, Tensor, ceil_div
 
 
 @dataclass(frozen=True)
@@ -97,7 +80,7 @@ def _one_conv(pieces: list[Operand], makers: dict[Tensor, Layer]) -> list[Conv]:
 def _head(target: Tensor, pieces: list[Operand], makers: dict[Tensor, Layer]) -> Layer:
     """A convolution with its channels in the output's order, or failing that, a copy."""
     if not (convs := _one_conv(pieces, makers)):
-        return Map(target, total(pieces))
+        return Map(target, formula=total(pieces))
     weights = np.zeros((target.channels, *convs[0].weights.shape[1:]), np.float32)
     bias = np.zeros(target.channels, np.float32)
     for piece, conv in zip(pieces, convs, strict=True):

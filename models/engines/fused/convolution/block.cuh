@@ -1,5 +1,5 @@
 // What a block of conv.cu owns: its pixels, and the layout of its shared memory.
-#include "output.cuh"
+#include "../kernel/output.cuh"
 #if DEPTHWISE
 #include "depthwise.cuh"
 #else

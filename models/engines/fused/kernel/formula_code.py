@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ssdserve.models.engines.fused.layers import (
+from ssdserve.models.engines.fused.formulas import (
     MAXIMUM,
     MINIMUM,
     OWN,
@@ -13,11 +13,8 @@ from ssdserve.models.engines.fused.layers import (
     Call,
     Constant,
     Formula,
-    Operand,
-    Span,
-    Tensor,
-    ceil_div,
 )
+from ssdserve.models.engines.fused.tensors import Operand, Span, Tensor, ceil_div
 
 HALF_MAX = 65504.0  # as a bound of a clamp, no bound
 Macros = dict[str, int | str]

@@ -1,5 +1,5 @@
 // A depthwise convolution or a pooling, from HEIGHT × WIDTH pixels to OUT_HEIGHT × OUT_WIDTH.
-#include "output.cuh"
+#include "../kernel/output.cuh"
 
 enum { FILTER, MAX, AVERAGE };
 constexpr int DW_TAPS = DW_KERNEL_HEIGHT * DW_KERNEL_WIDTH;

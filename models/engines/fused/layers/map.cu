@@ -1,4 +1,4 @@
-#include "output.cuh"
+#include "../kernel/output.cuh"
 
 // A formula that no other layer could take in. A thread owns a chunk; a row of blocks, an image.
 extern "C" __global__ void __launch_bounds__(THREADS)

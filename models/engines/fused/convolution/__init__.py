@@ -1,0 +1,1 @@
+"""Convolutions and token products on the tensor cores, and depthwise layers."""

@@ -1,0 +1,124 @@
+"""Launches a convolution, and the depthwise layer that it may feed."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ssdserve.models.engines.fused.convolution.cost import choose_tiles
+from ssdserve.models.engines.fused.convolution.depthwise import (
+    depthwise_filters,
+    depthwise_macros,
+    to_chunks,
+    to_half,
+    window_macros,
+)
+from ssdserve.models.engines.fused.convolution.layers import Conv, Depthwise
+from ssdserve.models.engines.fused.convolution.tiles import Shape, Tile
+from ssdserve.models.engines.fused.formulas import OWN, is_activation
+from ssdserve.models.engines.fused.kernel.formula_code import Macros, clamp_macros
+from ssdserve.models.engines.fused.kernel.launcher import Argument, Card, Kernel, Launcher
+from ssdserve.models.engines.fused.network import Step
+from ssdserve.models.engines.fused.tensors import Span
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+
+
+class ConvLauncher(Launcher):
+    def __init__(self, step: Step) -> None:
+        assert isinstance(step.layer, Conv)
+        assert step.then is None or isinstance(step.then, Depthwise)
+        self._layer, self._then = step.layer, step.then
+        gates = [Span.of(step.layer.gate)] if step.layer.gate else []
+        super().__init__(step, [*step.layer.sources, *gates])
+
+    def formula_macros(self) -> Macros:
+        layer, code = self._layer, self.code
+        early = layer.formula if is_activation(layer.formula) else OWN
+        macros = _conv_macros(self.step, layer) | clamp_macros(early) | code.activation(early)
+        if self._then:
+            return macros | depthwise_macros(self._then, code)
+        return macros | code.finish(OWN if early is layer.formula else layer.formula, layer.target)
+
+    def arguments(self) -> list[Argument]:
+        """The last is where it stores a result that it also filters."""
+        layer = self._layer
+        return [
+            conv_weights(layer),
+            to_chunks(layer.bias.astype(np.float32)),
+            depthwise_filters(self._then) if self._then else None,
+            Span.of(layer.target) if self.step.stores_both else None,
+        ]
+
+    def kernels(self, images: int, card: Card, most: int = 1) -> list[Kernel]:
+        return list(map(self.kernel, choose_tiles(self.step, images, card, most)))
+
+    def kernel(self, tile: Tile) -> Kernel:
+        program = self.program(_SOURCE, _tile_macros(tile))
+        blocks = partial(tile.grid, Shape.of(self.step))
+        return Kernel(program, blocks, tile.threads, tile.shared_bytes)
+
+
+def conv_weights(layer: Conv) -> np.ndarray:
+    """float16 [depth, target channels, 8]: what the tensor cores read lies in one run."""
+    padded = to_chunks(to_half(layer.weights))
+    grouped = padded.reshape(len(padded), -1, _depth_group(layer), 8, layer.window.taps)
+    return np.ascontiguousarray(grouped.transpose(1, 4, 2, 0, 3))
+
+
+def _depth_group(layer: Conv) -> int:
+    """The depth runs through all taps for this many chunks before the next, so that the taps find
+    each other's pixels in L1."""
+    chunks = layer.weights.shape[1] // 8
+    return 8 if chunks % 8 == 0 else chunks
+
+
+def _conv_macros(step: Step, layer: Conv) -> Macros:
+    sources = layer.sources
+    return window_macros(layer.window) | {
+        "IN_HEIGHT": sources[0].tensor.height,
+        "IN_WIDTH": sources[0].tensor.width,
+        "IN_CHUNKS": sum(span.chunks for span in sources),
+        "SOURCES": len(sources),
+        "SOURCE_CHUNKS": ", ".join(str(span.chunks) for span in sources),
+        "SOURCE_PITCHES": ", ".join(str(span.tensor.chunks) for span in sources),
+        "GATED": int(layer.gate is not None),
+        "DEPTH_GROUP": _depth_group(layer),
+        "HEIGHT": layer.target.height,
+        "WIDTH": layer.target.width,
+        "DEPTHWISE": int(step.then is not None),
+        "STORE_BOTH": int(step.stores_both),
+    }
+
+
+def _tile_macros(tile: Tile) -> Macros:
+    macros: Macros = {
+        "WARPS_DOWN": tile.warps_down,
+        "WARPS_ACROSS": tile.warps_across,
+        "WARP_ROWS": tile.warp_rows,
+        "WARP_CHUNKS": tile.warp_chunks,
+        "SLICE": tile.slice,
+        "STAGES": tile.stages,
+        "AHEAD": tile.ahead,
+        "SHARED_BYTES": tile.shared_bytes,
+        "RESIDENT_BLOCKS": tile.resident,
+        "PERSISTENT": int(tile.persistent),
+        "WARPGROUPS": int(tile.warpgroups),
+    }
+    if tile.warpgroups:  # the instruction names every register, which no C++ loop can spell
+        count = 4 * tile.warp_chunks
+        registers = ", ".join(f"%{index}" for index in range(count))
+        macros["WGMMA"] = (
+            f'"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.f16.f16 '
+            f'{{{registers}}}, %{count}, %{count + 1}, 1, 1, 1, 0, 0;"'
+        )
+        macros["WGMMA_SUMS"] = ", ".join(f'"+f"(sums[{i // 4}][{i % 4}])' for i in range(count))
+    if patch := tile.patch:
+        macros |= {
+            "TILE_HEIGHT": patch.tile_height,
+            "TILE_WIDTH": patch.tile_width,
+            "STRIP": patch.strip,
+            "PATCH_HEIGHT": patch.height,
+            "PATCH_WIDTH": patch.width,
+        }
+    return macros

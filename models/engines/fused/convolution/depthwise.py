@@ -1,0 +1,72 @@
+"""Launches a depthwise layer that no convolution could take in."""
+
+from pathlib import Path
+
+import numpy as np
+
+from ssdserve.models.engines.fused.convolution.layers import Depthwise, Window
+from ssdserve.models.engines.fused.formulas import OWN
+from ssdserve.models.engines.fused.kernel.formula_code import (
+    FormulaCode,
+    Macros,
+    as_clamp,
+    clamp_macros,
+)
+from ssdserve.models.engines.fused.kernel.launcher import Argument, Card, Kernel, Launcher
+from ssdserve.models.engines.fused.network import Step
+from ssdserve.models.engines.fused.tensors import ceil_div
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+
+
+class DepthwiseLauncher(Launcher):
+    def __init__(self, step: Step) -> None:
+        assert isinstance(step.layer, Depthwise)
+        self._layer = step.layer
+        super().__init__(step)
+
+    def formula_macros(self) -> Macros:
+        return depthwise_macros(self._layer, self.code)
+
+    def arguments(self) -> list[Argument]:
+        return [depthwise_filters(self._layer)]
+
+    def kernels(self, images: int, card: Card, most: int = 1) -> list[Kernel]:
+        target = self._layer.target
+        strip = min(2 if self._layer.window.size[0] <= 3 else 4, target.height)
+        work = ceil_div(target.height, strip) * target.width * target.chunks
+        return self.by_image(_SOURCE, {"STRIP": strip}, work)
+
+
+def depthwise_filters(layer: Depthwise) -> np.ndarray | None:
+    if layer.filters is None:
+        return None
+    return np.ascontiguousarray(to_chunks(to_half(layer.filters).T).T)
+
+
+def depthwise_macros(layer: Depthwise, code: FormulaCode) -> Macros:
+    macros: Macros = window_macros(layer.window, "DW_") | {
+        "HEIGHT": layer.source.height,
+        "WIDTH": layer.source.width,
+        "DW_KIND": layer.kind.upper(),
+    }
+    if layer.float_sums:
+        macros["FLOAT_SUMS"] = 1
+    rest = OWN if as_clamp(layer.formula) else layer.formula
+    return macros | clamp_macros(layer.formula, "DW_") | code.finish(rest, layer.target)
+
+
+def window_macros(window: Window, prefix: str = "") -> Macros:
+    names = "KERNEL_HEIGHT KERNEL_WIDTH STRIDE_Y STRIDE_X PAD_TOP PAD_LEFT DILATION_Y DILATION_X"
+    values = window.size + window.strides + window.pads + window.dilations
+    return {prefix + name: f"({value})" for name, value in zip(names.split(), values, strict=True)}
+
+
+def to_chunks(values: np.ndarray) -> np.ndarray:
+    """With zeros that fill the first axis up to whole chunks."""
+    return np.pad(values, [(0, -len(values) % 8)] + [(0, 0)] * (values.ndim - 1))
+
+
+def to_half(values: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):  # the check at load reports an overflow
+        return values.astype(np.float16)

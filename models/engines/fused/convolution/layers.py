@@ -1,0 +1,58 @@
+"""The layers that slide a window over a feature map."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ssdserve.models.engines.fused.formulas import SIGMOID, calls
+from ssdserve.models.engines.fused.network import Layer
+from ssdserve.models.engines.fused.tensors import Span, Tensor
+
+
+@dataclass(frozen=True)
+class Window:
+    """Each is for down, then across."""
+
+    size: tuple[int, ...] = (1, 1)
+    strides: tuple[int, ...] = (1, 1)
+    pads: tuple[int, ...] = (0, 0)  # top and left; the target's size implies the others
+    dilations: tuple[int, ...] = (1, 1)
+
+    @property
+    def taps(self) -> int:
+        return self.size[0] * self.size[1]
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(Layer):
+    """It reads its sources side by side, so a concatenation before it costs no copy."""
+
+    sources: tuple[Span, ...]
+    window: Window
+    weights: np.ndarray  # [target channels, 8 × the sources' chunks, height, width]
+    bias: np.ndarray
+    gate: Tensor | None = None  # one pixel, which scales each channel of its one source
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [span.tensor for span in self.sources] + ([self.gate] if self.gate else [])
+
+
+@dataclass(frozen=True, eq=False)
+class Depthwise(Layer):
+    """A window over each channel alone: a depthwise convolution, or pooling."""
+
+    source: Tensor
+    window: Window
+    kind: Literal["filter", "max", "average"]  # pooling leaves the padding out
+    filters: np.ndarray | None = None  # [taps + 1, channels]: the last row is the bias
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [self.source]
+
+    @property
+    def float_sums(self) -> bool:
+        """Sums in halves cost boxes before SiLU, and over more than nine taps."""
+        return self.kind == "filter" and (max(self.window.size) > 3 or calls(self.formula, SIGMOID))

@@ -1,0 +1,1 @@
+"""What every kernel shares: its launch, its formula and its store."""

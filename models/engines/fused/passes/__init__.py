@@ -1,0 +1,1 @@
+"""Rewrites of a list of layers that save kernels or memory traffic."""

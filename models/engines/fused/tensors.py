@@ -1,0 +1,102 @@
+"""Tensors in device memory, and the ways in which a layer can read one."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+class NotCovered(Exception):
+    """The fused engine cannot run this network on this card. The message says why."""
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True)
+class ElementType:
+    name: str  # in CUDA C++
+    dtype: type[np.generic]
+    lanes: int  # channels in a chunk, which is what a thread loads or stores at a time
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.lanes * np.dtype(self.dtype).itemsize
+
+
+FLOAT16 = ElementType("__half", np.float16, 8)
+FLOAT32 = ElementType("float", np.float32, 8)
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A feature map in device memory. The channels that fill its last chunk are finite junk."""
+
+    height: int
+    width: int
+    channels: int
+    type: ElementType = FLOAT16
+
+    @property
+    def chunks(self) -> int:
+        """A pixel's channels are stored in whole chunks."""
+        return ceil_div(self.channels, self.type.lanes)
+
+    @property
+    def image_bytes(self) -> int:
+        return self.pixels * self.chunks * self.type.chunk_bytes
+
+    @property
+    def pixels(self) -> int:
+        return self.height * self.width
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.channels, self.height, self.width
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """A tensor as a layer reads it: for each of the layer's channels, rows and columns, the
+    tensor's, or -1 for zeros. Slices, shuffles, padding, upsampling and broadcasts are all this."""
+
+    tensor: Tensor
+    channels: np.ndarray
+    rows: np.ndarray
+    columns: np.ndarray
+
+    @classmethod
+    def of(cls, tensor: Tensor, shape: tuple[int, ...] | None = None) -> "Operand":
+        """The whole tensor, broadcast to `shape`."""
+        sizes = zip(tensor.shape, shape or tensor.shape, strict=True)
+        return cls(tensor, *(np.arange(wanted) % size for size, wanted in sizes))
+
+    @property
+    def tables(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self.channels, self.rows, self.columns
+
+    @property
+    def keeps_pixels(self) -> bool:
+        tensor = self.tensor
+        return _counts_to(self.rows, tensor.height) and _counts_to(self.columns, tensor.width)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.keeps_pixels and _counts_to(self.channels, self.tensor.channels)
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive chunks of a tensor."""
+
+    tensor: Tensor
+    first: int
+    chunks: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Span":
+        return cls(tensor, 0, tensor.chunks)
+
+
+def _counts_to(table: np.ndarray, size: int) -> bool:
+    return len(table) == size and bool((table == np.arange(size)).all())
