@@ -1,34 +1,40 @@
-"""Compiles the C files beside their sources, before setuptools collects the package."""
+"""The native build: each C file becomes a plain shared library, which ctypes loads."""
 
-import sys
-from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
+import runpy
 from pathlib import Path
 
-from setuptools import Distribution, setup
+from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
 
-ROOT = Path(__file__).resolve().parent
-FOLDERS = ("core", "preprocess", "server", "scripts")
-
-
-def compile_libraries() -> None:
-    """A C file is loaded, and so compiled, by the module of the same name."""
-    folders = [str(ROOT / "core"), str(ROOT)]
-    spec = spec_from_file_location(
-        "ssdserve", ROOT / "core/__init__.py", submodule_search_locations=folders
-    )
-    assert spec is not None and spec.loader is not None
-    sys.modules["ssdserve"] = package = module_from_spec(spec)
-    spec.loader.exec_module(package)
-    for path in (path for folder in FOLDERS for path in (ROOT / folder).rglob("*.c")):
-        name = ".".join(path.relative_to(ROOT).with_suffix("").parts)
-        import_module(f"ssdserve.{name.removeprefix('core.')}")
+FOLDERS = ("core", "preprocess", "scripts", "server")
+compiler = runpy.run_path("core/native/compiler.py")
 
 
-class Compiled(Distribution):
-    def has_ext_modules(self) -> bool:
-        return True
+def extension(path: Path) -> Extension:
+    name = ".".join(path.with_suffix("").parts).removeprefix("core.")
+    return Extension(f"ssdserve.{name}", [path.as_posix()])
+
+
+def source_of(path: Path) -> str:
+    declarations = compiler["generated_header"](path).read_text(encoding="utf-8")
+    return compiler["whole_source"](path, declarations)
+
+
+class BuildLibraries(build_ext):
+    """Needs neither Python's headers nor a compiler on the machine."""
+
+    def get_ext_filename(self, fullname: str) -> str:
+        *package, _ = fullname.split(".")
+        # setuptools asks both with and without the package's name.
+        found = next(e for e in self.extensions if f".{e.name}".endswith(f".{fullname}"))
+        path = Path(found.sources[0])
+        return str(Path(*package, compiler["library_name"](path, source_of(path))))
+
+    def build_extension(self, ext: Extension) -> None:
+        target = Path(self.get_ext_fullpath(ext.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        compiler["compile_source"](source_of(Path(ext.sources[0])), target)
 
 
 class AnyPython(bdist_wheel):
@@ -36,5 +42,7 @@ class AnyPython(bdist_wheel):
         return "py3", "none", super().get_tag()[2]
 
 
-compile_libraries()
-setup(distclass=Compiled, cmdclass={"bdist_wheel": AnyPython})
+setup(
+    ext_modules=[extension(path) for name in FOLDERS for path in sorted(Path(name).rglob("*.c"))],
+    cmdclass={"build_ext": BuildLibraries, "bdist_wheel": AnyPython},
+)

@@ -1,34 +1,34 @@
-"""Loads `.c` files: the few loops that run once an image, and so cannot be left to Python.
+"""Loads `.c` files: the few loops that run once an image and are too slow in Python.
 
-`setup.py` compiles each as the package is built, and a checkout does so on first use. They need no
-Python headers, so one build serves every Python, and a call releases the GIL unless it is brief.
+`setup.py` compiles them when the package is built, and a checkout compiles them on first use. They
+need no Python headers, so one build serves every Python version.
 """
 
 import ctypes
-import hashlib
-import os
-import shlex
 import subprocess
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from ssdserve.errors import SetupError
-from ssdserve.gpu.kernels import source_of
 from ssdserve.gpu.structs import CStruct
+from ssdserve.native.compiler import compile_source, library_name, whole_source
 from ssdserve.system.whole_file import staged
 
 # p: an address, as an int, bytes or a ctypes object. i: a 64-bit integer. o: a Python object.
 _ARGUMENTS = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "o": ctypes.py_object}
-_FLAGS = "-std=c17", "-O2", "-Wall", "-shared", "-fPIC", "-s"
-_PRELUDE = "#define _GNU_SOURCE\n#include <assert.h>\n"
+_PRELUDE = """\
+// Written by `python -m ssdserve.native.headers` from the Python module of this name. Do not edit.
+#define _GNU_SOURCE
+#include <assert.h>
+"""
 
 
 class Library:
     """One `.c` file, with the structs and constants that it shares with Python."""
+
+    declared: ClassVar[dict[Path, str]] = {}  # those structs and constants as C, for each file
 
     def __init__(
         self,
@@ -36,36 +36,33 @@ class Library:
         structs: Sequence[CStruct] = (),
         constants: Mapping[str, int] | None = None,
     ) -> None:
-        self.path = path
-        names = "".join(f"typedef struct {each.name} {each.name};\n" for each in structs)
-        self.source = _PRELUDE + names + source_of(path, structs, constants or {})
+        self.path = path.resolve()
+        lines = [f"#define {name} {value}\n" for name, value in (constants or {}).items()]
+        for each in structs:
+            lines += [f"typedef struct {each.name} {each.name};\n", each.declaration()]
+        self.declared[self.path] = declarations = _PRELUDE + "".join(lines)
+        self.source = whole_source(self.path, declarations)
 
     def function(self, name: str, arguments: str, brief: bool = False) -> Callable[..., int]:
-        """It returns a 64-bit integer. Getting the GIL back can take longer than a `brief` call."""
+        """The function returns a 64-bit integer. A call releases the GIL unless it is `brief`,
+        since getting the GIL back can take longer than such a call."""
         prototype = ctypes.PYFUNCTYPE if brief else ctypes.CFUNCTYPE
         kinds: list[Any] = [_ARGUMENTS[letter] for letter in arguments]
         return prototype(ctypes.c_int64, *kinds)((name, self._loaded))
 
     @cached_property
     def _loaded(self) -> ctypes.CDLL:
-        digest = hashlib.sha256(self.source.encode()).hexdigest()[:12]
-        built = self.path.resolve().with_suffix(f".{digest}.so")
+        built = self.path.with_name(library_name(self.path, self.source))
         if not built.exists():
-            self.compile(built)
+            self._compile(built)
             for older in set(built.parent.glob(f"{self.path.stem}.*.so")) - {built}:
                 older.unlink(missing_ok=True)
         return ctypes.CDLL(str(built))
 
-    def compile(self, target: Path, *flags: str) -> None:
-        """With zig's C compiler from PyPI, which a build has, or else with the machine's own."""
-        if find_spec("ziglang") and "CC" not in os.environ:
-            compiler = [sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline"]
-        else:
-            compiler = shlex.split(os.environ.get("CC", "cc"))
+    def _compile(self, target: Path) -> None:
         with staged(target) as temporary:
-            (source := temporary.with_suffix(".c")).write_text(self.source, encoding="utf-8")
             try:
-                subprocess.run([*compiler, *_FLAGS, *flags, "-o", temporary, source], check=True)
+                compile_source(self.source, temporary)
             except (OSError, subprocess.CalledProcessError) as error:
                 cause = f"cannot compile {self.path}: {error}"
                 raise SetupError(f"{cause}. Install ssdserve again with pip.") from error

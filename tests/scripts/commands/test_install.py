@@ -18,6 +18,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import run as bootstrap
+from ssdserve.native.headers import current_headers, stored_headers
 from tests.support.material import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -47,7 +48,7 @@ def test_a_wheel_built_from_dockers_context_is_whole_and_works(tmp_path, tiny_mo
     assert packed == {f"ssdserve/{name.removeprefix('core/')}" for name in relative}
 
     def python(*arguments):
-        env = os.environ | {"PYTHONPATH": str(site)}
+        env = os.environ | {"PYTHONPATH": str(site), "CC": "false"}  # it must compile nothing
         return subprocess.check_output([sys.executable, *arguments], cwd=tmp_path, env=env)
 
     assert str(site) in python("-c", "import ssdserve.client as c; print(c.__file__)").decode()
@@ -55,22 +56,20 @@ def test_a_wheel_built_from_dockers_context_is_whole_and_works(tmp_path, tiny_mo
     assert json.loads(python("-m", "ssdserve", "detect", photo("a.jpg"), *flags))["detections"]
 
 
-def test_the_build_imports_only_what_it_requires():
-    program = """
-import runpy, sys, setuptools.command.bdist_wheel
-from importlib.metadata import packages_distributions
+def test_the_generated_headers_are_current():
+    assert stored_headers() == current_headers() != {}, "run python -m ssdserve.native.headers"
 
-setuptools.setup, before = lambda **_: None, set(sys.modules)
+
+def test_the_build_imports_only_setuptools():
+    program = """
+import runpy, sys, setuptools.command.bdist_wheel, setuptools.command.build_ext
+
+setuptools.setup, before = lambda **given: print(len(given["ext_modules"])), set(sys.modules)
 runpy.run_path("setup.py")
-owners = packages_distributions()
-for name in {name.partition(".")[0] for name in set(sys.modules) - before} - {"ssdserve"}:
-    print(*owners.get(name, ()), sep=",")
+print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
 """
-    lines = subprocess.check_output([sys.executable, "-Pc", program], cwd=ROOT, text=True).split()
-    build = tomllib.loads((ROOT / "pyproject.toml").read_text())["build-system"]["requires"]
-    required = {canonicalize_name(Requirement(line).name) for line in build}
-    assert "numpy" in lines
-    assert [n for n in lines if not required & {*map(canonicalize_name, n.split(","))}] == []
+    said = subprocess.check_output([sys.executable, "-Pc", program], cwd=ROOT, text=True)
+    assert said.split() == [str(sum(path.suffix == ".c" for path in SOURCES))]
 
 
 def test_every_import_is_declared():
@@ -95,7 +94,11 @@ def test_every_import_is_declared():
 def test_the_pins_satisfy_the_requirements():
     lines = (ROOT / "constraints.txt").read_text().splitlines()
     pins = dict(line.split("==") for line in lines if not line.startswith("#"))
-    wanted = map(Requirement, PROJECT["dependencies"] + PROJECT["optional-dependencies"]["test"])
+    extras = PROJECT["optional-dependencies"]
+    own, *tools = map(Requirement, extras["test"])
+    included = [line for name in own.extras for line in extras[name]]
+    wanted = [*tools, *map(Requirement, PROJECT["dependencies"] + included)]
+    assert {"cloud", "parquet"} <= own.extras  # or the README's test command would skip them
     linux = {"sys_platform": "linux", "platform_machine": "x86_64", "python_version": "3.11"}
     for requirement in wanted:
         if requirement.marker is None or requirement.marker.evaluate(linux):
