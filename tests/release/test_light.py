@@ -1,7 +1,6 @@
 """The wheel of client/pyproject.toml, with nothing beside it but what it declares."""
 
 import json
-import re
 import subprocess
 import sys
 import tomllib
@@ -83,17 +82,37 @@ def test_it_is_light_and_asks_for_the_full_packages_versions(site):
     assert set(DEPENDENCIES) <= set(full)
 
 
-def test_it_has_every_module_that_its_own_import(site):
-    """Also those that are imported only for some input."""
+def test_it_has_every_module_of_core_client_and_proto_and_nothing_compiled(site):
     package = site / "ssdserve_client/ssdserve"
-    modules = set(package.rglob("*.py")) - {package / "__init__.py"}
-    sources = "".join(path.read_text() for path in modules)
-    for name in set(re.findall(r"^ *from ssdserve\.([\w.]+) import", sources, re.M)):
-        path = package / name.replace(".", "/")
-        assert path.is_dir() or path.with_suffix(".py").exists(), name
+    packed = {path.relative_to(package).as_posix() for path in package.rglob("*")}
+    sources = (path for name in ("core", "client", "proto") for path in (ROOT / name).rglob("*.py"))
+    modules = {path.relative_to(ROOT).as_posix().removeprefix("core/") for path in sources}
+    assert modules - packed == {"__main__.py"}
+    assert [name for name in packed if name.endswith((".so", ".c", ".toml"))] == []
 
 
-def test_the_full_package_shares_no_file_with_it_and_comes_first(site):
-    (site / "ssdserve").mkdir()
-    (site / "ssdserve/__init__.py").write_text("print('full')")
-    assert python(site, "import ssdserve").stdout == "full\n"
+FINDER = """
+import importlib.util, sys
+class Finder:
+    def find_spec(name, path=None, target=None):
+        if name == "ssdserve":
+            return importlib.util.spec_from_file_location(name, "elsewhere/ssdserve/__init__.py")
+sys.meta_path.append(Finder)
+"""
+
+
+@pytest.mark.parametrize(
+    ("folder", "prelude"),
+    [
+        ("site", ""),
+        ("elsewhere", "import sys; sys.path.append('elsewhere')"),
+        ("elsewhere", FINDER),
+    ],
+    ids=["installed", "editable by a later path", "editable by a finder"],
+)
+def test_it_never_hides_the_full_package(site, folder, prelude):
+    (package := site.parent / folder / "ssdserve").mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (package / "scripts.py").write_text("print('full')")
+    program = f"import site; site.addsitedir({str(site)!r})\n{prelude}\nimport ssdserve.scripts"
+    assert python(site, program).stdout == "full\n"
