@@ -49,6 +49,17 @@ __attribute__((noinline)) inline void load_matrices(unsigned (&matrices)[4], con
     matrices[m] = rows[8 * m + emulator::lane / 4].pairs[emulator::lane % 4];
 }
 
+__attribute__((noinline)) inline void load_matrices_transposed(unsigned (&matrices)[4],
+                                                               const uint4* row, int offset) {
+  struct Row {
+    unsigned short halves[8];
+  };
+  const auto rows = emulator::gather(~0u, emulator::bits<Row>(row[offset]));
+  const int first = emulator::lane % 4 * 2, column = emulator::lane / 4;
+  for (int m = 0; m < 4; ++m)
+    matrices[m] = rows[8 * m + first].halves[column] | rows[8 * m + first + 1].halves[column] << 16;
+}
+
 // Lane 4g + t holds, of a: rows g and g + 8 at depths 2t, 2t + 1, 2t + 8 and 2t + 9; of b: column g
 // at those depths; of the sums: rows g and g + 8, columns 2t and 2t + 1.
 __attribute__((noinline)) inline void multiply_add(float (&sums)[4], const unsigned (&a)[4],

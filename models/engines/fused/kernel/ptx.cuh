@@ -37,6 +37,16 @@ __device__ __forceinline__ void load_matrices(unsigned (&matrices)[4], const uin
                : "memory");
 }
 
+// The same, but lane 4c + p receives rows 2p and 2p + 1 of column c.
+__device__ __forceinline__ void load_matrices_transposed(unsigned (&matrices)[4], const uint4* row,
+                                                         int offset) {
+  const unsigned address = unsigned(__cvta_generic_to_shared(row)) + 16 * offset;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+               : "r"(address)
+               : "memory");
+}
+
 #if __CUDA_ARCH__ >= 900
 // The reverse, for four matrices or the first two.
 __device__ __forceinline__ void store_rows(const uint4& matrices, bool all, uint4* row, int offset) {
