@@ -1,9 +1,11 @@
 """Gets a GPU, or the CPU, by the rules of `--use-gpu`. CuPy loads only when a card is wanted."""
 
 import logging
+import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from ssdserve.errors import SetupError
@@ -16,6 +18,8 @@ MIN_CAPABILITY = (7, 5)
 MIN_DRIVER_CUDA = 13000
 RETRY_SECONDS = 2.0
 _INVALID_VALUE = 1
+_INTEGRATED = 18  # cudaDevAttrIntegrated
+_MEMINFO = Path("/proc/meminfo")
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +69,20 @@ def gpu_count() -> int:
         return _count(_cuda())
     except SetupError:
         return 0
+
+
+def memory(index: int | None = None) -> tuple[int, int]:
+    """The free and total bytes of the current card. A caller that knows its `index` gives it.
+
+    On a card that shares the host's memory, such as a Jetson or DGX Spark, CUDA counts the page
+    cache as used, although Linux gives it up on demand.
+    """
+    runtime = _cuda().runtime
+    free, total = runtime.memGetInfo()
+    if runtime.deviceGetAttribute(_INTEGRATED, runtime.getDevice() if index is None else index):
+        (kib,) = re.findall(r"^MemAvailable: +(\d+)", _MEMINFO.read_text(), re.MULTILINE)
+        free = min(max(free, 1024 * int(kib)), total)
+    return free, total
 
 
 def missing_from_onnxruntime() -> str | None:
@@ -162,7 +180,7 @@ def _freest_first(cuda: Any, cards: list[Device]) -> list[Device]:
         try:
             context = cuda.driver.ctxCreate(card.index)
             try:
-                shares[card] = _free_share(cuda)
+                shares[card] = _free_share(card)
             finally:
                 cuda.driver.ctxDestroy(context)
         except (RuntimeError, _BusyError) as error:
@@ -177,15 +195,15 @@ def _open_first(cuda: Any, cards: list[Device]) -> Device:
     for card in cards:
         try:
             cuda.runtime.setDevice(card.index)
-            _free_share(cuda)  # another process may have come since the card was measured
+            _free_share(card)  # another process may have come since the card was measured
             return card
         except (RuntimeError, _BusyError) as error:
             faults.append(_describe(card, f"is busy: {error}"))
     raise _BusyError("; ".join(faults))
 
 
-def _free_share(cuda: Any) -> float:
-    free, total = cuda.runtime.memGetInfo()
+def _free_share(card: Device) -> float:
+    free, total = memory(card.index)
     if free < MIN_FREE_BYTES:
         raise _BusyError(
             f"{free / GIB:.1f} of {total / GIB:.1f} GiB are free, "

@@ -78,8 +78,8 @@ def _onnxruntime() -> str:
 
 
 def _cupy() -> str:
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        raise SetupError(f"this machine is {platform.system()} on {platform.machine()}")
+    if sys.platform != "linux":
+        raise SetupError(f"this machine runs {platform.system()}")
     import cupy
 
     return _sole_package(cupy, r"cupy([-_](cuda|rocm).*)?")
@@ -104,13 +104,11 @@ def _libraries() -> str:
 
 
 def _card() -> str:
-    import cupy
-
     try:
         card = device.acquire("yes")
     except SetupError as error:
         raise SetupError(str(error.__cause__)) from error
-    free, total = (size / device.GIB for size in cupy.cuda.runtime.memGetInfo())
+    free, total = (size / device.GIB for size in device.memory(card.index))
     return f"GPU {card.index} of {device.gpu_count()}, {card.name}, {free:.1f}/{total:.1f} GiB free"
 
 
@@ -160,7 +158,7 @@ CHECKS = (
     Check(
         "CuPy",
         _cupy,
-        "The GPU needs x86-64 Linux. There, uninstall every cupy package and install cupy-cuda13x.",
+        "The GPU needs Linux. There, uninstall every cupy package and install cupy-cuda13x.",
     ),
     Check(
         "driver",

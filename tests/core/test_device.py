@@ -19,6 +19,7 @@ class Card:
     total: float = 16
     capability: tuple = (9, 0)
     refusals: int = 0  # of a context, as in compute-exclusive mode while another process has it
+    integrated: bool = False
 
 
 class ScriptedCuda:
@@ -61,6 +62,9 @@ class ScriptedCuda:
 
     def memGetInfo(self):
         return self.cards[self.current].free * GIB, self.cards[self.current].total * GIB
+
+    def deviceGetAttribute(self, attribute, index):
+        return {18: self.cards[index].integrated}[attribute]
 
     def check_status(self, status):
         self.last_error = 0
@@ -135,6 +139,15 @@ def test_optional_leaves_a_full_card_alone(machine, caplog):
     cuda = machine(Card(1))
     assert (acquire("optional").kind, cuda.contexts) == ("cpu", [])
     assert "1.0 of 16.0 GiB are free" in caplog.text
+
+
+def test_the_page_cache_is_free_only_for_a_card_that_shares_it(machine, monkeypatch, tmp_path):
+    meminfo = tmp_path / "meminfo"
+    meminfo.write_text("MemFree:         1048576 kB\nMemAvailable:   12582912 kB\n")
+    monkeypatch.setattr(device, "_MEMINFO", meminfo)
+    machine(Card(1), Card(1, integrated=True))
+    assert acquire("yes").index == 1
+    assert device.memory(1) == (12 * GIB, 16 * GIB)
 
 
 def test_wait_outlasts_busy_cards_and_clears_the_stale_error(machine):

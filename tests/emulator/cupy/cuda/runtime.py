@@ -94,6 +94,12 @@ def getDeviceProperties(device):
     }
 
 
+def deviceGetAttribute(attribute, device):
+    """Whether it is integrated; its clock and its memory's, in kHz; its memory bus, in bits."""
+    setDevice(device)
+    return {18: 0, 13: 1_410_000, 36: 1_215_000, 37: 5120}[attribute]
+
+
 def runtimeGetVersion():
     return 13000
 
