@@ -1,60 +1,83 @@
-"""Drawing detections on a picture, and blurring them away."""
+"""Drawing detections on a picture."""
 
 import colorsys
-import math
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
+from itertools import zip_longest
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from ssdserve.drawing.labels import LabelPlaces
 from ssdserve.results import Box, Detection
 
-_GOLDEN = 0.618034  # steps of this much keep neighbouring classes' hues far apart
-_BLUR_CELLS = 3  # a side
-_BLUR_MARGIN = 0.15  # of each side: a face's box leaves out hair and ears
+_GOLDEN = 0.618034  # steps of this much keep the hues of neighbouring numbers far apart
+_SMALLEST_TEXT = 11  # pixels
 
 
-def draw_boxes(picture: Image.Image, detections: Sequence[Detection]) -> None:
-    size = max(11, round(max(picture.size) / 40))
-    line, font, pen = max(2, size // 6), _font(size), ImageDraw.Draw(picture)
-    for found in reversed(detections):  # the best ends on top
-        red, green, blue = colorsys.hsv_to_rgb(found.class_id * _GOLDEN % 1, 0.65, 1)
-        colour = (round(255 * red), round(255 * green), round(255 * blue))
-        x1, y1, x2, y2 = found.box
+def draw_boxes(
+    picture: Image.Image, detections: Sequence[Detection], track_ids: Sequence[int | None] = ()
+) -> None:
+    """Draws in place. A box has its track's colour if it has a track, and otherwise its class's.
+
+    `detections` are best first. Where labels do not all fit, the better boxes get theirs, in
+    smaller letters or without the score if need be, and the rest go without.
+    """
+    largest = max(_SMALLEST_TEXT, round(max(picture.size) / 40))
+    boxes = np.array([found.box for found in detections]).reshape(-1, 4).round()
+    places, pen = LabelPlaces(boxes, picture.size), ImageDraw.Draw(picture)
+    colours = []
+    for index, (found, track) in enumerate(zip_longest(detections, track_ids)):
+        colours.append(colour := _colour(track or found.class_id))
+        name = [" ".join(found.label.split()), *([f"#{track}"] if track else [])]
+        sizes = _text_sizes(largest, found.box)
+        texts = [([*name, f"{found.score:.2f}"], size) for size in sizes] + [(name, sizes[-1])]
+        extents = [_extent(*text) for text in texts]
+        if place := places.take(index, extents):
+            choice, x, y = place
+            (words, size), (width, height) = texts[choice], extents[choice]
+            pen.rectangle((x, y, x + width - 1, y + height - 1), fill=colour)
+            for word in words:
+                pen.bitmap((x := x + size // 4, y), _letters(word, size), fill="black")
+                x += _letters(word, size).width
+    # Outlines go over the labels, and the best box's on top.
+    for found, (x1, y1, x2, y2), colour in reversed(
+        list(zip(detections, boxes.tolist(), colours, strict=True))
+    ):
+        line = max(1, min(max(2, largest // 6), round(min(x2 - x1, y2 - y1) / 10)))
         pen.rectangle((x1, y1, max(x1, x2 - 1), max(y1, y2 - 1)), outline=colour, width=line)
-        text = " ".join([*found.label.split(), f"{found.score:.2f}"])
-        width, height = pen.textlength(text, font) + 2 * line, size + 2 * line
-        left = max(0, min(x1, picture.width - width))
-        top = y1 - height if y1 >= height else y1
-        pen.rectangle((left, top, left + width, top + height), fill=colour)
-        pen.text((left + line, top + line // 2), text, fill="black", font=font)
-        radius = max(2.0, min(1.5 * line, (x2 - x1) / 25))
+        radius = min(1.5 * line, (x2 - x1) / 25)
         for point in found.keypoints:
-            pen.circle(point, radius, fill=colour, outline="black")
+            pen.circle(point, radius, fill=colour, outline="black" if radius >= 2 else colour)
 
 
-def blur_boxes(picture: Image.Image, detections: Sequence[Detection]) -> None:
-    """Leaves nine mean colours of each box. A Gaussian blur could be partly undone."""
-    for found in detections:
-        area = pixels_of(found.box, picture.size, _BLUR_MARGIN)
-        patch = picture.crop(area)
-        means = patch.resize((_BLUR_CELLS, _BLUR_CELLS), Image.Resampling.BOX)
-        picture.paste(means.resize(patch.size, Image.Resampling.BICUBIC), area)
+def _colour(number: int) -> tuple[int, ...]:
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(number * _GOLDEN % 1, 0.65, 1))
 
 
-def pixels_of(box: Box, size: tuple[int, int], margin: float = 0) -> tuple[int, int, int, int]:
-    """Every pixel of the picture that the box touches, and at least one."""
-
-    def span(start: float, end: float, side: int) -> tuple[int, int]:
-        extra = margin * (end - start)
-        first = min(max(math.floor(start - extra), 0), side - 1)
-        return first, min(max(math.ceil(end + extra), first + 1), side)
-
-    (left, right), (top, bottom) = span(box.x1, box.x2, size[0]), span(box.y1, box.y2, size[1])
-    return left, top, right, bottom
+def _text_sizes(largest: int, box: Box) -> list[int]:
+    """Two that suit the box, from a short series, so that rendered words can be used again."""
+    size, most = largest, max(box.x2 - box.x1, box.y2 - box.y1) / 4
+    while size > max(most, _SMALLEST_TEXT):
+        size = size * 2 // 3
+    return [max(_SMALLEST_TEXT, each) for each in (size, size * 2 // 3)]
 
 
-@cache
+def _extent(words: Sequence[str], size: int) -> tuple[int, int]:
+    width = sum(_letters(word, size).width + size // 4 for word in words) + size // 4
+    return width, _letters(words[0], size).height
+
+
+@lru_cache(maxsize=2048)
+def _letters(word: str, size: int) -> Image.Image:
+    """The word as a mask. Rendering it takes longer than all the rest of a box."""
+    font = _font(size)
+    mask = Image.new("L", (round(font.getlength(word)), sum(font.getmetrics())))
+    ImageDraw.Draw(mask).text((0, 0), word, fill=255, font=font)
+    return mask
+
+
+@lru_cache(maxsize=64)
 def _font(size: int) -> Any:
     return ImageFont.load_default(size)

@@ -14,7 +14,8 @@ from PIL import Image
 from xxhash import xxh3_64
 
 from ssdserve.calls.pillow_pixels import turned
-from ssdserve.drawing.boxes import blur_boxes, draw_boxes, pixels_of
+from ssdserve.drawing.blurring import blur_boxes, pixels_of
+from ssdserve.drawing.boxes import draw_boxes
 from ssdserve.errors import DetectError, SetupError
 from ssdserve.limits import Limits
 from ssdserve.preprocess.pillow.decode import decode_on_host

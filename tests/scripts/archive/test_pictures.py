@@ -6,10 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import PIL.Image
-import pytest
-
-from ssdserve import Box, Detection, Point
-from ssdserve.drawing.boxes import blur_boxes, draw_boxes
 
 
 def files(folder):
@@ -119,19 +115,3 @@ def test_a_members_name_leads_nowhere_else(detect, photo, tmp_path):
             archive.addfile(member, io.BytesIO(data))
     detect("a.tar", "--draw", "out")
     assert sorted(files("out")) == ["a.tar/_/_/up.jpg", f"a.tar{tmp_path}/absolute.jpg"]
-
-
-def test_keypoints_are_drawn():
-    picture = PIL.Image.new("RGB", (400, 400))
-    draw_boxes(
-        picture, [Detection("face", 0, 0.9, Box(50, 50, 350, 350), None, (Point(120, 250),))]
-    )
-    rows, columns = np.nonzero(np.asarray(picture)[100:300, 100:300].any(axis=2))
-    assert (columns.mean() + 100, rows.mean() + 100) == pytest.approx((120, 250), abs=1)
-
-
-@pytest.mark.parametrize("box", [(0, 0, 0, 0), (9, 9, 9, 9), (-5, -5, 50, 50), (3.2, 3.2, 3.3, 8)])
-def test_any_box_can_be_blurred(box):
-    picture = PIL.Image.new("RGB", (9, 9), "red")
-    blur_boxes(picture, [Detection("face", 0, 0.9, Box(*box))])
-    assert picture.getcolors() == [(81, (255, 0, 0))]
