@@ -295,7 +295,7 @@ class ListModelsResponse(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., default_model: _Optional[str] = ..., device: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., server_version: _Optional[str] = ..., load_failures: _Optional[_Iterable[_Union[LoadFailure, _Mapping]]] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "version", "labels", "class_ids", "input_width", "input_height", "defaults", "engine")
+    __slots__ = ("name", "version", "labels", "class_ids", "input_width", "input_height", "defaults", "engine", "precision", "digest")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
@@ -304,6 +304,8 @@ class Model(_message.Message):
     INPUT_HEIGHT_FIELD_NUMBER: _ClassVar[int]
     DEFAULTS_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
+    PRECISION_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     labels: _containers.RepeatedScalarFieldContainer[str]
@@ -312,7 +314,9 @@ class Model(_message.Message):
     input_height: int
     defaults: Options
     engine: str
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., labels: _Optional[_Iterable[str]] = ..., class_ids: _Optional[_Iterable[int]] = ..., input_width: _Optional[int] = ..., input_height: _Optional[int] = ..., defaults: _Optional[_Union[Options, _Mapping]] = ..., engine: _Optional[str] = ...) -> None: ...
+    precision: str
+    digest: str
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., labels: _Optional[_Iterable[str]] = ..., class_ids: _Optional[_Iterable[int]] = ..., input_width: _Optional[int] = ..., input_height: _Optional[int] = ..., defaults: _Optional[_Union[Options, _Mapping]] = ..., engine: _Optional[str] = ..., precision: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class LoadFailure(_message.Message):
     __slots__ = ("model", "message")
@@ -323,7 +327,7 @@ class LoadFailure(_message.Message):
     def __init__(self, model: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_image_bytes", "max_request_bytes", "max_request_images", "max_pixels", "max_detections", "max_crops", "max_jpeg_segments", "max_jpeg_scans", "max_queued_images", "max_queued_bytes")
+    __slots__ = ("max_image_bytes", "max_request_bytes", "max_request_images", "max_pixels", "max_detections", "max_crops", "max_jpeg_segments", "max_jpeg_scans", "max_queued_images", "max_queued_bytes", "max_reply_bytes")
     MAX_IMAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_REQUEST_IMAGES_FIELD_NUMBER: _ClassVar[int]
@@ -334,6 +338,7 @@ class Limits(_message.Message):
     MAX_JPEG_SCANS_FIELD_NUMBER: _ClassVar[int]
     MAX_QUEUED_IMAGES_FIELD_NUMBER: _ClassVar[int]
     MAX_QUEUED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_REPLY_BYTES_FIELD_NUMBER: _ClassVar[int]
     max_image_bytes: int
     max_request_bytes: int
     max_request_images: int
@@ -344,4 +349,5 @@ class Limits(_message.Message):
     max_jpeg_scans: int
     max_queued_images: int
     max_queued_bytes: int
-    def __init__(self, max_image_bytes: _Optional[int] = ..., max_request_bytes: _Optional[int] = ..., max_request_images: _Optional[int] = ..., max_pixels: _Optional[int] = ..., max_detections: _Optional[int] = ..., max_crops: _Optional[int] = ..., max_jpeg_segments: _Optional[int] = ..., max_jpeg_scans: _Optional[int] = ..., max_queued_images: _Optional[int] = ..., max_queued_bytes: _Optional[int] = ...) -> None: ...
+    max_reply_bytes: int
+    def __init__(self, max_image_bytes: _Optional[int] = ..., max_request_bytes: _Optional[int] = ..., max_request_images: _Optional[int] = ..., max_pixels: _Optional[int] = ..., max_detections: _Optional[int] = ..., max_crops: _Optional[int] = ..., max_jpeg_segments: _Optional[int] = ..., max_jpeg_scans: _Optional[int] = ..., max_queued_images: _Optional[int] = ..., max_queued_bytes: _Optional[int] = ..., max_reply_bytes: _Optional[int] = ...) -> None: ...
