@@ -1,32 +1,27 @@
-"""The asyncio client.
+"""The asyncio client. It takes the same steps as `Client`, and awaits where that blocks.
 
-It awaits the futures of blocking channels. A call of `grpc.aio` ends only while its event loop
-runs, so a fork from that loop could not wait for it.
+It uses blocking channels. A call of `grpc.aio` ends only while its event loop runs, so a fork from
+that loop could not wait for it.
 """
 
 import asyncio
-from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import aclosing, suppress
 from functools import partial
+from os import PathLike
 from typing import Any, Self, TypeVar
 
-import grpc
-
-from ssdserve.calls.frame_window import Window
 from ssdserve.calls.sources import Source, Sources
-from ssdserve.client import messages
-from ssdserve.client.calls import Batch, Call, Retries, read, read_each, split
+from ssdserve.calls.steps import WAITERS, FrameStream, Steps, batches_of, detect_steps
+from ssdserve.calls.transport import CallSettings
 from ssdserve.client.connection import DEFAULT_ADDRESS, Security
-from ssdserve.client.pool import Pool
-from ssdserve.errors import DetectError
+from ssdserve.client.transport import GrpcTransport
 from ssdserve.info import ServerInfo
 from ssdserve.inputs import Image, RawPixels
-from ssdserve.limits import Limits
-from ssdserve.results import Result
+from ssdserve.results import Result, ResultBatch
 
-Item = TypeVar("Item")
-Answer = asyncio.Task[list[Result]]
+T = TypeVar("T")
 
 
 class AsyncClient:
@@ -40,10 +35,7 @@ class AsyncClient:
         connections: int = 4,
         retry_seconds: float = 30.0,
     ) -> None:
-        security = security or Security()
-        self._metadata = security.metadata
-        self._pool = Pool(address, connections, security.channel)
-        self._call = Call(self._pool, retry_seconds)
+        self._transport = GrpcTransport(address, security, connections, retry_seconds)
 
     async def detect(
         self,
@@ -53,7 +45,8 @@ class AsyncClient:
         **options: Any,
     ) -> list[Result]:
         """One result an image, in order. A bad image fails alone; a bad request raises."""
-        return [result async for result in self.detect_iter(images, model, timeout, **options)]
+        batches = await self._detect(images, CallSettings.of(model, timeout, options))
+        return [result async for batch in batches for result in batch]
 
     async def detect_iter(
         self,
@@ -63,22 +56,11 @@ class AsyncClient:
         **options: Any,
     ) -> AsyncIterator[Result]:
         """As `detect`, in flat memory however many images there are."""
-        template = messages.request_template(model, options)
-        call = self._call.within(timeout)
-        limits = await self._limits(call)
-        batches = split(call, template, read_each(images, limits), limits)
-        answers: deque[Answer] = deque()
-        try:
-            async for batch in _pull(batches, blocking=not _in_memory(images)):
-                answers.append(asyncio.create_task(self._send(batch)))
-                while answers and (len(answers) >= call.pool.width or answers[0].done()):
-                    for result in await answers.popleft():
-                        yield result
-            while answers:
-                for result in await answers.popleft():
+        call = CallSettings.of(model, timeout, options)
+        async with aclosing(await self._detect(images, call)) as batches:
+            async for batch in batches:
+                for result in batch:
                     yield result
-        finally:
-            await _cancel(answers)
 
     async def stream(
         self,
@@ -91,40 +73,31 @@ class AsyncClient:
         **options: Any,
     ) -> AsyncIterator[Result]:
         """As `Client.stream`; `frames` may be asynchronous."""
-        template = messages.request_template(model, options)
-        limits = await self._limits(self._call.within(timeout))
-        call = self._call.for_frames(drop_stale)
-
-        def submit(group: list[Image | Result]) -> Answer:
-            batches = list(split(call.within(timeout), template, group, limits))
-            return asyncio.create_task(self._send_frames(batches))
-
-        window = Window(max_in_flight, drop_stale, submit)
-        changed = asyncio.Condition()
-        feeder = asyncio.create_task(_feed(_read_frames(frames, limits), window, changed))
+        call = CallSettings.of(model, timeout, options)
+        await self._learn_limits(call)
+        stream = FrameStream(self._transport, call, timeout, max_in_flight, drop_stale)
+        feeder = None
+        if isinstance(frames, AsyncIterable):
+            feeder = asyncio.create_task(_feed(stream, frames))
+        else:
+            stream.feed(frames)
         try:
-            while True:
-                async with changed:
-                    await changed.wait_for(window.has_news)
-                if not window.tickets:
-                    break
-                results = await window.tickets[0]
-                async with changed:
-                    window.advance()
-                    changed.notify_all()
-                for result in results:
-                    yield result
-            if window.source_error is not None:
-                raise window.source_error
+            async with aclosing(_awaited(stream.steps(), blocking=False)) as batches:
+                async for batch in batches:
+                    for result in batch:
+                        yield result
         finally:
-            await _cancel([feeder, *window.tickets])
+            if feeder is not None:
+                feeder.cancel()
+                await asyncio.wait([feeder])
 
     async def list_models(self, timeout: float | None = None) -> ServerInfo:
         """The server's models, device and limits."""
-        return await self._describe(self._call.within(timeout))
+        call = CallSettings.of(None, timeout, {})
+        return await _result_of(WAITERS.submit(partial(self._transport.info, call)))
 
     async def close(self) -> None:
-        self._pool.close()
+        self._transport.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -132,45 +105,52 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _limits(self, call: Call) -> Limits:
-        return call.pool.limits or (await self._describe(call)).limits
+    async def _learn_limits(self, call: CallSettings) -> None:
+        if self._transport.known_batching is None:
+            await self.list_models(call.time_left())
 
-    async def _describe(self, call: Call) -> ServerInfo:
-        retries = Retries(call)
+    async def _detect(
+        self, images: Sources, call: CallSettings
+    ) -> AsyncGenerator[ResultBatch, None]:
+        await self._learn_limits(call)
+        batches, batching = batches_of(self._transport, images, call)
+        steps = detect_steps(self._transport.start, batches, call, batching)
+        sources = images if isinstance(images, list | tuple) else [images]
+        return _awaited(steps, not all(_is(_READ_LATER, source) for source in sources))
+
+
+_IN_MEMORY = bytes, RawPixels
+_READ_LATER = *_IN_MEMORY, str, PathLike  # a list's files are read by the threads that send them
+
+
+def _is(kinds: tuple[type, ...], source: object) -> bool:
+    return isinstance(source.content if isinstance(source, Image) else source, kinds)
+
+
+async def _awaited(steps: Steps, blocking: bool) -> AsyncGenerator[ResultBatch, None]:
+    """If a step may be `blocking`, it is taken on a thread."""
+    taking: Future[Any] | None = None
+    try:
         while True:
-            connection, future = call.pool.start(
-                lambda c: c.list_models.future(b"", call.time_left(), self._metadata)
-            )
-            try:
-                response = await _reply(future)
-            except grpc.RpcError as failure:
-                await asyncio.sleep(retries.pause_after(failure, connection))
+            if blocking:
+                step = await _result_of(taking := WAITERS.submit(partial(next, steps, None)))
             else:
-                info = messages.info_of(response)
-                call.pool.limits = info.limits
-                return info
-
-    async def _send(self, batch: Batch) -> list[Result]:
-        while not batch.done:
-            connection, future = batch.start(self._metadata)
-            try:
-                pause = batch.answered(await _reply(future))
-            except grpc.RpcError as failure:
-                pause = batch.failed(failure, connection)
-            if pause:
-                await asyncio.sleep(pause)
-        return batch.results
-
-    async def _send_frames(self, batches: list[Batch]) -> list[Result]:
-        for batch in batches:
-            try:
-                await self._send(batch)
-            except DetectError as error:
-                batch.give_up(error)
-        return [result for batch in batches for result in batch.results]
+                step = next(steps, None)
+            if step is None:
+                return
+            if isinstance(step, Future):
+                await _ended(step)
+            else:
+                yield step
+    finally:
+        if taking is None:
+            steps.close()
+        else:  # a generator cannot be closed while it runs
+            taking.add_done_callback(lambda _: steps.close())
 
 
-async def _reply(future: Any) -> Any:
+async def _ended(future: Future[Any]) -> None:
+    """Unlike `asyncio.wrap_future`, it leaves the future's error and cancellation to its owner."""
     loop, ended = asyncio.get_running_loop(), asyncio.Event()
 
     def wake(_: object) -> None:
@@ -178,73 +158,21 @@ async def _reply(future: Any) -> Any:
             loop.call_soon_threadsafe(ended.set)
 
     future.add_done_callback(wake)
-    try:
-        await ended.wait()
-        return future.result()
-    finally:
-        future.cancel()
+    await ended.wait()
 
 
-def _in_memory(images: object) -> bool:
-    """Whether reading them is too quick to be worth a thread."""
-    sources = images if isinstance(images, list | tuple) else [images]
-    contents = (source.content if isinstance(source, Image) else source for source in sources)
-    return all(isinstance(content, bytes | RawPixels) for content in contents)
+async def _result_of(future: Future[T]) -> T:
+    await _ended(future)
+    return future.result()
 
 
-async def _in_thread(work: Callable[[], Item]) -> Item:
-    try:
-        answer = asyncio.get_running_loop().run_in_executor(None, work)
-    except RuntimeError:  # executors take no work once the main thread has ended
-        return work()
-    return await answer
-
-
-async def _pull(items: Iterator[Item], blocking: bool) -> AsyncIterator[Item]:
-    def step() -> Item | None:
-        return next(items, None)
-
-    while (item := await _in_thread(step) if blocking else step()) is not None:
-        yield item
-
-
-async def _read_frames(
-    frames: Iterable[Source] | AsyncIterable[Source], limits: Limits
-) -> AsyncIterator[Image | Result]:
-    if not isinstance(frames, AsyncIterable):
-        async for item in _pull(read_each(frames, limits), blocking=True):
-            yield item
-        return
-    index = 0
-    async for frame in frames:
-        if _in_memory(frame):
-            yield read(frame, index, limits)
-        else:
-            yield await _in_thread(partial(read, frame, index, limits))
-        index += 1
-
-
-async def _feed(
-    frames: AsyncIterator[Image | Result],
-    window: Window[Image | Result, Answer],
-    changed: asyncio.Condition,
-) -> None:
+async def _feed(stream: FrameStream, frames: AsyncIterable[Source]) -> None:
     try:
         async for frame in frames:
-            async with changed:
-                window.offer(frame)
-                changed.notify_all()
-                await changed.wait_for(window.wants_frame)
-            await asyncio.sleep(0)  # a source that never waits must not starve the requests
-    except Exception as error:  # raised in the caller's task, after the results before it
-        window.source_error = error
-    async with changed:
-        window.ended = True
-        changed.notify_all()
-
-
-async def _cancel(tasks: Sequence[asyncio.Task[object]]) -> None:
-    for task in tasks:
-        task.cancel()
-    if tasks:
-        await asyncio.gather(*tasks, return_exceptions=True)
+            offer = partial(stream.offer, frame)
+            room = offer() if _is(_IN_MEMORY, frame) else await _result_of(WAITERS.submit(offer))
+            # A source that never waits must not starve the consumer.
+            await (_ended(room) if room else asyncio.sleep(0))
+    except Exception as error:
+        stream.window.end(error)
+    stream.window.end()

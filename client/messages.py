@@ -1,25 +1,26 @@
 """Between the client's types and the API's messages."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
+from functools import lru_cache
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import grpc
+import numpy as np
 
+from ssdserve.calls.batching import ImageBatch
 from ssdserve.errors import CODE_TRAILER, DetectError, ErrorCode, invalid
 from ssdserve.info import LoadFailure, ModelInfo, ServerInfo
-from ssdserve.inputs import Image, RawPixels
+from ssdserve.inputs import RawPixels
 from ssdserve.limits import Limits
 from ssdserve.options import Options
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.proto.options import options_from, options_message
 from ssdserve.proto.wire import delimited
-from ssdserve.results import Box, Detection, LazyDetections, Point, Result
-
-if TYPE_CHECKING:
-    import numpy as np
+from ssdserve.results import ResultBatch
+from ssdserve.schema.rows import Classes, Place, row_dtype
 
 IMAGE_OVERHEAD = 32  # bytes of framing around an image's content, at most
 
@@ -37,27 +38,29 @@ _STATUS_CODES = {
     grpc.StatusCode.DEADLINE_EXCEEDED: ErrorCode.DEADLINE_EXCEEDED,
 }
 _KNOWN_CODES = frozenset(ErrorCode)
-_edges = attrgetter("x1", "y1", "x2", "y2")
+_edges, _point = attrgetter("x1", "y1", "x2", "y2"), attrgetter("x", "y")
+_size, _class = attrgetter("width", "height"), attrgetter("label", "class_id")
 
 
-def request_template(model: str | None, arguments: dict[str, Any]) -> pb.DetectRequest:
-    """A request with all but its images."""
+@lru_cache(maxsize=256)
+def request_head(model: str, options: Options) -> bytes:
+    """A serialised request with all but its images."""
     try:
-        return pb.DetectRequest(model=model, options=options_message(Options.of(arguments)))
+        return pb.DetectRequest(model=model, options=options_message(options)).SerializeToString()
     except (TypeError, ValueError) as error:
         raise invalid(f"cannot send model={model!r}: {error}") from error
 
 
-def request_for(template: pb.DetectRequest, images: Sequence[Image]) -> bytes:
+def request_for(head: bytes, images: ImageBatch, indexes: Iterable[int]) -> bytes:
     """A serialised request. Ids stay here: results come in order, and paths are private.
 
     Protobuf would copy each image several times, into buffers that it keeps regrowing, and that
     costs more than all else a client does. So it writes only the small fields, and each image's
     bytes are framed here and copied once.
     """
-    parts = [template.SerializeToString()]
-    for image in images:
-        content = image.content
+    parts: list[Any] = [head]
+    for index in indexes:
+        content = images.contents[index]
         if isinstance(content, RawPixels):
             format = getattr(pb, f"PIXEL_FORMAT_{content.format.upper()}")
             shape = pb.RawPixels(width=content.width, height=content.height, format=format)
@@ -65,57 +68,58 @@ def request_for(template: pb.DetectRequest, images: Sequence[Image]) -> bytes:
             body = delimited(pb.Image.RAW_FIELD_NUMBER, shape.SerializeToString(), *pixels)
         else:
             body = delimited(pb.Image.ENCODED_FIELD_NUMBER, content)
-        if image.options is not None:
-            body.append(pb.Image(options=options_message(image.options)).SerializeToString())
+        if index in images.options:
+            body.append(own_options(images.options[index]))
         parts += delimited(pb.DetectRequest.IMAGES_FIELD_NUMBER, *body)
     return b"".join(parts)
 
 
-def results_of(response: pb.DetectResponse, ids: Sequence[str]) -> list[Result]:
-    if len(response.results) != len(ids):
-        raise DetectError(
-            ErrorCode.INTERNAL, f"the server gave {len(response.results)} results for {len(ids)}"
-        )
-    model, version = response.model, response.model_version
-    results = []
-    for name, result in zip(ids, response.results, strict=True):
-        found = _Detections(result.detections)
-        error = None if result.HasField("detections") else error_of(result.error)
-        results.append(
-            Result(name, result.width, result.height, found, error, result.partial, model, version)
-        )
-    return results
+@lru_cache(maxsize=256)
+def own_options(options: Options) -> bytes:
+    return pb.Image(options=options_message(options)).SerializeToString()
 
 
-class _Detections(LazyDetections):
-    __slots__ = ("_message",)
+def results_of(response: pb.DetectResponse, ids: Sequence[str]) -> ResultBatch:
+    results = list(response.results)
+    if len(results) != len(ids):
+        message = f"the server gave {len(results)} results for {len(ids)}"
+        raise DetectError(ErrorCode.INTERNAL, message)
+    found: list[pb.Detection] = []
+    offsets, errors = [0], {}
+    for index, result in enumerate(results):
+        if result.HasField("detections"):
+            found += result.detections.detections
+        else:
+            errors[index] = error_of(result.error)
+        offsets.append(len(found))
+    return ResultBatch(
+        ids,
+        np.array(list(map(_size, results)), np.int32).reshape(-1, 2),
+        np.array(offsets),
+        *_rows_of(found),
+        [(response.model, response.model_version)] * len(ids),
+        errors,
+        {index for index, result in enumerate(results) if result.partial},
+        _places_of(found),
+    )
 
-    def __init__(self, message: pb.DetectionList) -> None:
-        self._message = message
 
-    def __len__(self) -> int:
-        return len(self._message.detections)
+def _rows_of(found: list[pb.Detection]) -> tuple[np.ndarray, Classes]:
+    rows = np.zeros(len(found), row_dtype(len(found[0].keypoints) if found else 0))
+    numbers: dict[tuple[str, int], int] = {}
+    if found:
+        rows["box"] = [_edges(each.box) for each in found]
+        rows["score"] = [each.score for each in found]
+        rows["column"] = [numbers.setdefault(pair, len(numbers)) for pair in map(_class, found)]
+        if found[0].keypoints:
+            rows["keypoints"] = [list(map(_point, each.keypoints)) for each in found]
+    return rows, Classes(numbers)
 
-    def __iter__(self) -> Iterator[Detection]:
-        for found in self._message.detections:
-            edges, points = found.box, found.keypoints
-            yield Detection(
-                found.label,
-                found.class_id,
-                found.score,
-                Box(edges.x1, edges.y1, edges.x2, edges.y2),
-                found.region or None,
-                tuple([Point(point.x, point.y) for point in points]) if points else (),
-                tuple(found.zones),
-            )
 
-    def array(self, name: str) -> "np.ndarray":
-        import numpy as np  # only here: a client that wants no arrays starts faster without it
-
-        values = [getattr(found, name) for found in self._message.detections]
-        if name == "box":
-            return np.array(list(map(_edges, values)), "float32").reshape(-1, 4)
-        return np.array(values, "int32" if name == "class_id" else "float32")
+def _places_of(found: list[pb.Detection]) -> list[Place]:
+    if not any(each.region or each.zones for each in found):
+        return []
+    return [Place(each.region or None, tuple(each.zones)) for each in found]
 
 
 def error_of(message: pb.Error) -> DetectError:

@@ -14,7 +14,6 @@ import grpc
 
 from ssdserve.client.connection import addresses_of
 from ssdserve.errors import SetupError, invalid
-from ssdserve.limits import Limits
 from ssdserve.proto.detector_pb2 import DetectResponse, ListModelsResponse
 
 SET_ASIDE_SECONDS = 2.0
@@ -22,7 +21,7 @@ FORK_SECONDS = 1.0  # that a fork waits for replies
 _SERVICE = "/ssdserve.v1.Detector/"
 
 
-class Connection:
+class ServerConnection:
     """Its methods take requests that are serialised already."""
 
     def __init__(self, address: str, channel: grpc.Channel) -> None:
@@ -72,20 +71,19 @@ class Pool:
         if each < 1:
             raise SetupError(f"connections is {each}; it must be at least 1")
         self.addresses = addresses_of(address)
-        self.limits: Limits | None = None  # known once any server has answered
+        self.has_answered = False
         self.proxy_bytes = sys.maxsize  # of a request, once a proxy has refused one as too large
         self.takes_streams = True
         self.closed = False
-        self.width = 2 * each * len(self.addresses)  # requests in flight for one long list
         self._each = each
         self._open_channel = open_channel
-        self._connections: list[Connection] = []
+        self._connections: list[ServerConnection] = []
         self._aside_until = dict.fromkeys(self.addresses, 0.0)
         with _changed:
             _POOLS.add(self)
 
     @contextmanager
-    def lease(self, connection: Connection | None = None) -> Iterator[Connection]:
+    def lease(self, connection: ServerConnection | None = None) -> Iterator[ServerConnection]:
         """Unless one is given, the least busy of a working address, and the longest unused.
 
         If it is closed before the block has begun its call, the block is left without an error.
@@ -97,7 +95,7 @@ class Pool:
             if not self._connections:
                 _keep_grpc_running()
                 addresses = self.addresses * self._each
-                self._connections = [Connection(a, self._open_channel(a)) for a in addresses]
+                self._connections = [ServerConnection(a, self._open_channel(a)) for a in addresses]
             if connection is None or connection not in self._connections:
                 now = time.monotonic()
                 connection = min(
@@ -115,7 +113,7 @@ class Pool:
         finally:
             connection.release()
 
-    def start(self, begin: Callable[[Connection], Any]) -> tuple[Connection, Any]:
+    def start(self, begin: Callable[[ServerConnection], Any]) -> tuple[ServerConnection, Any]:
         """Gives the connection and the future of a call that runs while its caller goes on."""
         future = None
         while future is None:
@@ -125,7 +123,7 @@ class Pool:
         future.add_done_callback(lambda _: connection.release())
         return connection, future
 
-    def set_aside(self, connection: Connection) -> bool:
+    def set_aside(self, connection: ServerConnection) -> bool:
         """Avoids a failing address for a while. True if another is not known to fail."""
         now = time.monotonic()
         self._aside_until[connection.address] = now + SET_ASIDE_SECONDS
@@ -146,7 +144,7 @@ class Pool:
 _changed = threading.Condition()  # re-entrant: garbage collection may cancel a call under it
 _forking: set[int] = set()  # the thread that is about to fork, if any
 _POOLS: WeakSet[Pool] = WeakSet()
-_INHERITED: list[Connection] = []  # kept for ever: closing a parent's channel may hang
+_INHERITED: list[ServerConnection] = []  # kept for ever: closing a parent's channel may hang
 
 
 @cache
@@ -183,7 +181,7 @@ def _before_fork() -> None:
         _changed.wait_for(lambda: _wind_down(connections), FORK_SECONDS)
 
 
-def _wind_down(connections: list[Connection]) -> bool:
+def _wind_down(connections: list[ServerConnection]) -> bool:
     """Finishes their streams. True once they carry no call."""
     for finish in [finish for connection in connections for finish in connection.streams]:
         finish()

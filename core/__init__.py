@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ssdserve.info import ModelInfo, ServerInfo
     from ssdserve.inputs import Image, RawPixels
     from ssdserve.options import Options, Region, Tiles, Zone
-    from ssdserve.results import Box, Detection, Point, Result
+    from ssdserve.results import Box, Detection, Point, Result, ResultBatch
     from ssdserve.server.detector import Detector
     from ssdserve.video.cameras import Camera
     from ssdserve.video.frames import Frame
@@ -39,6 +39,7 @@ __all__ = [
     "RawPixels",
     "Region",
     "Result",
+    "ResultBatch",
     "Security",
     "ServerInfo",
     "SetupError",
@@ -55,7 +56,7 @@ _HOMES = {
     "info": ("ModelInfo", "ServerInfo"),
     "inputs": ("Image", "RawPixels"),
     "options": ("Options", "Region", "Tiles", "Zone"),
-    "results": ("Box", "Detection", "Point", "Result"),
+    "results": ("Box", "Detection", "Point", "Result", "ResultBatch"),
     "video.cameras": ("Camera",),
     "video.frames": ("Frame",),
     "video.pipeline": ("detect_video",),

@@ -59,6 +59,9 @@ class DetectError(Exception):
     def retryable(self) -> bool:
         return self.code in _RETRYABLE
 
+    def to_dict(self) -> dict[str, Any]:
+        return {"code": self.code.value, "message": self.message, "retryable": self.retryable}
+
 
 def invalid(message: str) -> DetectError:
     return DetectError(ErrorCode.INVALID_ARGUMENT, message)
@@ -77,7 +80,5 @@ class SetupError(Exception):
 
 
 _short = Repr()
-
 _short.maxstring = 80
-
 quoted = _short.repr

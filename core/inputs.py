@@ -18,7 +18,7 @@ PixelFormat = Literal["rgb", "bgr", "grey", "nv12"]
 class RawPixels:
     """A decoded frame: rows from the top, 8 bits a sample, no padding."""
 
-    data: bytes
+    data: bytes | memoryview  # or a uint8 array
     width: int
     height: int
     format: PixelFormat = "rgb"

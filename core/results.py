@@ -1,13 +1,19 @@
-"""What a caller gets back."""
+"""What a caller gets back: a batch of results as columns, and a view of each image in it."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate, chain, pairwise, repeat
+from operator import attrgetter
+from typing import Any, NamedTuple
 
-from ssdserve.errors import DetectError
+import numpy as np
 
-if TYPE_CHECKING:
-    import numpy as np
+from ssdserve.errors import DetectError, ErrorCode
+from ssdserve.schema.rows import NOWHERE, Classes, Place, row_dtype
+
+_SCORE_DIGITS, _PIXEL_DIGITS = 5, 2  # in JSON
+_tuple_of_kind: Any = tuple.__new__  # makes a named tuple without running any Python
 
 
 class Box(NamedTuple):
@@ -24,7 +30,7 @@ class Point(NamedTuple):
     y: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # a frozen class takes five times as long to make
 class Detection:
     label: str
     class_id: int
@@ -36,81 +42,275 @@ class Detection:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON. What is not set is left out."""
-        plain = {
-            "label": self.label,
-            "class_id": self.class_id,
-            "score": round(self.score, 5),
-            "box": [round(edge, 2) for edge in self.box],
-        }
-        if self.region is not None:
-            plain["region"] = self.region
-        if self.keypoints:
-            plain["keypoints"] = [[round(x, 2), round(y, 2)] for x, y in self.keypoints]
-        if self.zones:
-            plain["zones"] = list(self.zones)
-        return plain
+        return _detection_json(
+            self.label,
+            self.class_id,
+            round(self.score, _SCORE_DIGITS),
+            [round(edge, _PIXEL_DIGITS) for edge in self.box],
+            Place(self.region, self.zones),
+            [[round(at, _PIXEL_DIGITS) for at in point] for point in self.keypoints],
+        )
 
 
-class LazyDetections:
-    """Detections that become objects only when asked. A subclass that has them as arrays already
-    also overrides `array`."""
+def _detection_json(
+    label: str, class_id: int, score: float, box: list[float], place: Place, keypoints: object
+) -> dict[str, Any]:
+    plain = {"label": label, "class_id": class_id, "score": score, "box": box}
+    if place.region is not None:
+        plain["region"] = place.region
+    if keypoints:
+        plain["keypoints"] = keypoints
+    if place.zones:
+        plain["zones"] = list(place.zones)
+    return plain
 
-    __slots__ = ()
 
-    def __iter__(self) -> Iterator[Detection]:
-        raise NotImplementedError
+@dataclass(eq=False, repr=False)
+class ResultBatch:
+    """The results of many images. Indexing or iterating gives each one's `Result`.
 
-    def array(self, name: str) -> "np.ndarray":
-        """One field of every detection: box, score or class_id."""
-        return _array(self, name)
+    Image `i` has the detections `rows[offsets[i]:offsets[i + 1]]`, best first. A failed image has
+    none, and is in `errors`.
+    """
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, tuple | LazyDetections) and tuple(self) == tuple(other)
+    ids: Sequence[str]
+    sizes: np.ndarray  # int32 [images, 2]: the upright width and height
+    offsets: np.ndarray  # integers [images + 1]
+    rows: np.ndarray  # of `row_dtype`
+    classes: Classes
+    models: Sequence[tuple[str, str]]  # the name and version that answered each image
+    errors: Mapping[int, DetectError] = field(default_factory=dict)  # by the image's index
+    partial: Collection[int] = ()  # the images that were cut short, and allowed to be
+    places: Sequence[Place] = ()  # each row's; empty if the options had no regions or zones
 
-    def __hash__(self) -> int:
-        return hash(tuple(self))
+    @staticmethod
+    def failed(ids: Sequence[str], errors: DetectError | Sequence[DetectError]) -> "ResultBatch":
+        """Images that all failed, with one error or with one each."""
+        count = len(ids)
+        each = [errors] * count if isinstance(errors, DetectError) else errors
+        sizes, offsets = np.zeros((count, 2), np.int32), np.zeros(count + 1, np.intp)
+        rows, models = np.empty(0, row_dtype(0)), [("", "")] * count
+        return ResultBatch(ids, sizes, offsets, rows, Classes(), models, dict(enumerate(each)))
+
+    @staticmethod
+    def join(batches: Sequence["ResultBatch"]) -> "ResultBatch":
+        """One after another. There must be at least one."""
+        if len(batches) == 1:
+            return batches[0]
+        rows, classes = _joined_rows([batch for batch in batches if len(batch.rows)] or batches[:1])
+        firsts = list(zip(accumulate(map(len, batches), initial=0), batches, strict=False))
+        placed = batches if any(batch.places for batch in batches) else ()
+        return ResultBatch(
+            [*chain.from_iterable(batch.ids for batch in batches)],
+            np.concatenate([batch.sizes for batch in batches]),
+            np.concatenate([[0], *(batch.counts for batch in batches)]).cumsum(),
+            rows,
+            classes,
+            [*chain.from_iterable(batch.models for batch in batches)],
+            {first + i: error for first, batch in firsts for i, error in batch.errors.items()},
+            {first + i for first, batch in firsts for i in batch.partial},
+            [*chain.from_iterable(batch.places or [NOWHERE] * len(batch.rows) for batch in placed)],
+        )
+
+    def take(self, indexes: Sequence[int]) -> "ResultBatch":
+        """A copy of these images' results, in this order."""
+        chosen = np.asarray(indexes, np.intp)
+        starts = self.offsets[chosen]
+        counts = self.offsets[chosen + 1] - starts
+        offsets = np.concatenate([[0], counts.cumsum()])
+        rows = np.arange(offsets[-1]) + (starts - offsets[:-1]).repeat(counts)
+        return ResultBatch(
+            [self.ids[index] for index in indexes],
+            self.sizes[chosen],
+            offsets,
+            self.rows.take(rows),
+            self.classes,
+            [self.models[index] for index in indexes],
+            {new: self.errors[old] for new, old in enumerate(indexes) if old in self.errors},
+            {new for new, old in enumerate(indexes) if old in self.partial},
+            [self.places[row] for row in rows.tolist()] if self.places else (),
+        )
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, index: int) -> "Result":
+        return Result(self, range(len(self.ids))[index])
+
+    def __iter__(self) -> Iterator["Result"]:
+        return map(Result, repeat(self), range(len(self.ids)))
 
     def __repr__(self) -> str:
-        return repr(tuple(self))
+        return f"<ResultBatch: {len(self)} images, {len(self.errors)} failed>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, (tuple(self),)
+    @property
+    def counts(self) -> np.ndarray:
+        """Each image's number of detections."""
+        return self.offsets[1:] - self.offsets[:-1]
+
+    # One entry a detection, for all images end to end.
+
+    @cached_property
+    def boxes(self) -> np.ndarray:
+        return self.rows["box"].copy()
+
+    @cached_property
+    def scores(self) -> np.ndarray:
+        return self.rows["score"].copy()
+
+    @cached_property
+    def class_ids(self) -> np.ndarray:
+        return self.classes.ids.take(self.rows["column"])
+
+    @cached_property
+    def labels(self) -> list[str]:
+        return list(self.classes.labels.take(self.rows["column"]).tolist())
+
+    @cached_property
+    def keypoints(self) -> np.ndarray:
+        """float32 [detections, keypoints, 2]. A model without landmarks has no keypoints."""
+        if "keypoints" in (self.rows.dtype.names or ()):
+            return self.rows["keypoints"]
+        return np.empty((len(self.rows), 0, 2), np.float32)
+
+    def to_dicts(self) -> list[dict[str, Any]]:
+        """Each image's `Result.to_dict()`, in a fraction of the time."""
+        return self._dicts(0, len(self))
+
+    def _dicts(self, first: int, end: int) -> list[dict[str, Any]]:
+        spans = self._spans[first:end]
+        base, stop = (spans[0].start, spans[-1].stop) if spans else (0, 0)
+        rows = slice(base, stop)
+        found = list(
+            map(
+                _detection_json,
+                self.labels[rows],
+                self.class_ids[rows].tolist(),
+                _rounded(self.scores[rows], _SCORE_DIGITS),
+                _rounded(self.boxes[rows], _PIXEL_DIGITS),
+                self.places[rows] or repeat(NOWHERE),
+                _rounded(self.keypoints[rows], _PIXEL_DIGITS) if self.keypoints.size else repeat(0),
+            )
+        )
+        images = zip(range(first, end), self.sizes[first:end].tolist(), spans, strict=True)
+        return [
+            {"id": self.ids[index], "error": self.errors[index].to_dict()}
+            if index in self.errors
+            else {
+                "id": self.ids[index],
+                "width": width,
+                "height": height,
+                "model": self.models[index][0],
+                "model_version": self.models[index][1],
+                "partial": index in self.partial,
+                "detections": found[span.start - base : span.stop - base],
+            }
+            for index, (width, height), span in images
+        ]
+
+    @cached_property
+    def _spans(self) -> list[slice]:
+        edges = self.offsets.tolist()
+        return list(map(slice, edges, edges[1:]))
+
+    def _detections(self, rows: slice) -> list[Detection]:
+        if rows.start == rows.stop:
+            return []
+        columns: list[Any] = [
+            self.labels[rows],
+            self.class_ids[rows].tolist(),
+            self.scores[rows].tolist(),
+            map(_tuple_of_kind, repeat(Box), self.boxes[rows].tolist()),
+        ]
+        if self.places or self.keypoints.size:
+            places = self.places[rows] or [NOWHERE] * len(columns[0])
+            regions, zones = zip(*places, strict=True)
+            points = self.keypoints[rows].tolist()
+            columns += regions, [tuple(map(Point._make, each)) for each in points], zones
+        return list(map(Detection, *columns))
 
 
-@dataclass(frozen=True, slots=True)
+def _rounded(values: np.ndarray, digits: int) -> Any:
+    return values.astype(np.float64).round(digits).tolist()
+
+
+def _joined_rows(batches: Sequence[ResultBatch]) -> tuple[np.ndarray, Classes]:
+    """The batches may number their classes differently."""
+    if len({batch.rows.dtype for batch in batches}) > 1:
+        raise DetectError(ErrorCode.UNAVAILABLE, "the model was replaced during the call")
+    rows, classes = np.concatenate([batch.rows for batch in batches]), batches[0].classes
+    if all(batch.classes.pairs == classes.pairs for batch in batches):
+        return rows, classes
+    numbers: dict[tuple[str, int], int] = {}
+    spans = pairwise(accumulate((len(batch.rows) for batch in batches), initial=0))
+    for batch, (start, stop) in zip(batches, spans, strict=True):
+        renumbered = [numbers.setdefault(pair, len(numbers)) for pair in batch.classes.pairs]
+        rows["column"][start:stop] = np.take(renumbered, batch.rows["column"])
+    return rows, Classes(numbers)
+
+
+_DESCRIPTION = "id", "width", "height", "error", "partial", "model", "model_version"
+
+
 class Result:
-    """One image's answer."""
+    """One image's answer. `detections` and the arrays raise its `error`, if it has one, so that a
+    failure never passes for an empty scene."""
 
-    id: str
-    width: int = 0
-    height: int = 0
-    _detections: tuple[Detection, ...] | LazyDetections = ()
-    error: DetectError | None = None
-    partial: bool = False
-    model: str = ""
-    model_version: str = ""
+    __slots__ = ("_batch", "_index")
+
+    def __init__(self, batch: ResultBatch, index: int) -> None:
+        self._batch = batch
+        self._index = index
+
+    @property
+    def id(self) -> str:
+        return self._batch.ids[self._index]
+
+    @property
+    def width(self) -> int:
+        return int(self._batch.sizes[self._index, 0])
+
+    @property
+    def height(self) -> int:
+        return int(self._batch.sizes[self._index, 1])
+
+    @property
+    def error(self) -> DetectError | None:
+        return self._batch.errors.get(self._index)
+
+    @property
+    def partial(self) -> bool:
+        return self._index in self._batch.partial
+
+    @property
+    def model(self) -> str:
+        return self._batch.models[self._index][0]
+
+    @property
+    def model_version(self) -> str:
+        return self._batch.models[self._index][1]
 
     @property
     def detections(self) -> list[Detection]:
-        """Best first. Raises `error`, if any, so a failure never passes for an empty scene."""
-        return list(self._found())
+        """Best first."""
+        return self._batch._detections(self._rows())
 
     @property
-    def boxes(self) -> "np.ndarray":
+    def boxes(self) -> np.ndarray:
         """float32 [n, 4]: x1, y1, x2, y2."""
-        return self._array("box")
+        return self._batch.boxes[self._rows()].copy()
 
     @property
-    def scores(self) -> "np.ndarray":
-        return self._array("score")
+    def scores(self) -> np.ndarray:
+        return self._batch.scores[self._rows()].copy()
 
     @property
-    def class_ids(self) -> "np.ndarray":
-        return self._array("class_id")
+    def class_ids(self) -> np.ndarray:
+        return self._batch.class_ids[self._rows()].copy()
 
     @property
     def labels(self) -> list[str]:
-        return [found.label for found in self.detections]
+        return self._batch.labels[self._rows()]
 
     def to_coco(
         self, image_id: int | str, categories: Mapping[str, int] | None = None
@@ -134,49 +334,28 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON, with either `error` or `detections`."""
-        if self.error is not None:
-            error = self.error
-            cause = {"code": error.code.value, "message": error.message}
-            return {"id": self.id, "error": {**cause, "retryable": error.retryable}}
-        return {
-            "id": self.id,
-            "width": self.width,
-            "height": self.height,
-            "model": self.model,
-            "model_version": self.model_version,
-            "partial": self.partial,
-            "detections": [found.to_dict() for found in self._detections],
-        }
+        return self._batch._dicts(self._index, self._index + 1)[0]
 
-    def _found(self) -> tuple[Detection, ...] | LazyDetections:
-        if self.error is not None:
-            raise DetectError(self.error.code, self.error.message)
-        return self._detections
+    def _rows(self) -> slice:
+        batch = self._batch
+        if self._index in batch.errors:
+            error = batch.errors[self._index]
+            raise DetectError(error.code, error.message)
+        return batch._spans[self._index]
 
-    def _array(self, name: str) -> "np.ndarray":
-        found = self._detections if self.error is None else self._found()
-        return _array(found, name) if isinstance(found, tuple) else found.array(name)
+    def _value(self) -> tuple[object, ...]:
+        return *attrgetter(*_DESCRIPTION)(self), *(() if self.error else self.detections)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Result) and self._value() == other._value()
 
-class _Unfrozen:
-    __slots__ = Result.__slots__
+    def __hash__(self) -> int:
+        return hash(self._value())
 
+    def __repr__(self) -> str:
+        names = ("id", "error") if self.error else ("id", "width", "height", "detections")
+        return f"Result({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
-def answered(
-    id: str, width: int, height: int, found: LazyDetections, partial: bool, model: str, version: str
-) -> Result:
-    """A Result without an error, in a quarter of the time that a frozen class takes to make."""
-    result: Any = _Unfrozen()
-    result.id, result.width, result.height = id, width, height
-    result._detections, result.error, result.partial = found, None, partial
-    result.model, result.model_version = model, version
-    result.__class__ = Result
-    return result
-
-
-def _array(detections: Iterable[Detection], name: str) -> "np.ndarray":
-    import numpy as np  # only here: a client that wants no arrays starts faster without it
-
-    kind = "int32" if name == "class_id" else "float32"
-    values = np.array([getattr(found, name) for found in detections], kind)
-    return values.reshape(-1, 4) if name == "box" else values
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without the rest of its batch."""
+        return Result, (self._batch.take([self._index]), 0)

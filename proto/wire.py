@@ -57,7 +57,7 @@ def field_head(tag: int, length: int) -> bytes:
     return bytes([*head, length])
 
 
-def delimited(number: int, *parts: bytes) -> list[bytes]:
+def delimited(number: int, *parts: bytes | memoryview) -> list[bytes | memoryview]:
     """A whole field, left in parts so that a file is copied only when the message is joined."""
     return [field_head(number << 3 | DELIMITED, sum(map(len, parts))), *parts]
 

@@ -14,7 +14,7 @@ from ssdserve.gpu.device import UseGpu
 from ssdserve.models.catalogue import resolve_model
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.schema.model_spec import Engine
-from ssdserve.server.in_process import LocalPipeline
+from ssdserve.server.in_process.pipeline import LocalPipeline
 from ssdserve.server.protocols.auth import Tokens, bearer_token
 from ssdserve.server.protocols.grpc.messages import call_of, models_of
 from ssdserve.server.protocols.grpc.rpc import status_of

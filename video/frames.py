@@ -1,6 +1,6 @@
 """What a caller gets for each frame."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -58,7 +58,7 @@ class Frame:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON, with either `error` or `detections`."""
-        plain = replace(self.result, _detections=()).to_dict()
+        plain = self.result.to_dict()
         del plain["id"]
         if self.error is None:
             plain["detections"] = [

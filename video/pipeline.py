@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ssdserve.errors import DetectError, ErrorCode, SetupError, invalid
 from ssdserve.inputs import Image, RawPixels
 from ssdserve.options import NO_OPTIONS, Options, number
-from ssdserve.results import Result
+from ssdserve.results import ResultBatch
 from ssdserve.video.cameras import Camera, Cameras, named_cameras
 from ssdserve.video.frames import Frame
 from ssdserve.video.mailbox import Mailbox
@@ -114,11 +114,11 @@ def _batches(
             except DetectError as error:
                 if not (error.retryable and any(reader.watching for reader in readers)):
                     raise
-                results = iter([Result(image.id, error=error) for image in images])
+                results = iter(ResultBatch.failed([image.id for image in images], error))
             frames = []
             for camera, index, when, picture in batch:
                 failed = isinstance(picture, DetectError)
-                result = Result(camera.name, error=picture) if failed else next(results)
+                result = ResultBatch.failed([camera.name], picture)[0] if failed else next(results)
                 ids: list[int | None] = []
                 kept = picture if keep_pixels else None
                 frames.append(frame := Frame(camera.name, index, when, result, ids, kept))

@@ -1,17 +1,19 @@
-"""The frames of a stream that are on their way, for `Client.stream` and `Detector.stream`."""
+"""The frames of a stream that are waiting or on their way."""
 
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Generator, Hashable
+from concurrent.futures import Future
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from ssdserve.errors import SetupError, invalid
-from ssdserve.results import Result
+from ssdserve.calls.batching import check_process
+from ssdserve.errors import invalid
+from ssdserve.results import ResultBatch
+from ssdserve.system.threads import settle
 
 Frame = TypeVar("Frame")
-Ticket = TypeVar("Ticket")  # whatever `submit` gives for a group of frames
 
 # A window of no stated size grows while results come quickly and shrinks while they do not, so it
 # holds many frames only where that adds little delay or memory.
@@ -20,126 +22,118 @@ _QUICK_SECONDS, _SLOW_SECONDS = 0.025, 0.05
 _GROUPS = 4  # with fewer on their way, a frame never waits for others to join it
 
 
-def stream_results(
-    frames: Iterable[Frame],
-    submit: Callable[[list[Frame]], Ticket],
-    collect: Callable[[Ticket], Iterable[Result]],
-    max_in_flight: int | None,
-    drop_stale: bool,
-    cancel: Callable[[Ticket], object] = lambda _: None,
-) -> Generator[Result, None, None]:
-    """Each frame's result, in order. A thread reads `frames`; what it raises comes last.
+class FrameGroup(NamedTuple, Generic[Frame]):
+    """Frames that were submitted together."""
 
-    `submit` starts on frames that were ready together, without waiting for them. It is called by
-    either thread, one call at a time. `collect` waits for their results in the caller's thread.
-    `cancel` gets the tickets that are left when the stream is closed.
+    frames: list[Frame]
+    future: Future[ResultBatch]
+    sent: float
+
+
+class FrameWindow(Generic[Frame]):
+    """Sources' threads put frames in, and one consumer takes their groups out in order.
+
+    A frame holds its place until its result is taken, so a slow consumer slows the source. Nothing
+    here blocks: whoever has to wait is given a future, which a thread and a coroutine can both use.
     """
-    window = Window(max_in_flight, drop_stale, submit)
-    changed, process = threading.Condition(), os.getpid()
-    threading.Thread(
-        target=_feed, args=(frames, window, changed), name="ssdserve-frames", daemon=True
-    ).start()
-    try:
-        while True:
-            if os.getpid() != process:
-                raise SetupError("a stream cannot go on after a fork; start it in the child")
-            with changed:
-                changed.wait_for(window.has_news)
-                if not window.tickets:
-                    break
-            results = collect(window.tickets[0])
-            with changed:
-                window.advance()
-                changed.notify()
-            yield from results
-        if window.source_error is not None:
-            raise window.source_error
-    finally:
-        if os.getpid() == process:  # in a child, the lock may be held by a thread that is gone
-            with changed:
-                window.ended = True
-                changed.notify()
-            for ticket in window.tickets:
-                cancel(ticket)
-
-
-class Window(Generic[Frame, Ticket]):
-    """A frame holds its place until its result is taken, so a slow reader slows the source."""
 
     def __init__(
-        self, size: int | None, drop_stale: bool, submit: Callable[[list[Frame]], Ticket]
+        self, submit: Callable[[list[Frame]], Future[ResultBatch]], size: int | None
     ) -> None:
+        """`submit` is called by any of these threads, one call at a time."""
         if size is not None and size < 1:
             raise invalid(f"max_in_flight is {size}; it must be at least 1")
-        self.tickets: deque[Ticket] = deque()
-        self.ended = False  # the source has no more, or the caller has left
-        self.source_error: BaseException | None = None
-        # Any frame that queues behind another is a stale one.
-        self._size = size or (1 if drop_stale else _SMALLEST)
-        self._adapts = size is None and not drop_stale
-        self._drop_stale = drop_stale
+        self.ended = False  # the sources have no more, or the consumer has left
         self._submit = submit
+        self._size, self._adapts = size or _SMALLEST, size is None
+        self._lock = threading.RLock()  # garbage collection may close the window under it
         self._waiting: list[Frame] = []
+        self._newest: dict[Hashable, Frame] = {}  # of each live source
+        self._groups: deque[FrameGroup[Frame]] = deque()
         self._in_flight = 0
-        self._sent: deque[tuple[int, float]] = deque()  # each ticket's frame count and time
+        self._error: BaseException | None = None
+        self._room: Future[None] | None = None  # what sources wait for
+        self._news: Future[None] | None = None  # what the consumer waits for
 
-    def wants_frame(self) -> bool:
-        return self.ended or self._drop_stale or not self._full()
+    def put(self, frame: Frame) -> Future[None] | None:
+        """For a source that loses no frame. If it gets a future, it waits for that."""
+        with self._lock:
+            if not self.ended:
+                self._waiting.append(frame)
+                self._send()
+            if self._room is None and self._full() and not self.ended:
+                self._room = Future()
+            return self._room
 
-    def has_news(self) -> bool:
-        return self.ended or bool(self.tickets)
+    def replace(self, frame: Frame, source: Hashable = None) -> bool:
+        """For a live source, which never waits. Tells whether its frame before this was dropped."""
+        with self._lock:
+            dropped = source in self._newest
+            if not self.ended:
+                self._newest[source] = frame
+                self._send()
+            return dropped
 
-    def offer(self, frame: Frame) -> None:
-        if self._drop_stale:
-            self._waiting.clear()
-        self._waiting.append(frame)
-        self._fill()
+    def end(self, error: BaseException | None = None) -> None:
+        """No more frames will come. The consumer gets the `error` after the last group."""
+        with self._lock:
+            self.ended, self._error = True, self._error or error
+            self._wake()
 
-    def advance(self) -> None:
-        """The oldest ticket's results have been taken."""
-        self.tickets.popleft()
-        count, since = self._sent.popleft()
-        if self._adapts:
-            seconds = time.monotonic() - since
-            if seconds > _SLOW_SECONDS:
+    def steps(self) -> Generator[Future[Any] | FrameGroup[Frame], None, None]:
+        """Each group once it is answered, and before it the futures that must be waited for.
+
+        Closing the generator ends the window, and cancels what is still under way.
+        """
+        process = os.getpid()
+        try:
+            while step := self._step():
+                yield step
+                check_process(process)
+            if self._error is not None:
+                raise self._error
+        finally:
+            if os.getpid() == process:  # in a child, the lock may be held by a thread that is gone
+                self.end()
+                for group in self._groups:
+                    group.future.cancel()
+
+    def _step(self) -> Future[Any] | FrameGroup[Frame] | None:
+        with self._lock:
+            if not self._groups:
+                self._news = None if self.ended else Future()
+                return self._news
+            if not self._groups[0].future.done():
+                return self._groups[0].future
+            group = self._groups.popleft()
+            count, seconds = len(group.frames), time.monotonic() - group.sent
+            if self._adapts and seconds > _SLOW_SECONDS:
                 self._size = max(self._size - count, _SMALLEST)
-            elif seconds < _QUICK_SECONDS and self._full():
+            elif self._adapts and seconds < _QUICK_SECONDS and self._full():
                 self._size = min(self._size + count, _LARGEST)
-        self._in_flight -= count
-        self._fill()
+            self._in_flight -= count
+            self._send()
+            return group
 
     def _full(self) -> bool:
         return self._in_flight + len(self._waiting) >= self._size
 
-    def _fill(self) -> None:
-        frames = self._waiting
-        if self._drop_stale:
-            due = self._in_flight < self._size
-        else:
-            due = len(self.tickets) < _GROUPS or len(frames) >= self._size // _GROUPS
-        if frames and due:
-            self._waiting = []
-            self.tickets.append(self._submit(frames))
-            self._sent.append((len(frames), time.monotonic()))
+    def _send(self) -> None:
+        frames: list[Frame] = []
+        if len(self._groups) < _GROUPS or len(self._waiting) >= self._size // _GROUPS:
+            frames, self._waiting = self._waiting, []
+        if self._newest and self._in_flight < self._size:
+            frames += self._newest.values()
+            self._newest.clear()
+        if frames:
+            self._groups.append(FrameGroup(frames, self._submit(frames), time.monotonic()))
             self._in_flight += len(frames)
+        self._wake()
 
-
-def _feed(
-    frames: Iterable[Frame], window: Window[Frame, Ticket], changed: threading.Condition
-) -> None:
-    try:
-        for frame in frames:
-            with changed:
-                if window.ended:
-                    return
-                window.offer(frame)
-                changed.notify()
-                changed.wait_for(window.wants_frame)
-                if window.ended:
-                    return
-    except BaseException as error:
-        window.source_error = error
-    finally:
-        with changed:
-            window.ended = True
-            changed.notify()
+    def _wake(self) -> None:
+        if self._room is not None and (self.ended or not self._full()):
+            room, self._room = self._room, None
+            settle(room, None)
+        if self._news is not None and (self.ended or self._groups):
+            news, self._news = self._news, None
+            settle(news, None)

@@ -2,18 +2,16 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Iterable
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
 
 from ssdserve.errors import DetectError, ErrorCode, invalid
 from ssdserve.inputs import Image, RawPixels
 from ssdserve.options import Options
-from ssdserve.results import Result
 
 if TYPE_CHECKING:
-    import numpy as np
     import PIL.Image
 
 Source: TypeAlias = (
@@ -25,58 +23,60 @@ Sources: TypeAlias = "Source | Iterable[Source]"
 _BYTES = (bytes, bytearray, memoryview)
 
 
-def each_source(images: Sources) -> Iterator[Source]:
-    """One image passed in place of a list counts as a list of one."""
+def each_source(images: Sources) -> tuple[Iterable[Source], bool]:
+    """The sources, and whether they are lasting: that is, stay as they are until they are
+    answered. An iterator may reuse its buffer. One image counts as a list of one."""
     value: Any = images
-    if _is_array(value):
-        single = value.ndim != 4 and value.dtype.kind not in "OUS"  # else a stack, or names
-    elif _is_tensor(value):
-        single = len(getattr(value, "shape", ())) != 4
-    else:
-        single = isinstance(value, (str, *_BYTES)) or _is_file(value)
-        single = single or not isinstance(value, Iterable)
-    return iter([value] if single else value)
+    if isinstance(value, list | tuple):
+        return value, True
+    if isinstance(value, np.ndarray):
+        return [value] if value.ndim != 4 and value.dtype.kind not in "OUS" else value, True
+    if _is_tensor(value):
+        return value if len(getattr(value, "shape", ())) == 4 else [value], True
+    if isinstance(value, (str, *_BYTES)) or _is_file(value) or not isinstance(value, Iterable):
+        return [value], True
+    return value, False
 
 
-def to_image(source: Source, index: int, max_bytes: int | None = None) -> Image | Result:
-    """The image to send, or the failed result of one that cannot be read or is over `max_bytes`.
+def unwrap(source: Source, index: int) -> tuple[Any, str, Options | None]:
+    """What a source holds, its id and its own options. Bad options give their error to hold.
 
-    Its id is the one given, else a path as spelt, else `index`.
+    The id is the one given, else a path as spelt, else `index`.
     """
-    if type(source) is bytes and (max_bytes is None or len(source) <= max_bytes):
-        return Image(source, str(index))
-    name = os.fsdecode(source) if isinstance(source, str | os.PathLike) else str(index)
+    if not isinstance(source, Image):
+        return source, path_of(source) or str(index), None
+    id = str(source.id) or str(index)
     try:
-        if isinstance(source, Image):
-            name = str(source.id) or name
-            if not isinstance(source.options, Options | None):
-                raise invalid("an Image's options must be an ssdserve.Options")
-            if source.options is not None:
-                source.options.checked()
-            return replace(source, content=_content(source.content, max_bytes), id=name)
-        return Image(_content(source, max_bytes), name)
+        if not isinstance(source.options, Options | None):
+            raise invalid("an Image's options must be an ssdserve.Options")
+        return source.content, id, source.options and source.options.checked()
     except DetectError as error:
-        return Result(name, error=error)
+        return error, id, None
 
 
-def size_of(content: bytes | memoryview | RawPixels) -> int:
-    return len(content.data if isinstance(content, RawPixels) else content)
+def path_of(source: object) -> str | None:
+    if type(source) is str:
+        return source
+    return os.fsdecode(source) if isinstance(source, str | os.PathLike) else None
 
 
-def _content(source: Any, max_bytes: int | None) -> bytes | RawPixels:
-    content: bytes | RawPixels
+def content_of(
+    source: Any, max_bytes: int | None = None, lasting: bool = False
+) -> bytes | memoryview | RawPixels:
+    """A file's bytes, or pixels. They are a copy, unless the source is `lasting` or constant."""
+    content: bytes | memoryview | RawPixels
     if isinstance(source, _BYTES):
-        content = bytes(source)
-    elif isinstance(source, str | os.PathLike):
-        content = _read(Path(os.fsdecode(source)), max_bytes)
+        content = _flat(source, lasting)
+    elif (path := path_of(source)) is not None:
+        content = _read(path, max_bytes)
+    elif isinstance(source, RawPixels):
+        content = _checked(source, lasting)
+    elif isinstance(source, np.ndarray):
+        content = _from_array(source, lasting)
     elif _is_file(source):
         content = _read_open(source, max_bytes)
-    elif isinstance(source, RawPixels):
-        content = _checked(source)
-    elif _is_array(source):
-        content = _from_array(source)
     elif _is_tensor(source):
-        content = _from_array(_on_host(source))
+        content = _from_array(_on_host(source), lasting)
     elif (pillow := sys.modules.get("PIL.Image")) and isinstance(source, pillow.Image):
         content = _from_pillow(source, max_bytes)
     else:
@@ -88,9 +88,23 @@ def _content(source: Any, max_bytes: int | None) -> bytes | RawPixels:
     return content
 
 
-def _is_array(value: Any) -> bool:
-    # Whoever holds an array has imported NumPy; everyone else is spared its start-up time.
-    return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray)
+def size_of(content: object) -> int:
+    """The bytes that a content holds in this process's memory."""
+    if isinstance(content, RawPixels):
+        return len(content.data)
+    return len(content) if isinstance(content, bytes | memoryview) else 0
+
+
+def _flat(buffer: Any, lasting: bool) -> bytes | memoryview:
+    """Any buffer's bytes, end to end."""
+    if type(buffer) is bytes:
+        return buffer
+    view = memoryview(buffer)
+    if not view.nbytes:
+        return b""
+    if view.c_contiguous and (lasting or type(view.obj) is bytes):
+        return view.cast("B")
+    return np.array(view, order="C").data.cast("B")  # NumPy copies with the GIL released
 
 
 def _is_tensor(value: Any) -> bool:
@@ -98,9 +112,7 @@ def _is_tensor(value: Any) -> bool:
     return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
 
 
-def _on_host(tensor: Any) -> "np.ndarray":
-    import numpy as np
-
+def _on_host(tensor: Any) -> np.ndarray:
     try:
         return np.from_dlpack(tensor)
     except Exception as error:  # each library refuses in its own way
@@ -126,17 +138,17 @@ def _read_open(file: IO[bytes], max_bytes: int | None) -> bytes:
     return bytes(data)
 
 
-def _read(path: Path, max_bytes: int | None) -> bytes:
+def _read(path: str, max_bytes: int | None) -> bytes:
     try:
-        with path.open("rb") as file:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123, as a Path costs as much
             size = os.fstat(file.fileno()).st_size
             _check_size(size, max_bytes)
             # A pipe or a device has no size, and may have no end.
-            return file.read(-1 if size or max_bytes is None else max_bytes + 1)
+            return file.readall() if size else _read_open(file, max_bytes)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise DetectError(
-            ErrorCode.UNREADABLE_FILE, f"cannot read {str(path)[:300]!r}: {cause}"
+            ErrorCode.UNREADABLE_FILE, f"cannot read {path[:300]!r}: {cause}"
         ) from error
 
 
@@ -147,12 +159,12 @@ def _check_size(size: int, max_bytes: int | None) -> None:
         )
 
 
-def _checked(raw: RawPixels) -> RawPixels:
+def _checked(raw: RawPixels, lasting: bool) -> RawPixels:
     """Only what a message could not carry is refused here; the server checks the rest."""
     if raw.format not in ("rgb", "bgr", "grey", "nv12"):
         raise invalid(f"pixel format {raw.format!r} is not one of rgb, bgr, grey, nv12")
     try:
-        data = raw.data if isinstance(raw.data, bytes) else memoryview(raw.data).tobytes()
+        data = _flat(raw.data, lasting)
         sides = range(1, 1 << 32)
         width, height = raw.width.__index__(), raw.height.__index__()
     except (TypeError, AttributeError) as error:
@@ -162,7 +174,7 @@ def _checked(raw: RawPixels) -> RawPixels:
     return RawPixels(data, width, height, raw.format)
 
 
-def _from_array(array: Any) -> bytes | RawPixels:
+def _from_array(array: Any, lasting: bool) -> bytes | memoryview | RawPixels:
     channels = array.shape[2] if array.ndim == 3 else 1
     if array.dtype != "uint8" or array.ndim not in (1, 2, 3) or channels not in (1, 3, 4):
         raise invalid(
@@ -170,13 +182,15 @@ def _from_array(array: Any) -> bytes | RawPixels:
             "(height, width) or (height, width, 3) in RGB order"
         )
     if array.ndim == 1:  # a file's bytes, as from cv2.imencode or np.fromfile
-        return bytes(array.tobytes())
+        return _flat(array, lasting)
     height, width = array.shape[:2]
     if channels == 1:
-        return _checked(RawPixels(array.tobytes(), width, height, "grey"))
+        return _checked(RawPixels(array, width, height, "grey"), lasting)
     if channels == 4:
         array = _over_white(array)
-    return _checked(RawPixels(array.tobytes(), width, height, "rgb"))
+    if array.strides[2] < 0:  # `frame[..., ::-1]`, the usual way from OpenCV's order to RGB
+        return _checked(RawPixels(array[..., ::-1], width, height, "bgr"), lasting)
+    return _checked(RawPixels(array, width, height, "rgb"), lasting)
 
 
 def _over_white(array: Any) -> Any:
@@ -186,7 +200,7 @@ def _over_white(array: Any) -> Any:
     return ~((~colour * alpha.astype("uint16") + 127) // 255).astype("uint8")
 
 
-def _from_pillow(picture: Any, max_bytes: int | None) -> bytes | RawPixels:
+def _from_pillow(picture: Any, max_bytes: int | None) -> bytes | memoryview | RawPixels:
     from ssdserve.calls.pillow_pixels import upright_pixels
 
     try:
@@ -198,9 +212,8 @@ def _from_pillow(picture: Any, max_bytes: int | None) -> bytes | RawPixels:
         raise DetectError(
             ErrorCode.CORRUPT_IMAGE, f"Pillow cannot give this image's pixels: {error}"
         ) from error
-    return _from_array(
-        pixels[..., 0] if picture.mode[0] in "1IF" or picture.mode == "L" else pixels
-    )
+    grey = picture.mode[0] in "1IF" or picture.mode == "L"
+    return _from_array(pixels[..., 0] if grey else pixels, lasting=True)
 
 
 def _is_untouched(picture: Any) -> bool:

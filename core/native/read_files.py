@@ -18,7 +18,7 @@ _read_files = Library(Path(__file__).with_suffix(".c"), constants={"NOT_READ": _
 def read_files(paths: Sequence[str], buffer: np.ndarray, max_bytes: int) -> list[memoryview | None]:
     """Views of `buffer`, for as many of the first paths as fit, and at least one.
 
-    None stands for all but an ordinary file that fits. `to_image` reads those, or names the fault.
+    None stands for all but an ordinary file that fits. `content_of` reads those, or says why not.
     """
     names = (ctypes.c_char_p * len(paths))(*map(_encoded, paths))
     sizes = (ctypes.c_int64 * len(paths))()

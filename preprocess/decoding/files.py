@@ -5,14 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ssdserve.calls.sources import each_source, to_image
+from ssdserve.calls.sources import content_of, each_source
 from ssdserve.errors import DetectError, ErrorCode, invalid
 from ssdserve.inputs import Image, RawPixels
 from ssdserve.limits import Limits
 from ssdserve.preprocess.pillow.decode import HostImage, decode_on_host
+from ssdserve.system.cpu_limit import cpu_limit
 
 LIMITS = Limits()
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = cpu_limit()
 _HOST_THREADS = min(CORES, 16)
 
 
@@ -34,7 +35,7 @@ class Files:
     def __init__(self, files: Any, allow_partial: bool, on_error: OnError) -> None:
         if on_error is not None and not callable(on_error):
             raise TypeError(f"on_error must be a function, such as a list's append: {on_error!r}")
-        self._sources = list(each_source(files))
+        self._sources = list(each_source(files)[0])
         self._allow_partial, self._on_error = allow_partial, on_error
         self.errors: dict[int, DetectError] = {}
         most = LIMITS.max_image_bytes
@@ -67,14 +68,15 @@ class Files:
             self._on_error(error)
 
     def _read(self, index: int) -> bytes:
-        image = to_image(self._sources[index], index, LIMITS.max_image_bytes)
-        if not isinstance(image, Image):
-            self.errors[index] = image.error or invalid("cannot be read")
-        elif isinstance(image.content, RawPixels):
-            self.errors[index] = invalid("these are pixels already; pass a path or a file's bytes")
-        else:
-            return bytes(image.content)
-        return b""
+        source = self._sources[index]
+        try:
+            file = source.content if isinstance(source, Image) else source
+            if isinstance(content := content_of(file, LIMITS.max_image_bytes), RawPixels):
+                raise invalid("these are pixels already; pass a path or a file's bytes")
+        except DetectError as error:
+            self.errors[index] = error
+            return b""
+        return bytes(content)
 
     def _decode(self, index: int) -> HostImage | None:
         try:

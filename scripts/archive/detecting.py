@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ssdserve.errors import DetectError, SetupError
 from ssdserve.info import ModelInfo
-from ssdserve.results import Result
+from ssdserve.results import Result, ResultBatch
 from ssdserve.scripts.archive.reading import Photo
 
 if TYPE_CHECKING:
@@ -80,5 +80,5 @@ def _paired(sent: deque[Photo], results: list[Result]) -> Group:
     photos = [sent.popleft() for _ in results]
     for place, (id, content) in enumerate(photos):
         if isinstance(content, DetectError):
-            results[place] = Result(id, error=content)
+            results[place] = ResultBatch.failed([id], content)[0]
     return photos, results

@@ -7,11 +7,10 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from ssdserve.calls.sources import to_image
+from ssdserve.calls.sources import content_of
 from ssdserve.errors import DetectError, ErrorCode
-from ssdserve.inputs import Image
 from ssdserve.scripts.archive import block_file, remote, tar
 from ssdserve.scripts.archive.block_file import BlockFile
 from ssdserve.scripts.data.names import (
@@ -115,12 +114,11 @@ class Reader:
                 data = remote.read(name, 0, self._max_bytes + 1)
             except DetectError as error:
                 return error
-        elif isinstance(image := to_image(name, 0, self._max_bytes), Image):
-            assert isinstance(image.content, bytes)
-            data = image.content
         else:
-            assert image.error is not None
-            return image.error
+            try:
+                data = cast(bytes, content_of(name, self._max_bytes))
+            except DetectError as error:
+                return error
         return remote.video_error() if not is_photo(name) and _holds_video(data) else data
 
     def _archive(self, name: str, id: str) -> Iterator[Photo]:

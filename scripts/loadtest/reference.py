@@ -6,14 +6,14 @@ from pathlib import Path
 
 import grpc
 
+from ssdserve.calls.batching import ImageBatch
+from ssdserve.calls.sources import content_of
 from ssdserve.client import messages
-from ssdserve.client.calls import read
 from ssdserve.client.connection import addresses_of
-from ssdserve.errors import SetupError
+from ssdserve.errors import DetectError, SetupError
 from ssdserve.options import Options
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.proto.detector_pb2_grpc import DetectorStub
-from ssdserve.results import Result
 from ssdserve.scripts.loadtest.checks import Reference
 from ssdserve.scripts.loadtest.plan import Target
 
@@ -24,15 +24,16 @@ def take_reference(
     target: Target, photos: Sequence[Path], warn: Callable[[str], None]
 ) -> Reference:
     """Photos that the server cannot read are left out, each with a warning."""
-    template = messages.request_template(target.model, target.options)
+    template = messages.request_head(target.model or "", Options.of(target.options))
     address = addresses_of(target.address)[0]
     settings = {"metadata": target.security.metadata, "timeout": target.timeout}
 
     def ask(photo: Path) -> pb.DetectResponse:
-        image = read(photo, 0, info.limits)
-        if isinstance(image, Result):
-            return pb.DetectResponse(results=[pb.Result(error=pb.Error(message=str(image.error)))])
-        request = pb.DetectRequest.FromString(messages.request_for(template, [image]))
+        try:
+            images = ImageBatch([content_of(photo, info.limits.max_image_bytes)])
+        except DetectError as error:
+            return pb.DetectResponse(results=[pb.Result(error=pb.Error(message=str(error)))])
+        request = pb.DetectRequest.FromString(messages.request_for(template, images, [0]))
         return stub.Detect(request, **settings)
 
     with target.security.channel(address) as channel, ThreadPoolExecutor(_AT_ONCE) as threads:
@@ -58,7 +59,7 @@ def take_reference(
     return Reference(
         photos=tuple(photo for photo, _ in usable),
         results=tuple(reply.results[0].SerializeToString() for _, reply in usable),
-        template=template.SerializeToString(),
+        template=template,
         model=first.model,
         model_version=first.model_version,
         device=info.device,

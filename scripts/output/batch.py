@@ -9,7 +9,6 @@ import numpy as np
 
 from ssdserve.errors import ErrorCode
 from ssdserve.results import Detection, Result
-from ssdserve.schema.rows import Rows
 
 
 class Detections(msgspec.Struct):
@@ -49,18 +48,8 @@ class Batch(msgspec.Struct):
 
     @staticmethod
     def of(ids: list[str], results: Sequence[Result], model: str, version: str) -> "Batch":
-        found: list[Any] = [result._detections for result in results]
-        rows = [each for each in found if type(each) is Rows]
-        # A Detector's results are rows of one table, and need never become objects.
-        if len({each.table for each in rows}) == 1 and not any(
-            each for each in found if type(each) is not Rows
-        ):
-            detections, row_bytes = _from_rows(rows), rows[0].table.row_bytes
-            counts = [len(each.data) // row_bytes if type(each) is Rows else 0 for each in found]
-        else:
-            found = list(map(tuple, found))
-            detections = _from_objects(list(chain.from_iterable(found)))
-            counts = list(map(len, found))
+        found = [[] if result.error else result.detections for result in results]
+        detections, counts = _from_objects(list(chain.from_iterable(found))), list(map(len, found))
         return Batch(
             model,
             version,
@@ -82,21 +71,6 @@ class Batch(msgspec.Struct):
         return [
             id if id.isascii() else id.encode(errors="backslashreplace").decode() for id in self.ids
         ]
-
-
-def _from_rows(found: list[Rows]) -> Detections:
-    table = found[0].table
-    rows = np.frombuffer(b"".join([each.data for each in found]), table.dtype)
-    labels = [label for label, _ in table.classes]
-    return Detections(
-        [labels[column] for column in rows["column"].tolist()],
-        table.class_ids[rows["column"]].tolist(),
-        rows["score"].tobytes(),
-        rows["box"].tobytes(),
-        [table.regions[crop] for crop in rows["crop"].tolist()] if table.regions else [],
-        _if_any([zones for each in found for zones in each.zones]),
-        rows["keypoints"].tolist() if "keypoints" in (table.dtype.fields or ()) else [],
-    )
 
 
 def _from_objects(found: list[Detection]) -> Detections:

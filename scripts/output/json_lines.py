@@ -10,7 +10,7 @@ import msgspec
 
 from ssdserve.errors import DetectError
 from ssdserve.info import ModelInfo
-from ssdserve.results import Result
+from ssdserve.results import ResultBatch
 from ssdserve.scripts.output.batch import Batch, Detections
 
 
@@ -29,7 +29,7 @@ def lines_of(batch: Batch) -> str:
         for id, width, height, partial, (start, end) in photos
     ]
     for place, error in batch.errors.items():
-        failed = Result(batch.ids[place], error=DetectError(*error))
+        failed = ResultBatch.failed([batch.ids[place]], DetectError(*error))[0]
         lines[place] = f"{json.dumps(failed.to_dict())}\n"
     return "".join(lines)
 

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from ssdserve.errors import DetectError
 from ssdserve.inputs import Image, RawPixels
 from ssdserve.options import NO_OPTIONS, Options
-from ssdserve.results import Result, answered
-from ssdserve.schema.rows import Rows
-from ssdserve.server.ipc.items import ViewPlan
+from ssdserve.results import ResultBatch
+from ssdserve.schema.rows import NOWHERE, Classes, Place
+from ssdserve.server.ipc.items import RowTable
 from ssdserve.server.ipc.pool_state import ServedModel
 
 
@@ -90,19 +92,37 @@ class Reply:
     partial: set[int] = field(default_factory=set)
     zones: dict[int, list[tuple[str, ...]]] = field(default_factory=dict)  # of each row
 
-    def results(self) -> list[Result]:
-        name, version = self.model.manifest.name, self.model.version
-        results, zones, partial = [], self.zones, self.partial
-        view_plan: ViewPlan
+    def results(self) -> ResultBatch:
+        sizes, offsets, data, errors = [], [0], [], {}
+        places: list[Place] = []
+        table = RowTable(Classes(), self.model.manifest.head.keypoints, ())
         for index, answer in enumerate(self.answers):
-            if type(answer) is tuple:
-                view_plan, data = answer
-                rows = Rows(data, view_plan.plan.table, zones.get(index, ()) if zones else ())
-                id_, width, height = self.ids[index], view_plan.width, view_plan.height
-                results.append(answered(id_, width, height, rows, index in partial, name, version))
-            else:
-                results.append(Result(self.ids[index], 0, 0, (), answer, False, name, version))
-        return results
+            if type(answer) is not tuple:
+                errors[index] = answer
+                sizes.append((0, 0))
+                offsets.append(offsets[-1])
+                continue
+            view_plan, rows = answer
+            table = view_plan.plan.table
+            sizes.append((view_plan.width, view_plan.height))
+            data.append(rows)
+            offsets.append(offsets[-1] + len(rows) // table.row_bytes)
+            if table.regions or self.zones.get(index):
+                crops = np.frombuffer(rows, table.dtype)["crop"].tolist()
+                regions = [table.regions[crop] if table.regions else None for crop in crops]
+                places += [NOWHERE] * (offsets[-2] - len(places))
+                places += map(Place, regions, self.zones.get(index) or [()] * len(crops))
+        return ResultBatch(
+            self.ids,
+            np.array(sizes, np.int32).reshape(-1, 2),
+            np.array(offsets),
+            np.frombuffer(b"".join(data), table.dtype),
+            table.classes,
+            [(self.model.manifest.name, self.model.version)] * len(sizes),
+            errors,
+            self.partial,
+            places and places + [NOWHERE] * (offsets[-1] - len(places)),
+        )
 
 
 def drop_frames(error: BaseException) -> None:

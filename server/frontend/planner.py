@@ -22,9 +22,9 @@ from ssdserve.preprocess.network_input.views import (
     upright_size,
     view_record,
 )
-from ssdserve.schema.rows import RowTable
+from ssdserve.schema.rows import Classes
 from ssdserve.server.frontend.option_checks import check_options
-from ssdserve.server.ipc.items import VIEWING, Plan, ViewPlan
+from ssdserve.server.ipc.items import VIEWING, Plan, RowTable, ViewPlan
 from ssdserve.server.ipc.pool_state import ServedModel
 
 _ITEM_SLACK = 4096  # of workspace, for descriptors and alignment
@@ -50,7 +50,7 @@ class Planner:
             ),
             engine=model.engine,
         )
-        self._classes = [(c.label, c.id) if c else ("", -1) for c in manifest.classes]
+        self._classes = Classes((c.label, c.id) if c else ("", -1) for c in manifest.classes)
         self.plan = lru_cache(maxsize=1024)(self._plan)
         self.view_plan = lru_cache(maxsize=8192)(self._view_plan)
 
@@ -66,7 +66,7 @@ class Planner:
         scores = dict(options.label_min_scores or ())
         thresholds = [
             scores.get(label, options.min_score) if label in wanted else np.inf
-            for label, _ in self._classes
+            for label, _ in self._classes.pairs
         ]
         regions = tuple(region.name for region in options.regions or ())
         return Plan(

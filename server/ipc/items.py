@@ -7,7 +7,7 @@ from typing import Any
 
 from ssdserve.gpu.structs import CStruct
 from ssdserve.options import Options
-from ssdserve.schema.rows import RowTable
+from ssdserve.schema.rows import Classes, row_dtype
 
 ENCODED = -1  # an item's layout when its payload is a JPEG file
 
@@ -48,6 +48,15 @@ class WorkClass(IntEnum):
     HUGE = 1
     PROGRESSIVE = 2
     LARGE_PROGRESSIVE = 3  # a progressive batch takes as long as its largest file
+
+
+class RowTable:
+    """What the numbers in a row stand for, under one model and one set of options."""
+
+    def __init__(self, classes: Classes, keypoints: int, regions: Sequence[str]) -> None:
+        self.classes, self.regions = classes, regions
+        self.dtype = row_dtype(keypoints)
+        self.row_bytes = self.dtype.itemsize
 
 
 @dataclass(frozen=True, eq=False)

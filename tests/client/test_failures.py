@@ -6,7 +6,7 @@ import grpc
 import pytest
 
 from ssdserve import DetectError, ErrorCode
-from ssdserve.client import calls
+from ssdserve.client import retries
 from tests.client.scripted_server import echo, refuse
 
 
@@ -81,7 +81,7 @@ def test_an_image_that_never_fits_in_memory_fails_alone(start, connect):
     server.handler = failing_second("out_of_memory")
     good, bad = connect(server.address).detect([b"1", b"22"])
     assert (good.error, bad.error.code) == (None, ErrorCode.OUT_OF_MEMORY)
-    assert len(server.requests) == 1 + calls.OUT_OF_MEMORY_RETRIES
+    assert len(server.requests) == 1 + retries.OUT_OF_MEMORY_RETRIES
 
 
 def test_a_silent_server_meets_the_deadline(start, connect):
@@ -95,7 +95,7 @@ def test_a_silent_server_meets_the_deadline(start, connect):
 
 @pytest.mark.timeout(60)
 def test_an_address_that_never_answered_is_not_waited_for(start, connect, monkeypatch):
-    monkeypatch.setattr(calls, "RECONNECT_SECONDS", 1e6)
+    monkeypatch.setattr(retries, "RECONNECT_SECONDS", 1e6)
     server = start()
     server.stop()
     with pytest.raises(DetectError, match=f"{server.address}.*refused") as caught:

@@ -1,25 +1,34 @@
-"""What is made of callers' images, and what they can make of results."""
+"""What is made of callers' images."""
 
 import io
-import json
 
 import numpy as np
 import PIL.Image
 import pytest
 
-from ssdserve import Box, DetectError, Detection, ErrorCode, Image, RawPixels, Result
-from ssdserve.calls.sources import each_source, to_image
+from ssdserve import DetectError, ErrorCode, Image, RawPixels
+from ssdserve.calls import sources
+from ssdserve.calls.batching import read_image
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
 
 
-def sent(source):
-    return to_image(source, 0).content
+def sent(source, max_bytes=None, lasting=False):
+    """What travels, or the error that the image gets."""
+
+    def read(source, lasting):
+        return sources.content_of(source, max_bytes, lasting)
+
+    return read_image(source, 0, read, lasting).content
+
+
+def each_source(images):
+    return sources.each_source(images)[0]
 
 
 def test_arrays_travel_as_their_pixels():
     assert sent(PIXELS) == RawPixels(PIXELS.tobytes(), 6, 4, "rgb")
-    assert sent(PIXELS[::2, :, ::-1]) == RawPixels(PIXELS[::2, :, ::-1].copy().tobytes(), 6, 2)
+    assert sent(PIXELS[::2, :, ::-1]) == RawPixels(PIXELS[::2].tobytes(), 6, 2, "bgr")
     clear = np.dstack([PIXELS, PIXELS[..., 0]])
     assert sent(clear) == sent(PIL.Image.fromarray(clear)) != sent(PIXELS)
     assert sent(np.dstack([PIXELS, 0 * PIXELS[..., 0]])) == sent(PIXELS)
@@ -27,6 +36,12 @@ def test_arrays_travel_as_their_pixels():
     assert sent(PIXELS[..., 0]).format == "grey"
     assert sent(RawPixels(PIXELS[:, ::2], np.int64(3), 4, "bgr")).data == PIXELS[:, ::2].tobytes()
     assert sent(np.frombuffer(b"a file", np.uint8)) == b"a file"
+
+
+@pytest.mark.parametrize("lasting", [True, False])
+def test_an_array_is_copied_only_if_it_may_change(lasting):
+    for source in (PIXELS, PIXELS[..., ::-1], RawPixels(PIXELS, 6, 4, "bgr")):
+        assert np.shares_memory(np.asarray(sent(source, None, lasting).data), PIXELS) == lasting
 
 
 def test_an_array_is_one_image_unless_it_is_a_stack():
@@ -49,7 +64,7 @@ def test_an_array_is_one_image_unless_it_is_a_stack():
     ],
 )
 def test_what_is_no_image_says_why(source, cause):
-    assert cause in to_image(source, 0).error.message
+    assert cause in sent(source).message
 
 
 def test_pillow_images_are_sent_upright_and_left_alone():
@@ -82,36 +97,15 @@ def test_pillow_modes():
 def test_a_pillow_image_of_a_cut_file_fails_alone():
     file = io.BytesIO()
     PIL.Image.fromarray(PIXELS).save(file, "BMP")
-    assert (
-        "truncated" in to_image(PIL.Image.open(io.BytesIO(file.getvalue()[:-9])), 0).error.message
-    )
-
-
-def test_results_as_arrays_and_coco():
-    found = (Detection("cat", 16, 0.75, Box(1, 2, 4, 8)), Detection("ufo", 3, 0.5, Box(0, 0, 1, 1)))
-    result = Result("a", 9, 9, found)
-    assert result.boxes.tolist() == [[1, 2, 4, 8], [0, 0, 1, 1]]
-    assert (result.scores.tolist(), result.class_ids.tolist()) == ([0.75, 0.5], [16, 3])
-    assert result.labels == ["cat", "ufo"]
-    assert json.loads(json.dumps(result.to_coco(5, {"cat": 17}))) == [
-        {"image_id": 5, "category_id": 17, "bbox": [1, 2, 3, 6], "score": 0.75}
-    ]
-    assert [row["category_id"] for row in result.to_coco(5)] == [16, 3]
-    assert Result("empty").boxes.shape == (0, 4)
-
-
-@pytest.mark.parametrize("view", ["boxes", "scores", "class_ids", "labels"])
-def test_no_view_of_a_failure_looks_like_an_empty_scene(view):
-    with pytest.raises(DetectError):
-        getattr(Result("a", error=DetectError(ErrorCode.EMPTY_IMAGE, "empty")), view)
+    assert "truncated" in sent(PIL.Image.open(io.BytesIO(file.getvalue()[:-9]))).message
 
 
 def test_an_open_file_is_one_image_and_not_its_lines(tmp_path):
     [source] = each_source(io.BytesIO(b"two\nlines"))
     assert sent(source) == b"two\nlines"
     source.close()
-    assert to_image(source, 0).error.code == ErrorCode.UNREADABLE_FILE
-    assert to_image(io.BytesIO(bytes(11)), 0, max_bytes=10).error.code == ErrorCode.TOO_LARGE
+    assert sent(source).code == ErrorCode.UNREADABLE_FILE
+    assert sent(io.BytesIO(bytes(11)), max_bytes=10).code == ErrorCode.TOO_LARGE
 
 
 @pytest.mark.parametrize(

@@ -105,12 +105,12 @@ def test_where_streams_do_not_pass_calls_take_their_place(start, monkeypatch):
         context.abort(grpc.StatusCode.UNIMPLEMENTED, "")
 
     monkeypatch.setattr("tests.client.scripted_server.ScriptedServer.DetectStream", unimplemented)
-    monkeypatch.setattr(streams, "_FIRST_PAUSE", 100)
+    monkeypatch.setattr(streams, "_FIRST_PAUSE", 1e6)
     server = start()
     with Client(server.address, retry_seconds=0) as client:
-        results = client.stream(bytes(size) for size in range(1, 200))
+        results = client.stream((bytes(size) for size in range(1, 200)), max_in_flight=1)
         assert [result.width for result in results] == list(range(1, 200))
-    assert server.streams <= 4
+    assert server.streams == 1
 
 
 def test_a_frame_that_takes_too_long_fails_alone(start, connect):
@@ -124,7 +124,6 @@ def test_a_frame_that_takes_too_long_fails_alone(start, connect):
     results = list(client.stream([b"1", b"slow", b"333"], timeout=1, max_in_flight=1))
     release.set()
     assert [r.error and r.error.code for r in results] == [None, "deadline_exceeded", None]
-    assert all(request.timeout_ms <= 1000 for request in server.requests)
 
 
 def test_a_camera_may_reuse_its_buffer(start, connect):

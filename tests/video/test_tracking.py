@@ -8,12 +8,13 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from ssdserve import Box, Camera, Detection, Detector, Frame, Result
+from ssdserve import Box, Camera, Detection, Detector, Frame
 from ssdserve.models.bundle.store import save_bundle
 from ssdserve.models.importers import ImportSettings, import_model
 from ssdserve.scripts.output.video_counts import Counts
 from ssdserve.video.tracking import TRACK_SCORE, Tracker
 from tests.support.material import shared
+from tests.support.results import result_of
 from tests.video import clips
 from tests.video.clips import detect_video
 
@@ -78,7 +79,9 @@ def test_counts(track, totals):
     frames[1].append(box(300, zones=("door",)))
     counts = Counts([Camera("a.mp4", "a"), Camera("b.mp4", "b")], track)
     for n, (found, ids) in enumerate(zip(frames, ids_of(frames), strict=True)):
-        counts.add(Frame("a", n, n / 10, Result("a", 9, 9, tuple(found)), ids if track else None))
+        counts.add(
+            Frame("a", n, n / 10, result_of("a", 9, 9, tuple(found)), ids if track else None)
+        )
     assert [row.split() for row in counts.table().splitlines()] == [
         ["a:", "5", "frames"],
         ["zone", "label", "objects" if track else "boxes"],

@@ -19,8 +19,8 @@ from ssdserve.native.library import Library, output
 from ssdserve.native.spans import SPAN, address_of, spans_of
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.proto.wire import parse
-from ssdserve.schema.rows import RowTable
 from ssdserve.server.frontend.call import Reply
+from ssdserve.server.ipc.items import RowTable
 from ssdserve.server.ipc.pool_state import ServedModel
 
 _MOST_FILES = 1024

@@ -2,15 +2,15 @@
 
 import json
 import struct
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from ssdserve.errors import DetectError, invalid, quoted
-from ssdserve.results import Result
-from ssdserve.schema.rows import Rows, RowTable
+from ssdserve.results import ResultBatch
+from ssdserve.schema.rows import Classes
 from ssdserve.server.frontend.call import Reply
 
 # Datatype and shape. The first axis is the images, and a second -1 is their longest answer.
@@ -29,7 +29,6 @@ OUTPUTS = {
 }
 
 LENGTH = struct.Struct("<I")  # before each element of a raw BYTES tensor
-_NO_ROWS = Rows(b"", RowTable((), 0, ()))
 
 
 def wanted_outputs(outputs: Iterable[tuple[str, Container[str]]]) -> list[str]:
@@ -83,15 +82,9 @@ class _Tensors:
     """A method for each output. The padding is zeros, class -1 and empty text. BYTES elements
     already bear their lengths."""
 
-    def __init__(self, results: Sequence[Result]) -> None:
-        self._results = results
-        self._each = [
-            r._detections if isinstance(r._detections, Rows) else _NO_ROWS for r in results
-        ]
-        # A request has one model and one set of options, so one table.
-        self._table = next((e for e in self._each if e is not _NO_ROWS), _NO_ROWS).table
-        self._rows = np.frombuffer(b"".join([e.data for e in self._each]), self._table.dtype)
-        self._counts = np.array([len(each) for each in self._each], "<i4")
+    def __init__(self, results: ResultBatch) -> None:
+        self._results, self._rows = results, results.rows
+        self._counts = results.counts.astype("<i4")
         self._filled = np.arange(self._counts.max(initial=0)) < self._counts[:, None]
 
     def boxes(self) -> np.ndarray:
@@ -101,10 +94,10 @@ class _Tensors:
         return self._padded(self._rows["score"], 0)
 
     def classes(self) -> np.ndarray:
-        return self._padded(self._table.class_ids[self._rows["column"]], -1)
+        return self._padded(self._results.class_ids, -1)
 
     def labels(self) -> np.ndarray:
-        return self._padded(_labels(self._table)[self._rows["column"]], _EMPTY)
+        return self._padded(_labels(self._results.classes)[self._rows["column"]], _EMPTY)
 
     def counts(self) -> np.ndarray:
         return np.where([r.error is None for r in self._results], self._counts, np.int32(-1))
@@ -117,26 +110,21 @@ class _Tensors:
         return np.array([(r.width, r.height) for r in self._results], "<i4").reshape(-1, 2)
 
     def regions(self) -> np.ndarray:
-        if not self._table.regions:
+        if not self._results.places:
             return np.full(self._filled.shape, _EMPTY)
-        return self._padded(_texts(self._table.regions)[self._rows["crop"]], _EMPTY)
+        return self._padded(_texts(p.region or "" for p in self._results.places), _EMPTY)
 
     def partial(self) -> np.ndarray:
         return np.array([result.partial for result in self._results], bool)
 
     def keypoints(self) -> np.ndarray:
-        if "keypoints" not in (self._table.dtype.names or ()):
-            return np.zeros((*self._filled.shape, 0, 2), "<f4")
-        return self._padded(self._rows["keypoints"], 0)
+        return self._padded(self._results.keypoints, 0)
 
     def zones(self) -> np.ndarray:
-        tensor = np.full(self._filled.shape, _EMPTY)
-        for row, each in zip(tensor, self._each, strict=True):
-            if each.zones:
-                row[: len(each)] = _texts(
-                    json.dumps(n, ensure_ascii=False) if n else "" for n in each.zones
-                )
-        return tensor
+        if not (places := self._results.places):
+            return np.full(self._filled.shape, _EMPTY)
+        texts = (json.dumps(p.zones, ensure_ascii=False) if p.zones else "" for p in places)
+        return self._padded(_texts(texts), _EMPTY)
 
     def _padded(self, values: np.ndarray, padding: object) -> np.ndarray:
         tensor = np.full(self._filled.shape + values.shape[1:], padding, values.dtype)
@@ -145,8 +133,8 @@ class _Tensors:
 
 
 @lru_cache(maxsize=64)
-def _labels(table: RowTable) -> np.ndarray:
-    return _texts(label for label, _ in table.classes)
+def _labels(classes: Classes) -> np.ndarray:
+    return _texts(classes.labels)
 
 
 def _texts(texts: Iterable[str]) -> np.ndarray:

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from ssdserve import RawPixels, Result
-from ssdserve.calls.sources import to_image
+from ssdserve import RawPixels
+from ssdserve.calls.sources import content_of
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import Limits
 from ssdserve.preprocess.descriptors import Layout
@@ -206,13 +206,10 @@ def test_a_camera_frame_is_decoded_once_padded_or_not(kind, monkeypatch):
 
 
 def answer(source):
-    sent = to_image(source, 0)
     try:
-        if isinstance(sent, Result):
-            raise sent.error
-        if isinstance(raw := sent.content, RawPixels):
+        if isinstance(raw := content_of(source), RawPixels):
             return raw_to_rgb(raw.data, raw.width, raw.height, Layout[raw.format.upper()]).tolist()
-        return upright(decode(sent.content)).tolist()
+        return upright(decode(raw)).tolist()
     except DetectError as error:
         return error.code
 

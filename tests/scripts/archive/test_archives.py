@@ -15,7 +15,6 @@ import pytest
 
 from ssdserve.scripts.archive import block_file, reading, tar
 from ssdserve.scripts.data.photos import LeftOut
-from ssdserve.server.chunks import Chunker
 
 NAMES = ["in/a.jpg", "in/é 猫.png", f"in/{'deep/' * 25}b.jpg", f"in/z/{'long' * 40}.jpg"]
 
@@ -112,9 +111,7 @@ def test_members_reach_a_detector_uncopied_and_outlast_later_reads(tmp_path):
             archive.addfile(member, io.BytesIO(data))
     photos = reading.Reader(LeftOut(), 1000).photos([str(tmp_path / "a.tar")] * 2)
     held = [content for _, content in islice(photos, 0, None, 25)]
-    [chunk] = Chunker(64, 1000, None).chunks(iter(held), lasting=False)
     assert held == contents[::25] * 2
-    assert list(map(id, chunk.contents)) == list(map(id, held))
 
 
 def test_a_member_past_the_limit_is_not_unpacked(tmp_path):

@@ -14,13 +14,14 @@ from pathlib import Path
 
 import pytest
 
-from ssdserve import Client, DetectError, ErrorCode, Result
+from ssdserve import Client, DetectError, ErrorCode, ResultBatch
 from ssdserve.models.bundle.store import save_bundle
 from ssdserve.scripts.archive import block_file
 from ssdserve.scripts.archive.id_set import IdSet
 from ssdserve.scripts.archive.journal import Journal
 from ssdserve.system import progress
 from tests.scripts.archive.test_pictures import files
+from tests.support.results import result_of
 from tests.support.tiny_model import tiny_bundle
 
 SOURCES = "0.tar", "in", "1.zip", "2.tar"
@@ -71,7 +72,7 @@ def outage_at(last):
 
 
 def refuse(*places):
-    busy = Result("", error=DetectError(ErrorCode.OVERLOADED, "busy"))
+    busy = ResultBatch.failed([""], DetectError(ErrorCode.OVERLOADED, "busy"))[0]
     return answers_changed(lambda place, result: busy if place in places else result)
 
 
@@ -185,7 +186,7 @@ def test_another_job_is_refused_unless_forced(whole, detect, run, tmp_path):
 
 
 def test_a_model_that_changes_on_the_server_stops_the_job(whole, detect):
-    newer = Result("", 1, 1, model="tiny", model_version="newer")
+    newer = result_of("", 1, 1, model="tiny", version="newer")
     with answers_changed(lambda place, result: newer if place > 20 else result):
         assert "no longer version" in detect(*SOURCES, "--out", "out.jsonl", status=1).stderr
     detect(*SOURCES, "--out", "out.jsonl")
@@ -224,7 +225,7 @@ def test_a_missing_extra_is_named(detect, photo, monkeypatch):
 def test_a_long_run_shows_progress_and_keeps_no_result(detect, monkeypatch, flags):
     def detect_iter(client, photos, model):
         version = client.list_models().models[0].version
-        return (Result("x" * (1000 + i % 2), model_version=version) for i, _ in enumerate(photos))
+        return (result_of("x" * (1000 + i % 2), version=version) for i, _ in enumerate(photos))
 
     monkeypatch.setattr(Client, "detect_iter", detect_iter)
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)

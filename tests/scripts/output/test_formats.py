@@ -8,12 +8,22 @@ import numpy as np
 import pytest
 from pycocotools.coco import COCO
 
-from ssdserve import DetectError, ErrorCode, ModelInfo, Options, Result
-from ssdserve.schema.rows import Rows, RowTable
+from ssdserve import (
+    Box,
+    DetectError,
+    Detection,
+    ErrorCode,
+    ModelInfo,
+    Options,
+    Point,
+    ResultBatch,
+)
+from ssdserve.schema.rows import Classes, Place, row_dtype
 from ssdserve.scripts.archive.journal import Journal
 from ssdserve.scripts.output import coco_file, json_lines, spreadsheet
 from ssdserve.scripts.output.batch import Batch
 from ssdserve.scripts.output.terminal import table_rows
+from tests.support.results import result_of
 
 CLASSES = [("cat", 7), ('=1+1;"x"', 0), ("猫, big", 90)]
 MODEL = ModelInfo("m", "v1", *zip(*CLASSES, strict=True), 300, 300, Options(), "cpu")
@@ -24,23 +34,21 @@ NAMES = ["a.jpg", "@SUM(A1).jpg", " -1.jpg", "'a.jpg", 'new\nline;=2,".jpg', "é
 def results(request):
     """As a Detector gives them, and as a Client does; plain, and with every optional field."""
     seed = request.param
-    rng, full, as_objects = np.random.default_rng(seed), seed % 2, seed & 2
-    table = RowTable(CLASSES, 2 * full, ["door", "+yard"] * full)
+    rng, full = np.random.default_rng(seed), seed % 2
     results = []
     for index in range(60):
         id = f"{NAMES[index % 6]}{index}"
-        rows = np.zeros(rng.integers(4), table.dtype)
+        rows = np.zeros(rng.integers(4), row_dtype(2 * full))
         rows["box"] = np.sort(rng.integers(0, 5000, (len(rows), 4)) / rng.choice([8, 7]))
         rows["score"], rows["column"] = rng.random(len(rows)), rng.integers(3, size=len(rows))
         zones = [("a", "b,c")[: rng.integers(3)] for _ in rows] * full
         if full:
             rows["crop"] = rng.integers(2, size=len(rows))
             rows["keypoints"] = rng.random((len(rows), 2, 2)) * 600
-        found = Rows(rows.tobytes(), table, zones)
-        good = Result(
-            id, 640, 480, tuple(found) if as_objects else found, None, index == 3, "m", "v1"
-        )
-        bad = Result(id, error=DetectError(ErrorCode.CORRUPT_IMAGE, "it is 坏"))
+        places = [Place(("door", "+yard")[c], z) for c, z in zip(rows["crop"], zones, strict=False)]
+        columns = np.array([(640, 480)]), np.array([0, len(rows)]), rows, Classes(CLASSES)
+        good = ResultBatch([id], *columns, [("m", "v1")], {}, {0} if index == 3 else (), places)[0]
+        bad = ResultBatch.failed([id], DetectError(ErrorCode.CORRUPT_IMAGE, "it is 坏"))[0]
         results.append(bad if index % 7 == 0 else good)
     return results
 
@@ -132,6 +140,7 @@ def test_coco(results, written):
 
 
 def test_the_table_shows_zones_and_keypoints():
-    rows = np.array([((1, 2, 3, 4), 0.5, 0, 0, [(5, 6), (7, 8)])], RowTable(CLASSES, 2, []).dtype)
-    result = Result("", 9, 9, Rows(rows.tobytes(), RowTable(CLASSES, 2, []), [("door", "yard")]))
+    points = Point(5, 6), Point(7, 8)
+    found = Detection("cat", 1, 0.5, Box(1, 2, 3, 4), None, points, ("door", "yard"))
+    result = result_of("", 9, 9, [found])
     assert table_rows("a", result).endswith("4.0  zones: door, yard  keypoints: 5.0,6.0 7.0,8.0")

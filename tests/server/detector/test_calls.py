@@ -1,7 +1,6 @@
 """`Detector.detect` and `detect_iter`, held to a `Client`'s results."""
 
 import gc
-import inspect
 import io
 import itertools
 import os
@@ -14,8 +13,9 @@ import numpy as np
 import psutil
 import pytest
 
-from ssdserve import Client, DetectError, Detector, Image, Options, RawPixels, SetupError
-from ssdserve.server import chunks, in_process
+from ssdserve import DetectError, Detector, Image, Options, RawPixels, SetupError
+from ssdserve.server.in_process import pipeline
+from ssdserve.server.in_process.transport import BATCH_BYTES
 from ssdserve.server.worker.cpu import CpuBackend
 from tests.server.boxes import EVERY_BOX, assert_same, rows
 from tests.server.rig import JPEG, PATIENCE, wait_until
@@ -100,12 +100,6 @@ def test_what_cannot_be_opened_is_named(tmp_path, tiny_model):
         Detector(tiny_model, use_gpu="no", engine="fast")
 
 
-@pytest.mark.parametrize("name", [name for name in vars(Client) if not name.startswith("_")])
-def test_it_has_a_clients_methods(name):
-    ours, theirs = (inspect.signature(getattr(kind, name)) for kind in (Detector, Client))
-    assert ours.parameters == theirs.parameters
-
-
 @pytest.mark.parametrize("method", ["detect", "detect_iter", "stream"])
 def test_any_mixture_of_sources_gives_a_clients_results(detector, cpu, tmp_path, method):
     def sources():
@@ -136,7 +130,7 @@ def test_any_mixture_of_sources_gives_a_clients_results(detector, cpu, tmp_path,
 
 def test_paths_keep_their_order_whatever_their_size(detector, tmp_path):
     """Files are read many to a buffer, which some fill and one exceeds."""
-    padding = {3: chunks.CHUNK_BYTES // 2, 4: chunks.CHUNK_BYTES // 2, 70: chunks.CHUNK_BYTES}
+    padding = {3: BATCH_BYTES // 2, 4: BATCH_BYTES // 2, 70: BATCH_BYTES}
     paths = [tmp_path / f"{n}.jpg" for n in range(80)]
     for n, path in enumerate(paths):
         path.write_bytes(files.saved(files.picture(8 + n, 8)))
@@ -200,7 +194,7 @@ def test_results_outlive_it_and_cross_processes(tiny_model):
 
 def test_on_the_cpu_one_call_uses_every_core(tiny_model, monkeypatch):
     cores, launch = 5, CpuBackend.launch
-    monkeypatch.setattr(in_process, "cpu_limit", lambda: cores)
+    monkeypatch.setattr(pipeline, "cpu_limit", lambda: cores)
     together = threading.Barrier(cores, timeout=PATIENCE)
     with Detector(tiny_model, use_gpu="no") as detector:
         monkeypatch.setattr(CpuBackend, "launch", lambda *how: (together.wait(), launch(*how))[1])

@@ -1,0 +1,156 @@
+"""Carries a `Detector`'s batches to a front end's service, which runs on a thread of its own."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import uvloop
+
+from ssdserve.calls.batching import Batching, ImageBatch
+from ssdserve.calls.sources import content_of, path_of, size_of
+from ssdserve.calls.transport import CallSettings, Start
+from ssdserve.errors import DetectError, SetupError, invalid
+from ssdserve.info import ServerInfo
+from ssdserve.limits import MIB
+from ssdserve.native.read_files import read_files
+from ssdserve.results import ResultBatch
+from ssdserve.server.frontend.call import Call, DevicePixels, Images
+from ssdserve.server.in_process.device_arrays import device_pixels, is_on_device, wait_for_writers
+from ssdserve.server.in_process.pipeline import LocalPipeline
+
+T = TypeVar("T")
+
+BATCH_BYTES = 24 * MIB
+_BATCH_IMAGES = 128
+_BATCHES_AHEAD = 8  # reading files, copying them, the GPU's two stages and the caller all overlap
+
+
+class LocalTransport:
+    def __init__(self, pipeline: LocalPipeline) -> None:
+        self._gpu = pipeline.device.index
+        self._process = os.getpid()
+        self._buffers: list[np.ndarray] = []  # for reading files, and free
+        self._closing = threading.RLock()  # garbage collection may call `stop` under it
+        self._closed = False
+        self._loop, self._stopped = uvloop.new_event_loop(), asyncio.Event()
+        self._thread = threading.Thread(
+            target=self._run, args=[pipeline], name="ssdserve", daemon=True
+        )
+        self._thread.start()
+        self._service = self._schedule(pipeline.connect()).result()
+        self._max_bytes = self._service.limits.max_image_bytes
+        self._batching = Batching(_BATCH_IMAGES, BATCH_BYTES, _BATCHES_AHEAD, self._max_bytes)
+
+    def info(self, call: CallSettings) -> ServerInfo:
+        return self._service.info
+
+    def batching(self, call: CallSettings) -> Batching:
+        return self._batching
+
+    def read(self, source: Any, lasting: bool) -> Any:
+        """Files are left to the service's threads."""
+        if (path := path_of(source)) is not None:
+            return path
+        if is_on_device(source):
+            return device_pixels(source, self._gpu, lasting)
+        return content_of(source, self._max_bytes, lasting)
+
+    def start(self, images: ImageBatch, call: CallSettings) -> Future[ResultBatch]:
+        kinds = () if images.all_files else set(map(type, images.contents))
+        if self._gpu is not None and DevicePixels in kinds:
+            wait_for_writers(self._gpu)
+        return self._schedule(
+            (self._read_and_detect if str in kinds else self._detect)(images, call)
+        )
+
+    def answer(self, images: ImageBatch, call: CallSettings) -> ResultBatch:
+        future = self.start(images, call)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def streaming(self, drop_stale: bool) -> AbstractContextManager[Start]:
+        return nullcontext(self.start)
+
+    def stop(self) -> None:
+        """Takes no more batches, and frees everything once those under way are answered."""
+        if os.getpid() == self._process:
+            with self._closing:
+                if not self._closed:
+                    self._closed = True
+                    self._loop.call_soon_threadsafe(self._stopped.set)
+
+    def close(self) -> None:
+        self.stop()
+        if os.getpid() == self._process:
+            self._thread.join()
+
+    def _schedule(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        if os.getpid() != self._process:
+            work.close()
+            raise SetupError(
+                "this Detector was made before a fork, which its threads and the GPU do not "
+                "survive; make it in the process that uses it"
+            )
+        with self._closing:
+            if self._closed:
+                work.close()
+                raise invalid("the Detector is closed")
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def _run(self, pipeline: LocalPipeline) -> None:
+        async def serve() -> None:
+            await self._stopped.wait()
+            calls = asyncio.all_tasks() - {asyncio.current_task()}
+            await asyncio.gather(*calls, return_exceptions=True)
+            await pipeline.close()
+
+        try:
+            self._loop.run_until_complete(serve())
+        finally:
+            self._loop.close()
+            self._buffers.clear()
+
+    async def _detect(self, images: ImageBatch, call: CallSettings) -> ResultBatch:
+        columns = Images(images.contents, images.ids, images.options, images.all_files)
+        with self._service.request() as request:
+            asked = Call(columns, call.options, call.model, call.time_left())
+            return (await self._service.detect(asked, request)).results()
+
+    async def _read_and_detect(self, images: ImageBatch, call: CallSettings) -> ResultBatch:
+        buffer = self._buffers.pop() if self._buffers else np.empty(BATCH_BYTES, np.uint8)
+        parts = []
+        while images.ids:
+            read = await self._service.threads.run(partial(self._read_files, images, buffer))
+            parts.append(await self._detect(read, call))
+            images = images.between(len(read), len(images))
+        if len(self._buffers) < _BATCHES_AHEAD:  # after a failure a thread may still be using it
+            self._buffers.append(buffer)
+        return ResultBatch.join(parts)
+
+    def _read_files(self, images: ImageBatch, buffer: np.ndarray) -> ImageBatch:
+        """The first images, with their files read: as many as fit the buffer, and at least one."""
+        paths = [content if type(content) is str else "" for content in images.contents]
+        files: list[Any] = read_files(paths, buffer, self._max_bytes)
+        unusual, size = [index for index, file in enumerate(files) if file is None], 0
+        for index in unusual:
+            try:
+                content = images.contents[index]
+                files[index] = (
+                    content_of(content, self._max_bytes) if type(content) is str else content
+                )
+            except DetectError as error:
+                files[index] = error
+            if (size := size + size_of(files[index])) > BATCH_BYTES:
+                del files[index + 1 :]
+                break
+        read = images.between(0, len(files))
+        read.contents, read.all_files = files, not unusual
+        return read
