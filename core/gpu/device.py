@@ -18,7 +18,6 @@ MIN_CAPABILITY = (7, 5)
 MIN_DRIVER_CUDA = 13000
 RETRY_SECONDS = 2.0
 _INVALID_VALUE = 1
-_INTEGRATED = 18  # cudaDevAttrIntegrated
 _MEMINFO = Path("/proc/meminfo")
 
 log = logging.getLogger(__name__)
@@ -79,7 +78,8 @@ def memory(index: int | None = None) -> tuple[int, int]:
     """
     runtime = _cuda().runtime
     free, total = runtime.memGetInfo()
-    if runtime.deviceGetAttribute(_INTEGRATED, runtime.getDevice() if index is None else index):
+    index = runtime.getDevice() if index is None else index
+    if runtime.deviceGetAttribute(runtime.cudaDevAttrIntegrated, index):
         (kib,) = re.findall(r"^MemAvailable: +(\d+)", _MEMINFO.read_text(), re.MULTILINE)
         free = min(max(free, 1024 * int(kib)), total)
     return free, total

@@ -26,6 +26,7 @@ class GpuRunner(Protocol):
     """The arrays are float16 or float32, stay at their addresses, and have strides of their own."""
 
     engine: str
+    precision: str  # "fp16", "fp32" or "int8"
     max_batch: int
     input: DeviceArray  # [max_batch, height, width, 3]
     boxes: DeviceArray  # [max_batch, anchors, box columns]

@@ -25,6 +25,8 @@ class Card:
 class ScriptedCuda:
     """Stands for `cupy.cuda`, and for its `runtime`, `driver` and `nvrtc`."""
 
+    cudaDevAttrIntegrated = 18
+
     def __init__(self, cards, version):
         self.runtime = self.driver = self.nvrtc = self
         self.cards, self.version = cards, version

@@ -38,10 +38,10 @@ class FusedRunner:
             raise NotCovered(f"a batch of {max_batch} is past its kernels' 32-bit offsets")
 
         self.max_batch = max_batch
+        self.precision: str = manifest.precision
         # Only these sizes get tiles of their own, since every tile is a kernel to compile.
         self.tuned_batches = sorted({1, min(_MIDDLING_BATCH, max_batch), max_batch})
         sizes = [len(_parts(batch)[-1]) for batch in self.tuned_batches]
-        self._overlaps = self._card.capability >= 90  # a kernel may start as the one before ends
         self._buckets = _buckets(max_batch)
         self._stream = stream
         self._schedule = make_schedule(plan.steps)
@@ -127,14 +127,14 @@ class FusedRunner:
             kernel.program.kernel(kernel.name)  # waits for the compiler
             self._stream.begin_capture()
             for _ in range(_TRIAL_RUNS):
-                self._launch(index, kernel, 0, images, self._stream, self._overlaps)
+                self._launch(index, kernel, 0, images, self._stream, self._card.overlaps)
             graphs.append(self._stream.end_capture())
         return kernels[_quickest(graphs, self._stream)]
 
     def _graph(self, images: int, kernels: list[Kernel]) -> Any:
         """Branches run side by side, unless one line of overlapping kernels is quicker."""
         graphs = [self._capture(images, kernels, self._schedule.lanes)]
-        if images <= _FEW_IMAGES and self._overlaps:
+        if images <= _FEW_IMAGES and self._card.overlaps:
             graphs.append(self._capture(images, kernels, [0] * len(kernels)))
             return graphs[_quickest(graphs, self._stream)]
         return graphs[0]
@@ -160,7 +160,7 @@ class FusedRunner:
             foreign = [need for need in self._schedule.needs[index] if streams[need] is not stream]
             for need in foreign:
                 stream.wait_event(finished[need])
-            early = self._overlaps and not foreign
+            early = self._card.overlaps and not foreign
             self._launch(index, kernel, part.start, len(part), stream, early)
             finished.append(stream.record())
 
@@ -181,12 +181,18 @@ class FusedRunner:
 
 
 def current_card() -> Card:
-    properties = runtime.getDeviceProperties(runtime.getDevice())
-    if properties["major"] < 8:
-        capability = f"{properties['major']}.{properties['minor']}"
-        raise NotCovered(f"it needs compute capability 8.0, and this card has {capability}")
-    sizes = properties["multiProcessorCount"], properties["sharedMemPerBlockOptin"]
-    return Card(*sizes, 10 * properties["major"] + properties["minor"])
+    index = runtime.getDevice()
+    properties = runtime.getDeviceProperties(index)
+    kilohertz = runtime.deviceGetAttribute(runtime.cudaDevAttrClockRate, index)
+    memory_kilohertz = runtime.deviceGetAttribute(runtime.cudaDevAttrMemoryClockRate, index)
+    bus_bits = runtime.deviceGetAttribute(runtime.cudaDevAttrGlobalMemoryBusWidth, index)
+    return Card(
+        properties["multiProcessorCount"],
+        properties["sharedMemPerBlockOptin"],
+        10 * properties["major"] + properties["minor"],
+        kilohertz / 1e6,
+        2 * memory_kilohertz * bus_bits / 8e6,  # memory moves data twice a cycle
+    )
 
 
 def _buckets(max_batch: int) -> list[int]:

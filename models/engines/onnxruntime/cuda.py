@@ -38,6 +38,7 @@ class OnnxRuntimeRunner:
         self.input = planes.transpose(0, 2, 3, 1)
         self._arrays = {INPUT: planes, BOXES: self.boxes, SCORES: self.scores}
         network = with_even_pads(bundle.network)
+        self.precision = "fp16" if dtype is np.float16 else "fp32"
         self._network = to_half(network) if dtype is np.float16 else network
         self._planned: list[_Graph] = []  # by rising size
         onnxruntime.preload_dlls()

@@ -1,5 +1,5 @@
-// Twins of engines/fused/kernel/ptx.cuh. A copy lands only when it is awaited, and spoils its target until
-// then, so that a missing wait or an early reuse of a stage shows.
+// Twins of the fused engine's ptx.cuh. A copy lands only when it is awaited, and spoils its target
+// until then, so that a missing wait or an early reuse of a stage shows.
 #pragma once
 #include <cuda_fp16.h>
 
@@ -18,13 +18,17 @@ inline Copies copies_by_thread[1024];
 
 }  // namespace emulator
 
-template <bool REUSED>
-void copy_async(uint4* target, const uint4* source, bool valid) {
+inline void copy_or_fill(uint4* target, const uint4* source, bool valid, unsigned fill) {
   auto& copies = emulator::copies_by_thread[threadIdx.x];
   assert(copies.started - copies.landed < copies.CAPACITY);
-  copies.ring[copies.started++ % copies.CAPACITY] = {target, valid ? *source : uint4{},
-                                                     copies.groups};
+  copies.ring[copies.started++ % copies.CAPACITY] = {
+      target, valid ? *source : uint4{fill, fill, fill, fill}, copies.groups};
   *target = {~0u, ~0u, ~0u, ~0u};
+}
+
+template <bool REUSED>
+void copy_async(uint4* target, const uint4* source, bool valid) {
+  copy_or_fill(target, source, valid, 0);
 }
 
 inline void commit_copies() { ++emulator::copies_by_thread[threadIdx.x].groups; }
@@ -81,6 +85,26 @@ __attribute__((noinline)) inline void multiply_add(float (&sums)[4], const unsig
   }
 }
 
+// In bytes, a lane holds four depths in each register where it held two halves.
+__attribute__((noinline)) inline void multiply_add(int (&sums)[4], const unsigned (&a)[4],
+                                                   unsigned b0, unsigned b1) {
+  struct Fragments {
+    unsigned char rows[2][8];
+    signed char column[8];
+  };
+  const unsigned words[] = {a[0], a[2], a[1], a[3], b0, b1};
+  Fragments own;
+  memcpy(&own, words, sizeof own);
+  const auto lanes = emulator::gather(~0u, own);
+  for (int i = 0; i < 4; ++i) {
+    for (int t = 0; t < 4; ++t) {
+      const auto& row = lanes[emulator::lane / 4 * 4 + t].rows[i / 2];
+      const auto& column = lanes[(emulator::lane % 4 * 2 + i % 2) * 4 + t].column;
+      for (int k = 0; k < 8; ++k) sums[i] += row[k] * column[k];
+    }
+  }
+}
+
 inline half2 round_relu(float low, float high) { return {low < 0 ? 0 : low, high < 0 ? 0 : high}; }
 
 inline float quick_tanh(float x) { return tanhf(x); }
@@ -91,12 +115,20 @@ inline void begin_products() {}
 inline void commit_products() {}
 template <int PENDING>
 void await_products() {}
-inline void pin(float&) {}
+template <class Sum>
+void pin(Sum&) {}
+
+inline void add_products(float& sum, const uint4* a, const uint4* b) {
+  for (int k = 0; k < 8; ++k) sum += float(((const half*)a)[k]) * float(((const half*)b)[k]);
+}
+inline void add_products(int& sum, const uint4* a, const uint4* b) {
+  for (int k = 0; k < 16; ++k) sum += ((const unsigned char*)a)[k] * ((const signed char*)b)[k];
+}
 
 // The swizzle is of address bits, as in the hardware. Rows are 4 or 8 chunks: SLICE, which is not
 // defined yet, so a macro passes it.
-template <int ROW_CHUNKS, int N>
-__attribute__((noinline)) void emulate_product(float (&sums)[N][4], const uint4* a, int a_offset,
+template <int ROW_CHUNKS, class Sum, int N>
+__attribute__((noinline)) void emulate_product(Sum (&sums)[N][4], const uint4* a, int a_offset,
                                                const uint4* b, int b_offset, int b_pitch) {
   const uint4* base = (const uint4*)emulator::dynamic_shared;
   for (int i = 0; i < 4 * N; ++i) {
@@ -104,9 +136,8 @@ __attribute__((noinline)) void emulate_product(float (&sums)[N][4], const uint4*
     const int column = i / 4 * 8 + emulator::lane % 4 * 2 + i % 2;
     for (int chunk = 0; chunk < 2; ++chunk) {
       const int slot = a - base + a_offset + row * ROW_CHUNKS + chunk;
-      const half* left = (const half*)(base + (slot ^ (slot >> 3 & ROW_CHUNKS - 1)));
-      const half* right = (const half*)(b + b_offset + chunk * b_pitch + column);
-      for (int k = 0; k < 8; ++k) sums[i / 4][i % 4] += float(left[k]) * float(right[k]);
+      add_products(sums[i / 4][i % 4], base + (slot ^ (slot >> 3 & ROW_CHUNKS - 1)),
+                   b + b_offset + chunk * b_pitch + column);
     }
   }
 }

@@ -12,6 +12,7 @@ from ssdserve.models.engines.fused import engine
 from ssdserve.models.engines.fused.convolution import conv, cost
 from ssdserve.models.engines.fused.convolution.tiles import Shape, possible_tiles
 from ssdserve.models.engines.fused.engine import FusedRunner
+from ssdserve.models.engines.fused.kernel.launcher import Card
 from ssdserve.models.engines.fused.plan import make_plan
 from tests.conftest import HAS_GPU
 from tests.models.fused.checks import assert_agrees, noise
@@ -23,6 +24,8 @@ from tests.models.fused.networks import (
     ssdlite_mobilenet_v3,
 )
 from tests.models.fused.random_graphs import ACTIVATIONS, BLOCKS, random_network
+
+T4 = Card(40, 64 * 1024, 75)
 
 
 def unusual():
@@ -59,14 +62,16 @@ def test_any_tile_gives_the_right_result(seed, stream, monkeypatch):
     chooser = random.Random(seed)
 
     def any_tile(step, images, card, most):
-        tiles = list(
-            possible_tiles(Shape.of(step), card if HAS_GPU else replace(card, capability=90))
-        )
+        tiles = list(possible_tiles(Shape.of(step), card))
         wanted = [tile for tile in tiles if tile.warpgroups == (seed % 4 > 1)]
         tile = chooser.choice(wanted or tiles)
         return [tile._replace(most_blocks=min(tile.most_blocks, 3))]
 
     monkeypatch.setattr(conv, "choose_tiles", any_tile)
+    if not HAS_GPU:
+        card = T4 if seed % 4 == 0 else replace(engine.current_card(), capability=90)
+        monkeypatch.setattr(engine, "current_card", lambda: card)
+        monkeypatch.setattr(Card, "overlaps", False)
     net = Builder(chooser.randint(30, 50), chooser.randint(30, 50), same_padding=seed % 2)
     x = net.depthwise6(net.conv6(INPUT, 56, 3, 2), 1 + seed % 2)
     x = net.excite(x) if seed % 3 == 0 else x

@@ -20,7 +20,7 @@ from tests.models.fused.networks import ssd_mobilenet_v1, ssdlite_mobilenet_v2, 
 from tests.models.fused.random_graphs import ACTIVATIONS, random_network
 from tests.support.launch_check import SHARED_KIB, check_launchable
 
-MULTIPROCESSORS = {80: 108, 86: 82, 89: 58, 90: 132, 100: 148, 120: 170}
+MULTIPROCESSORS = {75: 40, 80: 108, 86: 82, 89: 58, 90: 132, 100: 148, 120: 170}
 
 
 @cache
@@ -111,7 +111,7 @@ def test_kernels_launch_on_every_architecture(architecture):
     }
     for step, tile in hungriest:
         check_launchable(
-            ConvLauncher(step).kernel(tile).program.source, [architecture], tile.shared_bytes
+            ConvLauncher(step).kernel(tile, card).program.source, [architecture], tile.shared_bytes
         )
 
 
@@ -130,7 +130,7 @@ def test_the_other_kernels_launch_on_every_architecture():
 
 
 def test_every_shape_has_a_tile_even_on_the_smallest_card():
-    card = Card(82, 1024 * min(SHARED_KIB[each] for each in MULTIPROCESSORS), 86)
+    card = Card(40, 1024 * SHARED_KIB[75], 75)
     for side, chunks, depth, stride, size in product(
         (1, 2, 3, 19, 160), (1, 5, 32, 161), (1, 9, 160), (1, 2), (3, 5)
     ):

@@ -14,7 +14,6 @@ from ssdserve.errors import SetupError
 from ssdserve.models.bundle import INPUT
 from ssdserve.models.engines.choice import open_runner, plan_smaller_batches
 from ssdserve.models.engines.cpu import CpuRunner
-from ssdserve.models.engines.fused import engine
 from ssdserve.models.engines.fused.convolution import conv
 from ssdserve.models.engines.onnxruntime.even_pads import with_even_pads
 from ssdserve.models.engines.onnxruntime.half import to_half
@@ -133,13 +132,6 @@ def test_a_wrong_result_is_caught_at_load(stream, monkeypatch):
     )
     with pytest.raises(SetupError, match="on a sample move"):
         open_runner(small_v1(), "fused", stream, 3)
-
-
-@pytest.mark.kernels
-def test_an_old_card_is_named(stream, monkeypatch):
-    monkeypatch.setattr(engine.runtime, "getDeviceProperties", lambda _: {"major": 7, "minor": 5})
-    with pytest.raises(SetupError, match=r"this card has 7\.5"):
-        open_runner(small_v1(), "fused", stream, 1)
 
 
 @pytest.mark.kernels

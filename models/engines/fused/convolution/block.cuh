@@ -17,16 +17,17 @@ constexpr int SLICES = ceil_div(DEPTH, SLICE);
 constexpr bool POINTWISE = DEPTH == IN_CHUNKS && PAD_TOP == 0 && PAD_LEFT == 0 &&
                            (HEIGHT - 1) * STRIDE_Y < IN_HEIGHT && (WIDTH - 1) * STRIDE_X < IN_WIDTH;
 
-// Shared memory holds the depthwise filters, then the stages of the pipeline, which the results
-// replace or, if PERSISTENT, follow. Eight consecutive rows lie in different banks: by a swizzle
-// where a row is a power of two, and otherwise by an odd pitch.
+// Shared memory holds the depthwise filters, each channel's scale and bias if INT8, and then the
+// stages of the pipeline, which the results replace or, if PERSISTENT, follow. Eight consecutive
+// rows lie in different banks: by a swizzle where a row is a power of two, or else by an odd pitch.
 constexpr bool SWIZZLED = (SLICE & (SLICE - 1)) == 0;
 constexpr int INPUT_PITCH = SWIZZLED ? SLICE : SLICE | 1;
-constexpr int RESULT_PITCH = BLOCK_CHUNKS | 1;
+constexpr int RESULT_PITCH = (FLOAT_RESULTS ? 2 : 1) * BLOCK_CHUNKS | 1;
 constexpr int STAGE_SIZE = BLOCK_ROWS * INPUT_PITCH + SLICE * BLOCK_COLUMNS;
-constexpr int FILTERS_SIZE = ceil_div(FILTER_CHUNKS * BLOCK_CHUNKS, 64) * 64;  // swizzles start there
-constexpr int STAGES_END = FILTERS_SIZE + (SLICES < STAGES ? SLICES : STAGES) * STAGE_SIZE;
-constexpr int RESULTS_START = PERSISTENT ? STAGES_END : FILTERS_SIZE;
+constexpr int SCALES_START = FILTER_CHUNKS * BLOCK_CHUNKS, SCALES_SIZE = INT8 * 4 * BLOCK_CHUNKS;
+constexpr int STAGES_START = ceil_div(SCALES_START + SCALES_SIZE, 64) * 64;  // as swizzles need
+constexpr int STAGES_END = STAGES_START + (SLICES < STAGES ? SLICES : STAGES) * STAGE_SIZE;
+constexpr int RESULTS_START = PERSISTENT ? STAGES_END : STAGES_START;
 static_assert(16 * STAGES_END <= SHARED_BYTES &&
                   16 * (RESULTS_START + BLOCK_ROWS * RESULT_PITCH) <= SHARED_BYTES,
               "the launcher gives too little shared memory");

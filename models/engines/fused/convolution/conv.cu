@@ -13,12 +13,15 @@ __device__ __forceinline__ void store_results(const uint4* results, const Rows& 
   for (int row = threadIdx.x / BLOCK_CHUNKS; row < BLOCK_ROWS; row += ROWS_A_PASS) {
     const Pixel pixel = rows[row];
     if (!pixel.exists) continue;
-    const uint4 value = results[row * RESULT_PITCH + own];
-    if (DEPTHWISE) {
-      output[((pixel.image * HEIGHT + pixel.y) * WIDTH + pixel.x) * CHUNKS + chunk] = value;
-    } else {
-      finish(value, {pixel.image, pixel.y, pixel.x, chunk}, inputs, output);
-    }
+    const Position at{pixel.image, pixel.y, pixel.x, chunk};
+#if DEPTHWISE
+    output[((at.image * HEIGHT + at.y) * WIDTH + at.x) * CHUNKS + chunk] =
+        results[row * RESULT_PITCH + own];
+#elif FLOAT_RESULTS
+    finish(reinterpret_cast<const Lanes*>(results + row * RESULT_PITCH)[own], at, inputs, output);
+#else
+    finish(Chunk(results[row * RESULT_PITCH + own]), at, inputs, output);
+#endif
   }
 }
 
@@ -53,12 +56,21 @@ __device__ __forceinline__ void filter_results(const uint4* results, const Rows&
 }
 #endif
 
+// A chunk's 8 scales and 8 biases take four copies.
+__device__ __forceinline__ void start_scales(const uint4* scales, int first_chunk, uint4* copy) {
+  for (int index = threadIdx.x; index < SCALES_SIZE; index += THREADS)
+    copy_async<false>(copy + index, scales + 4 * first_chunk + index,
+                      first_chunk + index / 4 < CHUNKS);
+}
+
 // Starts the copies of a tile's first slices.
 __device__ __forceinline__ void fill_pipeline(const Loader& loader, uint4* stages, bool weights) {
 #pragma unroll
   for (int slice = 0; slice < AHEAD; ++slice) {
-    if (slice < SLICES) loader.start_input(slice, stages + slice * STAGE_SIZE, 0, 1);
-    if (slice < SLICES && weights) loader.start_weights(slice, stages + slice * STAGE_SIZE, 0, 1);
+    Copies copies;
+    if (slice < SLICES) loader.start_input(copies, slice, stages + slice * STAGE_SIZE);
+    if (slice < SLICES && weights) loader.start_weights(copies, slice, stages + slice * STAGE_SIZE);
+    copies.release();
     commit_copies();
   }
 }
@@ -72,7 +84,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
          const uint4* __restrict__ weights, const float2* __restrict__ biases,
          const uint4* __restrict__ filters, uint4* __restrict__ unfiltered) {
   extern __shared__ __align__(1024) uint4 shared[];
-  uint4* const stages = shared + FILTERS_SIZE;
+  uint4* const scales = shared + SCALES_START;
+  uint4* const stages = shared + STAGES_START;
   uint4* const results = shared + RESULTS_START;
   const int first_chunk = blockIdx.x % COLUMN_BLOCKS * BLOCK_CHUNKS;
   const auto loader_of = [&](unsigned tile) {
@@ -85,9 +98,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 #if DEPTHWISE
   start_filters(filters, first_chunk, shared);
 #endif
+  if (INT8) start_scales(reinterpret_cast<const uint4*>(biases), first_chunk, scales);
 #pragma unroll
-  for (int slice = 0; slice < AHEAD && slice < SLICES; ++slice)
-    loader_of(tile).start_weights(slice, stages + slice * STAGE_SIZE, 0, 1);
+  for (int slice = 0; slice < AHEAD && slice < SLICES; ++slice) {
+    Copies copies;
+    loader_of(tile).start_weights(copies, slice, stages + slice * STAGE_SIZE);
+    copies.release();
+  }
   Sums sums;
   sums.reset(biases, first_chunk);
   await_earlier_kernels();
@@ -100,7 +117,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     tile += gridDim.x / COLUMN_BLOCKS;
     const bool more = PERSISTENT && tile < Rows::tiles(images);
     if (more) fill_pipeline(loader_of(tile), stages, SLICES > STAGES);
-    sums.activate_into(results, first_chunk, inputs);
+    sums.activate_into(results, reinterpret_cast<const float4*>(scales), first_chunk, inputs);
     __syncthreads();
 
 #if DEPTHWISE

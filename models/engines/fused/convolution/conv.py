@@ -17,9 +17,14 @@ from ssdserve.models.engines.fused.convolution.layers import Conv, Depthwise
 from ssdserve.models.engines.fused.convolution.tiles import Shape, Tile
 from ssdserve.models.engines.fused.formulas import OWN, is_activation
 from ssdserve.models.engines.fused.kernel.formula_code import Macros, clamp_macros
+from ssdserve.models.engines.fused.kernel.instructions import (
+    Operands,
+    warp_macros,
+    warpgroup_macros,
+)
 from ssdserve.models.engines.fused.kernel.launcher import Argument, Card, Kernel, Launcher
 from ssdserve.models.engines.fused.network import Step
-from ssdserve.models.engines.fused.tensors import Span
+from ssdserve.models.engines.fused.tensors import FLOAT32, Span
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 
@@ -51,10 +56,10 @@ class ConvLauncher(Launcher):
         ]
 
     def kernels(self, images: int, card: Card, most: int = 1) -> list[Kernel]:
-        return list(map(self.kernel, choose_tiles(self.step, images, card, most)))
+        return [self.kernel(tile, card) for tile in choose_tiles(self.step, images, card, most)]
 
-    def kernel(self, tile: Tile) -> Kernel:
-        program = self.program(_SOURCE, _tile_macros(tile))
+    def kernel(self, tile: Tile, card: Card) -> Kernel:
+        program = self.program(_SOURCE, _tile_macros(tile, self._layer.operands, card))
         blocks = partial(tile.grid, Shape.of(self.step))
         return Kernel(program, blocks, tile.threads, tile.shared_bytes)
 
@@ -82,6 +87,10 @@ def _conv_macros(step: Step, layer: Conv) -> Macros:
         "SOURCES": len(sources),
         "SOURCE_CHUNKS": ", ".join(str(span.chunks) for span in sources),
         "SOURCE_PITCHES": ", ".join(str(span.tensor.chunks) for span in sources),
+        "SOURCE_ZEROS": ", ".join("0" for span in sources),
+        "ZERO_POINTS": 0,
+        "INT8": int(layer.operands == "int8"),
+        "FLOAT_RESULTS": int(layer.target.type is FLOAT32),
         "GATED": int(layer.gate is not None),
         "DEPTH_GROUP": _depth_group(layer),
         "HEIGHT": layer.target.height,
@@ -91,7 +100,7 @@ def _conv_macros(step: Step, layer: Conv) -> Macros:
     }
 
 
-def _tile_macros(tile: Tile) -> Macros:
+def _tile_macros(tile: Tile, operands: Operands, card: Card) -> Macros:
     macros: Macros = {
         "WARPS_DOWN": tile.warps_down,
         "WARPS_ACROSS": tile.warps_across,
@@ -104,15 +113,12 @@ def _tile_macros(tile: Tile) -> Macros:
         "RESIDENT_BLOCKS": tile.resident,
         "PERSISTENT": int(tile.persistent),
         "WARPGROUPS": int(tile.warpgroups),
+        "ASYNC_COPIES": int(card.async_copies),
     }
-    if tile.warpgroups:  # the instruction names every register, which no C++ loop can spell
-        count = 4 * tile.warp_chunks
-        registers = ", ".join(f"%{index}" for index in range(count))
-        macros["WGMMA"] = (
-            f'"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.f16.f16 '
-            f'{{{registers}}}, %{count}, %{count + 1}, 1, 1, 1, 0, 0;"'
-        )
-        macros["WGMMA_SUMS"] = ", ".join(f'"+f"(sums[{i // 4}][{i % 4}])' for i in range(count))
+    if tile.warpgroups:
+        macros |= warpgroup_macros(operands, card.capability, 8 * tile.warp_chunks)
+    else:
+        macros |= warp_macros(operands, card.capability)
     if patch := tile.patch:
         macros |= {
             "TILE_HEIGHT": patch.tile_height,

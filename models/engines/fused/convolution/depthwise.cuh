@@ -59,10 +59,10 @@ __device__ __forceinline__ void add_tap(Chunk& sums, const Chunk& value, int tap
     const __half2 pixel = value.pairs[p];
     if (DW_KIND == FILTER) {
       const __half2 weight = filter[tap].pairs[p], so_far = tap ? sum : filter[DW_TAPS].pairs[p];
-      sum = tap == DW_TAPS - 1 && RELU_IN_LAST_TAP ? __hfma2_relu(pixel, weight, so_far)
+      sum = tap == DW_TAPS - 1 && RELU_IN_LAST_TAP ? fma_relu(pixel, weight, so_far)
                                                    : __hfma2(pixel, weight, so_far);
     } else {
-      sum = tap == 0 ? pixel : DW_KIND == MAX ? __hmax2(sum, pixel) : __hadd2(sum, pixel);
+      sum = tap == 0 ? pixel : DW_KIND == MAX ? larger(sum, pixel) : __hadd2(sum, pixel);
     }
   }
 }

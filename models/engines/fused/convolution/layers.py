@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from ssdserve.models.engines.fused.formulas import SIGMOID, calls
+from ssdserve.models.engines.fused.kernel.instructions import Operands
 from ssdserve.models.engines.fused.network import Layer
 from ssdserve.models.engines.fused.tensors import Span, Tensor
 
@@ -33,6 +34,12 @@ class Conv(Layer):
     weights: np.ndarray  # [target channels, 8 × the sources' chunks, height, width]
     bias: np.ndarray
     gate: Tensor | None = None  # one pixel, which scales each channel of its one source
+    # If the sources are in int8, so are the weights, and these turn each channel's sum to a float.
+    scales: np.ndarray | None = None
+
+    @property
+    def operands(self) -> Operands:
+        return "fp16" if self.scales is None else "int8"
 
     @property
     def inputs(self) -> list[Tensor]:

@@ -3,10 +3,44 @@
 
 // A thread keeps to one chunk of the slice, in every SPAN-th row of the input and column of the
 // weights, so most of its addresses differ by constants.
+constexpr int SPAN = THREADS / SLICE;
+constexpr int ROW_PASSES = ceil_div(BLOCK_ROWS, SPAN);
+constexpr int COLUMN_PASSES = ceil_div(BLOCK_COLUMNS, SPAN);
+
+// A thread's copies of one slice. What is not `valid` is filled with a word, which may be ZEROS.
+#if ASYNC_COPIES
+struct Copies {
+  template <bool REUSED, bool ZEROS>
+  __device__ __forceinline__ void start(int, uint4* target, const uint4* source, bool valid,
+                                        unsigned fill) {
+    if (ZEROS) copy_async<REUSED>(target, source, valid);
+    if (!ZEROS) copy_or_fill(target, source, valid, fill);
+  }
+  __device__ void release() {}
+};
+#else
+// Without asynchronous copies, they wait in registers while the slice before is multiplied.
+struct Copies {
+  uint4 values[ROW_PASSES + COLUMN_PASSES];
+  uint4* targets[ROW_PASSES + COLUMN_PASSES];
+  bool started[ROW_PASSES + COLUMN_PASSES] = {};
+
+  template <bool REUSED, bool ZEROS>
+  __device__ __forceinline__ void start(int pass, uint4* target, const uint4* source, bool valid,
+                                        unsigned fill) {
+    values[pass] = make_uint4(fill, fill, fill, fill);
+    if (valid) values[pass] = *source;
+    targets[pass] = target, started[pass] = true;
+  }
+  __device__ __forceinline__ void release() {
+#pragma unroll
+    for (int pass = 0; pass < ROW_PASSES + COLUMN_PASSES; ++pass)
+      if (started[pass]) *targets[pass] = values[pass];
+  }
+};
+#endif
+
 struct Loader {
-  static constexpr int SPAN = THREADS / SLICE;
-  static constexpr int ROW_PASSES = ceil_div(BLOCK_ROWS, SPAN);
-  static constexpr int COLUMN_PASSES = ceil_div(BLOCK_COLUMNS, SPAN);
   const Inputs& inputs;
   const uint4* weights;
   int first_column;
@@ -35,7 +69,8 @@ struct Loader {
   }
 
   // Each of these starts one of `parts` even shares of a slice's copies.
-  __device__ __forceinline__ void start_input(int slice, uint4* stage, int part, int parts) const {
+  __device__ __forceinline__ void start_input(Copies& copies, int slice, uint4* stage, int part = 0,
+                                              int parts = 1) const {
     if (THREADS % SLICE != 0 && threadIdx.x >= SPAN * SLICE) return;
     const unsigned row = threadIdx.x / SLICE, chunk = threadIdx.x % SLICE;
     const unsigned depth = slice * SLICE + chunk;
@@ -46,11 +81,13 @@ struct Loader {
     const int dy = tap / KERNEL_WIDTH * DILATION_Y, dx = tap % KERNEL_WIDTH * DILATION_X;
 
     constexpr int chunks[] = {SOURCE_CHUNKS}, pitches[] = {SOURCE_PITCHES};
+    constexpr unsigned zeros[] = {SOURCE_ZEROS};  // in int8, a zero is the source's zero point
     const uint4* source = inputs.at[0];
     int pitch = pitches[0];
+    unsigned zero = zeros[0];
 #pragma unroll
     for (int next = 1, first = chunks[0]; next < SOURCES; first += chunks[next++]) {
-      if (within >= first) source = inputs.at[next] - first, pitch = pitches[next];
+      if (within >= first) source = inputs.at[next] - first, pitch = pitches[next], zero = zeros[next];
     }
     const int offset = (dy * IN_WIDTH + dx) * pitch + within;
 #pragma unroll
@@ -60,7 +97,8 @@ struct Loader {
       const bool inside =
           POINTWISE || (unsigned(ys[pass] + dy) < IN_HEIGHT && unsigned(xs[pass] + dx) < IN_WIDTH);
       const bool valid = exists[pass] && inside && (DEPTH % SLICE == 0 || depth < DEPTH);
-      copy_async<!POINTWISE>(slot(stage, pass), source + (corners[pass] * pitch + offset), valid);
+      copies.start<!POINTWISE, POINTWISE || !ZERO_POINTS>(
+          pass, slot(stage, pass), source + (corners[pass] * pitch + offset), valid, zero);
     }
   }
 
@@ -89,8 +127,8 @@ struct Loader {
     }
   }
 
-  __device__ __forceinline__ void start_weights(int slice, uint4* stage, int part,
-                                                int parts) const {
+  __device__ __forceinline__ void start_weights(Copies& copies, int slice, uint4* stage,
+                                                int part = 0, int parts = 1) const {
     if (THREADS % SLICE != 0 && threadIdx.x >= SPAN * SLICE) return;
     const int chunk = threadIdx.x / SPAN, column = threadIdx.x % SPAN,
               depth = slice * SLICE + chunk;
@@ -104,7 +142,7 @@ struct Loader {
       const bool valid =
           (DEPTH % SLICE == 0 || depth < DEPTH) &&
           (CHUNKS % BLOCK_CHUNKS == 0 || first_column + column + across < 8 * CHUNKS);
-      copy_async<false>(target + across, source + across, valid);
+      copies.start<false, true>(ROW_PASSES + pass, target + across, source + across, valid, 0);
     }
   }
 };

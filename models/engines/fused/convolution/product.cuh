@@ -15,11 +15,31 @@ __device__ __forceinline__ void store_matrices(const Chunk& four, bool paired, u
 #endif
 }
 
+__device__ __forceinline__ float activate(float own, int channel, const Inputs& inputs) {
+#ifdef ACTIVATION
+  return ACTIVATION;
+#else
+  if (LOW > -HALF_MAX) own = fmaxf(own, LOW);
+  return HIGH < HALF_MAX ? fminf(own, HIGH) : own;
+#endif
+}
+
+// A clamp is quicker on halves.
+__device__ __forceinline__ __half2 activate_to_halves(float2 pair, int first,
+                                                      const Inputs& inputs) {
+#ifdef ACTIVATION
+  return __floats2half2_rn(activate(pair.x, first, inputs), activate(pair.y, first + 1, inputs));
+#else
+  return LOW == 0 ? clamp_pair(round_relu(pair.x, pair.y), -HALF_MAX, HIGH)
+                  : clamp_pair(__floats2half2_rn(pair.x, pair.y), LOW, HIGH);
+#endif
+}
+
 // One warp's WARP_ROWS × WARP_CHUNKS share of the block's results, as tensor-core fragments of
 // 16 rows. With WARPGROUPS, four warps multiply together, and take turns down the rows.
 struct Sums {
   static constexpr int TEAM = WARPGROUPS ? 4 : 1, ROW_STEP = 16 * TEAM;
-  float values[WARP_ROWS / 16][WARP_CHUNKS][4];
+  SUM values[WARP_ROWS / 16][WARP_CHUNKS][4];
   const int lane = threadIdx.x % 32, team = team_index<TEAM>();
   const int team_row = team / WARPS_ACROSS * TEAM * WARP_ROWS;
   const int warp_row = team_row + threadIdx.x / 32 % TEAM * 16;
@@ -31,10 +51,11 @@ struct Sums {
     return 8 * (CHUNKS % BLOCK_CHUNKS ? min(chunk, CHUNKS - 1) : chunk) + lane % 4 * 2;
   }
 
+  // Integer sums get their bias once they are scaled.
   __device__ __forceinline__ void reset(const float2* biases, int first_chunk) {
 #pragma unroll
     for (int n = 0; n < WARP_CHUNKS; ++n) {
-      const float2 bias = biases[unsigned(channel_in(first_chunk, n)) / 2];
+      const float2 bias = INT8 ? float2{} : biases[unsigned(channel_in(first_chunk, n)) / 2];
 #pragma unroll
       for (int m = 0; m < WARP_ROWS / 16; ++m) {
         values[m][n][0] = values[m][n][2] = bias.x;
@@ -93,30 +114,41 @@ struct Sums {
   __device__ void settle() {}
 #endif
 
-  __device__ __half2 activate(const float* pair, int first, const Inputs& inputs) const {
-#ifdef ACTIVATION
-    const auto of = [&](float own, int channel) { return ACTIVATION; };
-    return __floats2half2_rn(of(pair[0], first), of(pair[1], first + 1));
-#else
-    return LOW == 0 ? clamp_pair(round_relu(pair[0], pair[1]), -HALF_MAX, HIGH)
-                    : clamp_pair(__floats2half2_rn(pair[0], pair[1]), LOW, HIGH);
-#endif
+  // Two channels of one pixel, before their activation.
+  __device__ float2 result(int m, int n, int half, const float4& scaling) const {
+    const SUM* pair = values[m][n] + 2 * half;
+    if (!INT8) return make_float2(pair[0], pair[1]);
+    return make_float2(fmaf(float(pair[0]), scaling.x, scaling.y),
+                       fmaf(float(pair[1]), scaling.z, scaling.w));
   }
 
-  __device__ void activate_into(uint4* results, int first_chunk, const Inputs& inputs) const {
-    results += warp_row * RESULT_PITCH + warp_chunk;
+  // If INT8, `scales` has a scale and a bias for each of the block's channels.
+  __device__ void activate_into(uint4* results, const float4* scales, int first_chunk,
+                                const Inputs& inputs) const {
+    results += warp_row * RESULT_PITCH + (FLOAT_RESULTS ? 2 : 1) * warp_chunk;
 #pragma unroll
     for (int n = 0; n < WARP_CHUNKS; n += 2) {
       const bool paired = n + 1 < WARP_CHUNKS;
+      float4 scaling[2];
+#pragma unroll
+      for (int i = 0; i < INT8 * (1 + paired); ++i)
+        scaling[i] = scales[4 * (warp_chunk + n + i) + lane % 4];
 #pragma unroll
       for (int m = 0; m < WARP_ROWS / 16; ++m) {
         Chunk four;
 #pragma unroll
         for (int i = 0; i < (paired ? 4 : 2); ++i) {
+          const float2 pair = result(m, n + i / 2, i % 2, scaling[i / 2]);
           const int first = channel_in(first_chunk, n + i / 2);
-          four.pairs[i] = activate(values[m][n + i / 2] + i % 2 * 2, first, inputs);
+          if (FLOAT_RESULTS) {
+            uint4* row = results + (m * ROW_STEP + i % 2 * 8 + lane / 4) * RESULT_PITCH;
+            reinterpret_cast<float2*>(row)[4 * (n + i / 2) + lane % 4] = make_float2(
+                activate(pair.x, first, inputs), activate(pair.y, first + 1, inputs));
+          } else {
+            four.pairs[i] = activate_to_halves(pair, first, inputs);
+          }
         }
-        store_matrices(four, paired, results, m * ROW_STEP * RESULT_PITCH + n);
+        if (!FLOAT_RESULTS) store_matrices(four, paired, results, m * ROW_STEP * RESULT_PITCH + n);
       }
     }
   }
@@ -128,10 +160,11 @@ template <bool REFILL>
 __device__ __forceinline__ void multiply_slice(unsigned slice, const Loader& loader, uint4* stages,
                                                Sums& sums) {
   uint4* stage = stages + slice % STAGES * STAGE_SIZE;
+  Copies copies;
   const auto refill = [&](int part, int parts) {
     uint4* free = stages + (slice + AHEAD) % STAGES * STAGE_SIZE;
-    if (REFILL) loader.start_input(slice + AHEAD, free, part, parts);
-    if (REFILL) loader.start_weights(slice + AHEAD, free, part, parts);
+    if (REFILL) loader.start_input(copies, slice + AHEAD, free, part, parts);
+    if (REFILL) loader.start_weights(copies, slice + AHEAD, free, part, parts);
   };
   if (GATED) loader.await_and_gate(slice, stage);
   await_copies<AHEAD - 1>();
@@ -149,6 +182,7 @@ __device__ __forceinline__ void multiply_slice(unsigned slice, const Loader& loa
     refill(part, STAGES == 2 ? 1 : SLICE / 2);
   }
 #endif
+  copies.release();
   commit_copies();
 }
 

@@ -7,9 +7,10 @@ from itertools import product
 from typing import NamedTuple
 
 from ssdserve.models.engines.fused.convolution.layers import Conv, Depthwise
+from ssdserve.models.engines.fused.kernel.instructions import Operands, find_instruction
 from ssdserve.models.engines.fused.kernel.launcher import Card
 from ssdserve.models.engines.fused.network import Step
-from ssdserve.models.engines.fused.tensors import ceil_div
+from ssdserve.models.engines.fused.tensors import FLOAT32, ceil_div
 
 _WARP_GRIDS = ((1, 2), (2, 1), (1, 4), (2, 2), (4, 1), (2, 4), (4, 2), (8, 1), (4, 3), (6, 2))
 _WARP_ROWS = (16, 32, 48, 64, 96, 112)
@@ -44,10 +45,12 @@ class Shape:
 
     pixels: int
     chunks: int
-    depth: int  # chunks summed for one result
+    depth: int  # 16-byte chunks summed for one result
     taps: int
     axes: tuple[Axis, Axis] | None  # down and across, if a depthwise layer follows
     float_sums: bool = False  # in that layer
+    operands: Operands = "fp16"
+    float_results: bool = False
 
     @classmethod
     def of(cls, step: Step) -> "Shape":
@@ -58,9 +61,10 @@ class Shape:
             sides, window = (conv.target.shape[1:], after.target.shape[1:]), after.window
             down, across = map(Axis, *sides, window.size, window.strides, window.pads)
             axes = down, across
-        depth = conv.weights[0].size // 8
+        depth = conv.weights[0].size // (8 if conv.operands == "fp16" else 16)
         sizes = conv.target.pixels, conv.target.chunks, depth, conv.window.taps
-        return cls(*sizes, axes, isinstance(after, Depthwise) and after.float_sums)
+        float_sums = isinstance(after, Depthwise) and after.float_sums
+        return cls(*sizes, axes, float_sums, conv.operands, conv.target.type is FLOAT32)
 
 
 @dataclass(frozen=True)
@@ -124,7 +128,7 @@ class Tile(NamedTuple):
 
 def possible_tiles(shape: Shape, card: Card) -> Iterator[Tile]:
     yield from _tiles(shape, card, product(_WARP_GRIDS, _WARP_ROWS, _WARP_CHUNKS), False)
-    if card.capability == 90 and shape.depth >= 4:
+    if find_instruction(shape.operands, card.capability, warpgroup=True) and shape.depth >= 4:
         grids = product(_WARPGROUP_GRIDS, _WARPGROUP_ROWS, _WARPGROUP_CHUNKS)
         yield from _tiles(shape, card, grids, True)
 
@@ -132,9 +136,10 @@ def possible_tiles(shape: Shape, card: Card) -> Iterator[Tile]:
 def _tiles(
     shape: Shape, card: Card, grids: Iterable[tuple[tuple[int, int], int, int]], warpgroups: bool
 ) -> Iterator[Tile]:
-    filter_chunks = shape.axes[0].size * shape.axes[1].size + 1 if shape.axes else 0
+    constants = shape.axes[0].size * shape.axes[1].size + 1 if shape.axes else 0  # for each chunk
+    constants += 4 * (shape.operands == "int8")
     least_registers = 144 if shape.float_sums else 80 if shape.axes else 64
-    pipelines = _pipelines(shape.depth, warpgroups)
+    pipelines = _pipelines(shape.depth, card, warpgroups)
     for (down, across), warp_rows, warp_chunks in grids:
         threads, rows, chunks = 32 * down * across, down * warp_rows, across * warp_chunks
         if ceil_div(shape.chunks, chunks) * chunks > 1.2 * shape.chunks:
@@ -143,18 +148,21 @@ def _tiles(
         # A patch leaves most of the rows idle only where no block is smaller.
         if shape.axes and (patch is None or rows >= max(2 * patch.height * patch.width, 48)):
             continue
-        filters = ceil_div(filter_chunks * chunks, 64) * 64
+        start = ceil_div(constants * chunks, 64) * 64
         for (slice_, stages, ahead), persistent in product(pipelines, (False, True)):
             slices = ceil_div(shape.depth, slice_)
             pitch = slice_ if slice_.bit_count() == 1 else slice_ | 1
             pipeline = min(slices, stages) * (rows * pitch + slice_ * 8 * chunks)
-            both = pipeline, rows * (chunks | 1)  # the second is the results
-            shared_bytes = 16 * (filters + (sum(both) if persistent else max(both)))
+            both = pipeline, rows * (chunks << shape.float_results | 1)  # the second is the results
+            shared_bytes = 16 * (start + (sum(both) if persistent else max(both)))
 
             # Sums, fragments, and the loader's addresses if it must keep them through the loop.
             passes = ceil_div(rows, threads // slice_) if slices > ahead else 0
             registers = warp_rows * warp_chunks // 4 + (30 if warpgroups else 2 * warp_chunks + 36)
             registers += passes * (2 if shape.taps == 1 else 4)
+            if not card.async_copies:  # the next slice waits in registers
+                span = threads // slice_
+                registers += 4 * (ceil_div(rows, span) + ceil_div(8 * chunks, span))
             registers = ceil_div(max(registers, least_registers) + 8 * persistent, 8) * 8
             resident = min(
                 _REGISTERS // (threads * registers),
@@ -168,7 +176,7 @@ def _tiles(
                 yield Tile(*grid, slice_, stages, ahead, warpgroups, patch, *needs)
 
 
-def _pipelines(depth: int, warpgroups: bool) -> list[tuple[int, int, int]]:
+def _pipelines(depth: int, card: Card, warpgroups: bool) -> list[tuple[int, int, int]]:
     """A slice, which must be even, a number of stages, and how many are filled ahead."""
     if warpgroups:
         if depth <= 8:
@@ -176,6 +184,8 @@ def _pipelines(depth: int, warpgroups: bool) -> list[tuple[int, int, int]]:
         return [(4, 4, 3), (4, 5, 3), (8, 2, 1), (8, 3, 2), (8, 4, 2)]
     if depth <= 8:
         return [(depth + depth % 2, 2, 1)]
+    if not card.async_copies:
+        return [(4, 2, 1), (8, 2, 1)]
     if depth <= 12:
         return [(4, 2, 1), (4, 4, 3), (depth + depth % 2, 2, 1)]
     return [(4, 3, 2), (4, 4, 3), (8, 2, 1), (8, 3, 2), (8, 4, 3), (16, 4, 3)]

@@ -12,11 +12,31 @@ union Chunk {
 
 constexpr float HALF_MAX = 65504.0f;
 
+// sm_75 has no minimum or maximum of halves, and CUDA's stand-ins for them are four times as long.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+__device__ __forceinline__ __half2 pick(unsigned mask, __half2 a, __half2 b) {
+  const unsigned bits = reinterpret_cast<unsigned&>(a) & mask | reinterpret_cast<unsigned&>(b) & ~mask;
+  return reinterpret_cast<const __half2&>(bits);
+}
+__device__ __forceinline__ __half2 larger(__half2 a, __half2 b) { return pick(__hgt2_mask(a, b), a, b); }
+__device__ __forceinline__ __half2 smaller(__half2 a, __half2 b) { return pick(__hlt2_mask(a, b), a, b); }
+__device__ __forceinline__ __half2 fma_relu(__half2 a, __half2 b, __half2 c) {
+  const __half2 sum = __hfma2(a, b, c), zero = __float2half2_rn(0);
+  return pick(__hle2_mask(sum, zero), zero, sum);
+}
+#else
+__device__ __forceinline__ __half2 larger(__half2 a, __half2 b) { return __hmax2(a, b); }
+__device__ __forceinline__ __half2 smaller(__half2 a, __half2 b) { return __hmin2(a, b); }
+__device__ __forceinline__ __half2 fma_relu(__half2 a, __half2 b, __half2 c) {
+  return __hfma2_relu(a, b, c);
+}
+#endif
+
 // The bounds are constants. One at the end of the range is no bound: it costs nothing, and lets an
 // overflow show.
 __device__ __forceinline__ __half2 clamp_pair(__half2 pair, float low, float high) {
-  if (low > -HALF_MAX) pair = __hmax2(pair, __float2half2_rn(low));
-  if (high < HALF_MAX) pair = __hmin2(pair, __float2half2_rn(high));
+  if (low > -HALF_MAX) pair = larger(pair, __float2half2_rn(low));
+  if (high < HALF_MAX) pair = smaller(pair, __float2half2_rn(high));
   return pair;
 }
 

@@ -21,6 +21,17 @@ class Card:
     multiprocessors: int
     shared_bytes: int  # the most that one block may have
     capability: int  # such as 90
+    gigahertz: float = 1.98  # these two are an H100's unless given
+    gigabytes_a_second: float = 3352  # of its memory
+
+    @property
+    def async_copies(self) -> bool:
+        return self.capability >= 80
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a kernel may start while the one before it ends."""
+        return self.capability >= 90
 
 
 @dataclass(frozen=True)

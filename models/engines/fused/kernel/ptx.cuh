@@ -1,7 +1,9 @@
-// The instructions of sm_80 and later that CUDA C++ has no plain spelling for.
+// The instructions that CUDA C++ has no plain spelling for. Those of the tensor cores come from the
+// table in instructions.py.
 #include <cuda_fp16.h>
 #ifdef __CUDA_ARCH__
 
+#if __CUDA_ARCH__ >= 800
 // Starts copying 16 bytes from global to shared memory, or 16 zeros unless `valid`.
 // REUSED keeps them in L1, for a source that the block reads again.
 template <bool REUSED>
@@ -17,6 +19,16 @@ __device__ __forceinline__ void copy_async(uint4* target, const uint4* source, b
   }
 }
 
+// The same, but the bytes that are not `valid` are copies of `fill`.
+__device__ __forceinline__ void copy_or_fill(uint4* target, const uint4* source, bool valid,
+                                             unsigned fill) {
+  const unsigned address = __cvta_generic_to_shared(target);
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 16;"
+      "  @!p st.shared.v4.u32 [%0], {%3, %3, %3, %3}; }" ::"r"(address),
+      "l"(source), "r"(unsigned(valid)), "r"(fill));
+}
+
 // Closes a group of this thread's copies.
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;"); }
 
@@ -25,6 +37,16 @@ template <int PENDING>
 __device__ __forceinline__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
+#else
+// sm_75 has no asynchronous copies, so there they are done at once.
+template <bool REUSED>
+__device__ __forceinline__ void copy_async(uint4* target, const uint4* source, bool valid) {
+  *target = valid ? *source : uint4{};
+}
+__device__ __forceinline__ void commit_copies() {}
+template <int PENDING>
+__device__ __forceinline__ void await_copies() {}
+#endif
 
 // Loads four 8×8 matrices of halves. Lane 8m + r names row r of matrix m, and lane 4r + p
 // receives pair p of row r of each. Given apart, a constant offset goes into the instruction.
@@ -61,20 +83,25 @@ __device__ __forceinline__ void store_rows(const uint4& matrices, bool all, uint
 }
 #endif
 
-// sums (16×8, float) += a (16×16) · b (16×8), across a warp.
-__device__ __forceinline__ void multiply_add(float (&sums)[4], const unsigned (&a)[4], unsigned b0,
+#ifdef MMA
+// sums (16×8) += a (16 rows of 32 bytes) · b (8 columns of 32 bytes), across a warp.
+__device__ __forceinline__ void multiply_add(SUM (&sums)[4], const unsigned (&a)[4], unsigned b0,
                                              unsigned b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+  asm(MMA
+      : MMA_SUM(sums[0]), MMA_SUM(sums[1]), MMA_SUM(sums[2]), MMA_SUM(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
+#endif
 
-// Rounds two floats to halves, and raises negative ones to zero, in one instruction.
+// Rounds two floats to halves, and raises negative ones to zero.
 __device__ __forceinline__ __half2 round_relu(float low, float high) {
+#if __CUDA_ARCH__ >= 800
   unsigned bits;
   asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
   return reinterpret_cast<const __half2&>(bits);
+#else
+  return __floats2half2_rn(fmaxf(low, 0), fmaxf(high, 0));
+#endif
 }
 
 // Right to 11 bits, as a half is.
@@ -113,10 +140,11 @@ __device__ __forceinline__ void await_products() {
 }
 // Keeps the compiler from reading a sum ahead of the wait for it.
 __device__ __forceinline__ void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+__device__ __forceinline__ void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 
-// Starts sums (64 × 8·WARP_CHUNKS) += a (64×16) · b. A row of `a` is SLICE swizzled chunks. The two
-// chunks of a column of `b` are `b_pitch` apart, and its columns adjacent.
-__device__ __forceinline__ void start_product(float (&sums)[WARP_CHUNKS][4], const uint4* a,
+// Starts sums (64 × 8·WARP_CHUNKS) += a (64 × 32 bytes) · b. A row of `a` is SLICE swizzled chunks.
+// The two chunks of a column of `b` are `b_pitch` apart, and its columns adjacent.
+__device__ __forceinline__ void start_product(SUM (&sums)[WARP_CHUNKS][4], const uint4* a,
                                               int a_offset, const uint4* b, int b_offset,
                                               int b_pitch) {
   // A descriptor counts in chunks: the address, the step in depth, the step of 8 rows, the swizzle.

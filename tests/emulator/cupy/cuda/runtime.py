@@ -12,6 +12,8 @@ memcpyHostToHost, memcpyHostToDevice, memcpyDeviceToHost, memcpyDeviceToDevice =
 memcpyDefault = 4
 memoryTypeUnregistered, memoryTypeHost, memoryTypeDevice = range(3)
 streamCaptureModeGlobal, streamCaptureModeThreadLocal, streamCaptureModeRelaxed = range(3)
+cudaDevAttrClockRate, cudaDevAttrIntegrated = 13, 18
+cudaDevAttrMemoryClockRate, cudaDevAttrGlobalMemoryBusWidth = 36, 37
 
 _registered = {}
 
@@ -95,7 +97,7 @@ def getDeviceProperties(device):
 
 
 def deviceGetAttribute(attribute, device):
-    """Whether it is integrated; its clock and its memory's, in kHz; its memory bus, in bits."""
+    """An A100's."""
     setDevice(device)
     return {18: 0, 13: 1_410_000, 36: 1_215_000, 37: 5120}[attribute]
 
