@@ -77,11 +77,12 @@ def read_image(source: Source, index: int, read: ReadSource, lasting: bool) -> I
 
 
 def cut(
-    sources: Iterable[Source], read: ReadSource, lasting: bool, batching: Batching
+    sources: Iterable[Source], read: ReadSource, lasting: bool, batching: Batching, ramp: bool
 ) -> Iterator[ImageBatch]:
-    """Takes sources only as their batches are asked for. The first batches are smaller, so that
-    the stages soon overlap."""
-    batch, size, most = ImageBatch(), 0, min(_FIRST_IMAGES, batching.most_images)
+    """Takes sources only as their batches are asked for. With `ramp` the first batches are
+    smaller, so that the stages soon overlap."""
+    batch, size = ImageBatch(), 0
+    most = min(_FIRST_IMAGES, batching.most_images) if ramp else batching.most_images
     most_bytes, max_image_bytes = batching.most_bytes, batching.max_image_bytes
     for index, source in enumerate(sources):
         if type(source) is bytes and (added := len(source)) <= max_image_bytes:

@@ -6,6 +6,7 @@ from contextlib import closing
 from itertools import chain, islice
 from typing import Any, Self
 
+from ssdserve.calls.batching import Batching
 from ssdserve.calls.sources import Source, Sources
 from ssdserve.calls.steps import FrameStream, Steps, batches_of, detect_steps, start_all, waited
 from ssdserve.calls.transport import CallSettings, Transport
@@ -28,7 +29,7 @@ class Caller:
     ) -> Future[ResultBatch]:
         """Starts on the images, and does not wait. Cancelling the future ends the work."""
         call = CallSettings.of(model, timeout, options)
-        batches, batching = batches_of(self._transport, images, call)
+        batches, batching = batches_of(self._transport, images, call, ramp=False)
         return start_all(self._transport.start, batches, call, batching)
 
     def detect(
@@ -82,6 +83,10 @@ class Caller:
     def list_models(self, timeout: float | None = None) -> ServerInfo:
         """The models, the device and the limits."""
         return self._transport.info(CallSettings.of(None, timeout, {}))
+
+    def batching(self) -> Batching:
+        """How large one `submit` should be, and how many to keep under way."""
+        return self._transport.batching(CallSettings())
 
     def close(self) -> None:
         self._transport.close()

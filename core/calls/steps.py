@@ -28,10 +28,10 @@ _PASSING = ErrorCode.DEADLINE_EXCEEDED, ErrorCode.INTERNAL
 
 
 def batches_of(
-    transport: Transport, images: Sources, call: CallSettings
+    transport: Transport, images: Sources, call: CallSettings, ramp: bool = True
 ) -> tuple[Iterator[ImageBatch], Batching]:
     batching, (sources, lasting) = transport.batching(call), each_source(images)
-    return cut(sources, transport.read, lasting, batching), batching
+    return cut(sources, transport.read, lasting, batching, ramp), batching
 
 
 def detect_steps(
@@ -135,7 +135,7 @@ class FrameStream:
         call = CallSettings(self._call.model, self._call.options, deadline_of(self._timeout))
         if len(frames) == 1:
             return self._start(ImageBatch.of(frames), call)
-        batches = cut(frames, lambda content, _: content, True, self._batching)
+        batches = cut(frames, lambda content, _: content, True, self._batching, ramp=False)
         return start_all(self._start, batches, call, self._batching)
 
 
