@@ -62,13 +62,12 @@ spec:
               containerPort: 8080
             - name: metrics
               containerPort: 9090
+          # No `requests`: Kubernetes sets them to the limits, so the two cannot disagree.
           resources:
-            requests:
-              cpu: "8"
-              memory: 16Gi
             limits:
-              cpu: "8" # the number of front ends follows this
-              memory: 16Gi # and their budgets this
+              # This fits an 8-vCPU node beside its system pods. It sets the number of front ends.
+              cpu: "6"
+              memory: 16Gi # sets their memory budgets
               nvidia.com/gpu: 1
           # The first start fetches the model and compiles the kernels.
           startupProbe:

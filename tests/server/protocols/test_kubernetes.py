@@ -64,6 +64,14 @@ def test_the_resources_agree():
     assert "optional" not in CONTAINER["env"][0]["valueFrom"]["secretKeyRef"]
 
 
+def test_the_pod_fits_an_eight_core_node_and_only_its_limits_need_changing():
+    (kind, limits), *others = CONTAINER["resources"].items()
+    assert (kind, others) == ("limits", [])  # a request above a lowered limit would be rejected
+    # Of a g4dn.2xlarge or a g2-standard-8, the kubelet and the system's pods take about one core.
+    assert int(limits["cpu"]) <= 8 - 2 and int(limits["memory"].removesuffix("Gi")) <= 24
+    assert f"{limits['cpu']} cores" in (ROOT / "docs/deployment.md").read_text()
+
+
 def test_the_pod_fits_the_image():
     dockerfile = (ROOT / "Dockerfile").read_text()
     assert f"USER {TEMPLATE['spec']['securityContext']['runAsUser']}" in dockerfile
