@@ -50,7 +50,7 @@ def main(arguments: list[str]) -> NoReturn:
 
 def has_suitable_gpu() -> bool:
     """Whether there is a card, with a driver for CUDA 13."""
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+    if sys.platform != "linux":
         return False
     try:
         driver = ctypes.CDLL("libcuda.so.1")

@@ -13,12 +13,14 @@ import zipfile
 from importlib import metadata
 from types import SimpleNamespace
 
+import click
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import run as bootstrap
 from ssdserve.native.headers import current_headers, stored_headers
+from ssdserve.scripts.main import main
 from tests.support.material import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -118,6 +120,22 @@ def test_every_command_has_help(run):
         assert f" {name} [OPTIONS]" in run(name, "--help").stdout
 
 
+def test_no_command_ignores_one_of_two_values_of_a_flag(run):
+    refused = set()
+    for name in main.list_commands(None):
+        for flag in main.get_command(None, name).params:
+            if isinstance(flag, click.Option) and not (flag.multiple or flag.is_flag):
+                first, second = (["a"] * flag.nargs, ["b"] * flag.nargs)
+                said = run(name, flag.opts[0], *first, flag.opts[-1], *second, status=2).stderr
+                assert f"{flag.opts[0]} takes one value" in said
+                refused.add((name, flag.opts[0]))
+    assert {(name, "--model") for name in ("detect", "evaluate", "loadtest", "video")} <= refused
+    assert "one value" in run("detect", "--model=a", "x.jpg", "--model", "b", status=2).stderr
+    assert "--images is needed" in (
+        run("evaluate", "--annotations", __file__, "--model", "a", "--model", "a", status=2).stderr
+    )
+
+
 @pytest.mark.parametrize(
     ("version", "status", "suits"), [(13000, 0, True), (12080, 0, False), (13000, 100, False)]
 )
@@ -128,7 +146,6 @@ def test_the_cuda_extra_needs_a_new_driver_and_a_card(monkeypatch, version, stat
     driver = SimpleNamespace(cuDriverGetVersion=get_version, cuInit=lambda _: status)
     monkeypatch.setattr(ctypes, "CDLL", lambda _: driver)
     monkeypatch.setattr(bootstrap, "sys", SimpleNamespace(platform="linux"))
-    monkeypatch.setattr(bootstrap.platform, "machine", lambda: "x86_64")
     assert bootstrap.has_suitable_gpu() is suits
 
 
