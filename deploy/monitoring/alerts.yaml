@@ -44,19 +44,19 @@ groups:
           summary: "The front ends of {{ $labels.instance }} need more cores, or more replicas."
       - alert: SsdserveSlow
         expr: >-
-          histogram_quantile(0.99, sum by (model, le) (rate(ssdserve_model_seconds_bucket[5m]))) > 0.5
+          histogram_quantile(0.99, sum by (model, version, le) (rate(ssdserve_model_seconds_bucket[5m]))) > 0.5
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "One request in a hundred to {{ $labels.model }} takes {{ $value | humanizeDuration }}."
+          summary: "One request in a hundred to {{ $labels.model }}{{ with $labels.version }}@{{ . }}{{ end }} takes {{ $value | humanizeDuration }}."
       - alert: SsdserveBadImages
         expr: >-
-          sum by (model) (rate(ssdserve_failed_images_total[15m]))
-          / sum by (model) (rate(ssdserve_images_total[15m])) > 0.05
+          sum by (model, version) (rate(ssdserve_failed_images_total[15m]))
+          / sum by (model, version) (rate(ssdserve_images_total[15m])) > 0.05
         for: 15m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $value | humanizePercentage }} of the images sent to {{ $labels.model }} fail."
+          summary: "{{ $value | humanizePercentage }} of the images sent to {{ $labels.model }}{{ with $labels.version }}@{{ . }}{{ end }} fail."
       - alert: SsdserveReloadFailed
         expr: ssdserve_load_failures > 0
         for: 5m

@@ -29,6 +29,7 @@ _DEFAULTS = PipelineSettings()
 _LIMIT_HELP = {
     "max_image_bytes": "Bytes of one image.",
     "max_request_bytes": "Bytes of one request's images.",
+    "max_reply_bytes": "Bytes of one reply's detections; a larger reply is refused.",
     "max_request_images": "Images in one request.",
     "max_pixels": "Pixels of one image.",
     "max_detections": "The most that a request's max_detections may be.",

@@ -2,9 +2,10 @@
 
 import socket
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from ssdserve import __version__
-from ssdserve.errors import DetectError, ErrorCode, quoted
+from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.info import ServerInfo
 from ssdserve.limits import Limits
 from ssdserve.server.frontend.planner import Planner
@@ -19,9 +20,12 @@ class WorkerPool:
         self.state = state
         self.links = list(links)
         self.calls = 0
-        self._planners = {model.manifest.name: Planner(model, limits) for model in state.models}
+        self._planners = {each.reference: Planner(each, limits) for each in state.models}
         self.info = ServerInfo(
-            models=tuple(planner.info for planner in self._planners.values()),
+            models=tuple(
+                replace(each.info, digest=each.model.digest, precision=each.model.precision)
+                for each in self._planners.values()
+            ),
             default_model=state.default_model,
             device=state.device,
             limits=limits,
@@ -30,17 +34,14 @@ class WorkerPool:
         )
 
     def planner(self, name: str) -> Planner:
-        if not self._planners:
-            raise DetectError(ErrorCode.UNAVAILABLE, "the server is still starting")
-        name = name or self.state.default_model or ""  # a reload may have dropped the default
+        """`name` is as in a request: `det`, `det@1`, or empty for the default model."""
         if planner := self._planners.get(name):
             return planner
-        models = ", ".join(self._planners)
-        if name:
-            message = f"unknown model {quoted(name)}; the server has {models}"
-            raise DetectError(ErrorCode.UNKNOWN_MODEL, message)
-        message = f"name a model, since the server has no --default-model: {models}"
-        raise DetectError(ErrorCode.INVALID_ARGUMENT, message)
+        if not self.info.models:
+            raise DetectError(ErrorCode.UNAVAILABLE, "the server is still starting")
+        # Only names that resolve are remembered, and a model has few of those.
+        self._planners[name] = planner = self._planners[self.info.model(name).reference]
+        return planner
 
     def least_loaded(self) -> WorkerLink:
         if len(self.links) == 1 and self.links[0].alive:

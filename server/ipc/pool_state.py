@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import msgspec
+
 from ssdserve.info import LoadFailure
 from ssdserve.models.bundle import Bundle
 from ssdserve.models.bundle.manifest import Manifest
+from ssdserve.models.bundle.repository import NumberedBundle
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,8 +17,11 @@ class ServedModel:
 
     index: int  # among a worker's models
     manifest: Manifest
-    version: str
+    version: str  # the number of its folder, or a plain bundle's content hash
     engine: str
+    digest: str = ""  # the content hash
+    reference: str = ""  # `det@2`, or a plain bundle's name: what logs and metrics call it
+    precision: str = ""
 
 
 @dataclass(frozen=True)
@@ -42,8 +48,18 @@ class PoolState:
     load_failures: tuple[LoadFailure, ...] = ()
 
 
-def served_models(bundles: Sequence[Bundle], engines: Sequence[str]) -> tuple[ServedModel, ...]:
+def served_models(
+    bundles: Sequence[Bundle], engines: Sequence[str], precisions: Sequence[str] = ()
+) -> tuple[ServedModel, ...]:
     return tuple(
-        ServedModel(index, bundle.manifest, bundle.version, engines[index])
+        _served(index, bundle, engines[index], precisions[index] if precisions else "")
         for index, bundle in enumerate(bundles)
     )
+
+
+def _served(index: int, bundle: Bundle, engine: str, precision: str) -> ServedModel:
+    manifest, version, digest = bundle.manifest, bundle.version, bundle.version
+    if isinstance(bundle, NumberedBundle):
+        manifest = msgspec.structs.replace(manifest, name=bundle.model)
+        version, digest = str(bundle.number), bundle.digest
+    return ServedModel(index, manifest, version, engine, digest, bundle.manifest.name, precision)

@@ -156,7 +156,10 @@ class Supervisor:
         assert self._group is not None
         state = self._group.state()
         failures = len(state.load_failures) + len(self._access_faults)
-        self._metrics.set_models((m.manifest.name, m.version, m.engine) for m in state.models)
+        self._metrics.set_models(
+            [(m.manifest.name, m.version, m.engine) for m in state.models],
+            [(m.manifest.name, m.version) for m in state.models if m.version != m.digest],
+        )
         self._metrics.set_levels(
             self, {("workers",): len(state.workers), ("load_failures",): failures}
         )

@@ -16,12 +16,14 @@ from ssdserve.server.telemetry.recorder import STAGES, Readings, Series
 _SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 128, 256)
 _OUTCOMES = "ok", "cancelled", *ErrorCode
+# The version is empty, and so absent in Prometheus, for a model that has no numbered versions.
+_MODEL = "model", "version"
 
 _COUNTERS = {
     "requests": ("Requests, by outcome: ok, cancelled or an error code", "code"),
-    "model_requests": ("Requests that reached a model, by outcome", "model", "code"),
-    "images": ("Images in answered requests", "model"),
-    "failed_images": ("Those of them that failed alone", "model"),
+    "model_requests": ("Requests that reached a model, by outcome", *_MODEL, "code"),
+    "images": ("Images in answered requests", *_MODEL),
+    "failed_images": ("Those of them that failed alone", *_MODEL),
     "image_errors": ("Images that failed alone", "code"),
     "decodes": ("Files decoded, by decoder: gpu, pillow, or cache for a hit", "decoder"),
     "flagged_images": ("JPEGs that a worker sent back to go through Pillow",),
@@ -39,7 +41,7 @@ _KNOWN_LABELS = {
 }
 _HISTOGRAMS: dict[str, tuple[tuple[float, ...], str, list[str]]] = {
     "stage_seconds": (_SECONDS, "A request's time in each stage", ["stage"]),
-    "model_seconds": (_SECONDS, "An answered request's whole time", ["model"]),
+    "model_seconds": (_SECONDS, "An answered request's whole time", [*_MODEL]),
     "batch_size": (_SIZES, "Network inputs a batch", []),
 }
 _GAUGES = {
@@ -71,6 +73,7 @@ class Metrics:
         text, labels = "1 for each model that is served", ["model", "version", "engine"]
         self._info = Gauge("model_info", text, labels, "ssdserve", registry=registry)
         self._served: set[Series] = set()
+        self._versions: dict[str, Series] = {}  # `det@2` as its two labels
         self._levels: dict[object, dict[Series, float]] = {}  # each process's gauges
         self._cards: dict[object, int | None] = {}
         for name, values in _KNOWN_LABELS.items():
@@ -79,16 +82,20 @@ class Metrics:
 
     def count(self, name: str, *labels: str, by: int = 1) -> None:
         counter = self._counters[name]
+        if _COUNTERS[name][1:3] == _MODEL:
+            labels = *self._model_labels(labels[0]), *labels[1:]
         (counter.labels(*labels) if labels else counter).inc(by)
 
-    def set_models(self, models: Iterable[Series]) -> None:
-        """Each one's name, version and engine."""
+    def set_models(self, models: Iterable[Series], numbered: Iterable[Series] = ()) -> None:
+        """Each one's name, version and engine; and the name and version of those with a number."""
+        self._versions |= {f"{name}@{version}": (name, version) for name, version in numbered}
         before, self._served = self._served, set(models)
-        for labels in self._served - before:
-            self._info.labels(*labels).set(1)
-            self._add_answers(labels[0], [])
+        for name, version, engine in self._served - before:
+            self._info.labels(name, version, engine).set(1)
+            reference = f"{name}@{version}" if f"{name}@{version}" in self._versions else name
+            self._add_answers(reference, [])
             for code in _OUTCOMES:
-                self.count("model_requests", labels[0], code, by=0)
+                self.count("model_requests", reference, code, by=0)
         for labels in before - self._served:
             self._info.remove(*labels)
 
@@ -119,9 +126,12 @@ class Metrics:
         self.count("model_requests", model, "ok", by=len(images))
         self.count("images", model, by=int(images.sum()))
         self.count("failed_images", model, by=int(failed.sum()))
-        self._histograms["model_seconds"].observe(stages[-1], model)
+        self._histograms["model_seconds"].observe(stages[-1], *self._model_labels(model))
         for stage, seconds in zip(STAGES, stages, strict=True):
             self._histograms["stage_seconds"].observe(seconds, stage)
+
+    def _model_labels(self, reference: str) -> Series:
+        return self._versions.get(reference, (reference, ""))
 
     def _add_up(self) -> None:
         """A gauge is the sum over processes. But a card that workers share counts once, and

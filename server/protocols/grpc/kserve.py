@@ -74,7 +74,8 @@ class InferenceApi:
     ) -> tuple[Call, Callable[[Reply], pb.ModelInferResponse]]:
         message = parse(data, pb.ModelInferRequest)
         request.id = message.id
-        metadata.find_model(self._service, message.model_name, message.model_version)
+        model = metadata.versioned(self._service, message.model_name, message.model_version)
+        metadata.find_model(self._service, model)
         wanted = wanted_outputs((output.name, output.parameters) for output in message.outputs)
         check_inputs(message.inputs)
         images = images_of(message.inputs[0], _data(message), self._service.admission)
@@ -82,7 +83,7 @@ class InferenceApi:
             name: getattr(value, value.WhichOneof("choice") or "string_param")
             for name, value in message.parameters.items()
         }
-        call = call_of(images, parameters, message.model_name, message.id, timeout)
+        call = call_of(images, parameters, model, message.id, timeout)
         return call, partial(_response, request.id, wanted)
 
     def _translate_for_stream(

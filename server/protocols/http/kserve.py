@@ -61,14 +61,15 @@ class InferenceApi:
     async def infer(self, request: web.Request) -> web.Response:
         message, raw = _split(await self._uploads.read_whole(request), request)
         request[REQUEST].id = message.id
-        metadata.find_model(self._service, **request.match_info)
+        model = metadata.versioned(self._service, **request.match_info)
+        metadata.find_model(self._service, model)
         wanted = outputs.wanted_outputs((each.name, each.parameters) for each in message.outputs)
         check_inputs(message.inputs)
         tensor, admission = message.inputs.pop(), self._service.admission
         data = _data(tensor, raw, admission.limits.max_request_images + 1)
         images = images_of(tensor, data, admission)
         del tensor, data, raw  # the images are all that is needed
-        call = call_of(images, message.parameters, request.match_info["model"], message.id)
+        call = call_of(images, message.parameters, model, message.id)
         reply = await self._service.detect(call, request[REQUEST])
         return _response(*outputs.response_of(message.id, wanted, reply), message)
 

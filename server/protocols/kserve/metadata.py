@@ -3,14 +3,13 @@
 from typing import Any
 
 from ssdserve import __version__
-from ssdserve.errors import DetectError, ErrorCode, quoted
+from ssdserve.errors import DetectError
 from ssdserve.server.frontend.service import Service
 from ssdserve.server.ipc.pool_state import ServedModel
 from ssdserve.server.protocols.kserve.inputs import INPUT
 from ssdserve.server.protocols.kserve.outputs import OUTPUTS
 
 _PLATFORM = "ssdserve"
-_ANY_VERSION = ("", "1")  # Triton numbers versions from 1, and its users' code often says so
 _TENSORS: dict[str, dict[str, Any]] = {"input": {INPUT: ("BYTES", (-1, 1))}, "output": OUTPUTS}
 
 
@@ -24,12 +23,15 @@ def repository_index(service: Service) -> list[dict[str, Any]]:
     return [{"name": m.name, "version": m.version, "state": state} for m in service.info.models]
 
 
+def versioned(service: Service, model: str, version: str = "") -> str:
+    """The protocol's two fields as the one name that a call has, such as `det@1`."""
+    if not version:
+        return model
+    return f"{model or find_model(service, model).manifest.name}@{version}"
+
+
 def find_model(service: Service, model: str, version: str = "") -> ServedModel:
-    found = service.pools.current.planner(model).model
-    if version not in (*_ANY_VERSION, found.version):
-        message = f"{found.manifest.name} is at version {found.version}, not {quoted(version)}"
-        raise DetectError(ErrorCode.UNKNOWN_MODEL, message)
-    return found
+    return service.pools.current.planner(versioned(service, model, version)).model
 
 
 def model_ready(service: Service, model: str, version: str = "") -> dict[str, Any]:
@@ -42,7 +44,10 @@ def model_ready(service: Service, model: str, version: str = "") -> dict[str, An
 
 def model_metadata(service: Service, model: str, version: str = "") -> dict[str, Any]:
     found = find_model(service, model, version)
-    described = {"name": found.manifest.name, "versions": [found.version], "platform": _PLATFORM}
+    name, versions = found.manifest.name, [found.version]
+    if not version and model != found.reference:
+        versions = [each.version for each in service.info.models if each.name == name]
+    described = {"name": name, "versions": versions, "platform": _PLATFORM}
     return described | {
         f"{side}s": [{"name": n, "datatype": k, "shape": s} for n, (k, s) in tensors.items()]
         for side, tensors in _TENSORS.items()

@@ -78,7 +78,8 @@ def test_every_panel_and_variable_shows_something(watched):
         query = re.sub(r"\$(instance|model)", ".*", target["expr"])
         found = watched.ask(query.replace("$__rate_interval", "1m"))
         assert found, query
-        assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= found[0]["metric"].keys()
+        legend = set(re.findall(r"{{(\w+)}}", target["legendFormat"]))
+        assert legend - {"version"} <= found[0]["metric"].keys()  # a plain bundle has no number
     for variable in DASHBOARD["templating"]["list"][1:]:
         metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()
         assert watched.api(f"label/{label}/values", **{"match[]": metric})

@@ -188,7 +188,7 @@ def test_files_in_contents_as_kserve_sends_them(stub, client):
         ({"shape": [2**40]}, "RESOURCE_EXHAUSTED", f"limit is {scene.MOST_IMAGES}"),
         ({"raw": [], "listed": [bytes(scene.MOST_BYTES + 1)]}, "RESOURCE_EXHAUSTED", "bytes"),
         ({"model_name": "absent"}, "NOT_FOUND", "tiny"),
-        ({"model_version": "2"}, "NOT_FOUND", "is at version"),
+        ({"model_version": "2"}, "NOT_FOUND", "the server has"),
         ({"outputs": [{"name": "masks"}]}, "INVALID_ARGUMENT", "there are boxes"),
         (
             {"outputs": [{"name": "boxes", "parameters": {"shared_memory_region": {}}}]},
