@@ -2,6 +2,7 @@
 
 import json
 import resource
+import shutil
 import sys
 from pathlib import Path
 
@@ -9,7 +10,9 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from ssdserve import Client
+from ssdserve import Client, SetupError
+from ssdserve.scripts.accuracy.coco import Photo
+from ssdserve.scripts.accuracy.photo_names import names_of
 from tests.conftest import HAS_GPU
 from tests.support.material import shared
 
@@ -121,10 +124,19 @@ def test_saved_detections_are_scored_in_parts(evaluate, run):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"categories": [{"id": 1, "name": "face"}]}, "none of tiny's labels (cat, dog, bird)"),
+        (
+            {"categories": [{"id": 1, "name": "face"}], "annotations": []},
+            "none of tiny's labels (cat, dog, bird)",
+        ),
         ({"annotations": [{"image_id": 0, "category_id": 70}]}, "bbox"),
         ({"images": []}, "no photos"),
         ({"images": [{"id": 0, "file_name": f"{n}.jpg"} for n in (0, 1)]}, "image id 0 twice"),
+        ({"images": [{"id": n, "file_name": f"{n}.jpg"} for n in (0, "0")]}, "image id 0 twice"),
+        ({"images": [{"id": 0, "file_name": "0.jpg"}]}, "have image ids that are not listed"),
+        ({"categories": [{"id": 70, "name": "cat"}]}, "have category ids that are not listed"),
+        ({"categories": [{"id": 70, "name": n} for n in "ab"]}, "category id 70 twice"),
+        ({"categories": [{"id": n, "name": "cat"} for n in (70, 80, 90)]}, "two categories named"),
+        ({"annotations": [{"image_id": 0, "category_id": 70, "bbox": [9, 9, -5, 5]}]}, "bbox[2]"),
     ],
 )
 def test_unusable_annotations_say_why(evaluate, truth, change, cause):
@@ -166,3 +178,102 @@ def test_a_failed_save_keeps_the_previous_file(evaluate):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "cannot write found.json" in outcome.stderr
     assert (Path("found.json").read_text(), list(Path().glob(".partial*"))) == ("previous", [])
+
+
+@pytest.fixture
+def score_file(run, truth):
+    def score_file(content, *flags, status=0):
+        Path("truth.json").write_text(json.dumps(truth))
+        Path("found.json").write_text(json.dumps(content), "utf-16")  # as PowerShell saves it
+        given = "--annotations", "truth.json", "--detections", "found.json", "--json"
+        return run("evaluate", *given, *flags, status=status)
+
+    return score_file
+
+
+@pytest.mark.parametrize("key", ["image_id", "category_id"])
+def test_an_id_written_as_text_is_the_same_id(evaluate, score_file, truth, key):
+    for box in truth["annotations"][::2]:
+        box[key] = str(box[key])
+    assert scores(evaluate("--json"))["mAP"] == 100
+    found = [box | {key: str(box[key])} for box in truth["annotations"]]
+    assert scores(score_file(found))["mAP"] == 100
+    found[3][key] = 12345
+    said = score_file(found, status=1).stderr
+    assert f"1 of the {len(found)} boxes in found.json" in said and "12345" in said
+
+
+def test_an_unused_category_does_not_take_a_used_ones_name(evaluate, truth):
+    truth["categories"] = [{"id": 0, "name": "cat"}, *truth["categories"], {"id": 1, "name": "dog"}]
+    assert scores(evaluate("--json"))["AP by class"] == dict.fromkeys(CATEGORIES, 100)
+
+
+def test_photos_of_one_name_are_told_apart_by_their_folders(evaluate, truth):
+    for image in truth["images"]:
+        Path("images", image["file_name"]).rename(f"{image['id']}.jpg")
+        image["file_name"] = f"D:\\set\\camera{image['id']}\\frame.jpg"
+    shutil.copy("0.jpg", "images/frame.jpg")
+    assert "would both be scored against images/frame.jpg" in evaluate(status=1).stderr
+    for id in range(4):
+        Path(f"images/camera{id}").mkdir()
+        Path(f"{id}.jpg").rename(f"images/camera{id}/frame.jpg")
+    assert scores(evaluate("--json"))["mAP"] == 100
+
+
+@pytest.mark.parametrize(
+    ("flag", "expected"), [(None, 100), (300, 100), (100, 50.5), (50, 25.74), (5, 2.97)]
+)
+def test_as_many_boxes_count_as_were_asked_for_or_annotated(score_file, truth, flag, expected):
+    box = {"image_id": 0, "category_id": 70, "score": 0.9}
+    truth["annotations"] = [box | {"bbox": [20 * n, 0, 10, 10]} for n in range(200)]
+    found = scores(score_file(truth["annotations"], *(["--max-detections", flag] if flag else [])))
+    assert (found["mAP"], found["AP by class"]["cat"]) == (expected, expected)
+    assert found["max_detections"] == (flag or 200)
+
+
+def test_a_crowd_is_detected_and_scored_whole(evaluate, truth, tiny_server):
+    options = {"min_score": 0.001, "nms": "per_class", "max_detections": 400}
+    with Client(tiny_server) as client:
+        (result,) = client.detect("images/0.jpg", **options)
+    truth["images"][1:] = []
+    truth["annotations"] = [b for b in result.to_coco(0, CATEGORIES) if min(b["bbox"][2:]) > 0]
+    assert len(truth["annotations"]) > 100
+    assert scores(evaluate("--json", "--min-score", 0.001))["mAP"] == 100
+
+
+def test_options_that_cannot_apply_to_saved_detections_are_refused(score_file):
+    assert "min_score cannot change" in score_file([], "--min-score", 0.5, status=2).stderr
+
+
+def test_the_coco_file_of_detect_is_matched_by_names(detect, score_file, truth, photo):
+    photo("images/0-unlisted.jpg")
+    truth["images"].reverse()
+    for image in truth["images"]:
+        image["file_name"] = f"C:\\work\\{image['file_name']}"
+    detect("images", "--nms", "per_class", "--out", "own.json")
+    outcome = score_file(json.loads(Path("own.json").read_text()))
+    assert scores(outcome)["mAP"] == 100 and "0-unlisted.jpg, are not in" in outcome.stderr
+
+    Path("images/1.jpg").write_bytes(b"")
+    detect("images", "--nms", "per_class", "--out", "less.json", status=1)
+    found = scores(score_file(json.loads(Path("less.json").read_text()), status=1))
+    assert found["failed"] == 1 and 0 < found["mAP"] < 100
+
+
+@pytest.mark.parametrize(
+    ("listed", "names", "expected"),
+    [
+        (["a/1.jpg", "b/1.jpg"], ["/x/b/1.jpg", "/x/a/1.jpg"], ["/x/a/1.jpg", "/x/b/1.jpg"]),
+        (["a/1.jpg", "b/1.jpg"], ["x/b/1.jpg"], [None, "x/b/1.jpg"]),
+        (["1.jpg", "b/1.jpg"], ["x/b/1.jpg", "x/1.jpg"], ["x/1.jpg", "x/b/1.jpg"]),
+        (["a/1.jpg", "b/1.jpg"], ["1.jpg"], "would both be scored against 1.jpg"),
+        (["1.jpg"], ["a/1.jpg", "b/1.jpg"], "could be a/1.jpg or b/1.jpg"),
+    ],
+)
+def test_no_photo_is_taken_for_another_of_its_name(listed, names, expected):
+    photos = [Photo(id, name) for id, name in enumerate(listed)]
+    if isinstance(expected, str):
+        with pytest.raises(SetupError, match=expected):
+            names_of(photos, names)
+    else:
+        assert list(map(names_of(photos, names).get, photos)) == expected
