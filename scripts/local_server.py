@@ -11,11 +11,13 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import IO
 
 from ssdserve.errors import SetupError
 
 _ANNOUNCEMENT = re.compile(r"(http|metrics|ready) on (\S+)(?: \((.*)\))?")
+_REPEATING = "--model", "--allow-host"
 _STOP_SECONDS = 40
 _ORPHAN_SECONDS = 3  # nobody waits for its answers
 
@@ -38,10 +40,10 @@ def local_server(
     *flags: str, env: Mapping[str, str] | None = None, log: IO[bytes] | None = None
 ) -> Iterator[LocalServer]:
     """`ssdserve serve` on a free loopback port, warm on entry and stopped on exit, or when this
-    process dies in any way."""
+    process dies in any way. A later flag overrides an earlier one."""
     ours = ["--host", "127.0.0.1", "--port", "0", "--log-level", "warning", "--log-format", "text"]
-    command = [sys.executable, "-P", "-m", __name__, str(os.getpid()), "serve", *ours]
-    command += map(str, flags)
+    command = [sys.executable, "-P", "-m", __name__, str(os.getpid()), "serve"]
+    command += _overriding([*ours, *map(str, flags)])
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, env=env, text=True
     ) as process:
@@ -52,6 +54,18 @@ def local_server(
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_STOP_SECONDS)
             process.kill()
+
+
+def _overriding(words: list[str]) -> list[str]:
+    """The command refuses two values for a flag that takes one, so this keeps only the last."""
+    starts = [place for place, word in enumerate(words) if word.startswith("--")]
+    flags = {
+        (words[start].partition("=")[0], start if words[start] in _REPEATING else 0): words[
+            start:end
+        ]
+        for start, end in pairwise([*starts, len(words)])
+    }
+    return [word for flag in flags.values() for word in flag]
 
 
 def _wait_until_ready(process: subprocess.Popen[str]) -> LocalServer:

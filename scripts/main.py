@@ -3,6 +3,7 @@
 import io
 import signal
 import sys
+from copy import copy
 from importlib import import_module
 from typing import Any
 
@@ -29,7 +30,10 @@ class _Commands(click.Group):
         if args[0] == "serve":  # a reload asked for during the start waits for the supervisor
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
             ctx.call_on_close(lambda: signal.pthread_sigmask(signal.SIG_SETMASK, mask))
-        return super().resolve_command(ctx, args)
+        name, command, rest = super().resolve_command(ctx, args)
+        if command is not None:
+            _refuse_repeats(command, rest, click.Context(command, ctx, name))
+        return name, command, rest
 
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the output's code page
@@ -45,6 +49,26 @@ class _Commands(click.Group):
             raise click.ClickException("\n".join(lines)) from error
         finally:
             signal.signal(signal.SIGTERM, previous)
+
+
+def _refuse_repeats(command: click.Command, args: list[str], ctx: click.Context) -> None:
+    """Given `--model a --model b`, click would keep `b` and say nothing."""
+    single = {
+        flag.name: flag
+        for flag in command.params
+        if isinstance(flag, click.Option) and not (flag.multiple or flag.is_flag or flag.count)
+    }
+    collecting = [copy(flag) for flag in command.params]
+    for flag in collecting:
+        flag.multiple |= flag.name in single
+    reader = click.Command(None, params=collecting)
+    given, _, _ = reader.make_parser(click.Context(reader, resilient_parsing=True)).parse_args(
+        [*args]
+    )
+    for name, flag in single.items():
+        if len(values := list(dict.fromkeys(given.get(name or "", ())))) > 1:
+            message = f"{flag.opts[0]} takes one value, and was given {values[0]} and {values[1]}"
+            raise click.UsageError(plain(message), ctx)
 
 
 @click.group(cls=_Commands, context_settings={"show_default": True, "max_content_width": 100})

@@ -52,8 +52,8 @@ def test_a_port_in_use_is_an_error_even_if_ssdserve_has_it(cpu, tiny_model):
     assert "already in use" in failed_start("--model", tiny_model, *CPU, "--port", port)
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as other:
         port = other.getsockname()[1]
-        for flag in ("--port", "--metrics-port"):
-            message = failed_start("--model", tiny_model, *CPU, "--port", 0, flag, port)
+        for flags in (("--port", port), ("--port", 0, "--metrics-port", port)):
+            message = failed_start("--model", tiny_model, *CPU, *flags)
             assert f"cannot listen on 127.0.0.1:{port}: Address already in use" in message
 
 
