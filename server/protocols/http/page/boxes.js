@@ -11,6 +11,12 @@ export function element(tag, text = "", className = "") {
   return made;
 }
 
+// Unchanged text is left alone, or a screen reader would announce it again.
+export function say(where, message) {
+  if (where.textContent !== (message ?? "")) where.textContent = message ?? "";
+  where.hidden = !message;
+}
+
 export function paint(made, classId) {
   made.style.setProperty("--hue", (classId * 137.508) % 360); // the golden angle parts neighbours
   return made;

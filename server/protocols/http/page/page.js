@@ -1,7 +1,9 @@
 // Sends each photo to /v1/detect, and lays the boxes over the picture that the server saw. Names,
 // labels and messages reach the document only through textContent.
 
-import { $, draw, element, paint } from "./boxes.js";
+import { $, draw, element, paint, say } from "./boxes.js";
+import { choicesOf, describe } from "./models.js";
+import { ask } from "./requests.js";
 import * as snippets from "./snippets.js";
 import * as viewer from "./viewer.js";
 
@@ -9,38 +11,28 @@ const STAGES = ["intake", "queue", "decode", "network"];
 const GRIDS = [2, 3, 4, 6];
 const COUNTS = [1, 10, 100, 1000];
 const POLL_MILLISECONDS = 2000;
+const POLL_SECONDS = 5; // after which the server counts as hung
+const DETECT_SECONDS = 30; // and a second more for every SLOW_UPLOAD bytes
+const SLOW_UPLOAD = 100_000;
 
 let server = null; // the last reply of /v1/models
+let choices = new Map(); // of models, from that reply
 let reachable = false;
+let polls = 0;
 let nextPoll = null;
 let token = ""; // kept in memory only
-let photos = []; // newest first: {file, folder, card, asked, result, tryAgain, picture}
+let photos = []; // newest first: {file, name, folder, card, asked, result, error, timeouts, picture}
 let sending = null; // the photo whose request is under way
-
-function say(where, message) {
-  where.textContent = message ?? "";
-  where.hidden = !message;
-}
-
-// Always gives a body, which is JSON or `picture`; a failure of any kind is its `error`.
-async function ask(path, body) {
-  const headers = token ? { Authorization: `Bearer ${token}` } : {};
-  try {
-    const reply = await fetch(path, { method: body ? "POST" : "GET", body, headers });
-    if (reply.headers.get("Content-Type") === "image/jpeg") return { picture: await reply.blob() };
-    const message = `the answer had status ${reply.status} and no JSON`;
-    return await reply.json().catch(() => ({ error: { message, retryable: reply.status > 500 } }));
-  } catch {
-    return { error: { message: "cannot reach the server", retryable: true } };
-  }
-}
+let justRemoved = false; // by the last click
 
 // Runs again and again, so that the page follows a restart or a reload of the models.
 async function connect() {
-  const reply = await ask("v1/models");
-  const locked = reply.error?.code === "unauthenticated";
   clearTimeout(nextPoll);
-  if (!locked) nextPoll = setTimeout(connect, POLL_MILLISECONDS);
+  const poll = ++polls;
+  const reply = await ask("v1/models", { token, seconds: POLL_SECONDS });
+  if (poll !== polls) return; // a token was entered meanwhile
+  nextPoll = setTimeout(connect, POLL_MILLISECONDS);
+  const locked = reply.error?.code === "unauthenticated";
   reachable = !reply.error;
   $("#sign-in").hidden = !locked;
   say($("#problem"), locked && !token ? "" : reply.error?.message);
@@ -53,14 +45,20 @@ async function connect() {
     server = reply;
     showServer();
   }
-  for (const photo of photos) if (photo.tryAgain) photo.asked = null;
+  for (const photo of photos) if (isPassing(photo.error)) photo.asked = null;
   send();
+}
+
+function isPassing(error) {
+  return error?.retryable || error?.code === "unauthenticated";
 }
 
 function showServer() {
   const model = $("#model").value;
   const { models, default_model, limits } = server;
-  offer($("#model"), models.map(({ name }) => new Option(name, name)), default_model);
+  choices = choicesOf(models);
+  const names = [...choices].map(([name, { caption }]) => new Option(caption, name));
+  offer($("#model"), names, default_model);
   const grids = GRIDS.filter((side) => side * side < limits.max_crops);
   const tiles = grids.map((side) => new Option(`${side} × ${side}`, `${side}x${side}`));
   offer($("#tiles"), [new Option("Off", ""), ...tiles], "");
@@ -82,7 +80,7 @@ function offer(select, options, usual) {
 }
 
 function currentModel() {
-  return server.models.find(({ name }) => name === $("#model").value);
+  return choices.get($("#model").value).model;
 }
 
 // A model's own default may be meant for scoring it, and far too low to look at.
@@ -100,19 +98,20 @@ function parameters() {
 }
 
 function showCall() {
-  const names = photos.length ? photos.map(({ file }) => file.name) : ["photo.jpg"];
+  const chosen = photos.filter(({ folder }) => !folder);
+  const listed = chosen.map(({ name, file }) => ({ name, size: file.size }));
+  const files = listed.length ? listed : [{ name: "photo.jpg", size: 0 }];
   const write = snippets[$("#languages :checked").value];
-  const call = { names, parameters: parameters(), locked: !!token, grpcPort: server.grpc_port };
-  $("#snippet").textContent = write(call);
+  $("#snippet").textContent = write({ files, parameters: parameters(), locked: !!token, server });
+  const renamed = chosen.filter(({ name, file }) => name !== file.name).map(({ name }) => name);
+  const advice = `Some photos share a name. Put the real path in place of ${renamed.join(", ")}.`;
+  say($("#renamed"), renamed.length ? advice : "");
   $("#copy").textContent = "Copy";
 }
 
 function refresh() {
   if (server) {
-    const { input_width, input_height, labels, engine } = currentModel();
-    const input = `${input_width} × ${input_height} input`;
-    const kinds = labels.length === 1 ? "1 label" : `${labels.length} labels`;
-    say($("#about-model"), `${input}, ${kinds}, ${engine} engine`);
+    say($("#about-model"), describe(currentModel()));
     $("#threshold-value").value = Number($("#threshold").value).toFixed(2);
     showCall();
   }
@@ -146,6 +145,7 @@ function showWaiting() {
     photo.card.ariaBusy = String(waiting);
     // A status over a picture would make the page jump at each step of the slider.
     say($(".status", photo.card), waiting && !(reachable && photo.result) ? status : "");
+    viewer.update(photo, waiting ? status : photo.error?.message);
   }
 }
 
@@ -156,11 +156,13 @@ async function detect(photo) {
   const form = new FormData();
   for (const [name, value] of Object.entries(parameters())) form.append(name, value);
   form.append("image", file);
-  const answer = await ask("v1/detect", form);
+  // A slow model is not a hung one, so each timeout doubles the time allowed.
+  const seconds = (DETECT_SECONDS + Math.floor(file.size / SLOW_UPLOAD)) * 2 ** photo.timeouts;
+  const answer = await ask("v1/detect", { token, body: form, seconds });
   if (answer.error || photo.picture) return answer;
   const alone = new FormData();
   alone.append("image", file);
-  const { picture, error } = await ask("v1/picture", alone);
+  const { picture, error } = await ask("v1/picture", { token, body: alone, seconds });
   if (error) return { error };
   if (photos.includes(photo)) {
     photo.picture = $("img", photo.card).src = URL.createObjectURL(picture);
@@ -183,10 +185,12 @@ async function obstacle({ file, folder }) {
 function show(photo, { error, results, timing }) {
   const { card } = photo;
   photo.result = error ? null : results[0];
-  photo.tryAgain = error?.retryable || error?.code === "unauthenticated";
+  photo.error = error;
+  if (error?.late) photo.timeouts++;
   say($(".error", card), error?.message);
-  for (const part of [".enlarge", ".mount", ".found", "footer"]) $(part, card).hidden = !!error;
-  viewer.update(photo);
+  // A failure takes away the boxes, which were for other settings, but never the picture.
+  for (const part of [".enlarge", ".mount"]) $(part, card).hidden = !photo.picture;
+  for (const part of [".found", "footer"]) $(part, card).hidden = !!error;
   if (error) return $(".boxes", card).replaceChildren();
   const { width, height, detections } = photo.result;
   $(".size", card).textContent = `${width} × ${height}`;
@@ -223,22 +227,49 @@ function showTiming(card, timing) {
 }
 
 function add(files, folders = []) {
+  const taken = new Set(photos.map(({ name }) => name));
   const added = [...files].map((file, index) => {
     const card = $("#card").content.firstElementChild.cloneNode(true);
-    const photo = { file, folder: folders[index], card, asked: null, result: null, picture: null };
-    $(".name", card).textContent = $(".name", card).title = file.name;
-    $(".enlarge", card).onclick = $(".mount", card).onclick = () => viewer.view(photo);
-    $(".remove", card).onclick = () => {
-      URL.revokeObjectURL(photo.picture);
-      card.remove();
-      photos = photos.filter((other) => other !== photo);
-      refresh();
+    const name = unusedName(file.name, taken);
+    const photo = { file, name, folder: folders[index], card, asked: null, timeouts: 0 };
+    taken.add(name);
+    $(".name", card).textContent = $(".name", card).title = name;
+    $(".enlarge", card).onclick = $(".mount", card).onclick = () => {
+      $(".enlarge", card).focus({ preventScroll: true }); // where closing the view returns to
+      viewer.view(photo);
+      showWaiting();
     };
+    $(".remove", card).onclick = () => remove(photo);
     return photo;
   });
   photos = [...added, ...photos];
   $("#photos").prepend(...added.map(({ card }) => card));
   refresh();
+}
+
+// A browser gives no paths, so a second `a.jpg` becomes `a (2).jpg`, here and in the copied call.
+function unusedName(name, taken) {
+  let unused = name;
+  for (let n = 2; taken.has(unused); n++) unused = name.replace(/(\.\w+)?$/, ` (${n})$&`);
+  return unused;
+}
+
+function remove(photo) {
+  const neighbour = photo.card.nextElementSibling ?? photo.card.previousElementSibling;
+  (neighbour ? $(".remove", neighbour) : $("#files")).focus({ preventScroll: true });
+  URL.revokeObjectURL(photo.picture);
+  photo.card.remove();
+  photos = photos.filter((other) => other !== photo);
+  justRemoved = true;
+  refresh();
+}
+
+// The second half of a double click on × would land on whatever has moved into its place.
+function ignoreDoubleRemoval(event) {
+  justRemoved &&= event.detail > 1;
+  if (!justRemoved) return;
+  event.preventDefault();
+  event.stopPropagation();
 }
 
 async function copy() {
@@ -266,6 +297,7 @@ $("#sign-in").onsubmit = (event) => {
   token = $("#token").value.trim();
   connect();
 };
+document.addEventListener("click", ignoreDoubleRemoval, { capture: true });
 document.onpaste = (event) => add(event.clipboardData.files);
 document.ondragover = document.ondragleave = document.ondrop = (event) => {
   event.preventDefault();

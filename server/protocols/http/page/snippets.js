@@ -2,6 +2,7 @@
 // is quoted for the language that will read it.
 
 const literal = JSON.stringify; // a JSON string is a Python string too
+const PART_BYTES = 1024; // room for a file's headers in a form
 
 function shell(text) {
   return /^[\w@%+=:,./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`;
@@ -13,10 +14,31 @@ function curlPath(name) {
   return `"./${name.replace(/["\\]/g, "\\$&")}"`;
 }
 
-export function curl({ names, parameters, locked }) {
+// The Python client cuts its photos into requests by itself. For curl we have to.
+function requestsOf(files, { max_request_bytes, max_queued_bytes, ...limits }) {
+  const mostBytes = Math.min(max_request_bytes, max_queued_bytes);
+  const mostFiles = Math.min(limits.max_request_images, limits.max_queued_images);
+  const requests = [];
+  let room = 0;
+  for (const { name, size } of files) {
+    if (size + PART_BYTES > room || requests.at(-1).length === mostFiles) {
+      requests.push([]);
+      room = mostBytes;
+    }
+    requests.at(-1).push(name);
+    room -= size + PART_BYTES;
+  }
+  return requests;
+}
+
+export function curl({ files, server, ...call }) {
+  return requestsOf(files, server.limits).map((names) => oneCurl(names, call)).join("\n");
+}
+
+function oneCurl(names, { parameters, locked }) {
   const { model, ...options } = parameters;
   const lines = [
-    `curl ${shell(new URL("v1/detect", location.href).href)}`,
+    `curl ${shell(new URL("v1/detect", location.href).href)} -w '\\n'`,
     ...(locked ? ['-H "Authorization: Bearer $SSDSERVE_TOKEN"'] : []),
     ...names.map((name) => `-F ${shell(`image=@${curlPath(name)}`)}`),
     `${/^[\w.-]+$/.test(model) ? "-F" : "--form-string"} ${shell(`model=${model}`)}`,
@@ -25,7 +47,7 @@ export function curl({ names, parameters, locked }) {
   return lines.join(" \\\n  ");
 }
 
-export function python({ names, parameters, locked, grpcPort }) {
+export function python({ files, parameters, locked, server }) {
   const security = [
     ...(location.protocol === "https:" ? ["tls=True"] : []),
     ...(locked ? ['token=os.environ["SSDSERVE_TOKEN"]'] : []),
@@ -35,11 +57,11 @@ export function python({ names, parameters, locked, grpcPort }) {
     ...(locked ? ["import os"] : []),
     "import ssdserve",
     "",
-    `address = ${literal(`${location.hostname}:${grpcPort}`)}`,
+    `address = ${literal(`${location.hostname}:${server.grpc_port}`)}`,
     ...(security ? [`security = ssdserve.Security(${security})`] : []),
     `with ssdserve.Client(address${security ? ", security" : ""}) as client:`,
     "    results = client.detect(",
-    ...list(names.map((name) => literal(name))).map((line) => `        ${line}`),
+    ...list(files.map(({ name }) => literal(name))).map((line) => `        ${line}`),
     `        model=${literal(model)},`,
     `        min_score=${min_score},`,
     ...(max_detections ? [`        max_detections=${max_detections},`] : []),

@@ -1,28 +1,43 @@
 // The larger view of one photo. Only the chosen detection has a label, so none hides an object.
 
-import { $, captionOf, draw, element, paint } from "./boxes.js";
+import { $, captionOf, draw, element, paint, say } from "./boxes.js";
 
 const MOST_ZOOM = 8;
 const CHOSEN_SHARE = 0.4; // of the view that a small box is enlarged to fill
 
 const viewer = $("#viewer");
 const [stage, frame, list] = [".stage", ".frame", "ol"].map((part) => $(part, viewer));
-let shown = null;
+let shown = null; // the photo
+let drawn; // its result that is on show, or null while there is no current one
 
 export function view(photo) {
   shown = photo;
-  $("h2", viewer).textContent = photo.file.name;
+  drawn = undefined;
+  $("h2", viewer).textContent = photo.name;
   $("img", viewer).src = photo.picture;
+  frame.style.setProperty("--ratio", $(".frame", photo.card).style.getPropertyValue("--ratio"));
   viewer.showModal();
-  update(photo);
 }
 
-export function update(photo) {
+// `notice` says why the photo has no current result. Its older boxes are then not shown.
+export function update(photo, notice) {
   if (photo !== shown || !viewer.open) return;
-  if (!photo.result) return viewer.close();
-  const { width, height, detections } = photo.result;
-  const marks = draw($(".boxes", viewer), photo.result);
-  const buttons = detections.map((found, index) => {
+  say($(".status", viewer), notice);
+  const result = notice ? null : photo.result;
+  if (result === drawn) return;
+  drawn = result;
+  if (list.contains(document.activeElement)) $(".close", viewer).focus(); // the list is replaced
+  redraw(result ?? { detections: [] });
+  if (result?.detections.length === 0) {
+    list.append(element("li", "Nothing above the threshold.", "quiet"));
+  }
+  list.scrollTo(0, 0);
+  stage.scrollTo(0, 0);
+}
+
+function redraw(result) {
+  const marks = draw($(".boxes", viewer), result);
+  const buttons = result.detections.map((found, index) => {
     const [x1, y1, x2, y2] = found.box.map(Math.round);
     const button = paint(element("button", captionOf(found)), found.class_id);
     button.append(element("span", `${x2 - x1} × ${y2 - y1} at ${x1}, ${y1}`, "quiet"));
@@ -51,8 +66,6 @@ export function update(photo) {
     return item;
   });
   list.replaceChildren(...items);
-  if (!items.length) list.append(element("li", "Nothing above the threshold.", "quiet"));
-  frame.style.setProperty("--ratio", width / height);
   choose(-1);
 }
 

@@ -1,10 +1,5 @@
 """The page at `/`, in Chromium."""
 
-import ast
-import json
-import os
-import subprocess
-import sys
 from io import BytesIO
 
 import numpy as np
@@ -15,93 +10,19 @@ from ssdserve import Client, Security
 from ssdserve.models.bundle.store import save_bundle
 from ssdserve.scripts.local_server import local_server
 from tests.server.protocols import scene
+from tests.server.protocols.http.page.browsing import (
+    EDGES,
+    assert_drawn,
+    choose,
+    copied,
+    run_both_calls,
+    settle,
+)
 from tests.server.protocols.scene import picture
 from tests.support import image_files
 
-playwright = pytest.importorskip("playwright.sync_api")
-
 # Markup, and the syntax of the shell, of curl's -F and of Python.
 AWKWARD_NAME = """-<img src=x onerror=alert(1)>;type=a,b '$(touch hit)' "q" \\ 猫.jpg"""
-EDGES = "e => (r => [r.left, r.top, r.right, r.bottom])(e.getBoundingClientRect())"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = scene.program("chromium")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium, args=QUIET)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens the page. It may raise nothing, open no dialog, and ask no other server."""
-    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"], has_touch=True)
-    context.set_default_timeout(60_000)
-    faults = []
-
-    def open_page(two_models):
-        url, page = f"http://{two_models.http_address}/", context.new_page()
-        ours = url, f"blob:{url}", "data:"
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("dialog", lambda dialog: faults.append(dialog.message))
-        page.on("request", lambda asked: asked.url.startswith(ours) or faults.append(asked.url))
-        page.on("console", lambda line: "Security" in line.text and faults.append(line.text))
-        page.goto(url)
-        return page
-
-    yield open_page
-    context.close()
-    assert faults == []
-
-
-def choose(page, files):
-    chosen = [{"name": name, "mimeType": "", "buffer": data} for name, data in files.items()]
-    page.set_input_files("#files", chosen)
-
-
-def settle(page):
-    page.wait_for_selector("article")
-    page.wait_for_selector("article[aria-busy=true]", state="detached")
-
-
-def assert_drawn(page, result, card=0):
-    """Where the browser has laid the boxes out, over the picture that it shows."""
-    settle(page)
-    article = page.locator("article").nth(card)
-    image = article.locator("img")
-    shown = image.evaluate("async i => (await i.decode(), [i.naturalWidth, i.naturalHeight])")
-    assert shown == [result.width, result.height]
-    left, top, right, bottom = image.evaluate(EDGES)
-    scale = result.width / (right - left)
-    assert (bottom - top) * scale == pytest.approx(result.height, abs=1)
-    boxes = article.locator(".box")
-    drawn = np.array(boxes.evaluate_all(f"all => all.map({EDGES})"))[::-1]
-    np.testing.assert_allclose((drawn - [left, top] * 2) * scale, result.boxes, atol=0.5)
-    captions = [text.rsplit(" ", 1) for text in boxes.all_text_contents()[::-1]]
-    assert [label for label, _ in captions] == result.labels
-    np.testing.assert_allclose([float(score) for _, score in captions], result.scores, atol=0.0051)
-
-
-def copied(page, language):
-    page.check(f"[value={language}]")
-    page.click("#copy")
-    page.wait_for_selector("#copy:text('Copied')")
-    return page.evaluate("navigator.clipboard.readText()")
-
-
-def run_both_calls(page, folder):
-    """The results that the copied Python and the copied curl call print."""
-    environment = os.environ | {"SSDSERVE_TOKEN": scene.TOKEN, "no_proxy": "*"}
-    scene.program("curl")
-    python, curl = (
-        subprocess.check_output(command, cwd=folder, env=environment, text=True)
-        for command in (
-            [sys.executable, "-c", copied(page, "python")],
-            ["sh", "-c", copied(page, "curl")],
-        )
-    )
-    return [ast.literal_eval(line) for line in python.splitlines()], json.loads(curl)["results"]
 
 
 def test_a_dropped_photo_follows_the_controls(visit, two_models, client):
