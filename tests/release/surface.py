@@ -1,7 +1,7 @@
-"""What users can name: Python signatures, commands and flags, and the `.proto`'s fields.
+"""What users can name: Python signatures, commands and flags, `.proto` fields and metrics.
 
-`0.1.0.json` and `0.2.0.json` are this file's output at commits 0ca2c80 and a1f7e53. They are never
-regenerated.
+`0.1.0.json` and `0.2.0.json` are this file's output on the code of commits 0ca2c80 and a1f7e53.
+Nothing is ever taken out of them.
 """
 
 import inspect
@@ -10,8 +10,12 @@ from dataclasses import fields, is_dataclass
 
 import ssdserve
 from ssdserve import preprocess
-from ssdserve.proto import detector_pb2
+from ssdserve.info import LoadFailure
+from ssdserve.limits import Limits
+from ssdserve.proto import detector_pb2, inference_pb2
+from ssdserve.scripts.archive.ray_data import DetectBatch
 from ssdserve.scripts.main import main
+from ssdserve.server.telemetry.prometheus import Metrics
 
 
 def parameters(function):
@@ -45,11 +49,19 @@ def python_names():
             "Box",
             "Region",
             "Tiles",
+            "Zone",
+            "Point",
+            "Camera",
+            "detect_video",
         ):
             found[f"{name}()"] = parameters(kind)
         for member in members:
             if inspect.isfunction(method := getattr(kind, member, None)):
                 found[f"{name}.{member}"] = parameters(method)
+    for kind in (Limits, LoadFailure):  # members of a ServerInfo
+        found[kind.__name__] = sorted(field.name for field in fields(kind))
+    found["DetectBatch()"] = parameters(DetectBatch)
+    found["ErrorCode values"] = sorted(code.value for code in ssdserve.ErrorCode)
     return found
 
 
@@ -65,15 +77,20 @@ def commands():
     }
 
 
-def proto():
-    file = detector_pb2.DESCRIPTOR
+def messages(named):
+    for message in named.values():
+        yield message
+        yield from messages(message.nested_types_by_name)
+
+
+def proto(file):
     found = {
         message.full_name: [
             f"{f.name} = {f.number}: {'repeated ' * f.is_repeated}"
             f"{getattr(f.message_type or f.enum_type, 'name', f.type)}"
             for f in message.fields
         ]
-        for message in file.message_types_by_name.values()
+        for message in messages(file.message_types_by_name)
     }
     for enum in file.enum_types_by_name.values():
         found[enum.full_name] = [f"{value.name} = {value.number}" for value in enum.values]
@@ -86,8 +103,17 @@ def proto():
     return found
 
 
+def metrics():
+    (held := Metrics()).set_models([("model", "version", "engine")])
+    return {
+        f"metric {family.name}": sorted({family.type}.union(*(s.labels for s in family.samples)))
+        for family in held.registry.collect()
+    }
+
+
 def surface():
-    return python_names() | commands() | proto()
+    protos = proto(detector_pb2.DESCRIPTOR) | proto(inference_pb2.DESCRIPTOR)
+    return python_names() | commands() | protos | metrics()
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What commits 0ca2c80 (0.1.0) and a1f7e53 (0.2.0) gave their users is still there."""
 
+import base64
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -8,15 +9,30 @@ import msgspec
 import pytest
 import requests
 
+from ssdserve import DetectError, Detector, ErrorCode
 from ssdserve.models.bundle.manifest import Manifest
 from ssdserve.models.bundle.store import load_bundle
 from ssdserve.scripts.local_server import local_server
 from tests.release.surface import surface
 from tests.support import image_files as files
 from tests.support.material import ROOT
+from tests.support.tiny_model import tiny_bundle
 
 VERSION_1 = ROOT / "tests/models/importers/version_1"
 VERSION = "83f22102fadec662"  # as 0.1.0 computes it
+OUTPUTS = {
+    ("boxes", "FP32"),
+    ("scores", "FP32"),
+    ("classes", "INT32"),
+    ("labels", "BYTES"),
+    ("counts", "INT32"),
+    ("errors", "BYTES"),
+    ("sizes", "INT32"),
+    ("regions", "BYTES"),
+    ("partial", "BOOL"),
+    ("keypoints", "FP32"),
+    ("zones", "BYTES"),
+}
 
 
 @pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
@@ -62,9 +78,51 @@ def url(tiny_model):
         ("GET", "/v1/vision/custom/list", "success models"),
         ("GET", "/health/live", "live"),
         ("GET", "/health/ready", "ready"),
+        # Since 0.2.0:
+        ("POST", "//v1/vision/detection", "success predictions count duration"),
+        ("GET", "/openapi.json", "openapi paths"),
+        ("GET", "/v2", "name version extensions"),
+        ("GET", "/v2/health/live", "live"),
+        ("GET", "/v2/health/ready", "ready"),
+        *(
+            ("GET", f"/v2/models/tiny{version}{end}", keys)
+            for version in ("", "/versions/1", "/versions/{version}")
+            for end, keys in (
+                ("", "name versions platform inputs outputs"),
+                ("/ready", "ready"),
+                ("/config", "name platform max_batch_size input output"),
+            )
+        ),
     ],
 )
 def test_a_route_still_answers(url, method, path, keys):
     form = {"image": files.saved(files.picture())} if method == "POST" else None
-    reply = requests.request(method, url + path, files=form)
+    reply = requests.request(method, url + path.format(version=tiny_bundle().version), files=form)
     assert reply.ok and set(keys.split()) <= reply.json().keys()
+
+
+@pytest.mark.parametrize("version", ["", "/versions/1"])
+def test_open_inference_still_answers_with_its_tensors(url, version):
+    data = [base64.b64encode(files.saved(files.picture())).decode()]
+    tensor = {"name": "images", "shape": [1, 1], "datatype": "BYTES", "data": data}
+    reply = requests.post(f"{url}/v2/models/tiny{version}/infer", json={"inputs": [tensor]}).json()
+    assert (reply["model_name"], reply["model_version"]) == ("tiny", tiny_bundle().version)
+    assert {(output["name"], output["datatype"]) for output in reply["outputs"]} >= OUTPUTS
+    (listed,) = requests.post(f"{url}/v2/repository/index").json()
+    assert (listed["name"], listed["state"]) == ("tiny", "READY")
+
+
+def test_the_page_and_the_members_that_only_instances_have_are_still_there(url, tiny_model):
+    assert requests.get(url).headers["Content-Type"].startswith("text/html")
+    error = DetectError(ErrorCode.OVERLOADED, "busy")
+    assert (error.code, error.message, error.retryable) == ("overloaded", "busy", True)
+    with Detector(tiny_model, use_gpu="no") as detector:
+        assert detector.gpu is None
+
+
+def test_ray_serve_still_takes_its_arguments(tiny_model):
+    pytest.importorskip("ray.serve")
+    from ssdserve.server.ray_serve import application
+
+    given = {"model": str(tiny_model), "default_model": "tiny", "use_gpu": "no", "engine": "auto"}
+    assert application(given | {"replicas": 1, "allow_anonymous": True}) is not None
