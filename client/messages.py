@@ -193,4 +193,6 @@ def _model_of(model: pb.Model) -> ModelInfo:
         input_height=model.input_height,
         defaults=options_from(model.defaults),
         engine=model.engine,
+        precision=model.precision,
+        digest=model.digest,
     )
