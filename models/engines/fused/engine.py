@@ -18,7 +18,6 @@ from ssdserve.models.engines.fused.plan import make_plan
 from ssdserve.models.engines.fused.schedule import make_schedule
 from ssdserve.models.engines.fused.tensors import NotCovered, Span, Tensor
 
-_CHUNK_BYTES = 16
 _FEW_IMAGES = 2
 _MIDDLING_BATCH = 12
 _LEAST_SPLIT_BATCH = 48
@@ -59,7 +58,7 @@ class FusedRunner:
             # The input's spare channels and columns are zero, and stay so.
             pixels = plan.input.width * plan.input_packing
             images = self._zeros(plan.input.height, pixels, 8 // plan.input_packing)
-            rows = self._zeros(anchors, 8 * plan.row_chunks)
+            rows = self._zeros(anchors, 8 * plan.row_chunks, dtype=plan.row_type.dtype)
             self._rows, self._tensors = _memory_of(rows), {plan.input: _memory_of(images)}
             for tensors in self._schedule.buffers:
                 buffer = self._zeros(max(tensor.image_bytes for tensor in tensors) // 2)
@@ -91,8 +90,8 @@ class FusedRunner:
         start_compiling(kernel.program for kernel in kernels)
         return kernels
 
-    def _zeros(self, *shape: int) -> DeviceArray:
-        array = cupy.empty((self.max_batch, *shape), np.float16)
+    def _zeros(self, *shape: int, dtype: type = np.float16) -> DeviceArray:
+        array = cupy.empty((self.max_batch, *shape), dtype)
         runtime.memsetAsync(array.data.ptr, 0, array.nbytes, self._stream.ptr)
         self._arrays.append(array)
         return array
@@ -115,7 +114,8 @@ class FusedRunner:
 
     def _output(self, step: Step) -> _Memory:
         if step.place:
-            return self._rows[0] + step.place.offset * _CHUNK_BYTES, self._rows[1]
+            offset = step.place.offset * step.last.target.type.chunk_bytes
+            return self._rows[0] + offset, self._rows[1]
         return self._tensors[step.last.target]
 
     def _choose(self, index: int, images: int, kernels: list[Kernel]) -> Kernel:

@@ -1,6 +1,8 @@
 """A network as the fused engine sees it: layers, and the steps of one kernel each that run them."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from ssdserve.models.engines.fused.formulas import OWN, Formula, operands
 from ssdserve.models.engines.fused.tensors import Operand, Tensor
@@ -12,15 +14,26 @@ class Layer:
 
     target: Tensor
     formula: Formula = field(default=OWN, kw_only=True)
+    # Formulas that it takes as inputs, so that the arithmetic before it needs no kernel.
+    prologue: tuple[Formula, ...] = field(default=(), kw_only=True)
 
     @property
     def inputs(self) -> list[Tensor]:
-        """What it reads, apart from its formula."""
+        """What it reads apart from its formulas, which must be halves."""
         return []
 
     @property
     def reads(self) -> list[Tensor]:
-        return self.inputs + [operand.tensor for operand in operands(self.formula)]
+        return self.inputs + [read.tensor for each in self.formulas for read in operands(each)]
+
+    @property
+    def formulas(self) -> tuple[Formula, ...]:
+        return *self.prologue, self.formula
+
+    def with_formulas(self, change: Callable[[Formula], Formula]) -> Self:
+        return replace(
+            self, formula=change(self.formula), prologue=tuple(map(change, self.prologue))
+        )
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,21 @@ from ssdserve.models.bundle import Bundle
 from ssdserve.models.engines.fused.convolution.layers import Conv, Depthwise, Window
 from ssdserve.models.engines.fused.formulas import is_activation
 from ssdserve.models.engines.fused.network import Layer, Step
-from ssdserve.models.engines.fused.passes.fusion import count_readers, fuse_formulas
+from ssdserve.models.engines.fused.passes.fusion import count_readers, drop_unread, fuse_formulas
 from ssdserve.models.engines.fused.passes.heads import make_heads
 from ssdserve.models.engines.fused.passes.pointwise import absorb_makers
+from ssdserve.models.engines.fused.passes.precision import widen
+from ssdserve.models.engines.fused.passes.weights import fold_into_weights
 from ssdserve.models.engines.fused.reading.reader import read_network
-from ssdserve.models.engines.fused.tensors import NotCovered, Span, Tensor, ceil_div
+from ssdserve.models.engines.fused.tensors import (
+    FLOAT16,
+    FLOAT32,
+    ElementType,
+    NotCovered,
+    Span,
+    Tensor,
+    ceil_div,
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,7 @@ class Plan:
     # The output has a row an anchor: its scores, and its box from `box_column` on.
     row_chunks: int
     box_column: int
+    row_type: ElementType
 
 
 def make_plan(bundle: Bundle) -> Plan:
@@ -32,14 +43,20 @@ def make_plan(bundle: Bundle) -> Plan:
         raise NotCovered(f"the bundle asks for {manifest.precision}")
     network = read_network(bundle.network, manifest.input.height, manifest.input.width)
     outputs = {piece.tensor for level in network.scores + network.boxes for piece in level.pieces}
-    layers = fuse_formulas(network.layers, outputs)
+    layers = fold_into_weights(drop_unread(network.layers, outputs), outputs)
+    layers = fuse_formulas(layers, outputs)
     heads = make_heads(network.scores, network.boxes, layers)
     outputs = set(heads.places)
     layers = absorb_makers(fuse_formulas(layers + heads.layers, outputs), outputs)
+    # A transformer's boxes are whole positions, which halves would round to a 2,000th of the image.
+    row_type = FLOAT16 if bundle.anchors.size else FLOAT32
+    layers, floats = widen(layers, outputs if row_type is FLOAT32 else set())
+    places = {(floats[t] if row_type is FLOAT32 else t): place for t, place in heads.places.items()}
+    layers = drop_unread(layers, set(places))
     readers = count_readers(layers, set())
     packing, images, layers = _pack_input(network.input, layers, readers)
-    steps = [replace(s, place=heads.places.get(s.last.target)) for s in _join(layers, readers)]
-    return Plan(images, packing, tuple(steps), heads.row_chunks, heads.box_column)
+    steps = [replace(s, place=places.get(s.last.target)) for s in _join(layers, readers)]
+    return Plan(images, packing, tuple(steps), heads.row_chunks, heads.box_column, row_type)
 
 
 def describe_engine(bundle: Bundle) -> str:
@@ -73,6 +90,7 @@ def _can_join(conv: Layer, depthwise: Depthwise, shared: bool) -> bool:
     axes = zip(window.size, window.strides, window.pads, *sides, strict=True)
     return (
         isinstance(conv, Conv)
+        and depthwise.target.type is FLOAT16
         and is_activation(conv.formula)
         and window.dilations == (1, 1)
         and all(

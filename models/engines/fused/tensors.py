@@ -1,6 +1,7 @@
 """Tensors in device memory, and the ways in which a layer can read one."""
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -76,6 +77,19 @@ class Operand:
         return self.channels, self.rows, self.columns
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.tables))
+
+    @property
+    def elements(self) -> np.ndarray:
+        """As in Scattered."""
+        channels, rows, columns = (table.astype(np.int32) for table in self.tables)
+        pixels = rows[:, None] * self.tensor.width + columns
+        elements = channels[:, None, None] * self.tensor.pixels + pixels
+        elements[channels < 0] = elements[:, rows < 0] = elements[:, :, columns < 0] = -1
+        return elements
+
+    @property
     def keeps_pixels(self) -> bool:
         tensor = self.tensor
         return _counts_to(self.rows, tensor.height) and _counts_to(self.columns, tensor.width)
@@ -83,6 +97,33 @@ class Operand:
     @property
     def is_whole(self) -> bool:
         return self.keeps_pixels and _counts_to(self.channels, self.tensor.channels)
+
+
+@dataclass(frozen=True, eq=False)
+class Scattered:
+    """Any rearrangement that is no Operand, such as one that turns channels into rows."""
+
+    tensor: Tensor
+    # [C, H, W]: places in the tensor's own flattened [C, H, W], or -1 for zeros.
+    elements: np.ndarray
+    is_whole = False
+
+
+Read: TypeAlias = Operand | Scattered
+
+
+def read_of(tensor: Tensor, elements: np.ndarray) -> Read:
+    """An Operand, if there is one with these elements."""
+    channel, row, column = np.unravel_index(elements.argmax(), elements.shape)
+    lines = elements[:, row, column], elements[channel, :, column], elements[channel, row]
+    tables = (
+        np.where(line < 0, -1, line // step % size)
+        for line, step, size in zip(
+            lines, (tensor.pixels, tensor.width, 1), tensor.shape, strict=True
+        )
+    )
+    operand = Operand(tensor, *tables)
+    return operand if np.array_equal(operand.elements, elements) else Scattered(tensor, elements)
 
 
 @dataclass(frozen=True)

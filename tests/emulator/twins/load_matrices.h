@@ -108,6 +108,7 @@ __attribute__((noinline)) inline void multiply_add(int (&sums)[4], const unsigne
 inline half2 round_relu(float low, float high) { return {low < 0 ? 0 : low, high < 0 ? 0 : high}; }
 
 inline float quick_tanh(float x) { return tanhf(x); }
+inline float quick_exp2(float x) { return exp2f(x); }
 inline void admit_next_kernel() {}
 inline void await_earlier_kernels() {}
 inline void show_copies_to_products() {}

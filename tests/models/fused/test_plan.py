@@ -82,11 +82,9 @@ def test_every_random_graph_is_covered():
 @pytest.mark.parametrize(
     ("layer", "reason"),
     [
-        (lambda net, x: net.node("Softmax", x), "no kernel for Softmax"),
-        (lambda net, x: net.node("Transpose", x, perm=[0, 1, 3, 2]), "mixes the rows and columns"),
+        (lambda net, x: net.node("Atan", x), "no kernel for Atan"),
         (lambda net, x: net.upsample(x, mode="cubic"), "Resize 't1' is not covered"),
         (lambda net, x: net.node("Conv", x, x), "W input is not a constant"),
-        (lambda net, x: net.node("ReduceMean", x, axes=[1]), "not over the pixels"),
     ],
 )
 def test_what_the_kernels_would_get_wrong_is_refused_by_name(layer, reason):
@@ -121,7 +119,7 @@ def test_the_other_kernels_launch_on_every_architecture():
         for step in steps_of(ssdlite_mobilenet_v3) + steps_of(normalised)
         if not isinstance(step.layer, Conv)
     }
-    assert len(others) == 4
+    assert len(others) == 3
     for step in others.values():
         check_launchable(
             make_launcher(step).kernels(1, Card(132, 227 * 1024, 90))[0].program.source,

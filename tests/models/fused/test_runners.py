@@ -25,7 +25,7 @@ from tests.models.fused.graphs import Builder, small_v1, small_v2
 
 def uncovered():
     net = Builder(16, 16)
-    return net.bundle([net.node("Sin", net.conv6(INPUT, 8, 3, 2))])
+    return net.bundle([net.node("Atan", net.conv6(INPUT, 8, 3, 2))])
 
 
 def overflowing():
@@ -117,7 +117,7 @@ def test_a_covered_network_gets_the_fused_engine(stream):
 @pytest.mark.kernels
 @pytest.mark.parametrize(
     ("make", "reason"),
-    [(uncovered, "no kernel for Sin"), (in_fp32, "asks for fp32"), (overflowing, "overflow")],
+    [(uncovered, "no kernel for Atan"), (in_fp32, "asks for fp32"), (overflowing, "overflow")],
 )
 def test_insisting_on_the_fused_engine_fails_with_the_reason(make, reason, stream):
     with pytest.raises(SetupError, match=reason):
@@ -139,7 +139,7 @@ def test_a_wrong_result_is_caught_at_load(stream, monkeypatch):
 def test_onnx_runtime_never_falls_back_to_the_cpu(stream, caplog):
     with caplog.at_level(logging.INFO), pytest.raises(SetupError, match="ONNX Runtime cannot load"):
         open_runner(uncovered(), "auto", stream, 1)
-    assert "not the fused engine: it has no kernel for Sin" in caplog.text
+    assert "not the fused engine: it has no kernel for Atan" in caplog.text
 
 
 @pytest.mark.kernels
@@ -155,8 +155,7 @@ def test_a_card_that_onnx_runtime_has_no_code_for_is_named(capability, stream, m
 @pytest.mark.parametrize(
     ("make", "dtype", "logged"),
     [
-        (uncovered, np.float16, "Sin"),
-        (lambda: transposed(0), np.float16, "ConvTranspose"),
+        (uncovered, np.float16, "Atan"),
         (in_fp32, np.float32, "fp32"),
         (overflowing, np.float32, "runs in fp32"),
     ],
@@ -169,6 +168,12 @@ def test_other_networks_run_in_onnx_runtime(make, dtype, logged, stream, caplog)
     assert logged in caplog.text
     for seed, count in enumerate((3, 1, 2, 3)):  # a replayed graph must see each new input
         assert_agrees(runner, bundle, noise(bundle, count, seed), stream)
+
+
+@pytest.mark.gpu
+def test_onnx_runtime_runs_transposed_convolutions_with_uneven_pads(stream):
+    bundle = transposed(0)
+    assert_agrees(open_runner(bundle, "onnxruntime", stream, 3), bundle, noise(bundle, 3), stream)
 
 
 @pytest.mark.gpu

@@ -39,7 +39,8 @@ class ConvLauncher(Launcher):
 
     def formula_macros(self) -> Macros:
         layer, code = self._layer, self.code
-        early = layer.formula if is_activation(layer.formula) else OWN
+        is_early = is_activation(layer.formula) and layer.target.type is not FLOAT32
+        early = layer.formula if is_early else OWN
         macros = _conv_macros(self.step, layer) | clamp_macros(early) | code.activation(early)
         if self._then:
             return macros | depthwise_macros(self._then, code)

@@ -23,8 +23,19 @@ __device__ __forceinline__ float elu(float x, float a) { return x < 0 ? a * (__e
 __device__ __forceinline__ float softplus(float x) { return x > 15 ? x : __logf(1 + __expf(x)); }
 __device__ __forceinline__ float mix(float a, float b, float share) { return fmaf(b - a, share, a); }
 
+// x·Φ(x). The polynomial is a fit of atanh(erf(x / √2)), which is right to 3e-5.
+__device__ __forceinline__ float gelu(float x) {
+  const float square = fminf(x * x, 50.0f);
+  const float slope = fmaf(fmaf(-3.51517e-4f, square, 3.70056e-2f), square, 7.97508e-1f);
+  return fmaf(x / 2, quick_tanh(x * slope), x / 2);
+}
+
 __device__ __forceinline__ const float* floats(const uint4* address) {
   return reinterpret_cast<const float*>(address);
+}
+
+__device__ __forceinline__ const int* integers(const uint4* address) {
+  return reinterpret_cast<const int*>(address);
 }
 
 __device__ __forceinline__ Lanes widen(const Chunk& chunk) {
@@ -45,24 +56,51 @@ __device__ __forceinline__ Chunk narrow(const Lanes& wide) {
   return chunk;
 }
 
-// In these two, a negative row, column, chunk or channel gives zeros.
-template <int H, int W, int C>
-__device__ __forceinline__ Lanes read_chunk(const uint4* tensor, int image, int y, int x,
-                                            int chunk) {
+__device__ __forceinline__ Lanes load_chunk(const __half* tensor, int chunk, bool exists) {
   Chunk value(make_uint4(0, 0, 0, 0));
-  if ((y | x | chunk) >= 0) value.bits = tensor[((image * H + y) * W + x) * C + chunk];
+  if (exists) value.bits = reinterpret_cast<const uint4*>(tensor)[chunk];
   return widen(value);
 }
 
-template <int H, int W, int C, class ChannelOf>
+__device__ __forceinline__ Lanes load_chunk(const float* tensor, int chunk, bool exists) {
+  if (!exists) return {};
+  const float4* both = reinterpret_cast<const float4*>(tensor + 8ll * chunk);
+  const float4 a = both[0], b = both[1];
+  return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+}
+
+__device__ __forceinline__ void store_chunk(__half* tensor, int chunk, const Lanes& wide) {
+  reinterpret_cast<uint4*>(tensor)[chunk] = narrow(wide).bits;
+}
+
+__device__ __forceinline__ void store_chunk(float* tensor, int chunk, const Lanes& wide) {
+  float4* both = reinterpret_cast<float4*>(tensor + 8ll * chunk);
+  const float* v = wide.lanes;
+  both[0] = make_float4(v[0], v[1], v[2], v[3]);
+  both[1] = make_float4(v[4], v[5], v[6], v[7]);
+}
+
+// In these three, a negative argument stands for zeros.
+__device__ __forceinline__ int offset_of(int row, int column, int channel) {
+  return (row | column | channel) >= 0 ? row + column + channel : -1;
+}
+
+template <class Type, int H, int W, int C>
+__device__ __forceinline__ Lanes read_chunk(const uint4* tensor, int image, int y, int x,
+                                            int chunk) {
+  return load_chunk(reinterpret_cast<const Type*>(tensor), ((image * H + y) * W + x) * C + chunk,
+                    (y | x | chunk) >= 0);
+}
+
+template <class Type, int H, int W, int C, class ChannelOf>
 __device__ __forceinline__ Lanes read_lanes(const uint4* tensor, int image, int y, int x, int chunk,
                                             ChannelOf channel_of) {
-  const __half* pixel = reinterpret_cast<const __half*>(tensor + ((image * H + y) * W + x) * C);
+  const Type* pixel = reinterpret_cast<const Type*>(tensor) + 8ll * (((image * H + y) * W + x) * C);
   Lanes wide;
 #pragma unroll
   for (int lane = 0; lane < 8; ++lane) {
     const int channel = channel_of(8 * chunk + lane);
-    wide.lanes[lane] = (y | x | channel) >= 0 ? __half2float(pixel[channel]) : 0.0f;
+    wide.lanes[lane] = (y | x | channel) >= 0 ? float(pixel[channel]) : 0.0f;
   }
   return wide;
 }
@@ -74,4 +112,35 @@ __device__ __forceinline__ Lanes read_constant(const uint4* values, const Positi
   const float4* both = reinterpret_cast<const float4*>(values) + 2 * index;
   const float4 a = __ldg(both), b = __ldg(both + 1);
   return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+}
+
+// A chunk of a formula that is COUNT channels wide, with zeros in the spare lanes.
+template <int COUNT, class LaneOf>
+__device__ __forceinline__ Lanes each_lane(int chunk, LaneOf lane_of) {
+  Lanes wide;
+#pragma unroll
+  for (int lane = 0; lane < 8; ++lane)
+    wide.lanes[lane] = COUNT % 8 == 0 || 8 * chunk + lane < COUNT ? lane_of(lane) : 0.0f;
+  return wide;
+}
+
+// The sum or the maximum of a pixel's COUNT channels. THREADS_A_PIXEL neighbouring threads take
+// turns over its chunks, and all get the result. Whole warps must call it.
+template <bool LARGEST, int COUNT, int THREADS_A_PIXEL, class ChunkOf>
+__device__ __forceinline__ float reduce_channels(ChunkOf chunk_of) {
+  constexpr int ALL = ceil_div(COUNT, 8), TURNS = ceil_div(ALL, THREADS_A_PIXEL);
+  const auto combine = [](float a, float b) { return LARGEST ? fmaxf(a, b) : a + b; };
+  float result = LARGEST ? -3.4e38f : 0.0f;
+#pragma unroll 8
+  for (int turn = 0; turn < TURNS; ++turn) {
+    const int chunk = turn * THREADS_A_PIXEL + threadIdx.x % THREADS_A_PIXEL;
+    const Lanes some = chunk_of(ALL % THREADS_A_PIXEL ? min(chunk, ALL - 1) : chunk);
+#pragma unroll
+    for (int lane = 0; lane < 8; ++lane)
+      if (8 * chunk + lane < COUNT) result = combine(result, some.lanes[lane]);
+  }
+#pragma unroll
+  for (int apart = 1; apart < THREADS_A_PIXEL; apart *= 2)
+    result = combine(result, __shfl_xor_sync(~0u, result, apart));
+  return result;
 }

@@ -1,20 +1,28 @@
 """Writes a layer's formula as the macros that output.cuh and product.cuh expand."""
 
 from collections.abc import Callable
+from functools import cache
+from itertools import permutations
 
 import numpy as np
 
 from ssdserve.models.engines.fused.formulas import (
+    ERF,
+    GELU,
     MAXIMUM,
     MINIMUM,
     OWN,
     PRODUCT,
     SIGMOID,
+    SUM,
     Call,
     Constant,
     Formula,
+    Own,
+    Reduction,
+    reductions,
 )
-from ssdserve.models.engines.fused.tensors import Operand, Span, Tensor, ceil_div
+from ssdserve.models.engines.fused.tensors import Operand, Read, Span, Tensor, ceil_div
 
 HALF_MAX = 65504.0  # as a bound of a clamp, no bound
 Macros = dict[str, int | str]
@@ -43,81 +51,177 @@ class FormulaCode:
 
     def __init__(self, sources: list[Span]) -> None:
         self.inputs: list[Span | np.ndarray] = list(sources)
+        self._addresses: dict[object, str] = {}
         self._tables: dict[str, str] = {}  # names, by content
 
     def activation(self, formula: Formula) -> Macros:
         """For a formula of a value and its channel alone."""
 
-        def read(leaf: Constant | Operand) -> str:
+        def read(leaf: Formula) -> str:
             assert isinstance(leaf, Constant)
-            return f"floats(inputs.at[{self._slot(_lanes(leaf))}])[channel]"
+            return f"floats({self._address(leaf, _lanes(leaf))})[channel]"
 
         return {} if as_clamp(formula) else {"ACTIVATION": _expression(formula, read)}
 
+    def function(self, formula: Formula, channels: int, threads_a_pixel: int = 1) -> str:
+        """For a prologue, or a formula with reductions: a lambda that takes an image, a row and a
+        column, does the reductions, and returns a lambda from a chunk to its Lanes."""
+        names: dict[Formula, str] = {}
+        statements: dict[str, str] = {}  # names, by content
+
+        def by_chunk(part: Formula, width: int) -> str:
+            terms, value = self._terms(part, names)
+            return (
+                "[=, &inputs](int chunk) { const Position at{image, y, x, chunk}; "
+                f"const Lanes terms[] = {{{terms}}}; "
+                f"return each_lane<{width}>(chunk, [&](int lane) {{ return {value}; }}); }}"
+            )
+
+        for each in reductions(formula):
+            settings = f"{int(each.kind == 'max')}, {each.width}, {threads_a_pixel}"
+            code = f"reduce_channels<{settings}>({by_chunk(each.argument, each.width)})"
+            names[each] = statements.setdefault(code, f"reduced{len(statements)}")
+        body = "".join(f"const float {name} = {code}; " for code, name in statements.items())
+        return f"[&](int image, int y, int x) {{ {body}return {by_chunk(formula, channels)}; }}"
+
     def finish(self, formula: Formula, target: Tensor) -> Macros:
-        """For any formula. Call it last."""
-        reads: dict[str, int] = {}
-        slots: dict[Tensor | Constant, int] = {}
-
-        def read(leaf: Constant | Operand) -> str:
-            key = leaf.tensor if isinstance(leaf, Operand) else leaf
-            if key not in slots:
-                whole = Span(key, 0, key.chunks) if isinstance(key, Tensor) else _lanes(key)
-                slots[key] = self._slot(whole)
-            code = self._read(leaf, f"inputs.at[{slots[key]}]")
-            return f"terms[{reads.setdefault(code, len(reads))}].lanes[lane]"
-
+        """For the formula that ends a layer, which has no reductions. Call it last."""
         macros: Macros = {}
         if formula != OWN:
-            macros = {"FORMULA": _expression(formula, read), "TERMS": ", ".join(reads) or "{}"}
-            macros["CHANNELS"] = target.channels
-        tables = (f"__device__ const short {n}[] = {{{v}}};" for v, n in self._tables.items())
-        return macros | {"TABLES": " ".join(tables), "INPUTS": max(len(self.inputs), 1)}
+            terms, value = self._terms(formula, {})
+            macros = {"FORMULA": value, "TERMS": terms, "CHANNELS": target.channels}
+        return macros | {"TABLES": " ".join(self._declarations()), "INPUTS": len(self.inputs) or 1}
 
-    def _slot(self, array: Span | np.ndarray) -> int:
-        self.inputs.append(array)
-        return len(self.inputs) - 1
-
-    def _read(self, leaf: Constant | Operand, address: str) -> str:
-        if isinstance(leaf, Constant):
-            channels, height, width = leaf.values.shape
-            return f"read_constant<{height}, {width}, {ceil_div(channels, 8)}>({address}, at)"
-        tensor, channels = leaf.tensor, leaf.channels
-        shape = f"<{tensor.height}, {tensor.width}, {tensor.chunks}>"
-        pixel = f"{self._index(leaf.rows, 'at.y')}, {self._index(leaf.columns, 'at.x')}"
-        chunks = channels[::8] // 8
-        whole_chunks = (8 * chunks[:, None] + np.arange(8)).clip(-1).ravel()[: len(channels)]
-        if (whole_chunks == channels).all():
-            chunk = self._index(chunks, "at.chunk")
-            return f"read_chunk{shape}({address}, at.image, {pixel}, {chunk})"
-        channel = self._index(np.pad(channels, (0, -len(channels) % 8), "edge"), "channel")
-        lanes = f"at.chunk, [](int channel) {{ return {channel}; }}"
-        return f"read_lanes{shape}({address}, at.image, {pixel}, {lanes})"
-
-    def _index(self, table: np.ndarray, variable: str) -> str:
+    def index(self, table: np.ndarray, variable: str) -> str:
         """`table[variable]`, by arithmetic where that gives the same."""
-        places, first = np.arange(len(table)), table[0]
-        repeats = int((table == first).sum())
-        step = table[repeats % len(table)] - first
-        if (first + places // repeats * step == table).all():
-            return f"{first} + int(unsigned({variable}) / {repeats}) * {step}"
-        content = ",".join(map(str, table))
+        if line := _arithmetic(table, variable):
+            return line
+        start, last = np.flatnonzero(table >= 0)[[0, -1]]
+        if line := _arithmetic(table[start : last + 1], f"{variable} - {start}"):
+            return f"(unsigned({variable} - {start}) <= {last - start} ? {line} : -1)"
+        content = ",".join(map(str, table.tolist()))
         return f"{self._tables.setdefault(content, f'table{len(self._tables)}')}[{variable}]"
 
+    def _declarations(self) -> list[str]:
+        return [f"__device__ const int {n}[] = {{{v}}};" for v, n in self._tables.items()]
 
-def _expression(formula: Formula, read: Callable[[Constant | Operand], str]) -> str:
+    def _terms(self, formula: Formula, names: dict[Formula, str]) -> tuple[str, str]:
+        """The chunks that it reads, and its value in one lane."""
+        terms: dict[str, int] = {}
+
+        @cache
+        def read(leaf: Formula) -> str:
+            if isinstance(leaf, Reduction):
+                return names[leaf]
+            return f"terms[{terms.setdefault(self._read(leaf), len(terms))}].lanes[lane]"
+
+        value = _expression(formula, read)
+        return ", ".join(terms) or "{}", value
+
+    def _address(self, key: object, what: Span | np.ndarray) -> str:
+        if key not in self._addresses:
+            self._addresses[key] = f"inputs.at[{len(self.inputs)}]"
+            self.inputs.append(what)
+        return self._addresses[key]
+
+    def _read(self, leaf: Formula) -> str:
+        if isinstance(leaf, Constant):
+            channels, height, width = leaf.values.shape
+            address = self._address(leaf, _lanes(leaf))
+            return f"read_constant<{height}, {width}, {ceil_div(channels, 8)}>({address}, at)"
+        assert isinstance(leaf, Read)
+        tensor = leaf.tensor
+        if isinstance(leaf, Operand):
+            shape = f"{tensor.height}, {tensor.width}, {tensor.chunks}"
+            pixel = f"{self.index(leaf.rows, 'at.y')}, {self.index(leaf.columns, 'at.x')}"
+            places, index = leaf.channels, self.index
+        else:  # the image is read as one long pixel
+            shape, pixel = f"1, 1, {tensor.pixels * tensor.chunks}", "0, 0"
+            channels, pixels = np.divmod(leaf.elements, tensor.pixels)
+            places = np.where(leaf.elements < 0, -1, pixels * 8 * tensor.chunks + channels)
+            index = self._offset
+        address = self._address(tensor, Span.of(tensor))
+        head = f"<{tensor.type.name}, {shape}>({address}, at.image, {pixel}"
+        if (chunks := _whole_chunks(places)) is not None:
+            return f"read_chunk{head}, {index(chunks, 'at.chunk')})"
+        spare = [(0, -len(places) % 8)] + [(0, 0)] * (places.ndim - 1)
+        channel = index(np.pad(places, spare, "edge"), "channel")
+        return f"read_lanes{head}, at.chunk, [&](int channel) {{ return {channel}; }})"
+
+    def _offset(self, table: np.ndarray, variable: str) -> str:
+        """`table[variable, at.y, at.x]`, as a sum of one term for each if it can be."""
+        first = np.unravel_index(table.astype(np.uint32).argmin(), table.shape)
+        least = table[first]
+        lines = table[:, first[1], first[2]], table[first[0], :, first[2]], table[first[:2]]
+        steps = [np.where(line < 0, -1, line - least) for line in lines[1:]]
+        own, down, across = np.ix_(lines[0], *steps)
+        if (np.where((own | down | across) < 0, -1, own + down + across) == table).all():
+            terms = map(self.index, (*steps, lines[0]), ("at.y", "at.x", variable))
+            return f"offset_of({', '.join(terms)})"
+        values = np.ascontiguousarray(table.transpose(1, 2, 0), np.int32)
+        address = self._address(values.tobytes(), values)
+        return f"integers({address})[(at.y * {table.shape[2]} + at.x) * {len(table)} + {variable}]"
+
+
+def _arithmetic(table: np.ndarray, variable: str) -> str | None:
+    places, first = np.arange(len(table)), table[0]
+    repeats = int((table == first).sum())
+    step = table[repeats % len(table)] - first
+    fits = (first + places // repeats * step == table).all()
+    return f"{first} + int(unsigned({variable}) / {repeats}) * {step}" if fits else None
+
+
+def _whole_chunks(places: np.ndarray) -> np.ndarray | None:
+    """The chunks that hold these channels along the first axis, if they are in their own lanes."""
+    chunks = places[::8] // 8
+    for lane in range(1, 8):
+        own = places[lane::8]
+        if ((8 * chunks[: len(own)] + lane).clip(-1) != own).any():
+            return None
+    return chunks if ((8 * chunks).clip(-1) == places[::8]).all() else None
+
+
+def _expression(formula: Formula, read: Callable[[Formula], str]) -> str:
     if isinstance(formula, float):
         return _literal(formula)
-    if isinstance(formula, Constant | Operand):
-        return read(formula)
-    if not isinstance(formula, Call):
+    if isinstance(formula, Own):
         return "own"
+    if not isinstance(formula, Call):
+        return read(formula)
+    if formula.code == PRODUCT and (code := _as_gelu(formula, read)):
+        return code
     terms = [_expression(each, read) for each in formula.arguments]
     if formula.code == PRODUCT:
         for value, gate in (terms, terms[::-1]):
             if gate == SIGMOID.format(value):
                 return f"silu({value})"
     return formula.code.format(*terms)
+
+
+def _as_gelu(product: Formula, read: Callable[[Formula], str]) -> str | None:
+    """If it is a multiple of x · (1 + erf(x / √2)), in any order."""
+    scale, factors = _factors(product)
+    for x, gate in permutations(factors) if len(factors) == 2 else ():
+        match gate:
+            case Call(code, (1.0, Call() as erf) | (Call() as erf, 1.0)) if (code, erf.code) == (
+                SUM,
+                ERF,
+            ):
+                slope, inner = _factors(erf.arguments[0])
+                value = _expression(x, read)
+                if abs(slope - 0.5**0.5) < 1e-4 and [_expression(e, read) for e in inner] == [
+                    value
+                ]:
+                    return PRODUCT.format(_literal(2 * scale), GELU.format(value))
+    return None
+
+
+def _factors(formula: Formula) -> tuple[float, list[Formula]]:
+    """The product of those that are numbers, and the others."""
+    if isinstance(formula, Call) and formula.code == PRODUCT:
+        (a, left), (b, right) = map(_factors, formula.arguments)
+        return a * b, left + right
+    return (formula, []) if isinstance(formula, float) else (1.0, [formula])
 
 
 def _literal(value: float) -> str:

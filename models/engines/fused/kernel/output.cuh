@@ -2,11 +2,17 @@
 #include "formula.cuh"
 
 // A pixel's chunks go out in runs of RUN, RUN_PITCH apart: for a head, one run an anchor.
-__device__ __forceinline__ void finish(Chunk value, const Position& at, const Inputs& inputs,
+__device__ __forceinline__ int output_slot(const Position& at) {
+  const int within_pixel =
+      RUN == CHUNKS ? at.chunk : unsigned(at.chunk) / RUN * RUN_PITCH + unsigned(at.chunk) % RUN;
+  const int pixel = at.y * OUT_WIDTH + at.x;
+  return at.image * IMAGE_PITCH + pixel * (CHUNKS / RUN * RUN_PITCH) + within_pixel;
+}
+
+__device__ __forceinline__ void finish(Lanes wide, const Position& at, const Inputs& inputs,
                                        uint4* output) {
 #ifdef FORMULA
   const Lanes terms[] = {TERMS};
-  Lanes wide = widen(value);
 #pragma unroll
   for (int lane = 0; lane < 8; ++lane) {
     const float own = wide.lanes[lane];
@@ -14,10 +20,17 @@ __device__ __forceinline__ void finish(Chunk value, const Position& at, const In
     const bool spare = CHANNELS % 8 != 0 && lane >= CHANNELS % 8 && at.chunk == CHUNKS - 1;
     wide.lanes[lane] = spare ? 0.0f : FORMULA;
   }
-  value.bits = narrow(wide).bits;
 #endif
-  const int within_pixel =
-      RUN == CHUNKS ? at.chunk : unsigned(at.chunk) / RUN * RUN_PITCH + unsigned(at.chunk) % RUN;
-  const int pixel = at.y * OUT_WIDTH + at.x;
-  output[at.image * IMAGE_PITCH + pixel * (CHUNKS / RUN * RUN_PITCH) + within_pixel] = value.bits;
+  store_chunk(reinterpret_cast<OUT_TYPE*>(output), output_slot(at), wide);
+}
+
+__device__ __forceinline__ void finish(Chunk value, const Position& at, const Inputs& inputs,
+                                       uint4* output) {
+#ifndef FORMULA
+  if (sizeof(OUT_TYPE) == 2) {
+    output[output_slot(at)] = value.bits;
+    return;
+  }
+#endif
+  finish(widen(value), at, inputs, output);
 }

@@ -110,6 +110,11 @@ __device__ __forceinline__ float quick_tanh(float x) {
   return x;
 }
 
+__device__ __forceinline__ float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // From sm_90, a kernel may start before those that it depends on have ended. It must call the
 // second of these before it reads their results or writes anything.
 __device__ __forceinline__ void admit_next_kernel() {

@@ -34,5 +34,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       all.lanes[lane] = combine(all.lanes[lane], by_warp[warp][own].lanes[lane]);
     if (!MAXIMUM) all.lanes[lane] *= 1.0f / PIXELS;
   }
-  finish(narrow(all), {int(blockIdx.y), 0, 0, chunk}, inputs, output);
+  finish(all, {int(blockIdx.y), 0, 0, chunk}, inputs, output);
 }

@@ -1,19 +1,25 @@
 """Moves each formula into a neighbouring layer, so that it needs no kernel and no memory."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
-from ssdserve.models.engines.fused.formulas import Constant, Formula, leaves, operands, substitute
+from ssdserve.models.engines.fused.formulas import Formula, leaves, operands, reductions, substitute
 from ssdserve.models.engines.fused.layers.map import Map
+from ssdserve.models.engines.fused.layers.top_k import TopK
 from ssdserve.models.engines.fused.network import Layer
-from ssdserve.models.engines.fused.tensors import Operand, Tensor
+from ssdserve.models.engines.fused.substitution import seen_through, source_pixels
+from ssdserve.models.engines.fused.tensors import Operand, Read, Tensor
 
 _MOST_LEAVES = 96  # substitution repeats shared terms, so a formula could grow exponentially
+_NARROW = 4  # channels
+_MOST_PROLOGUE_WIDTH = 64  # of a reduction there, which one thread does alone
 
 
 def fuse_formulas(layers: list[Layer], outputs: set[Tensor]) -> list[Layer]:
     """Also drops the layers that `outputs` do not need."""
-    layers = _needed(layers, outputs)
+    layers = drop_unread(layers, outputs)
     # An activation is better done once by its convolution than for every pixel that it is
     # upsampled to, so formulas that are read through a rearrangement wait for the second round.
     for rearranged in (False, True):
@@ -25,7 +31,7 @@ def count_readers(layers: list[Layer], outputs: set[Tensor]) -> Counter[Tensor]:
     return Counter([*outputs, *(tensor for layer in layers for tensor in set(layer.reads))])
 
 
-def _needed(layers: list[Layer], outputs: set[Tensor]) -> list[Layer]:
+def drop_unread(layers: list[Layer], outputs: set[Tensor]) -> list[Layer]:
     wanted = set(outputs)
     for layer in reversed(layers):
         if layer.target in wanted:
@@ -34,7 +40,8 @@ def _needed(layers: list[Layer], outputs: set[Tensor]) -> list[Layer]:
 
 
 def _into_readers(layers: list[Layer], outputs: set[Tensor], rearranged: bool) -> list[Layer]:
-    """A map that only one other map reads becomes a term of that."""
+    """A map becomes a term of the one formula that reads it. A narrow one, such as a box, is cheap
+    enough to repeat in several."""
     by_target = {layer.target: layer for layer in layers}
     readers: dict[Tensor, set[Tensor]] = {}
     for layer in layers:
@@ -42,41 +49,49 @@ def _into_readers(layers: list[Layer], outputs: set[Tensor], rearranged: bool) -
             readers.setdefault(tensor, set()).add(layer.target)
     for tensor in reversed(list(by_target)):
         maker = by_target[tensor]
-        if not isinstance(maker, Map) or tensor in outputs or len(readers[tensor]) > 1:
+        if not isinstance(maker, Map) or tensor in outputs:
             continue
-        (target,) = readers[tensor]
-        reader = by_target[target]
-        uses = [each for each in operands(reader.formula) if each.tensor is tensor]
-        if not isinstance(reader, Map) or not all(
-            use.is_whole or (rearranged and min(map(min, use.tables)) >= 0) for use in uses
-        ):
+        if len(readers[tensor]) > 1 and not (rearranged and tensor.channels <= _NARROW):
             continue
-        terms = {use: _seen_through(maker.formula, use) for use in uses}
-        formula = _replaced(reader.formula, terms)
-        if len(list(leaves(formula))) <= _MOST_LEAVES:
-            by_target[target] = replace(reader, formula=formula)
+        merged = [_taking_in(by_target[each], maker, rearranged) for each in readers[tensor]]
+        if all(merged):
+            by_target |= {layer.target: layer for layer in merged if layer}
             for source in by_target.pop(tensor).reads:
-                readers[source] = readers[source] - {tensor} | {target}
+                readers[source] = readers[source] - {tensor} | readers[tensor]
     return list(by_target.values())
 
 
-def _replaced(formula: Formula, terms: dict[Operand, Formula]) -> Formula:
-    return substitute(formula, lambda x: terms.get(x, x) if isinstance(x, Operand) else x)
+def _taking_in(reader: Layer, maker: Map, rearranged: bool) -> Layer | None:
+    """Only a map or a prologue takes a formula in. An epilogue would hold its layer up."""
+    tensor, is_map = maker.target, isinstance(reader, Map)
+    uses = _uses(reader.formulas, tensor)
+    if tensor in reader.inputs or (not is_map and _uses([reader.formula], tensor)):
+        return None
+    if not rearranged and not all(use.is_whole for use in uses):
+        return None
+    if widths := [each.width for each in reductions(maker.formula)]:
+        if not is_map and max(widths) > _MOST_PROLOGUE_WIDTH:
+            return None
+        if not all(map(_keeps_reductions, uses)):
+            return None
+    terms: dict[Formula, Formula] = {use: seen_through(maker.formula, use) for use in uses}
+    merged = reader.with_formulas(partial(_replaced, terms=terms))
+    return merged if all(len(leaves(each)) <= _MOST_LEAVES for each in merged.formulas) else None
 
 
-def _seen_through(formula: Formula, use: Operand) -> Formula:
-    def move(leaf: Formula) -> Formula:
-        if isinstance(leaf, Operand):
-            tables = zip(leaf.tables, use.tables, strict=True)
-            return Operand(leaf.tensor, *(inner[outer] for inner, outer in tables))
-        if isinstance(leaf, Constant):
-            values = leaf.values
-            for axis, table in enumerate(use.tables):
-                values = values.take(table, axis) if values.shape[axis] > 1 else values
-            return Constant(values)
-        return leaf
+def _uses(formulas: Sequence[Formula], tensor: Tensor) -> set[Read]:
+    return {use for formula in formulas for use in operands(formula) if use.tensor is tensor}
 
-    return formula if use.is_whole else substitute(formula, move)
+
+def _keeps_reductions(use: Read) -> bool:
+    """Whether the reader can do them for itself, and no more often than their own layer would."""
+    shape = use.shape if isinstance(use, Operand) else use.elements.shape
+    by_pixel = isinstance(use, Operand) or source_pixels(use) is not None
+    return by_pixel and shape[1] * shape[2] <= use.tensor.pixels
+
+
+def _replaced(formula: Formula, terms: dict[Formula, Formula]) -> Formula:
+    return substitute(formula, lambda part: terms.get(part) if isinstance(part, Read) else None)
 
 
 def _into_makers(layers: list[Layer], outputs: set[Tensor]) -> list[Layer]:
@@ -84,15 +99,16 @@ def _into_makers(layers: list[Layer], outputs: set[Tensor]) -> list[Layer]:
     readers = count_readers(layers, outputs)
     done: dict[Tensor, Layer] = {}
     for layer in layers:
-        uses = operands(layer.formula) if isinstance(layer, Map) else []
+        is_plain = isinstance(layer, Map) and not reductions(layer.formula)
+        uses = operands(layer.formula) if is_plain else []
         hosts = {use.tensor for use in uses if readers[use.tensor] == 1}
         hosts -= {use.tensor for use in uses if not use.is_whole}
-        found = [done[t] for t in done if t in hosts and not isinstance(done[t], Map)]
+        found = [done[t] for t in done if t in hosts and not isinstance(done[t], Map | TopK)]
         done[layer.target] = _joined(done.pop(found[-1].target), layer) if found else layer
     return list(done.values())
 
 
 def _joined(maker: Layer, reader: Layer) -> Layer:
-    uses = [use for use in operands(reader.formula) if use.tensor is maker.target]
+    uses = _uses([reader.formula], maker.target)
     formula = _replaced(reader.formula, dict.fromkeys(uses, maker.formula))
     return replace(maker, target=reader.target, formula=formula)

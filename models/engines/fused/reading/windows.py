@@ -14,11 +14,64 @@ _MOST_TAPS = 121  # of a depthwise layer, whose kernel is unrolled
 
 
 def read_conv(views: Views, node: Node) -> Value:
-    weights, groups = node.get("W", index=1), node.get("group", 1)
-    channels, inputs = weights.shape[:2]
-    bias = node.get("B", np.zeros(channels, np.float32), 2)
+    weights = node.get("W", index=1)
+    bias = node.get("B", np.zeros(len(weights), np.float32), 2)
     window, sides, _ = _window_of(node, weights.shape[2:])
-    source = node.inputs[0]
+    return _in_groups(views, node, window, weights, bias, sides)
+
+
+def read_conv_transpose(views: Views, node: Node) -> Value:
+    """A convolution with channels for each output pixel of a stride, and then depth-to-space."""
+    weights, groups = node.get("W", index=1), node.get("group", 1)
+    if weights.ndim != 4 or node.get("output_shape"):
+        raise NotCovered("it has an output_shape, or is not over a feature map")
+    (down, across), (dy, dx) = strides, dilations = [
+        node.get(name, (1, 1)) for name in ("strides", "dilations")
+    ]
+    reaches = [
+        (size - 1) * step + 1 for size, step in zip(weights.shape[2:], dilations, strict=True)
+    ]
+    taps = tuple(map(ceil_div, reaches, strides))
+    spread = np.zeros((*weights.shape[:2], taps[0] * down, taps[1] * across), np.float32)
+    spread[:, :, : reaches[0] : dy, : reaches[1] : dx] = weights
+    spread = spread.reshape(groups, -1, weights.shape[1], taps[0], down, taps[1], across)
+    filters = spread.transpose(0, 4, 6, 2, 1, 3, 5)[..., ::-1, ::-1]
+    bias = node.get("B", np.zeros(groups * weights.shape[1], np.float32), 2)
+    bias = np.broadcast_to(bias.reshape(groups, 1, 1, -1), filters.shape[:4])
+
+    rows, columns = (_kept_outputs(node, axis, strides[axis], reaches[axis]) for axis in (0, 1))
+    top, left = rows[0] // down, columns[0] // across
+    window = Window(taps, pads=(taps[0] - 1 - top, taps[1] - 1 - left))
+    sides = rows[-1] // down + 1 - top, columns[-1] // across + 1 - left
+    y = _in_groups(views, node, window, filters.reshape(bias.size, -1, *taps), bias.ravel(), sides)
+    fine = views.numbers(y).reshape(*bias.shape, *sides).transpose(0, 3, 4, 1, 5, 2)
+    fine = fine.reshape(1, -1, sides[0] * down, sides[1] * across)
+    return View(
+        fine[:, :, rows[0] % down :, columns[0] % across :][:, :, : len(rows), : len(columns)]
+    )
+
+
+def _kept_outputs(node: Node, axis: int, stride: int, reach: int) -> range:
+    """Of a transposed convolution, once its padding is cut off."""
+    side, mode = node.shape[2 + axis], node.get("auto_pad", "NOTSET")
+    full = (side - 1) * stride + reach + node.get("output_padding", (0, 0))[axis]
+    before, after = node.get("pads", [0] * 4)[axis::2]
+    if mode.startswith("SAME"):
+        both = max(full - side * stride, 0)
+        before = both // 2 if mode == "SAME_UPPER" else both - both // 2
+        after = both - before
+    return range(before, full - after)
+
+
+def _in_groups(
+    views: Views,
+    node: Node,
+    window: Window,
+    weights: np.ndarray,
+    bias: np.ndarray,
+    sides: tuple[int, int],
+) -> Value:
+    source, groups, (channels, inputs) = node.inputs[0], node.get("group", 1), weights.shape[:2]
     if groups == 1:
         return convolve(views, source, window, weights, bias, sides)
     if inputs == 1 and channels == groups:
