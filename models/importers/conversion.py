@@ -13,10 +13,10 @@ from ssdserve.models.bundle import Bundle
 from ssdserve.models.bundle.check import check_bundle
 from ssdserve.models.bundle.manifest import FORMAT_VERSION, ClassLabel, Manifest, decode_manifest
 from ssdserve.models.importers import graph
-from ssdserve.models.importers.label_file import LabelFile, label_rows, read_labels
-from ssdserve.models.importers.labels import fit_labels
-from ssdserve.models.importers.network import finish_network
-from ssdserve.models.importers.precision import obstacle_to_fp16
+from ssdserve.models.importers.labels.files import LabelFile, label_rows, read_labels
+from ssdserve.models.importers.labels.fitting import fit_labels
+from ssdserve.models.importers.network.finishing import finish_network
+from ssdserve.models.importers.network.precision import obstacle_to_fp16
 from ssdserve.models.importers.recognise import read_source
 from ssdserve.models.importers.settings import ASK_LABELS, ImportSettings, ask_for
 from ssdserve.models.importers.source import Reference, Source

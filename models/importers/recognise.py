@@ -59,7 +59,7 @@ def _is_checkpoint(path: Path, data: bytes) -> bool:
 
 def _read_checkpoint(path: Path, settings: ImportSettings) -> Source:
     try:
-        from ssdserve.models.importers.torchvision_model import read_torchvision
+        from ssdserve.models.importers.pytorch.torchvision_model import read_torchvision
     except ModuleNotFoundError as error:
         raise SetupError(
             f"{path} is a PyTorch checkpoint, and importing one needs {error.name}: "

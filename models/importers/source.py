@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from ssdserve.errors import SetupError
-from ssdserve.models.importers.label_file import LabelFile
+from ssdserve.models.importers.labels.files import LabelFile
 from ssdserve.models.importers.settings import Triple
 from ssdserve.schema.model_spec import MAX_SIDE, Defaults, HeadSpec, InputSpec, ResizeSpec
 

@@ -17,7 +17,7 @@ from ssdserve.models.importers.heads.entry import Entry, find_entry
 from ssdserve.models.importers.heads.raw import Hints, read_raw
 from ssdserve.models.importers.heads.tail import Reading, Tail
 from ssdserve.models.importers.heads.tracing import is_on_maps
-from ssdserve.models.importers.label_file import label_rows
+from ssdserve.models.importers.labels.files import label_rows
 from ssdserve.models.importers.settings import (
     ASK_LABELS,
     ASK_NORMALISATION,

@@ -13,7 +13,7 @@ from ssdserve.models.bundle.check import check_self_contained
 from ssdserve.models.importers import graph, structure
 from ssdserve.models.importers.graph import Builder, Session, floats
 from ssdserve.models.importers.heads import families, find_heads, other_models
-from ssdserve.models.importers.label_file import label_rows
+from ssdserve.models.importers.labels.files import label_rows
 from ssdserve.models.importers.onnx.floats import in_floats, is_quantised
 from ssdserve.models.importers.onnx.tf_export import is_tf_export, read_tf_export
 from ssdserve.models.importers.settings import HEAD_FLAGS, ImportSettings, ask_for

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ssdserve.errors import SetupError
-from ssdserve.models.importers.label_file import label_rows
+from ssdserve.models.importers.labels.files import label_rows
 from ssdserve.models.importers.openvino.files import Graph, extent, read_constant, read_graph
 from ssdserve.models.importers.openvino.operators import OPERATORS
 from ssdserve.models.importers.settings import ImportSettings, ask_for

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ssdserve.models.importers.label_file import label_rows
+from ssdserve.models.importers.labels.files import label_rows
 from ssdserve.schema.model_spec import Defaults, ResizeSpec
 
 _MINUS_ONE_TO_ONE, _ZERO_TO_ONE = (127.5, 127.5), (0.0, 255.0)

@@ -11,7 +11,7 @@ import numpy as np
 from flatbuffers.table import Table
 
 from ssdserve.errors import SetupError
-from ssdserve.models.importers.label_file import LabelFile, parse_labels
+from ssdserve.models.importers.labels.files import LabelFile, parse_labels
 from ssdserve.models.importers.translation.priors import tidy
 from ssdserve.schema.model_spec import Calibration, Curve
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ssdserve.models.importers.network import same_padding
+from ssdserve.models.importers.network.finishing import same_padding
 from ssdserve.models.importers.translation.tracer import Operand, Tracer, Value, constant
 
 

@@ -146,7 +146,9 @@ def test_a_missing_file_a_folder_and_an_archive(tmp_path):
 
 def test_a_checkpoint_without_torch_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    monkeypatch.delitem(sys.modules, "ssdserve.models.importers.torchvision_model", raising=False)
+    monkeypatch.delitem(
+        sys.modules, "ssdserve.models.importers.pytorch.torchvision_model", raising=False
+    )
     with zipfile.ZipFile(tmp_path / "m.pth", "w") as archive:
         archive.writestr("m/data.pkl", "")
     assert "ssdserve[torch]" in refused(tmp_path / "m.pth", tmp_path)

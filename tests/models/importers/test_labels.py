@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from ssdserve.errors import SetupError
 from ssdserve.models.catalogue.coco_labels import COCO_LABELS
-from ssdserve.models.importers.label_file import label_rows, parse_labels
-from ssdserve.models.importers.labels import fit_labels
+from ssdserve.models.importers.labels.files import label_rows, parse_labels
+from ssdserve.models.importers.labels.fitting import fit_labels
 from tests.support import material
 
 NAMES = {1: "person", 2: "traffic light", 4: "café"}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ssdserve.errors import SetupError
 from ssdserve.models.bundle.manifest import ClassLabel
-from ssdserve.models.importers.label_file import LabelFile
+from ssdserve.models.importers.labels.files import LabelFile
 
 _NO_CLASS = re.compile(r"_*(background|bg|none_of_the_above|unlabell?ed|unused)_*|n/a|\?*|-+")
 

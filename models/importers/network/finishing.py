@@ -8,7 +8,7 @@ from ssdserve.errors import SetupError
 from ssdserve.models.bundle import BOXES, INPUT, SCORES
 from ssdserve.models.importers import graph
 from ssdserve.models.importers.graph import Builder, Session, attribute, floats
-from ssdserve.models.importers.heads.layout import straighten_head
+from ssdserve.models.importers.network.head_layout import straighten_head
 from ssdserve.models.importers.structure import origins
 
 

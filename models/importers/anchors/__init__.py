@@ -12,7 +12,7 @@ import numpy as np
 from msgspec import Meta
 
 from ssdserve.errors import SetupError
-from ssdserve.models.importers.anchor_table import EXPECTED, parse_table, read_heading
+from ssdserve.models.importers.anchors.table import EXPECTED, parse_table, read_heading
 from ssdserve.schema.model_spec import Positive, Side, Spec
 
 SWAP_AXES = [1, 0, 3, 2]

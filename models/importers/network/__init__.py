@@ -1,0 +1,1 @@
+"""From the network that a reader gives to the one that a bundle holds."""

@@ -1,0 +1,1 @@
+"""Sources that PyTorch has to load. Only an import of one of them imports torch."""
