@@ -8,6 +8,7 @@ from ssdserve.options import NmsMode
 
 MAX_SIDE = 4096  # of a network's input
 MAX_KEYPOINTS = 32
+NO_NMS = 1.0  # as an `iou_threshold`: no overlap exceeds it
 
 Engine = Literal["auto", "fused", "onnxruntime"]  # what runs the network on the GPU
 Filter = Literal["nearest", "linear", "triangular", "cubic", "lanczos3", "gaussian"]
@@ -20,6 +21,7 @@ Coding = Literal[
     "corner_size",  # corner = anchor corner + t·anchor size
     "distances",  # corner = anchor centre ∓ t·anchor size
     "bounded",  # s = 2·sigmoid(t); centre = anchor centre + (s - 1)·cell, size = s²·anchor size
+    "queries",  # a transformer's: already the centre and size, with no anchors or variances
 ]
 # As an import names them: `offsets` is centre_size.
 BoxForm = Literal["offsets", "linear", "corners", "corner_offsets", "corner_size", "distances"]
@@ -112,7 +114,7 @@ class HeadSpec(Spec, frozen=True):
     @property
     def anchor_columns(self) -> int:
         """The `bounded` coding also needs the width and height of each anchor's cell."""
-        return 6 if self.coding == "bounded" else 4
+        return {"bounded": 6, "queries": 0}.get(self.coding, 4)
 
 
 class Defaults(Spec, frozen=True):

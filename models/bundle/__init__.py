@@ -32,7 +32,9 @@ _FORMAT_1_FIELDS = {
 @dataclass(frozen=True, eq=False)
 class Bundle:
     manifest: Manifest
-    anchors: np.ndarray  # float32 [anchors, manifest.head.anchor_columns]: cx, cy, w, h in 0 to 1
+    # float32 [anchors, manifest.head.anchor_columns]: cx, cy, w, h in 0 to 1. A transformer has a
+    # row with no columns for each of its queries.
+    anchors: np.ndarray
     network: bytes  # ONNX
 
     @cached_property

@@ -18,10 +18,7 @@ def check_bundle(bundle: Bundle) -> None:
         )
     if not np.isfinite(anchors).all():
         raise SetupError("some anchors are not finite numbers")
-    try:
-        model = onnx.load_model_from_string(bundle.network)
-    except DecodeError as error:
-        raise SetupError("the network is not an ONNX file, or is cut short") from error
+    model = _parsed(bundle.network)
     check_self_contained(model)
     expected = {
         INPUT: ["N", 3, spec.height, spec.width],
@@ -37,6 +34,21 @@ def check_bundle(bundle: Bundle) -> None:
             f"the network has {_describe(found)}, but the manifest and anchors call for "
             f"{_describe(expected)}"
         )
+
+
+def count_queries(network: bytes) -> int:
+    shapes = {value.name: _shape(value) for value in _parsed(network).graph.output}
+    match shapes.get(BOXES):
+        case [_, int(queries), _] if 0 < queries < 2**31:
+            return queries
+    raise SetupError(f"the network has no output {BOXES} with a fixed number of queries")
+
+
+def _parsed(network: bytes) -> onnx.ModelProto:
+    try:
+        return onnx.load_model_from_string(network)
+    except DecodeError as error:
+        raise SetupError("the network is not an ONNX file, or is cut short") from error
 
 
 def check_self_contained(model: onnx.ModelProto) -> None:

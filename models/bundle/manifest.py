@@ -9,7 +9,7 @@ from ssdserve import __version__
 from ssdserve.errors import SetupError
 from ssdserve.schema.model_spec import Defaults, HeadSpec, InputSpec, Spec
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Name = Annotated[str, Meta(min_length=1)]
 
@@ -28,6 +28,11 @@ class Manifest(Spec, frozen=True):
     classes: Annotated[tuple[ClassLabel | None, ...], Meta(max_length=2**16)]
     defaults: Defaults = Defaults()
     precision: Literal["fp16", "fp32"] = "fp16"  # on the GPU
+
+
+def format_for(head: HeadSpec) -> int:
+    """The oldest format that holds such a model, so that older releases open all that they can."""
+    return 3 if head.coding == "queries" else 2
 
 
 class _Versioned(msgspec.Struct):

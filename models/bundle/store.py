@@ -1,4 +1,4 @@
-"""A bundle on disk: a folder of three files, none of which can hold code."""
+"""A bundle on disk: a folder of two or three files, none of which can hold code."""
 
 import os
 from pathlib import Path
@@ -18,14 +18,20 @@ NETWORK = "network.onnx"
 
 
 def load_bundle(path: Path) -> Bundle:
-    from ssdserve.models.bundle.check import check_bundle  # loads ONNX, which few processes need
+    # Imported here, since it loads ONNX, which few processes need.
+    from ssdserve.models.bundle.check import check_bundle, count_queries
 
     if not (path / MANIFEST).is_file():
         cause = f"it has no {MANIFEST}" if path.is_dir() else "it is not a folder"
         raise SetupError(f"{path} is not a model bundle: {cause}. `ssdserve import` makes one.")
     try:
         manifest = decode_manifest((path / MANIFEST).read_bytes())
-        bundle = Bundle(manifest, _read_anchors(path / ANCHORS), (path / NETWORK).read_bytes())
+        network = (path / NETWORK).read_bytes()
+        if manifest.head.anchor_columns:
+            anchors = _read_anchors(path / ANCHORS)
+        else:
+            anchors = np.zeros((count_queries(network), 0), np.float32)
+        bundle = Bundle(manifest, anchors, network)
         check_bundle(bundle)
     except (OSError, SetupError) as error:
         raise SetupError(f"cannot load the bundle {path}: {error}") from error
@@ -73,13 +79,17 @@ def _replace(bundle: Bundle, path: Path) -> None:
         # The manifest goes first and comes back last: a mix of old and new is never a bundle.
         (path / MANIFEST).unlink(missing_ok=True)
         for name in (NETWORK, ANCHORS, MANIFEST):
-            put_in_place(staged / name, path / name)
+            if (staged / name).exists():
+                put_in_place(staged / name, path / name)
+            else:
+                (path / name).unlink(missing_ok=True)
 
 
 def _write(bundle: Bundle, folder: Path) -> Path:
     folder.mkdir(parents=True)
     (folder / NETWORK).write_bytes(bundle.network)
-    np.save(folder / ANCHORS, bundle.anchors)
+    if bundle.anchors.size:
+        np.save(folder / ANCHORS, bundle.anchors)
     (folder / MANIFEST).write_bytes(encode_manifest(bundle.manifest))
     return folder
 

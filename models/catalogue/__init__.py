@@ -10,7 +10,7 @@ from tempfile import mkdtemp
 from msgspec.structs import replace
 
 from ssdserve.errors import SetupError
-from ssdserve.models.bundle.manifest import FORMAT_VERSION, decode_manifest
+from ssdserve.models.bundle.manifest import decode_manifest
 from ssdserve.models.bundle.store import MANIFEST, encode_manifest, load_bundle, save_bundle
 from ssdserve.models.catalogue.entries import CATALOGUE, DEFAULT_MODEL
 from ssdserve.models.catalogue.fetching import File, cache_folder, fetch
@@ -77,7 +77,7 @@ def _with_todays_defaults(folder: Path) -> Path:
     if manifest.format_version > 1 or not changes:
         return folder
     defaults = replace(manifest.defaults, **changes)
-    text = encode_manifest(replace(manifest, format_version=FORMAT_VERSION, defaults=defaults))
+    text = encode_manifest(replace(manifest, format_version=2, defaults=defaults))
     if not os.access(folder, os.W_OK):  # such as a cache in a container's image
         scratch = Path(mkdtemp(prefix="ssdserve-"))
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)

@@ -11,7 +11,7 @@ from PIL import Image
 
 from ssdserve.models.bundle import Bundle
 from ssdserve.models.engines.cpu import CpuRunner
-from ssdserve.models.multibox.boxes import decode, sigmoid
+from ssdserve.models.multibox.boxes import activate, decode, sigmoid
 from ssdserve.schema.model_spec import HeadSpec, InputSpec
 
 # How far a score may move, as a share of the best, and a box's edge, as a share of its side.
@@ -21,6 +21,9 @@ _LEAST_BEST_SCORE = 0.25
 _LEAST_SIDE = 16  # pixels
 # Past a picture's best boxes, a network has little idea where edges are, and they count for less.
 _BEST_BOXES, _WEIGHT_OF_OTHERS = 100, 0.25
+# A transformer ranks candidates to choose its queries, so a rounding reorders them and exchanges a
+# few. Its rows are paired by likeness, and this share of them must agree.
+_STEADY_QUERIES = 0.8
 
 
 class Sample:
@@ -51,26 +54,31 @@ class Sample:
         reported = [entry is not None for entry in manifest.classes]
         found = _scores(manifest.head, boxes, scores)[:, reported]
         right = _scores(manifest.head, right_boxes, right_scores)[:, reported]
-        score_error = np.abs(found - right).max() / max(right.max(), _LEAST_BEST_SCORE)
-
         corners, right_corners = (
             decode(manifest.head, self._bundle.anchors, each).clip(0, 1)
             for each in (boxes, right_boxes)
         )
+        if queries := manifest.head.coding == "queries":
+            pairs = nearest_rows(np.hstack([right_corners, right]), np.hstack([corners, found]))
+            corners, found = corners[pairs], found[pairs]
+
+        changes = np.abs(found - right).max(axis=1) / max(right.max(), _LEAST_BEST_SCORE)
         least = _LEAST_SIDE / np.array([manifest.input.width, manifest.input.height])
         sides = np.maximum(right_corners[:, 2:] - right_corners[:, :2], least)
         moves = (np.abs(corners - right_corners) / np.tile(sides, 2)).max(axis=1)
         moves[np.argsort(-right.max(axis=1))[_BEST_BOXES:]] *= _WEIGHT_OF_OTHERS
-        return float(score_error), float(moves.max())
+        share = _STEADY_QUERIES if queries else 1
+        return float(np.quantile(changes, share)), float(np.quantile(moves, share))
+
+
+def nearest_rows(expected: np.ndarray, found: np.ndarray) -> np.ndarray:
+    """For each expected row, the index of the found row that is most like it."""
+    found = found.astype(np.float64)
+    return ((found**2).sum(axis=1) - 2 * expected @ found.T).argmin(axis=1)
 
 
 def _scores(head: HeadSpec, boxes: np.ndarray, raw: np.ndarray) -> np.ndarray:
-    scores = raw.astype(np.float32)
-    if head.activation == "softmax":
-        scores = np.exp(scores - scores.max(axis=1, keepdims=True))
-        scores /= scores.sum(axis=1, keepdims=True)
-    elif head.activation == "sigmoid":
-        scores = sigmoid(scores)
+    scores = activate(head.activation, raw.astype(np.float32))
     if head.objectness != "none":
         scores = scores * sigmoid(boxes[:, 4 * head.bins, None])
     return np.sqrt(scores) if head.objectness == "geometric_mean" else scores

@@ -11,16 +11,16 @@ import numpy as np
 from ssdserve.errors import SetupError
 from ssdserve.models.bundle import Bundle
 from ssdserve.models.bundle.check import check_bundle
-from ssdserve.models.bundle.manifest import FORMAT_VERSION, ClassLabel, Manifest, decode_manifest
+from ssdserve.models.bundle.manifest import ClassLabel, Manifest, decode_manifest, format_for
 from ssdserve.models.importers import graph
 from ssdserve.models.importers.labels.files import LabelFile, label_rows, read_labels
 from ssdserve.models.importers.labels.fitting import fit_labels
 from ssdserve.models.importers.network.finishing import finish_network
 from ssdserve.models.importers.network.precision import obstacle_to_fp16
-from ssdserve.models.importers.recognise import read_source
+from ssdserve.models.importers.recognise import default_name, read_source
 from ssdserve.models.importers.settings import ASK_LABELS, ImportSettings, ask_for
 from ssdserve.models.importers.source import Reference, Source
-from ssdserve.schema.model_spec import Defaults, InputSpec, Spec
+from ssdserve.schema.model_spec import Defaults, InputSpec, ResizeSpec, Spec
 
 # No import's defaults are under these. At a score of 0.3, most boxes are not objects; and a file's
 # own cap, often 10, would cut a crowd short.
@@ -53,18 +53,18 @@ def convert(
     """`photos` gives the user's as network inputs, to be tried for overflow with the samples."""
     if (settings.mean is None) != (settings.std is None):
         raise SetupError("--mean and --std go together: give both")
-    if not (name := settings.name or path.stem).isprintable():
+    if not (name := settings.name or default_name(path)).isprintable():
         raise SetupError(f"{name!r} cannot be a model's name; give another with --name")
     labels = _given_labels(settings)
     source = read_source(path, settings)
     if not (labels := labels or source.labels):
         raise ask_for(ASK_LABELS)
-    network = finish_network(source.network, source.bgr)
+    network = finish_network(source.network, source.bgr, source.head.coding == "queries")
     columns = graph.shape_of(network.graph.output[1])[2]
     classes = _classes(source, labels, columns)
-    resize = _with(source.input.resize, fit=settings.fit)
+    resize = _resize(source.input.resize, settings)
     manifest = Manifest(
-        format_version=FORMAT_VERSION,
+        format_version=format_for(source.head),
         name=name,
         input=_with(source.input, resize=resize),
         head=source.head,
@@ -101,6 +101,13 @@ def _classes(source: Source, labels: LabelFile, columns: int) -> tuple[ClassLabe
     if source.head.activation == "softmax" and all(classes) and source.background is None:
         return fit_labels(labels, columns, background=True)  # a softmax always has one
     return classes
+
+
+def _resize(stated: ResizeSpec, settings: ImportSettings) -> ResizeSpec:
+    resize = _with(stated, fit=settings.fit, fill=settings.fill, placement=settings.placement)
+    if resize.fit == "stretch":
+        settings.refuse("it stretches photos, unless you add --fit letterbox", "fill", "placement")
+    return resize
 
 
 def _given_labels(settings: ImportSettings) -> LabelFile | None:

@@ -25,7 +25,7 @@ class Builder:
     """Appends nodes to a model. An array given as an input becomes a constant."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
-        self.graph = model.graph
+        self.graph, self.opset = model.graph, opset_of(model)
         self._taken = {name for node in self.graph.node for name in node.output}
         self._taken |= {tensor.name for tensor in self.graph.initializer}
 
@@ -79,6 +79,17 @@ def shape_of(value: onnx.ValueInfoProto) -> Shape:
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
     found = (helper.get_attribute_value(each) for each in node.attribute if each.name == name)
     return next(found, default)
+
+
+def set_attributes(node: NodeProto, **values: Any) -> None:
+    kept = [each for each in node.attribute if each.name not in values]
+    del node.attribute[:]
+    node.attribute.extend([*kept, *map(helper.make_attribute, values, values.values())])
+
+
+def takes_axes_as_input(reduction: NodeProto, opset: int) -> bool:
+    """Earlier opsets have them as an attribute."""
+    return opset >= (13 if reduction.op_type == "ReduceSum" else 18)
 
 
 def producers(graph: onnx.GraphProto) -> dict[str, NodeProto]:

@@ -16,11 +16,26 @@ from ssdserve.models.importers.settings import HEAD_FLAGS, ImportSettings
 from ssdserve.models.importers.source import Source
 from ssdserve.models.importers.tflite import reader as tflite
 
+HUB = "hf:"  # ahead of OWNER/NAME, or OWNER/NAME@REVISION
+
 # Each can tell its own files and read them. Checkpoints and ONNX come after these.
 _READERS = tflite, mxnet, openvino, caffe
+_SAVED_FILES = "config.json", "model.safetensors", "pytorch_model.bin"
+
+
+def default_name(path: Path) -> str:
+    if str(path).startswith(HUB):
+        return Path(str(path).removeprefix(HUB).partition("@")[0]).name
+    folder = path if path.is_dir() else _saved_by_transformers(path)
+    return folder.resolve().name if folder else path.stem
 
 
 def read_source(path: Path, settings: ImportSettings) -> Source:
+    if str(path).startswith(HUB) and not path.exists():
+        name, _, revision = str(path).removeprefix(HUB).partition("@")
+        return _read_transformers(name, revision or None, settings)
+    if (folder := _saved_by_transformers(path)) is not None:
+        return _read_transformers(str(folder.resolve()), None, settings)
     if path.is_dir() or path.name == "saved_model.pb":
         raise about_folder(path if path.is_dir() else path.parent)
     try:
@@ -43,6 +58,23 @@ def read_source(path: Path, settings: ImportSettings) -> Source:
     return read_onnx(path, model, settings)
 
 
+def _saved_by_transformers(path: Path) -> Path | None:
+    """The folder, given that or its configuration or its weights."""
+    folder = path.parent if path.name in _SAVED_FILES and path.is_file() else path
+    return folder if (folder / "config.json").is_file() else None
+
+
+def _read_transformers(name: str, revision: str | None, settings: ImportSettings) -> Source:
+    try:
+        from ssdserve.models.importers.pytorch.transformers_model import read_transformers
+    except ModuleNotFoundError as error:
+        raise SetupError(
+            f"importing {name} needs {error.name}: pip install '.[transformers]' in ssdserve's "
+            "folder. Serving the bundle does not."
+        ) from error
+    return read_transformers(name, revision, settings)
+
+
 def _is_checkpoint(path: Path, data: bytes) -> bool:
     """A pickle, bare or in a zip archive."""
     if not data.startswith(b"PK\3\4"):
@@ -63,6 +95,6 @@ def _read_checkpoint(path: Path, settings: ImportSettings) -> Source:
     except ModuleNotFoundError as error:
         raise SetupError(
             f"{path} is a PyTorch checkpoint, and importing one needs {error.name}: "
-            "pip install 'ssdserve[torch]'. Serving the bundle does not."
+            "pip install '.[torch]' in ssdserve's folder. Serving the bundle does not."
         ) from error
     return read_torchvision(path, settings)

@@ -9,6 +9,10 @@ from ssdserve.options import NmsMode
 from ssdserve.schema.model_spec import BoxForm
 
 Triple = tuple[float, float, float]
+# The usual normalisations, each as its mean and std.
+PIXEL_LEVELS = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
+UNIT_LEVELS = (0.0, 0.0, 0.0), (255.0, 255.0, 255.0)
+IMAGENET_LEVELS = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 HEAD_FLAGS = "anchors", "boxes", "box_order", "variances", "activation", "keypoints"
 
 
@@ -24,6 +28,8 @@ class ImportSettings:
     bgr: bool | None = None
     size: tuple[int, int] | None = None  # width, height
     fit: Literal["stretch", "letterbox"] | None = None
+    fill: tuple[int, int, int] | None = None  # a letterbox's colour, as R, G, B
+    placement: Literal["centre", "top_left"] | None = None  # of the photo in a letterbox
     anchors: Path | None = None  # a table of anchors, or a prior-box specification
     boxes: BoxForm | None = None
     box_order: Literal["xy", "yx"] | None = None

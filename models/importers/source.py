@@ -100,5 +100,5 @@ def check_input_size(width: int, height: int) -> None:
         raise SetupError(f"the model takes {width}×{height}; a side must be 1 to {MAX_SIDE} pixels")
 
 
-def not_an_ssd(cause: str) -> SetupError:
-    return SetupError(f"this is not an SSD that ssdserve can import: {cause}")
+def not_a_detector(cause: str) -> SetupError:
+    return SetupError(f"this is not a detector that ssdserve can import: {cause}")

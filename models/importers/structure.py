@@ -1,4 +1,4 @@
-"""Finds the parts of an SSD in a graph by how they are joined, never by their names.
+"""Finds the parts of a detector in a graph by how they are joined, never by their names.
 
 A head is a set of last convolutions whose values are only moved about (transposed, reshaped,
 joined) until they form one table with a row an anchor.
@@ -16,7 +16,8 @@ ACTIVATIONS = {"Sigmoid": "sigmoid", "Softmax": "softmax"}
 _RESHAPES = {"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"}
 MOVES = _RESHAPES | {"Concat", "Slice", "Split", "Gather"}
 # How many values these give, or which, depends on the picture.
-_SELECTIONS = {"NonMaxSuppression", "TopK", "NonZero", "Compress", "Unique", "If", "Loop"}
+_OF_ANY_LENGTH = {"NonMaxSuppression", "NonZero", "Compress", "Unique", "If", "Loop"}
+_SELECTIONS = _OF_ANY_LENGTH | {"TopK"}
 
 
 def origins(
@@ -50,11 +51,17 @@ def downstream(model: onnx.ModelProto, *tensors: str) -> Iterator[onnx.NodeProto
             yield node
 
 
-def selected(model: onnx.ModelProto) -> set[str]:
+def computed(model: onnx.ModelProto) -> set[str]:
+    """The tensors whose values depend on the picture."""
+    picture = model.graph.input[0].name
+    return {picture, *(name for node in downstream(model, picture) for name in node.output)}
+
+
+def selected(model: onnx.ModelProto, by: Collection[str] = _SELECTIONS) -> set[str]:
     """The tensors that follow a choice among the heads' values."""
     layers = [node.output[0] for node in model.graph.node if node.op_type == "Conv"]
     nodes = downstream(model, *layers) if layers else model.graph.node
-    found = {name for node in nodes if node.op_type in _SELECTIONS for name in node.output}
+    found = {name for node in nodes if node.op_type in by for name in node.output}
     for node in model.graph.node:
         if found.intersection(graph.reads(node)):
             found.update(node.output)
@@ -64,7 +71,7 @@ def selected(model: onnx.ModelProto) -> set[str]:
 def settle(model: onnx.ModelProto) -> onnx.ModelProto:
     """Folded, with every shape that is the same for all pictures as a constant."""
     model = graph.fold(model)
-    varying = selected(model)
+    varying = selected(model, _OF_ANY_LENGTH)
     measures = [n for n in model.graph.node if n.op_type == "Shape" and n.input[0] not in varying]
     if not measures:
         return model

@@ -16,6 +16,8 @@ def decode(head: HeadSpec, anchors: np.ndarray, rows: np.ndarray) -> np.ndarray:
         encoded = encoded[:, [1, 0, 3, 2]]
     if head.coding == "corners":
         return encoded
+    if head.coding == "queries":
+        return corners_of(encoded)
     first, second = np.split(encoded * np.array(head.variances, np.float32), 2, axis=1)
     centre, size = anchors[:, :2], anchors[:, 2:4]
     if head.coding == "distances":
@@ -38,6 +40,12 @@ def decode(head: HeadSpec, anchors: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return np.hstack([centre - half, centre + half])
 
 
+def corners_of(boxes: np.ndarray) -> np.ndarray:
+    """From rows of cx, cy, w, h."""
+    centre, half = boxes[:, :2], boxes[:, 2:] * 0.5
+    return np.hstack([centre - half, centre + half])
+
+
 def decode_keypoints(head: HeadSpec, anchors: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """[n, keypoints, 2] in the network's 0-to-1 frame. One that is not finite is at its anchor."""
     numbers = rows[:, head.box_columns - 2 * head.keypoints :].astype(np.float32)
@@ -48,6 +56,15 @@ def decode_keypoints(head: HeadSpec, anchors: np.ndarray, rows: np.ndarray) -> n
 
 def sigmoid(values: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-values))
+
+
+def activate(activation: str, logits: np.ndarray) -> np.ndarray:
+    """The scores of rows of logits."""
+    if activation == "softmax":
+        powers = np.exp(logits - logits.max(axis=1, keepdims=True))
+        return powers / powers.sum(axis=1, keepdims=True)
+    with np.errstate(over="ignore"):
+        return sigmoid(logits) if activation == "sigmoid" else logits
 
 
 def to_pixels(corners: np.ndarray, rule: np.void) -> np.ndarray:

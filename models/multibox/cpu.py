@@ -9,7 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ssdserve.models.multibox.boxes import decode, decode_keypoints, ious, sigmoid, to_pixels
+from ssdserve.models.multibox.boxes import (
+    activate,
+    decode,
+    decode_keypoints,
+    ious,
+    sigmoid,
+    to_pixels,
+)
 from ssdserve.models.multibox.calibration import RAW_BOXES, calibrate
 from ssdserve.models.multibox.descriptors import Nms
 from ssdserve.models.multibox.host_merge import merge
@@ -79,8 +86,7 @@ def _passing(
 ) -> _Candidates:
     """The scores that pass their column's threshold, by anchor and then column."""
     if head.activation == "softmax":
-        raw = np.exp(raw - raw.max(axis=1, keepdims=True))
-        raw /= raw.sum(axis=1, keepdims=True)
+        raw = activate("softmax", raw)
     lowest = float(thresholds.min())
     if head.objectness == "geometric_mean":
         lowest = 0.9999 * lowest * max(lowest, 0)

@@ -8,6 +8,7 @@ from typing import get_args
 
 import cupy
 import numpy as np
+from msgspec.structs import replace
 
 from ssdserve.errors import SetupError
 from ssdserve.gpu.kernels import DeviceArray, Program, Stream
@@ -120,6 +121,9 @@ class Multibox:
         column_bits = (columns - 1).bit_length()
         if column_bits > 16 or len(anchors) << column_bits >= 1 << 32:
             raise SetupError(f"{len(anchors):,} anchors × {columns:,} classes is too large a head")
+        if head.coding == "queries":  # which is the linear coding, with the input as every anchor
+            head = replace(head, coding="linear", variances=(1.0, 1.0, 1.0, 1.0))
+            anchors = np.tile(np.float32([0, 0, 1, 1]), (len(anchors), 1))
         self._max_batch = max_batch
         self._scan_blocks = -(-len(anchors) // (_SCAN_THREADS // 32 * _SCAN_ROWS))
         self._extended = head.box_columns > 4 or _CODINGS.index(head.coding) > _CODINGS.index(

@@ -8,9 +8,12 @@ import numpy as np
 
 from ssdserve.models.multibox.boxes import areas
 from ssdserve.models.multibox.descriptors import Nms
+from ssdserve.schema.model_spec import NO_NMS
 
 CUT_MARGIN = 0.02  # of a tile's side: a network's box stops about this short of a cut
 GROWTH_SCORE = 0.5  # of a box's own score: a weaker part is absorbed, but does not move its sides
+# A model that needs no NMS still finds an object once in each tile that shows it.
+IOU_WITHOUT_NMS = 0.5
 
 _OUTWARD = np.array([-1, -1, 1, 1], np.float32)  # times this, a side is larger the further out
 
@@ -42,6 +45,7 @@ def _join(ranked: np.ndarray, horizons: np.ndarray, rule: np.void) -> np.ndarray
     """Each box joins the first kept box that matches it, or is kept if there is room."""
     sides, scores, columns = ranked["box"] * _OUTWARD, ranked["score"], ranked["column"]
     any_class = rule["nms"] in (Nms.AGNOSTIC, Nms.WEIGHTED)
+    threshold = rule["iou_threshold"] if rule["iou_threshold"] < NO_NMS else IOU_WITHOUT_NMS
     has_keypoints = "keypoints" in (ranked.dtype.names or ())
     free = np.ones(len(ranked), bool)
     kept: list[int] = []
@@ -51,7 +55,7 @@ def _join(ranked: np.ndarray, horizons: np.ndarray, rule: np.void) -> np.ndarray
         rest = np.flatnonzero(free & (any_class | (columns == columns[i])))
         while len(rest):
             shown = np.minimum(sides[i], horizons[rest]), np.minimum(sides[rest], horizons[i])
-            same = _paired_ious(*shown) > rule["iou_threshold"]
+            same = _paired_ious(*shown) > threshold
             beyond = sides[rest] > horizons[i]
             grows = same & beyond.any(axis=1) & (scores[rest] >= scores[i] * GROWTH_SCORE)
             if not grows.any():

@@ -108,6 +108,7 @@ __device__ inline int join_tiles(const Parts& parts, const int* order, int total
   __shared__ Piece staged[STAGED];
   __shared__ int owners[STAGED];
   const Rule rule = rules[0];
+  const float threshold = rule.iou_threshold < 1.0f ? rule.iou_threshold : IOU_WITHOUT_NMS;
   int kept_count = 0;
   for (int first = 0; first < total; first += STAGED) {
     const int size = min(total - first, STAGED);
@@ -120,7 +121,7 @@ __device__ inline int join_tiles(const Parts& parts, const int* order, int total
       const Piece& next = staged[i];
       if (!next.competes) continue;
       if (threadIdx.x < kept_count && (!within_class(rule) || kept.found.column == next.found.column) &&
-          shown_iou(kept, next) > rule.iou_threshold) {
+          shown_iou(kept, next) > threshold) {
         atomicMin(&owners[i], (int)threadIdx.x);
       }
       __syncthreads();

@@ -8,7 +8,7 @@ from ssdserve.gpu.kernels import Program, Stream
 from ssdserve.gpu.workspace import Workspace
 from ssdserve.models.multibox.descriptors import DETECTION, GROUP, RULE
 from ssdserve.models.multibox.gpu import MAX_DETECTIONS, NMS_CONSTANTS
-from ssdserve.models.multibox.host_merge import CUT_MARGIN, GROWTH_SCORE
+from ssdserve.models.multibox.host_merge import CUT_MARGIN, GROWTH_SCORE, IOU_WITHOUT_NMS
 from ssdserve.schema.rows import row_dtype
 
 _PROGRAM = Program(
@@ -19,6 +19,7 @@ _PROGRAM = Program(
         "MAX_KEPT": MAX_DETECTIONS,
         "CUT_MARGIN": f"{CUT_MARGIN}f",
         "GROWTH_SCORE": f"{GROWTH_SCORE}f",
+        "IOU_WITHOUT_NMS": f"{IOU_WITHOUT_NMS}f",
     },
 )
 

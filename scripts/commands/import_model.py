@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ssdserve.errors import SetupError
+from ssdserve.schema.model_spec import NO_NMS, Defaults, ResizeSpec
 from ssdserve.scripts.data.photos import find_photos
 from ssdserve.scripts.flags.importing import import_flags
 from ssdserve.scripts.output.terminal import plain
@@ -42,21 +43,23 @@ def command(
     force: bool,
     **flags: Any,
 ) -> None:
-    """Make a bundle of a single-shot detector, and check it against its source.
+    """Make a bundle of a one-stage detector, and check it against its source.
 
-    SOURCE is a TFLite, ONNX, Caffe, MXNet, OpenVINO or torchvision file. Start with no flags:
-    the import names those that it needs.
+    SOURCE is an ONNX, TFLite, OpenVINO, Caffe, MXNet or torchvision file, a folder that
+    transformers saved, or hf:OWNER/NAME. Start with no flags: the import names those that it needs.
     """
     # Imported here, so that `ssdserve --help` does not wait for ONNX.
     from ssdserve.models.bundle.store import save_bundle
     from ssdserve.models.importers import ImportSettings, convert
+    from ssdserve.models.importers.recognise import default_name
 
     if photos and no_check:
         raise click.UsageError("--photos are for the check, and --no-check skips it")
     paths = find_photos(photos) if photos else []
     paths = paths[:: -(-len(paths) // _MOST_PHOTOS) or 1]
-    out = out or Path(source.stem)
-    flags["name"] = flags["name"] or out.resolve().name
+    name = out.resolve().name if out else default_name(source)
+    out = out or Path(f"{name}-bundle" if Path(name).resolve() == source.resolve() else name)
+    flags["name"] = flags["name"] or name
     conversion = convert(source, ImportSettings(**flags), _inputs_of(paths))
     _show(*_describe(conversion))
     _show("Not checked against the source." if no_check else _check(conversion, paths))
@@ -105,24 +108,36 @@ def _check(conversion: "Conversion", paths: list[str]) -> str:
 def _describe(conversion: "Conversion") -> list[str]:
     from ssdserve.models.engines.fused.plan import describe_engine
 
-    manifest = conversion.bundle.manifest
+    manifest, anchors = conversion.bundle.manifest, conversion.bundle.anchors
     spec, defaults = manifest.input, manifest.defaults
     classes = [f"{entry.id} {entry.label}" for entry in manifest.classes if entry]
     listed = classes if len(classes) <= 5 else [*classes[:3], "...", classes[-1]]
     return [
         f"{manifest.name}: {conversion.kind}",
         f"  input      {spec.width}×{spec.height} {'BGR' if conversion.bgr else 'RGB'}, "
-        f"{spec.resize.fit}, mean {_levels(spec.mean)}, std {_levels(spec.std)}",
+        f"{_fit(spec.resize)}, mean {_levels(spec.mean)}, std {_levels(spec.std)}",
         f"  classes    {len(classes)}: {', '.join(listed)}",
-        f"  anchors    {len(conversion.bundle.anchors)}",
+        f"  {'anchors' if anchors.size else 'queries':<10} {len(anchors)}",
         *[f"  keypoints  {manifest.head.keypoints}"] * bool(manifest.head.keypoints),
-        f"  defaults   score {defaults.min_score:g}, {defaults.nms} NMS at IoU "
-        f"{defaults.iou_threshold:g}, {defaults.max_detections} boxes",
+        f"  defaults   score {defaults.min_score:g}, {_nms(defaults)}, "
+        f"{defaults.max_detections} boxes",
         f"  precision  {manifest.precision} on the GPU",
         f"  engine     {describe_engine(conversion.bundle)}",
         *conversion.notes,
         "Requests can override the defaults; --max-detections, --min-score and --nms set others.",
     ]
+
+
+def _fit(resize: ResizeSpec) -> str:
+    if resize.fit == "stretch":
+        return "stretch"
+    return f"letterbox ({resize.placement}, fill {_levels(resize.fill)})"
+
+
+def _nms(defaults: Defaults) -> str:
+    if defaults.iou_threshold == NO_NMS:
+        return "no NMS"
+    return f"{defaults.nms} NMS at IoU {defaults.iou_threshold:g}"
 
 
 def _levels(values: tuple[float, ...]) -> str:

@@ -40,6 +40,16 @@ def _levels(_context: Any, flag: click.Parameter, text: str | None) -> tuple[flo
     return levels
 
 
+def _colour(_context: Any, _flag: Any, text: str | None) -> tuple[int, ...] | None:
+    example = "114, or for R, G and B as 123,117,104, in whole levels of 0 to 255"
+    if text is None:
+        return None
+    levels = _numbers(text, (1, 3), example, positive=False)
+    if not set(levels) <= set(range(256)):
+        raise click.BadParameter(f"write it as {example}")
+    return tuple(map(int, levels))
+
+
 def _variances(_context: Any, _flag: Any, text: str | None) -> tuple[float, ...] | None:
     example = "0.1,0.2 (centre, size), or 0.1,0.1,0.2,0.2 (x, y, w, h)"
     return None if text is None else _numbers(text, (2, 4), example, positive=True)
@@ -86,6 +96,8 @@ _FLAGS = (
         "--size", metavar="WxH", callback=_size, help="The input, if the file fixes none."
     ),
     _choice("--fit", ("stretch", "letterbox"), "How a photo fills the input."),
+    click.option("--fill", metavar="LEVELS", callback=_colour, help="A letterbox's colour."),
+    _choice("--placement", ("centre", "top_left"), "A photo's place in a letterbox."),
     click.option(
         "--anchors",
         type=click.Path(path_type=Path),

@@ -18,6 +18,8 @@ from ssdserve.models.importers.heads.raw import Hints, read_raw
 from ssdserve.models.importers.heads.tail import Reading, Tail
 from ssdserve.models.importers.heads.tracing import is_on_maps
 from ssdserve.models.importers.labels.files import label_rows
+from ssdserve.models.importers.queries.families import activation_of, has_queries, query_family
+from ssdserve.models.importers.queries.outputs import read_queries
 from ssdserve.models.importers.settings import (
     ASK_LABELS,
     ASK_NORMALISATION,
@@ -32,7 +34,8 @@ from ssdserve.models.importers.source import (
     Source,
     check_input_size,
 )
-from ssdserve.schema.model_spec import Defaults, HeadSpec, InputSpec, ResizeSpec
+from ssdserve.options import MOST_DETECTIONS, NmsMode
+from ssdserve.schema.model_spec import NO_NMS, Defaults, HeadSpec, InputSpec, ResizeSpec
 
 _ASK_ANCHORS = "--anchors FILE: a table of its {} anchors, or a prior-box specification"
 _ASK_VARIANCES = "--variances: the scale of its box offsets; most SSDs have --variances 0.1,0.2"
@@ -117,8 +120,11 @@ def _with_anchors(
 
 def _read(network: Network, settings: ImportSettings, tail: Tail, size: tuple[int, int]) -> Reading:
     keypoints = _first(settings.keypoints, network.head.get("keypoints"))
-    arithmetic = any(name in tail.makers and not is_on_maps(tail, name) for name in tail.outputs)
     sizes = [size, network.photo_size] if network.photo_size else [size]
+    if has_queries(tail.model) and (found := read_queries(tail, sizes)):
+        settings.refuse("a transformer's queries are boxes", "boxes", "keypoints")
+        return found
+    arithmetic = any(name in tail.makers and not is_on_maps(tail, name) for name in tail.outputs)
     stated = network.boxes and network.anchors is not None
     if (
         arithmetic
@@ -158,6 +164,8 @@ def _with_conventions(
     if not (network.mean or settings.mean) and (shown := entry.file_normalisation()):
         note = f"It normalises inside, and is taken to want pixels in 0 to {255 / shown[1][0]:g}."
         network = replace(network, mean=shown[0], std=shown[1], notes=(*network.notes, note))
+    if reading.head.get("coding") == "queries":
+        return _as_a_transformer(network, settings, reading, tail)
     has_own_anchors = network.anchors is not None and not reading.decoded
     if has_own_anchors or not (family := families.family_of(reading, tail)):
         return network
@@ -176,6 +184,34 @@ def _with_conventions(
         background=bool(network.background),
         labels=network.labels or (label_rows(family.labels) if family.labels else None),
         notes=(*network.notes, note),
+    )
+
+
+def _as_a_transformer(
+    network: Network, settings: ImportSettings, reading: Reading, tail: Tail
+) -> Network:
+    family, (queries, columns) = query_family(tail.model), reading.tables.scores.shape
+    activation = (
+        network.head.get("activation")
+        or settings.activation
+        or activation_of(tail.model, reading.numbering.names[0])
+    )
+    softmax = activation == "softmax"  # whose last column stands for no object
+    nms: NmsMode = "best_class" if softmax else "per_class"
+    defaults = Defaults(0.0, min(queries, MOST_DETECTIONS), NO_NMS, nms)
+    note = f"Its layers are those of {family.name}, whose input is assumed."
+    return replace(
+        network,
+        head={**network.head, "activation": activation},
+        mean=network.mean or family.normalisation[0],
+        std=network.std or family.normalisation[1],
+        bgr=bool(network.bgr),
+        resize=network.resize or ResizeSpec(antialias=True),
+        defaults=network.defaults or defaults,
+        reference=replace(network.reference, defaults=network.defaults or defaults),
+        background=softmax,
+        background_column=(columns - 1) * softmax,
+        notes=(*network.notes, *[note] * (not network.mean)),
     )
 
 

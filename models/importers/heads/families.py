@@ -8,13 +8,10 @@ import numpy as np
 from ssdserve.models.importers import graph
 from ssdserve.models.importers.heads.raw import FACE_KEYPOINTS
 from ssdserve.models.importers.heads.tail import Reading, Tail
-from ssdserve.models.importers.settings import Triple
-from ssdserve.models.importers.source import not_an_ssd
+from ssdserve.models.importers.settings import IMAGENET_LEVELS, PIXEL_LEVELS, UNIT_LEVELS, Triple
+from ssdserve.models.importers.source import not_a_detector
 from ssdserve.schema.model_spec import Defaults, ResizeSpec
 
-_PIXELS = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
-_UNIT = (0.0, 0.0, 0.0), (255.0, 255.0, 255.0)
-_IMAGENET = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 _GREY = 114, 114, 114
 
 
@@ -67,23 +64,23 @@ def family_of(reading: Reading, tail: Tail) -> Family | None:
     if not reading.decoded and (
         reading.levels not in (3, 4) or reading.head.get("activation") == "softmax"
     ):
-        raise not_an_ssd(
+        raise not_a_detector(
             "its heads have objectness but are not YOLOX's or YuNet's; it may be FCOS or "
             "FastestDet. Export it with its box decoder"
         )
     if faces:
         defaults = Defaults(min_score=0.6, iou_threshold=0.3)
-        return Family("YuNet", _PIXELS, True, corner, defaults, 0, "geometric_mean", ("face",))
+        return Family("YuNet", PIXEL_LEVELS, True, corner, defaults, 0, "geometric_mean", ("face",))
     resize = ResizeSpec(fit="letterbox", fill=_GREY, placement="top_left")
     if _takes_pixels(tail):
-        return Family("YOLOX", _PIXELS, True, resize, Defaults(iou_threshold=0.65))
-    return Family("early YOLOX", _IMAGENET, False, resize, Defaults(iou_threshold=0.65))
+        return Family("YOLOX", PIXEL_LEVELS, True, resize, Defaults(iou_threshold=0.65))
+    return Family("early YOLOX", IMAGENET_LEVELS, False, resize, Defaults(iou_threshold=0.65))
 
 
 def ultralytics(anchor_based: bool) -> Family:
     name, iou = ("YOLOv5", 0.45) if anchor_based else ("YOLOv8", 0.7)
     resize = ResizeSpec(fit="letterbox", fill=_GREY)
-    return Family(name, _UNIT, False, resize, Defaults(0.25, 300, iou, "best_class"), 0.5)
+    return Family(name, UNIT_LEVELS, False, resize, Defaults(0.25, 300, iou, "best_class"), 0.5)
 
 
 def _distributions(reading: Reading, tail: Tail) -> Family:
@@ -91,10 +88,10 @@ def _distributions(reading: Reading, tail: Tail) -> Family:
     four_levels = reading.levels > 3
     hard = any(node.op_type in ("HardSigmoid", "HardSwish") for node in tail.model.graph.node)
     if hard or reading.tables.objectness.size or (four_levels and reading.by_level):
-        return Family("PicoDet", _IMAGENET, False, ResizeSpec(), defaults, 0.5)
+        return Family("PicoDet", IMAGENET_LEVELS, False, ResizeSpec(), defaults, 0.5)
     if four_levels:
-        return Family("NanoDet-Plus", _IMAGENET, True, ResizeSpec(), defaults)
-    return Family("NanoDet", _IMAGENET, True, ResizeSpec(fit="letterbox"), defaults, 0.5)
+        return Family("NanoDet-Plus", IMAGENET_LEVELS, True, ResizeSpec(), defaults)
+    return Family("NanoDet", IMAGENET_LEVELS, True, ResizeSpec(fit="letterbox"), defaults, 0.5)
 
 
 def _takes_pixels(tail: Tail) -> bool:

@@ -6,14 +6,17 @@ import onnx
 from ssdserve.errors import SetupError
 from ssdserve.models.importers import graph
 from ssdserve.models.importers.heads.tail import Tail
-from ssdserve.models.importers.source import not_an_ssd
+from ssdserve.models.importers.queries.families import has_queries
+from ssdserve.models.importers.source import not_a_detector
 
 _TWO_STAGE = {"RoiAlign", "MaxRoiPool", "CropAndResize"}
 
 
 def refuse_two_stages(model: onnx.ModelProto) -> None:
     if kinds := _TWO_STAGE.intersection(node.op_type for node in graph.all_nodes(model.graph)):
-        raise not_an_ssd(f"it is a two-stage detector, such as Faster R-CNN (it has {min(kinds)})")
+        raise not_a_detector(
+            f"it is a two-stage detector, such as Faster R-CNN (it has {min(kinds)})"
+        )
 
 
 def not_understood(tail: Tail) -> SetupError:
@@ -23,8 +26,8 @@ def not_understood(tail: Tail) -> SetupError:
     given = ", ".join(f"{name} {list(tail.shapes[name])}" for name in tail.outputs)
     if len(shapes) == 1 and len(shapes[0]) <= 1:
         what = "it looks like a classifier"
-    elif kinds.count("Softmax") > 2 and "MatMul" in kinds and len(tail.maps) < 6:
-        what = "it looks like a transformer, such as DETR"
+    elif has_queries(tail.model):
+        what = "it is a transformer, but gives no box and class scores for each query"
     elif (
         len(shapes) == 1
         and np.prod(shapes[0][-2:]) * 16 * 3 >= tail.image.size
@@ -39,4 +42,4 @@ def not_understood(tail: Tail) -> SetupError:
         what = "it decodes or scores its boxes in a way that ssdserve does not have"
     else:
         what = "no boxes and scores with a row an anchor are among its outputs"
-    return not_an_ssd(f"{what}. It gives {given}")
+    return not_a_detector(f"{what}. It gives {given}")

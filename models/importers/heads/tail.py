@@ -50,6 +50,9 @@ class Numbering:
         tensors = self.tensors(table)
         used = np.unique(tensors)
         sizes = np.diff(self.starts)[used]
+        if np.array_equal(table.ravel(), self.numbers(self.names[used[0]]).ravel()):
+            shape = np.array([1, *table.shape], np.int64)
+            return builder.add("Reshape", self.names[used[0]], shape)
         shifts = np.zeros(len(self.names), np.int64)
         shifts[used] = self.starts[used] - (np.cumsum(sizes) - sizes)
         flat = [builder.add("Reshape", self.names[i], np.array([1, -1], np.int64)) for i in used]

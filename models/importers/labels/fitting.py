@@ -38,7 +38,8 @@ def _placed(rows: list[str], columns: int, background: bool | None) -> list[str]
     if not any(map(_is_class, rows)):
         return None
     has_background_row = not _is_class(rows[0])
-    if len(rows) == columns and background in (None, has_background_row):
+    # A model with no background may still leave its first column unused, as RetinaNet does.
+    if len(rows) == columns and (has_background_row or not background):
         return rows
     if len(rows) == columns - 1 and not has_background_row and background is not False:
         return ["", *rows]

@@ -12,7 +12,7 @@ from ssdserve.models.importers.anchors import centre_form
 from ssdserve.models.importers.mxnet.files import MAGIC, Symbol, read_params, read_symbol
 from ssdserve.models.importers.mxnet.operators import OPERATORS
 from ssdserve.models.importers.settings import ASK_LABELS, ImportSettings, ask_for
-from ssdserve.models.importers.source import Network, Reference, RunSource, Source, not_an_ssd
+from ssdserve.models.importers.source import Network, Reference, RunSource, Source, not_a_detector
 from ssdserve.models.importers.translation import layers
 from ssdserve.models.importers.translation.handover import to_source
 from ssdserve.models.importers.translation.nodes import (
@@ -116,7 +116,7 @@ class _Reading:
         needed = [nodes[key] for key in upstream(nodes, ports)]
         first = [node for node in needed if node.kind.startswith("Convolution")][:1]
         if not first:
-            raise not_an_ssd("it has no convolution")
+            raise not_a_detector("it has no convolution")
         stem = [nodes[key] for key in upstream(nodes, first[0].inputs[:1])]
         free = [node for node in needed if node.kind == "null" and node.name not in self._weights]
         if len(free) != 1 or free[0] not in stem:
@@ -143,7 +143,7 @@ class _Reading:
                 variances = tuple(node.number("scalar") for node in scaled)
                 head = {"variances": variances, "max_log_size": caps[0] if caps else None}
                 return [*scores, split.inputs[0], anchors], head
-        raise not_an_ssd("its boxes are not decoded as GluonCV's SSD's; YOLO and R-CNN differ")
+        raise not_a_detector("its boxes are not decoded as GluonCV's SSD's; YOLO and R-CNN differ")
 
 
 def _trained_size(hyperparameters: Path, settings: ImportSettings) -> tuple[int, int]:

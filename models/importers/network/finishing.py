@@ -6,14 +6,19 @@ from onnx import helper, version_converter
 
 from ssdserve.errors import SetupError
 from ssdserve.models.bundle import BOXES, INPUT, SCORES
+from ssdserve.models.engines.sample import nearest_rows
 from ssdserve.models.importers import graph
 from ssdserve.models.importers.graph import Builder, Session, attribute, floats
+from ssdserve.models.importers.network.batch_axis import free_batch_axis
 from ssdserve.models.importers.network.head_layout import straighten_head
 from ssdserve.models.importers.structure import origins
 
 
-def finish_network(source: onnx.ModelProto, bgr: bool) -> onnx.ModelProto:
-    """Folded, with explicit convolutions, straight heads and a free batch axis."""
+def finish_network(source: onnx.ModelProto, bgr: bool, queries: bool) -> onnx.ModelProto:
+    """Folded, with explicit convolutions, straight heads and a free batch axis.
+
+    With `queries`, the rows of its outputs are in no fixed order.
+    """
     _, *picture = graph.shape_of(source.graph.input[0])
     pair = np.random.default_rng(0).uniform(-1, 1, (2, 1, *picture)).astype(np.float32)
     run_source = Session(source)
@@ -24,7 +29,7 @@ def finish_network(source: onnx.ModelProto, bgr: bool) -> onnx.ModelProto:
     model = graph.fold(model)
     shapes = graph.shapes(model, pair[0])
     _spell_out_convolutions(model, shapes)
-    _free_batch_axis(model, shapes)
+    free_batch_axis(model, shapes)
     for head in (BOXES, SCORES):
         straighten_head(model, head, shapes)
     if bgr:
@@ -33,7 +38,7 @@ def finish_network(source: onnx.ModelProto, bgr: bool) -> onnx.ModelProto:
     model = graph.cut(model, [floats(INPUT, ["N", *picture])], [BOXES, SCORES])
     for output, value in zip(model.graph.output, expected, strict=True):
         output.CopyFrom(floats(output.name, ["N", *value.shape[1:]]))
-    _check_batch(model, np.concatenate(pair), expected)
+    _check_batch(model, np.concatenate(pair), expected, queries)
     return model
 
 
@@ -98,20 +103,6 @@ def _spell_out_convolutions(model: onnx.ModelProto, shapes: dict[str, graph.Shap
         )
 
 
-def _free_batch_axis(model: onnx.ModelProto, shapes: dict[str, graph.Shape]) -> None:
-    """Rewrites the constants in which an export spells out its batch of 1."""
-    builder = Builder(model)
-    for node in model.graph.node:
-        if node.op_type == "Reshape":
-            node.input[1] = builder.constant(np.array([-1, *shapes[node.output[0]][1:]], np.int64))
-        elif node.op_type == "Resize" and len(node.input) == 4 and node.input[3]:
-            before, after = np.array(shapes[node.input[0]]), np.array(shapes[node.output[0]])
-            scales = (after / before).astype(np.float32)
-            # The output's size is floor(size · scale), so a scale must not have been rounded down.
-            scales = np.where(scales * before < after, np.nextafter(scales, np.inf), scales)
-            node.input[1:] = ["", builder.constant(scales)]
-
-
 def _swap_red_and_blue(model: onnx.ModelProto) -> None:
     builder, weights = Builder(model), graph.constants(model.graph)
     for node in list(model.graph.node):
@@ -124,7 +115,9 @@ def _swap_red_and_blue(model: onnx.ModelProto) -> None:
             node.input[:] = [swapped if name == INPUT else name for name in node.input]
 
 
-def _check_batch(model: onnx.ModelProto, pair: np.ndarray, expected: list[np.ndarray]) -> None:
+def _check_batch(
+    model: onnx.ModelProto, pair: np.ndarray, expected: list[np.ndarray], queries: bool
+) -> None:
     problem = "the network cannot be made to take a batch; export it with a free batch axis"
     if not all(np.isfinite(value).all() for value in expected):
         raise SetupError("the network's outputs are not finite numbers; its weights may be damaged")
@@ -132,6 +125,16 @@ def _check_batch(model: onnx.ModelProto, pair: np.ndarray, expected: list[np.nda
         outputs = Session(model)(pair)
     except SetupError as error:
         raise SetupError(f"{problem} ({error})") from error
-    for got, wanted in zip(outputs, expected, strict=True):
-        if got.shape != wanted.shape or np.abs(got - wanted).max() > 1e-3 * np.abs(wanted).max():
+    if [each.shape for each in outputs] != [each.shape for each in expected]:
+        raise SetupError(problem)
+    got, wanted = (
+        np.concatenate(
+            [part / (np.abs(e).max() or 1) for part, e in zip(parts, expected, strict=True)], 2
+        )
+        for parts in (outputs, expected)
+    )
+    for rows, right in zip(got, wanted, strict=True):
+        # A rounding can change a transformer's choice of its last query, which moves the rest.
+        errors = np.abs((rows[nearest_rows(right, rows)] if queries else rows) - right).max(axis=1)
+        if not (np.median(errors) < 1e-2 if queries else errors.max() < 1e-3):
             raise SetupError(problem)

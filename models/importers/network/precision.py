@@ -10,18 +10,21 @@ from onnx import helper, numpy_helper
 
 from ssdserve.models.bundle import Bundle
 from ssdserve.models.engines.sample import IMPORT_TOLERANCE, Sample
-from ssdserve.models.importers import graph
+from ssdserve.models.importers import graph, structure
 from ssdserve.schema.model_spec import InputSpec
 
 # Half of fp16's largest number: room for pictures that drive the network harder than those tried.
 _LARGEST = 32752.0
+_LAYERS = "Conv", "ConvTranspose", "Gemm", "MatMul"
 
 
 def obstacle_to_fp16(bundle: Bundle, photos: Iterable[np.ndarray]) -> str | None:
     """Why the network must run in fp32, if it must. `photos` are inputs to try beside samples."""
     network, sample = onnx.load_model_from_string(bundle.network), Sample(bundle)
     inputs = chain(sample.images, _harsh_inputs(bundle.manifest.input), photos)
-    if (peak := _largest_value(network, inputs)) > _LARGEST:
+    if (
+        peak := _largest_value(network, inputs, bundle.manifest.head.coding == "queries")
+    ) > _LARGEST:
         return f"Its values reach {peak:.3g}, too much for fp16"
     boxes, scores = graph.Session(_rounded(network))(sample.images)
     fault = sample.disagreement(boxes, scores, IMPORT_TOLERANCE)
@@ -55,13 +58,30 @@ def _rounding(source: str, target: str) -> list[onnx.NodeProto]:
     ]
 
 
-def _largest_value(network: onnx.ModelProto, inputs: Iterable[np.ndarray]) -> float:
-    """The largest magnitude among the weights, and the activations on these [3, H, W] inputs."""
-    limits = {name for node in network.graph.node if node.op_type == "Clip" for name in node.input}
-    weights = [v for name, v in graph.constants(network.graph).items() if name not in limits]
-    everything = graph.cut(network, network.graph.input, graph.producers(network.graph))
-    run = graph.Session(everything)
+def _largest_value(network: onnx.ModelProto, inputs: Iterable[np.ndarray], queries: bool) -> float:
+    """The largest magnitude among the weights, and the activations on these [3, H, W] inputs.
+
+    In a transformer only the layers count. Between them it masks with huge numbers on purpose.
+    """
+    nodes = [n for n in network.graph.node if n.op_type in _LAYERS or not queries]
+    limits = {name for node in nodes if node.op_type == "Clip" for name in node.input[1:]}
+    names = {name for node in nodes for name in (*node.input, *node.output) if name} - limits
+    constants = graph.constants(network.graph)
+    weights = [constants[name] for name in names & constants.keys()]
+    probe = deepcopy(network)
+    add = graph.Builder(probe).add
+    peaks = [
+        add("ReduceMax", add("Abs", name), keepdims=0)
+        for name in sorted(names & _computed_floats(network))
+    ]
+    run = graph.Session(graph.cut(probe, probe.graph.input, peaks))
     return max(_peak(weights), *(_peak(run(each[None])) for each in inputs))
+
+
+def _computed_floats(network: onnx.ModelProto) -> set[str]:
+    values = onnx.shape_inference.infer_shapes(network).graph.value_info
+    others = {v.name for v in values if v.type.tensor_type.elem_type != onnx.TensorProto.FLOAT}
+    return structure.computed(network) - others
 
 
 def _harsh_inputs(spec: InputSpec) -> Iterator[np.ndarray]:

@@ -16,6 +16,7 @@ from ssdserve.models.importers.heads import families, find_heads, other_models
 from ssdserve.models.importers.labels.files import label_rows
 from ssdserve.models.importers.onnx.floats import in_floats, is_quantised
 from ssdserve.models.importers.onnx.tf_export import is_tf_export, read_tf_export
+from ssdserve.models.importers.queries.families import has_queries, query_family
 from ssdserve.models.importers.settings import HEAD_FLAGS, ImportSettings, ask_for
 from ssdserve.models.importers.source import (
     Network,
@@ -23,7 +24,7 @@ from ssdserve.models.importers.source import (
     RunSource,
     Source,
     check_input_size,
-    not_an_ssd,
+    not_a_detector,
 )
 from ssdserve.models.importers.translation.nodes import explained
 from ssdserve.schema.model_spec import Defaults, ResizeSpec
@@ -34,7 +35,7 @@ _INTEGER_MEANS: dict[int, float] = {TensorProto.UINT8: 0.0, TensorProto.INT8: 12
 def read_onnx(path: Path, file: onnx.ModelProto, settings: ImportSettings) -> Source:
     metadata = {each.key: each.value for each in file.metadata_props}
     if metadata.get("task", "detect") not in ("detect", "segment", "pose"):
-        raise not_an_ssd(f"its task is {metadata['task']!r}, not detection")
+        raise not_a_detector(f"its task is {metadata['task']!r}, not detection")
     try:
         onnx.load_external_data_for_model(file, str(path.parent))  # it stays inside that folder
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
@@ -55,7 +56,9 @@ def read_onnx(path: Path, file: onnx.ModelProto, settings: ImportSettings) -> So
         return replace(source, reference=reference, bgr=bool(settings.bgr))
 
     resize = _resize_inside(model)
-    shape = _input_shape(model, settings.size or _stated_size(metadata), settings.size, resize)
+    usual = query_family(model).size if has_queries(model) else None
+    size = settings.size or _stated_size(metadata) or usual
+    shape = _input_shape(model, size, settings.size, resize)
     file_input = original.graph.input[0].type.tensor_type
 
     def start() -> RunSource:
@@ -89,20 +92,19 @@ def read_onnx(path: Path, file: onnx.ModelProto, settings: ImportSettings) -> So
 
 
 def _with_one_input(file: onnx.ModelProto) -> onnx.ModelProto:
-    """PaddleDetection's second input is the scale by which to divide the boxes; it becomes 1."""
+    """Other inputs become ones: sizes and scales, by which boxes are multiplied, and a mask."""
     weights = {tensor.name for tensor in file.graph.initializer}
     inputs = [value for value in file.graph.input if value.name not in weights]
-    scales = [value for value in inputs if graph.shape_of(value)[1:] == (2,)]
-    if (
-        len(inputs) == 2
-        and len(scales) == 1
-        and scales[0].type.tensor_type.elem_type == TensorProto.FLOAT
-    ):
-        inputs.remove(scales[0])
-        Builder(file).add("Identity", np.ones((1, 2), np.float32), output=scales[0].name)
+    for value in list(inputs):
+        shape, kind = graph.shape_of(value), value.type.tensor_type.elem_type
+        is_mask = len(shape) == 3 and kind in (TensorProto.INT64, TensorProto.BOOL)
+        if len(inputs) > 1 and (shape[-1:] == (2,) or is_mask):
+            inputs.remove(value)
+            ones = np.ones([side or 1 for side in shape], helper.tensor_dtype_to_np_dtype(kind))
+            Builder(file).add("Identity", ones, output=value.name)
     if len(inputs) != 1:
         listed = ", ".join(f"{value.name} {list(graph.shape_of(value))}" for value in inputs)
-        raise not_an_ssd(f"it takes {listed or 'nothing'}, not one image")
+        raise not_a_detector(f"it takes {listed or 'nothing'}, not one image")
     return graph.cut(file, inputs, [value.name for value in file.graph.output])
 
 
@@ -121,7 +123,7 @@ def _input_shape(
     """With every free axis fixed. torchvision's exports take one picture with no batch axis."""
     shape = graph.shape_of(model.graph.input[0])
     if len(shape) not in (3, 4) or not (3 in (shape[-3], shape[-1]) or not any(shape[-3:])):
-        raise not_an_ssd(f"it takes {list(shape)}, not colour images")
+        raise not_a_detector(f"it takes {list(shape)}, not colour images")
     if len(shape) == 4 and shape[0] > 1:
         raise SetupError(f"the model takes batches of {shape[0]}; export it with a batch of 1")
     channels_last = shape[-1] == 3 != shape[-3]

@@ -14,7 +14,7 @@ from ssdserve.models.importers.anchors import SWAP_AXES
 from ssdserve.models.importers.graph import Builder, Session, floats
 from ssdserve.models.importers.heads.nms_options import read_nms
 from ssdserve.models.importers.onnx.decoder_probe import probe_decoder
-from ssdserve.models.importers.source import Found, Reference, RunSource, Source, not_an_ssd
+from ssdserve.models.importers.source import Found, Reference, RunSource, Source, not_a_detector
 from ssdserve.schema.model_spec import Defaults, HeadSpec, InputSpec, ResizeSpec
 
 
@@ -35,14 +35,16 @@ def read_tf_export(model: onnx.ModelProto, file: onnx.ModelProto) -> Source:
     photo = _blank_photo(model.graph.input[0])
     heads = structure.joined_heads(model)
     if len(heads) != 2:
-        raise not_an_ssd("its last convolutions do not join into one box head and one class head")
+        raise not_a_detector(
+            "its last convolutions do not join into one box head and one class head"
+        )
     entry = _network_entry(model)
     spec, entry_shape = _probe_preprocessing(model, entry, photo)
     boxes, scores, activation = _tell_heads_apart(model, heads)
     values = Session(graph.cut(model, model.graph.input, [boxes, scores]))(photo)
     count = values[0].size // 4
     if values[0].shape[-1] != 4 or values[1].size % count:
-        raise not_an_ssd("its box head and its class head do not have a row for each anchor")
+        raise not_a_detector("its box head and its class head do not have a row for each anchor")
     anchors, head = _probe_boxes(model, boxes, values[0].shape, photo, spec)
 
     nms = read_nms(model)
@@ -137,7 +139,7 @@ def _tell_heads_apart(model: onnx.ModelProto, heads: list[str]) -> tuple[str, st
         for node in structure.downstream(model, scores):
             if node.op_type in structure.ACTIVATIONS and node.output[0] not in after_boxes:
                 return boxes, node.input[0], structure.ACTIVATIONS[node.op_type]
-    raise not_an_ssd("neither of its heads passes through a sigmoid or a softmax")
+    raise not_a_detector("neither of its heads passes through a sigmoid or a softmax")
 
 
 def _probe_boxes(
@@ -155,14 +157,14 @@ def _probe_boxes(
 
         if found := probe_decoder(decoder, count, spec.width, spec.height):
             return found
-    raise not_an_ssd("its boxes are not decoded as centre and size offsets from fixed anchors")
+    raise not_a_detector("its boxes are not decoded as centre and size offsets from fixed anchors")
 
 
 def _box_output(outputs: list[np.ndarray]) -> np.ndarray:
     """The boxes after NMS. Some exports also give every anchor's, which are more."""
     tables = [value for value in outputs if value.ndim == 3 and value.shape[2] == 4]
     if not tables:
-        raise not_an_ssd("none of its outputs is boxes [1, detections, 4]")
+        raise not_a_detector("none of its outputs is boxes [1, detections, 4]")
     # With three classes, a table of every class's score has the same shape; it has no order.
     return min(tables, key=lambda each: (each.size, (each[..., :2] > each[..., 2:]).sum()))
 

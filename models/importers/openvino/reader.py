@@ -20,7 +20,7 @@ from ssdserve.models.importers.source import (
     Reference,
     RunSource,
     Source,
-    not_an_ssd,
+    not_a_detector,
 )
 from ssdserve.models.importers.translation import priors
 from ssdserve.models.importers.translation.handover import to_source
@@ -73,7 +73,7 @@ def _network(graph: Graph, weights: bytes, settings: ImportSettings, start: Any)
     }
     arrange: Callable[[list[np.ndarray]], Any] = list
     if len(detectors) > 1:
-        raise not_an_ssd(f"it has {len(detectors)} DetectionOutput layers, not one")
+        raise not_a_detector(f"it has {len(detectors)} DetectionOutput layers, not one")
     if detectors:
         ((last, output),) = detectors.items()
         fields = priors.detection_output(t, last, translation.values(last.inputs))

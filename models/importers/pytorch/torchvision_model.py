@@ -1,7 +1,6 @@
 """Reads checkpoints of torchvision's ssd300_vgg16 and ssdlite320_mobilenet_v3_large."""
 
 import argparse
-import io
 import pickle
 import warnings
 from collections.abc import Mapping
@@ -10,18 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import torch
 from torchvision.models import detection, mobilenet_v3_large
 from torchvision.models.detection import ssdlite
 from torchvision.models.detection.image_list import ImageList
 
 from ssdserve.errors import SetupError
-from ssdserve.models.bundle import BOXES, INPUT, SCORES
-from ssdserve.models.importers import graph
+from ssdserve.models.bundle import BOXES, SCORES
 from ssdserve.models.importers.anchors import centre_form
+from ssdserve.models.importers.pytorch.export import to_onnx
 from ssdserve.models.importers.settings import ImportSettings
-from ssdserve.models.importers.source import Found, Reference, RunSource, Source, not_an_ssd
+from ssdserve.models.importers.source import Found, Reference, RunSource, Source, not_a_detector
 from ssdserve.schema.model_spec import Defaults, HeadSpec, InputSpec
 
 _VGG, _LITE = "ssd300_vgg16", "ssdlite320_mobilenet_v3_large"
@@ -62,7 +60,7 @@ def read_torchvision(path: Path, settings: ImportSettings) -> Source:
     blank = torch.zeros(1, 3, height, width)
     return Source(
         kind=f"torchvision {architecture}",
-        network=_export(model, blank),
+        network=to_onnx(_Network(model), blank, [BOXES, SCORES]),
         anchors=_anchors(model, blank),
         input=InputSpec(width, height, mean, std),
         head=HeadSpec(
@@ -105,7 +103,7 @@ def _find_weights(checkpoint: Any) -> tuple[str, _Weights]:
                 prefix = found.removesuffix(key)
                 names = (name for name in weights if str(name).startswith(prefix))
                 return architecture, {name.removeprefix(prefix): weights[name] for name in names}
-    raise not_an_ssd(f"the checkpoint is of neither torchvision's {_VGG} nor its {_LITE}")
+    raise not_a_detector(f"the checkpoint is of neither torchvision's {_VGG} nor its {_LITE}")
 
 
 def _build(architecture: str, weights: _Weights, columns: int) -> Any:
@@ -132,22 +130,6 @@ class _Network(torch.nn.Module):
     def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         heads = self.head(list(self.backbone(images).values()))
         return heads["bbox_regression"], heads["cls_logits"]
-
-
-def _export(model: Any, blank: torch.Tensor) -> onnx.ModelProto:
-    file: Any = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about tracing, and about the exporter's age
-        torch.onnx.export(
-            _Network(model).eval(),
-            (blank,),
-            file,
-            input_names=[INPUT],
-            output_names=[BOXES, SCORES],
-            opset_version=graph.OPSET,
-            dynamo=False,
-        )
-    return onnx.load_model_from_string(file.getvalue())
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from flatbuffers import flexbuffers
 from ssdserve.errors import SetupError
 from ssdserve.models.importers.anchors import SWAP_AXES
 from ssdserve.models.importers.settings import ImportSettings
-from ssdserve.models.importers.source import Found, Network, Reference, Source, not_an_ssd
+from ssdserve.models.importers.source import Found, Network, Reference, Source, not_a_detector
 from ssdserve.models.importers.tflite.file import Operator, Tensor, TfliteFile, read_tflite
 from ssdserve.models.importers.tflite.litert import RUNTIME, start_in_floats, start_litert
 from ssdserve.models.importers.tflite.mediapipe import find_family
@@ -47,7 +47,7 @@ def read(_path: Path, data: bytes, settings: ImportSettings) -> Source:
 def _network(data: bytes, file: TfliteFile, settings: ImportSettings) -> Network:
     shapes = [list(tensor.shape) for tensor in file.inputs]
     if len(shapes) != 1 or len(shapes[0]) != 4 or shapes[0][0] != 1 or 3 not in shapes[0][1::2]:
-        raise not_an_ssd(f"it takes {shapes}, not one image [1, height, width, 3]")
+        raise not_a_detector(f"it takes {shapes}, not one image [1, height, width, 3]")
     for chip in (_COMPILED[each.kind] for each in file.operators if each.kind in _COMPILED):
         raise SetupError(f"the file is compiled for {chip}: import the one that it was made from")
     metadata = Metadata(file.metadata, data)
@@ -191,7 +191,7 @@ def _as_metadata_says(
     """A Network's fields, and which outputs are the boxes and the scores."""
     names = metadata.output_names()
     if len(shapes) != 2 or sorted(names) != [b"location", b"score"]:
-        raise not_an_ssd("its metadata does not name two outputs, `location` and `score`")
+        raise not_a_detector("its metadata does not name two outputs, `location` and `score`")
     boxes, scores = names.index(b"location"), names.index(b"score")
     fields = {
         "anchors": decoding.anchors,

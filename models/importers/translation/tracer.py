@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper, shape_inference
 from ssdserve.errors import SetupError
 from ssdserve.models.bundle import INPUT
 from ssdserve.models.importers import graph
-from ssdserve.models.importers.source import check_input_size, not_an_ssd
+from ssdserve.models.importers.source import check_input_size, not_a_detector
 
 # A few bytes of a file can ask for any amount of memory or time. These are several times what
 # the largest single-shot detectors take for one image.
@@ -39,7 +39,7 @@ class Tracer:
     def __init__(self, shape: Sequence[int]) -> None:
         """`shape` is the image's, in either layout."""
         if len(shape) != 4 or 3 not in (shape[1], shape[3]):
-            raise not_an_ssd(f"it takes {list(shape)}, not a colour image")
+            raise not_a_detector(f"it takes {list(shape)}, not a colour image")
         self.height, self.width = shape[2:] if shape[1] == 3 else shape[1:3]
         check_input_size(self.width, self.height)
         self.image = Value(INPUT, (1, *map(int, shape[1:])))
@@ -90,7 +90,7 @@ def plain(value: Any) -> np.ndarray:
 
 def constant(x: Operand) -> np.ndarray:
     if isinstance(x, Value):
-        raise not_an_ssd("it computes weights, sizes or anchors from the image")
+        raise not_a_detector("it computes weights, sizes or anchors from the image")
     return x
 
 

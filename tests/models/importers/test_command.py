@@ -151,7 +151,7 @@ def test_a_checkpoint_without_torch_names_the_extra(tmp_path, monkeypatch):
     )
     with zipfile.ZipFile(tmp_path / "m.pth", "w") as archive:
         archive.writestr("m/data.pkl", "")
-    assert "ssdserve[torch]" in refused(tmp_path / "m.pth", tmp_path)
+    assert "'.[torch]'" in refused(tmp_path / "m.pth", tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -224,10 +224,10 @@ def test_an_input_with_channels_first_passes_the_check(tmp_path, labels):
     assert "Checked:" in imported(tmp_path / "m", tmp_path / "out", *labels, *NORMALISED)
 
 
-def test_a_classifier_is_not_an_ssd(tmp_path, labels):
+def test_a_classifier_is_not_a_detector(tmp_path, labels):
     writer = Writer()
     (tmp_path / "m").write_bytes(writer.to_bytes([writer.conv(writer.image, 10, stride=40)]))
-    assert "not an SSD" in refused(tmp_path / "m", tmp_path, *labels, *NORMALISED)
+    assert "not a detector" in refused(tmp_path / "m", tmp_path, *labels, *NORMALISED)
 
 
 def test_a_label_count_that_does_not_fit(folder, tmp_path):

@@ -128,4 +128,4 @@ def test_a_pickled_model_and_another_architecture_are_refused(tmp_path, labels, 
     torch.save(lite, tmp_path / "whole.pt")
     torch.save(torch.nn.Conv2d(3, 8, 3).state_dict(), tmp_path / "other.pt")
     assert "model.state_dict()" in refused(tmp_path / "whole.pt", tmp_path, "--labels", labels)
-    assert "not an SSD" in refused(tmp_path / "other.pt", tmp_path, "--labels", labels)
+    assert "not a detector" in refused(tmp_path / "other.pt", tmp_path, "--labels", labels)
