@@ -52,6 +52,7 @@ class Network:
     layers: list[Layer]  # each after those it reads
     boxes: list[Level]
     scores: list[Level]
+    origins: dict[Tensor, frozenset[str]]  # the names of the graph's values that each holds
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from ssdserve.models.engines.fused.formulas import is_activation
 from ssdserve.models.engines.fused.network import Layer, Step
 from ssdserve.models.engines.fused.passes.fusion import count_readers, drop_unread, fuse_formulas
 from ssdserve.models.engines.fused.passes.heads import make_heads
+from ssdserve.models.engines.fused.passes.int8 import Origins, to_int8
 from ssdserve.models.engines.fused.passes.pointwise import absorb_makers
 from ssdserve.models.engines.fused.passes.precision import widen
 from ssdserve.models.engines.fused.passes.weights import fold_into_weights
@@ -24,6 +25,7 @@ from ssdserve.models.engines.fused.tensors import (
     Tensor,
     ceil_div,
 )
+from ssdserve.models.quantisation.scales import scales_of
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,12 @@ class Plan:
     row_chunks: int
     box_column: int
     row_type: ElementType
+    origins: Origins
 
 
 def make_plan(bundle: Bundle) -> Plan:
     manifest = bundle.manifest
-    if manifest.precision != "fp16":
+    if manifest.precision == "fp32":
         raise NotCovered(f"the bundle asks for {manifest.precision}")
     network = read_network(bundle.network, manifest.input.height, manifest.input.width)
     outputs = {piece.tensor for level in network.scores + network.boxes for piece in level.pieces}
@@ -56,7 +59,10 @@ def make_plan(bundle: Bundle) -> Plan:
     readers = count_readers(layers, set())
     packing, images, layers = _pack_input(network.input, layers, readers)
     steps = [replace(s, place=places.get(s.last.target)) for s in _join(layers, readers)]
-    return Plan(images, packing, tuple(steps), heads.row_chunks, heads.box_column, row_type)
+    if manifest.precision == "int8":
+        steps = to_int8(steps, network.origins, scales_of(bundle))
+    rows = heads.row_chunks, heads.box_column, row_type
+    return Plan(images, packing, tuple(steps), *rows, network.origins)
 
 
 def describe_engine(bundle: Bundle) -> str:

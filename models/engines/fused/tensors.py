@@ -19,6 +19,7 @@ class ElementType:
     name: str  # in CUDA C++
     dtype: type[np.generic]
     lanes: int  # channels in a chunk, which is what a thread loads or stores at a time
+    zero: int = 0  # what is stored for a zero
 
     @property
     def chunk_bytes(self) -> int:
@@ -44,8 +45,13 @@ class Tensor:
         return ceil_div(self.channels, self.type.lanes)
 
     @property
+    def pitch(self) -> int:
+        """The chunks from one pixel to the next, which make a multiple of 16 bytes."""
+        return self.chunks + self.chunks * self.type.chunk_bytes % 16 // 8
+
+    @property
     def image_bytes(self) -> int:
-        return self.pixels * self.chunks * self.type.chunk_bytes
+        return self.pixels * self.pitch * self.type.chunk_bytes
 
     @property
     def pixels(self) -> int:

@@ -92,6 +92,9 @@ inline half __hfma(half a, half b, half c) {
 inline half2 __hfma2(half2 a, half2 b, half2 c) {
   return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)};
 }
+inline half2 __hfma2_sat(half2 a, half2 b, half2 c) {
+  return __hmin2(__hmax2(__hfma2(a, b, c), __float2half2_rn(0)), __float2half2_rn(1));
+}
 inline half2 __hfma2_relu(half2 a, half2 b, half2 c) {
   return __hmax2(__hfma2(a, b, c), __float2half2_rn(0));
 }

@@ -2,6 +2,11 @@ import numpy as np
 
 from ssdserve.models.engines.choice import run_from_host
 from ssdserve.models.engines.cpu import CpuRunner
+from ssdserve.models.engines.fused.passes.int8 import find_groups
+from ssdserve.models.engines.fused.plan import make_plan
+from ssdserve.models.quantisation.calibration import observe
+from ssdserve.models.quantisation.scales import with_scales
+from ssdserve.models.quantisation.simulation import Simulation
 
 
 def noise(bundle, count, seed=0):
@@ -18,3 +23,12 @@ def assert_agrees(runner, bundle, images, stream, tolerance=0.005):
     expected = CpuRunner(bundle, threads=2).run(images)
     for found, wanted in zip(run_from_host(runner, images, stream), expected, strict=True):
         np.testing.assert_allclose(found, wanted, rtol=0, atol=tolerance * np.abs(wanted).max())
+
+
+def in_int8(bundle, images=None):
+    """The bundle with all that can be in int8, and a float bundle that simulates that."""
+    plan, simulation = make_plan(bundle), Simulation(bundle)
+    values = {name for group in find_groups(plan.steps, plan.origins) for name in group.values}
+    images = noise(bundle, 2) if images is None else images
+    seen = observe(bundle, images, values, simulation.product_inputs)
+    return with_scales(bundle, seen.scales), simulation.bundle(seen.scales, seen.means)

@@ -15,8 +15,9 @@ __device__ __forceinline__ void store_results(const uint4* results, const Rows& 
     if (!pixel.exists) continue;
     const Position at{pixel.image, pixel.y, pixel.x, chunk};
 #if DEPTHWISE
-    output[((at.image * HEIGHT + at.y) * WIDTH + at.x) * CHUNKS + chunk] =
-        results[row * RESULT_PITCH + own];
+    store_halves(reinterpret_cast<UNFILTERED_TYPE*>(output),
+                 ((at.image * HEIGHT + at.y) * WIDTH + at.x) * UNFILTERED_PITCH + chunk,
+                 results[row * RESULT_PITCH + own]);
 #elif FLOAT_RESULTS
     finish(reinterpret_cast<const Lanes*>(results + row * RESULT_PITCH)[own], at, inputs, output);
 #else
@@ -50,8 +51,8 @@ __device__ __forceinline__ void filter_results(const uint4* results, const Rows&
                       int(rows.tile_left + strip % TILE_WIDTH), chunk};
     if (at.y >= OUT_HEIGHT || at.x >= OUT_WIDTH) continue;
     if (!filter.HELD) asm volatile("" ::: "memory");  // or the compiler holds them all, and spills
-    filter_strip<PATCH_WIDTH * RESULT_PITCH, RESULT_PITCH>(results, origin, filter, at, inputs,
-                                                           output);
+    filter_strip<PATCH_WIDTH * RESULT_PITCH, RESULT_PITCH>(reinterpret_cast<const __half*>(results),
+                                                           origin, filter, at, inputs, output);
   }
 }
 #endif

@@ -7,14 +7,18 @@ import numpy as np
 
 from ssdserve.models.engines.fused.convolution.cost import choose_tiles
 from ssdserve.models.engines.fused.convolution.depthwise import (
-    depthwise_filters,
     depthwise_macros,
-    to_chunks,
-    to_half,
     window_macros,
 )
 from ssdserve.models.engines.fused.convolution.layers import Conv, Depthwise
 from ssdserve.models.engines.fused.convolution.tiles import Shape, Tile
+from ssdserve.models.engines.fused.convolution.weights import (
+    conv_biases,
+    conv_weights,
+    depth_group,
+    depthwise_filters,
+    sum_start,
+)
 from ssdserve.models.engines.fused.formulas import OWN, is_activation
 from ssdserve.models.engines.fused.kernel.formula_code import Macros, clamp_macros
 from ssdserve.models.engines.fused.kernel.instructions import (
@@ -51,7 +55,7 @@ class ConvLauncher(Launcher):
         layer = self._layer
         return [
             conv_weights(layer),
-            to_chunks(layer.bias.astype(np.float32)),
+            conv_biases(layer),
             depthwise_filters(self._then) if self._then else None,
             Span.of(layer.target) if self.step.stores_both else None,
         ]
@@ -65,35 +69,24 @@ class ConvLauncher(Launcher):
         return Kernel(program, blocks, tile.threads, tile.shared_bytes)
 
 
-def conv_weights(layer: Conv) -> np.ndarray:
-    """float16 [depth, target channels, 8]: what the tensor cores read lies in one run."""
-    padded = to_chunks(to_half(layer.weights))
-    grouped = padded.reshape(len(padded), -1, _depth_group(layer), 8, layer.window.taps)
-    return np.ascontiguousarray(grouped.transpose(1, 4, 2, 0, 3))
-
-
-def _depth_group(layer: Conv) -> int:
-    """The depth runs through all taps for this many chunks before the next, so that the taps find
-    each other's pixels in L1."""
-    chunks = layer.weights.shape[1] // 8
-    return 8 if chunks % 8 == 0 else chunks
-
-
 def _conv_macros(step: Step, layer: Conv) -> Macros:
-    sources = layer.sources
+    """The kernel counts its input in chunks of 16 bytes, which in int8 are two of a tensor's."""
+    sources, pairs = layer.sources, layer.lanes // 8
+    zeros = [span.tensor.type.zero for span in sources]
     return window_macros(layer.window) | {
         "IN_HEIGHT": sources[0].tensor.height,
         "IN_WIDTH": sources[0].tensor.width,
-        "IN_CHUNKS": sum(span.chunks for span in sources),
+        "IN_CHUNKS": sum(span.chunks for span in sources) // pairs,
         "SOURCES": len(sources),
-        "SOURCE_CHUNKS": ", ".join(str(span.chunks) for span in sources),
-        "SOURCE_PITCHES": ", ".join(str(span.tensor.chunks) for span in sources),
-        "SOURCE_ZEROS": ", ".join("0" for span in sources),
-        "ZERO_POINTS": 0,
+        "SOURCE_CHUNKS": ", ".join(str(span.chunks // pairs) for span in sources),
+        "SOURCE_PITCHES": ", ".join(str(span.tensor.pitch // pairs) for span in sources),
+        "SOURCE_ZEROS": ", ".join(hex(0x01010101 * zero) for zero in zeros),
+        "ZERO_POINTS": int(any(zeros)),
         "INT8": int(layer.operands == "int8"),
         "FLOAT_RESULTS": int(layer.target.type is FLOAT32),
         "GATED": int(layer.gate is not None),
-        "DEPTH_GROUP": _depth_group(layer),
+        "DEPTH_GROUP": depth_group(layer),
+        "SUM_START": int(sum_start(layer).view(np.int32)),
         "HEIGHT": layer.target.height,
         "WIDTH": layer.target.width,
         "DEPTHWISE": int(step.then is not None),

@@ -69,10 +69,10 @@ __device__ __forceinline__ void add_tap(Chunk& sums, const Chunk& value, int tap
 #endif
 
 // Writes one chunk of STRIP pixels, from `at` downwards; `at.y` is a multiple of STRIP.
-// `pixels[origin]` is that chunk of the input's pixel (0, 0).
+// Chunk `origin` of `pixels` is that chunk of the input's pixel (0, 0).
 // Going down a column loads each input row once, and keeps a warp's accesses side by side.
-template <int ROW_PITCH, int PIXEL_PITCH, int PITCH>
-__device__ __forceinline__ void filter_strip(const uint4* pixels, int origin,
+template <int ROW_PITCH, int PIXEL_PITCH, int PITCH, class Type>
+__device__ __forceinline__ void filter_strip(const Type* pixels, int origin,
                                              const Filter<PITCH>& filter, const Position& at,
                                              const Inputs& inputs, uint4* output) {
   constexpr int LAST_TOP = (OUT_HEIGHT - 1) / STRIP * STRIP;
@@ -95,7 +95,8 @@ __device__ __forceinline__ void filter_strip(const uint4* pixels, int origin,
         (across >= DW_PAD_LEFT || first_x + across >= 0) &&
         ((OUT_WIDTH - 1) * DW_STRIDE_X - DW_PAD_LEFT + across < WIDTH || first_x + across < WIDTH);
     Chunk value(make_uint4(OUTSIDE, OUTSIDE, OUTSIDE, OUTSIDE));
-    if (inside) value.bits = pixels[corner + row * ROW_PITCH + across * PIXEL_PITCH];
+    const int place = corner + row * ROW_PITCH + across * PIXEL_PITCH;
+    if (inside) value.bits = load_halves(pixels, place).bits;
 #pragma unroll
     for (int out = 0; out < STRIP; ++out) {
       const int down = row - out * DW_STRIDE_Y;

@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-import numpy as np
-
 from ssdserve.models.engines.fused.convolution.layers import Depthwise, Window
+from ssdserve.models.engines.fused.convolution.weights import depthwise_filters
 from ssdserve.models.engines.fused.formulas import OWN
 from ssdserve.models.engines.fused.kernel.formula_code import (
     FormulaCode,
@@ -38,16 +37,12 @@ class DepthwiseLauncher(Launcher):
         return self.by_image(_SOURCE, {"STRIP": strip}, work)
 
 
-def depthwise_filters(layer: Depthwise) -> np.ndarray | None:
-    if layer.filters is None:
-        return None
-    return np.ascontiguousarray(to_chunks(to_half(layer.filters).T).T)
-
-
 def depthwise_macros(layer: Depthwise, code: FormulaCode) -> Macros:
     macros: Macros = window_macros(layer.window, "DW_") | {
         "HEIGHT": layer.source.height,
         "WIDTH": layer.source.width,
+        "UNFILTERED_TYPE": layer.source.type.name,
+        "UNFILTERED_PITCH": layer.source.pitch,
         "DW_KIND": layer.kind.upper(),
     }
     if layer.float_sums:
@@ -60,13 +55,3 @@ def window_macros(window: Window, prefix: str = "") -> Macros:
     names = "KERNEL_HEIGHT KERNEL_WIDTH STRIDE_Y STRIDE_X PAD_TOP PAD_LEFT DILATION_Y DILATION_X"
     values = window.size + window.strides + window.pads + window.dilations
     return {prefix + name: f"({value})" for name, value in zip(names.split(), values, strict=True)}
-
-
-def to_chunks(values: np.ndarray) -> np.ndarray:
-    """With zeros that fill the first axis up to whole chunks."""
-    return np.pad(values, [(0, -len(values) % 8)] + [(0, 0)] * (values.ndim - 1))
-
-
-def to_half(values: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore"):  # the check at load reports an overflow
-        return values.astype(np.float16)

@@ -42,6 +42,11 @@ class Conv(Layer):
         return "fp16" if self.scales is None else "int8"
 
     @property
+    def lanes(self) -> int:
+        """The channels of a source in 16 bytes."""
+        return 8 if self.scales is None else 16
+
+    @property
     def inputs(self) -> list[Tensor]:
         return [span.tensor for span in self.sources] + ([self.gate] if self.gate else [])
 

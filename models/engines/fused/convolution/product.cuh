@@ -51,11 +51,14 @@ struct Sums {
     return 8 * (CHUNKS % BLOCK_CHUNKS ? min(chunk, CHUNKS - 1) : chunk) + lane % 4 * 2;
   }
 
-  // Integer sums get their bias once they are scaled.
   __device__ __forceinline__ void reset(const float2* biases, int first_chunk) {
 #pragma unroll
     for (int n = 0; n < WARP_CHUNKS; ++n) {
-      const float2 bias = INT8 ? float2{} : biases[unsigned(channel_in(first_chunk, n)) / 2];
+#if INT8
+      const int2 bias{SUM_START, SUM_START};  // the real one is added once they are scaled
+#else
+      const float2 bias = biases[unsigned(channel_in(first_chunk, n)) / 2];
+#endif
 #pragma unroll
       for (int m = 0; m < WARP_ROWS / 16; ++m) {
         values[m][n][0] = values[m][n][2] = bias.x;
@@ -117,9 +120,13 @@ struct Sums {
   // Two channels of one pixel, before their activation.
   __device__ float2 result(int m, int n, int half, const float4& scaling) const {
     const SUM* pair = values[m][n] + 2 * half;
-    if (!INT8) return make_float2(pair[0], pair[1]);
-    return make_float2(fmaf(float(pair[0]), scaling.x, scaling.y),
-                       fmaf(float(pair[1]), scaling.z, scaling.w));
+#if INT8
+    const auto to_float = [](int sum) { return SUM_START ? __int_as_float(sum) : float(sum); };
+    return make_float2(fmaf(to_float(pair[0]), scaling.x, scaling.y),
+                       fmaf(to_float(pair[1]), scaling.z, scaling.w));
+#else
+    return make_float2(pair[0], pair[1]);
+#endif
   }
 
   // If INT8, `scales` has a scale and a bias for each of the block's channels.

@@ -61,7 +61,7 @@ class Shape:
             sides, window = (conv.target.shape[1:], after.target.shape[1:]), after.window
             down, across = map(Axis, *sides, window.size, window.strides, window.pads)
             axes = down, across
-        depth = conv.weights[0].size // (8 if conv.operands == "fp16" else 16)
+        depth = conv.weights[0].size // conv.lanes
         sizes = conv.target.pixels, conv.target.chunks, depth, conv.window.taps
         float_sums = isinstance(after, Depthwise) and after.float_sums
         return cls(*sizes, axes, float_sums, conv.operands, conv.target.type is FLOAT32)

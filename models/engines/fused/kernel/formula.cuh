@@ -1,6 +1,6 @@
 // What a layer's formula can call and read. formula_code.py writes FORMULA, the TERMS that it
 // reads, and the TABLES of their rows, columns and channels.
-#include "chunk.cuh"
+#include "bytes.cuh"
 #include "ptx.cuh"
 
 // None is __restrict__: the compiler may move such loads ahead of await_earlier_kernels().
@@ -56,9 +56,10 @@ __device__ __forceinline__ Chunk narrow(const Lanes& wide) {
   return chunk;
 }
 
-__device__ __forceinline__ Lanes load_chunk(const __half* tensor, int chunk, bool exists) {
+template <class Type>
+__device__ __forceinline__ Lanes load_chunk(const Type* tensor, int chunk, bool exists) {
   Chunk value(make_uint4(0, 0, 0, 0));
-  if (exists) value.bits = reinterpret_cast<const uint4*>(tensor)[chunk];
+  if (exists) value.bits = load_halves(tensor, chunk).bits;
   return widen(value);
 }
 
@@ -69,8 +70,9 @@ __device__ __forceinline__ Lanes load_chunk(const float* tensor, int chunk, bool
   return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
 }
 
-__device__ __forceinline__ void store_chunk(__half* tensor, int chunk, const Lanes& wide) {
-  reinterpret_cast<uint4*>(tensor)[chunk] = narrow(wide).bits;
+template <class Type>
+__device__ __forceinline__ void store_chunk(Type* tensor, int chunk, const Lanes& wide) {
+  store_halves(tensor, chunk, narrow(wide));
 }
 
 __device__ __forceinline__ void store_chunk(float* tensor, int chunk, const Lanes& wide) {
@@ -78,6 +80,10 @@ __device__ __forceinline__ void store_chunk(float* tensor, int chunk, const Lane
   const float* v = wide.lanes;
   both[0] = make_float4(v[0], v[1], v[2], v[3]);
   both[1] = make_float4(v[4], v[5], v[6], v[7]);
+}
+
+__device__ __forceinline__ void store_halves(float* tensor, int chunk, Chunk value) {
+  store_chunk(tensor, chunk, widen(value));
 }
 
 // In these three, a negative argument stands for zeros.

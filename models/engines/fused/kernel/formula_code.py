@@ -132,13 +132,13 @@ class FormulaCode:
         assert isinstance(leaf, Read)
         tensor = leaf.tensor
         if isinstance(leaf, Operand):
-            shape = f"{tensor.height}, {tensor.width}, {tensor.chunks}"
+            shape = f"{tensor.height}, {tensor.width}, {tensor.pitch}"
             pixel = f"{self.index(leaf.rows, 'at.y')}, {self.index(leaf.columns, 'at.x')}"
             places, index = leaf.channels, self.index
         else:  # the image is read as one long pixel
-            shape, pixel = f"1, 1, {tensor.pixels * tensor.chunks}", "0, 0"
+            shape, pixel = f"1, 1, {tensor.pixels * tensor.pitch}", "0, 0"
             channels, pixels = np.divmod(leaf.elements, tensor.pixels)
-            places = np.where(leaf.elements < 0, -1, pixels * 8 * tensor.chunks + channels)
+            places = np.where(leaf.elements < 0, -1, pixels * 8 * tensor.pitch + channels)
             index = self._offset
         address = self._address(tensor, Span.of(tensor))
         head = f"<{tensor.type.name}, {shape}>({address}, at.image, {pixel}"

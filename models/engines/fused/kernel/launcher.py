@@ -89,6 +89,6 @@ def _output_macros(step: Step) -> Macros:
         "OUT_TYPE": target.type.name,
         "CHUNKS": target.chunks,
         "RUN": place.run if place else target.chunks,
-        "RUN_PITCH": place.row_chunks if place else target.chunks,
-        "IMAGE_PITCH": place.image_chunks if place else target.pixels * target.chunks,
+        "RUN_PITCH": place.row_chunks if place else target.pitch,
+        "IMAGE_PITCH": place.image_chunks if place else target.pixels * target.pitch,
     }

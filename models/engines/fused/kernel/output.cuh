@@ -26,11 +26,9 @@ __device__ __forceinline__ void finish(Lanes wide, const Position& at, const Inp
 
 __device__ __forceinline__ void finish(Chunk value, const Position& at, const Inputs& inputs,
                                        uint4* output) {
-#ifndef FORMULA
-  if (sizeof(OUT_TYPE) == 2) {
-    output[output_slot(at)] = value.bits;
-    return;
-  }
-#endif
+#ifdef FORMULA
   finish(widen(value), at, inputs, output);
+#else
+  store_halves(reinterpret_cast<OUT_TYPE*>(output), output_slot(at), value);
+#endif
 }

@@ -25,6 +25,7 @@ from ssdserve.models.engines.fused.reading.constants import fold
 from ssdserve.models.engines.fused.reading.hoisting import Hoister
 from ssdserve.models.engines.fused.reading.movement import MOVES, split
 from ssdserve.models.engines.fused.reading.nodes import Node, Operator
+from ssdserve.models.engines.fused.reading.origins import find_origins
 from ssdserve.models.engines.fused.reading.outputs import read_levels
 from ssdserve.models.engines.fused.reading.products import read_gemm, read_matmul
 from ssdserve.models.engines.fused.reading.reductions import REDUCTIONS
@@ -79,24 +80,25 @@ def read_network(network: bytes, height: int, width: int) -> Network:
     for proto in model.graph.node:
         reader.read(proto)
     boxes, scores = (read_levels(reader.views, reader.value(name)) for name in (BOXES, SCORES))
-    return Network(images, list(reader.views.makers.values()), boxes, scores)
+    origins = find_origins(reader.views, reader.values)
+    return Network(images, list(reader.views.makers.values()), boxes, scores, origins)
 
 
 class _Reader:
     def __init__(self, model: onnx.ModelProto, images: Tensor) -> None:
         self.views = Views(images)
         self._opset = max(e.version for e in model.opset_import if e.domain in ("", "ai.onnx"))
-        self._values: dict[str, Value] = {"": np.zeros(0), INPUT: images}
-        self._values |= {each.name: numpy_helper.to_array(each) for each in model.graph.initializer}
+        self.values: dict[str, Value] = {"": np.zeros(0), INPUT: images}
+        self.values |= {each.name: numpy_helper.to_array(each) for each in model.graph.initializer}
         self._makers: dict[str, Node] = {}
         # Values that may be part of an attention, and the nodes that make them if they are not.
         self._scores: dict[str, tuple[Scores, onnx.NodeProto]] = {}
         self._hoister = Hoister(self.views, self._compute)
 
     def value(self, name: str) -> Value:
-        if name not in self._values:
+        if name not in self.values:
             self.read(self._scores[name][1], plainly=True)
-        return self._values[name]
+        return self.values[name]
 
     def read(self, proto: onnx.NodeProto, plainly: bool = False) -> None:
         if proto.domain not in ("", "ai.onnx"):
@@ -109,12 +111,12 @@ class _Reader:
             raise NotCovered(f"it has no kernel for {node.kind}")
         with _naming(proto):
             results = fold(node, proto) if is_constant else self._compute(node)
-        self._values |= zip(proto.output, results, strict=False)
+        self.values |= zip(proto.output, results, strict=False)
         self._makers |= {} if is_constant else dict.fromkeys(proto.output, node)
 
     def _read_without_scores(self, proto: onnx.NodeProto) -> bool:
         """Reads it, if it needs only a shape or is a step of an attention."""
-        inputs = [self._scores[n][0] if n in self._scores else self._values[n] for n in proto.input]
+        inputs = [self._scores[n][0] if n in self._scores else self.values[n] for n in proto.input]
         stand_ins = [
             View(np.broadcast_to(0, e.shape)) if isinstance(e, Scores) else e for e in inputs
         ]
@@ -130,7 +132,7 @@ class _Reader:
         if isinstance(result, Scores):
             self._scores[proto.output[0]] = result, proto
         elif result is not None:
-            self._values[proto.output[0]] = result
+            self.values[proto.output[0]] = result
             self._makers |= (
                 {}
                 if isinstance(result, np.ndarray)

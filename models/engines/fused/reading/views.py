@@ -48,6 +48,7 @@ class Views:
         self._starts = {images: 0}
         self._tensors = [images]
         self._bounds = [0, images.channels * images.pixels]
+        self.copies: list[Tensor] = []  # those that only rearrange others, in order
         self._copies: dict[tuple[tuple[int, ...], bytes], Tensor] = {}
 
     def add(self, layer: Layer) -> Tensor:
@@ -113,7 +114,7 @@ class Views:
         planes = self._planes(value)
         key = planes.shape, sha1(np.ascontiguousarray(planes).data).digest()
         if key not in self._copies:
-            self._copies[key] = self.map(self.formula(View(planes)), planes.shape)
+            self._copies[key] = self._copy(self.formula(View(planes)), planes.shape)
         return self._copies[key]
 
     def pieces(self, value: Value) -> list[Operand]:
@@ -136,8 +137,13 @@ class Views:
         """Copies the channels that `pieces` fill to a tensor, and stands in for their sum."""
         filled = np.any([piece.channels >= 0 for piece in pieces], axis=0)
         narrow = [replace(piece, channels=piece.channels[filled]) for piece in pieces]
-        copy = self.map(total(narrow), [len(table) for table in narrow[0].tables])
+        copy = self._copy(total(narrow), [len(table) for table in narrow[0].tables])
         return replace(Operand.of(copy), channels=np.where(filled, filled.cumsum() - 1, -1))
+
+    def _copy(self, formula: Formula, shape: Sequence[int]) -> Tensor:
+        count, tensor = len(self.makers), self.map(formula, shape)
+        self.copies += [tensor] * (len(self.makers) > count)
+        return tensor
 
     def _planes(self, value: Value) -> np.ndarray:
         numbers = self.numbers(value)

@@ -1,0 +1,1 @@
+"""Makes an int8 bundle of a float one, on the CPU. The entry point is `quantise.quantise`."""

@@ -1,0 +1,75 @@
+"""The fused engine in int8, against ONNX Runtime on a graph that rounds in the same places."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from ssdserve.models.bundle import INPUT
+from ssdserve.models.engines.choice import run_from_host
+from ssdserve.models.engines.cpu import CpuRunner
+from ssdserve.models.engines.fused import engine
+from ssdserve.models.engines.fused.convolution import conv
+from ssdserve.models.engines.fused.convolution.layers import Conv
+from ssdserve.models.engines.fused.convolution.tiles import Shape, possible_tiles
+from ssdserve.models.engines.fused.engine import FusedRunner
+from ssdserve.models.engines.fused.kernel.launcher import Card
+from ssdserve.models.engines.fused.plan import make_plan
+from tests.conftest import HAS_GPU
+from tests.models.fused.checks import in_int8, noise
+from tests.models.fused.graphs import Builder
+from tests.models.fused.random_graphs import random_network
+
+
+def mixed():
+    """Zero points under padding, odd numbers of chunks, a slice from an odd chunk, a residual, a
+    copy, parts of unlike ranges, and depthwise layers that share their source with others."""
+    net = Builder(12, 14, same_padding=False)
+    x = net.silu(net.conv(INPUT, 24, 3))
+    y = net.node("Add", net.channels(x, 8, 24), net.conv(net.channels(x, 8, 24), 16, 3))
+    coarse = net.silu(net.conv(y, 37, 3, 2, gain=3))
+    pools = [net.pool(coarse, "MaxPool", size, 1) for size in (3, 5)]
+    z = net.upsample(net.relu(net.conv(net.concat(coarse, *pools), 8)))
+    return net.bundle([net.silu(net.conv(net.concat(z, x, y), 32, 3))])
+
+
+def error(found, expected):
+    found, expected = (np.concatenate([e.ravel() for e in each]) for each in (found, expected))
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("seed", range(12 if HAS_GPU else 2))
+def test_any_tile_rounds_as_the_simulation_does(seed, stream, monkeypatch):
+    def any_tile(step, images, card, most):
+        tiles = list(possible_tiles(Shape.of(step), card))
+        tile = chooser.choice([tile for tile in tiles if tile.warpgroups == seed % 2] or tiles)
+        return [tile._replace(most_blocks=min(tile.most_blocks, 3))]
+
+    chooser = random.Random(seed)
+    monkeypatch.setattr(conv, "choose_tiles", any_tile)
+    if not HAS_GPU:
+        card = replace(engine.current_card(), capability=90) if seed else Card(40, 65536, 75)
+        monkeypatch.setattr(engine, "current_card", lambda: card)
+        monkeypatch.setattr(Card, "overlaps", False)
+    bundle, simulated = in_int8(mixed())
+    convs = [step.layer for step in make_plan(bundle).steps if isinstance(step.layer, Conv)]
+    assert [each.operands for each in convs] == ["fp16"] + ["int8"] * 5
+
+    images = noise(bundle, 2)
+    exact, rounded = (CpuRunner(each, 1).run(images) for each in (bundle, simulated))
+    found = run_from_host(FusedRunner(bundle, stream, 2), images, stream)
+    assert 0.003 < error(rounded, exact) < 0.03
+    assert error(found, exact) < 1.1 * error(rounded, exact)
+    assert error(found, rounded) < 0.8 * error(rounded, exact)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("seed", range(20 if HAS_GPU else 1))
+def test_random_graphs_lose_no_more_than_the_simulation(seed, stream):
+    bundle, simulated = in_int8(random_network(seed))
+    images = noise(bundle, 2)
+    exact, rounded = (CpuRunner(each, 1).run(images) for each in (bundle, simulated))
+    found = run_from_host(FusedRunner(bundle, stream, 2), images, stream)
+    assert error(found, exact) < 1.5 * error(rounded, exact) + 0.002
