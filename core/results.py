@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, chain, pairwise, repeat
 from operator import attrgetter
+from struct import Struct
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from ssdserve.errors import DetectError, ErrorCode
@@ -14,6 +16,7 @@ from ssdserve.schema.rows import NOWHERE, Classes, Place, row_dtype
 
 _SCORE_DIGITS, _PIXEL_DIGITS = 5, 2  # in JSON
 _tuple_of_kind: Any = tuple.__new__  # makes a named tuple without running any Python
+_each_box = Struct("4f").iter_unpack
 
 
 class Box(NamedTuple):
@@ -30,8 +33,7 @@ class Point(NamedTuple):
     y: float
 
 
-@dataclass(slots=True, unsafe_hash=True)  # a frozen class takes five times as long to make
-class Detection:
+class _DetectionFields(msgspec.Struct, frozen=True, gc=False):
     label: str
     class_id: int
     score: float
@@ -39,6 +41,19 @@ class Detection:
     region: str | None = None
     keypoints: tuple[Point, ...] = ()  # in the same pixels as the box
     zones: tuple[str, ...] = ()
+
+
+_stored_box = vars(_DetectionFields)["box"].__get__
+
+
+class Detection(_DetectionFields, frozen=True):
+    """A program may hold millions, so they are kept from the garbage collector, which would take
+    three times as long to scan them as it takes to make them. It scans every named tuple but lets
+    go of plain ones, so the box is stored as a plain tuple."""
+
+    @property
+    def box(self) -> Box:  # type: ignore[misc, override]
+        return _tuple_of_kind(Box, _stored_box(self))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON. What is not set is left out."""
@@ -213,20 +228,17 @@ class ResultBatch:
         edges = self.offsets.tolist()
         return list(map(slice, edges, edges[1:]))
 
-    def _detections(self, rows: slice) -> list[Detection]:
-        if rows.start == rows.stop:
-            return []
-        columns: list[Any] = [
-            self.labels[rows],
-            self.class_ids[rows].tolist(),
-            self.scores[rows].tolist(),
-            map(_tuple_of_kind, repeat(Box), self.boxes[rows].tolist()),
-        ]
+    @cached_property
+    def _detections(self) -> list[Detection]:
+        ids, scores = self.class_ids.tolist(), self.scores.tolist()
+        columns: list[Any] = [self.labels, ids, scores, _each_box(self.boxes.tobytes())]
         if self.places or self.keypoints.size:
-            places = self.places[rows] or [NOWHERE] * len(columns[0])
-            regions, zones = zip(*places, strict=True)
-            points = self.keypoints[rows].tolist()
-            columns += regions, [tuple(map(Point._make, each)) for each in points], zones
+            places, points = self.places or [NOWHERE] * len(ids), self.keypoints.tolist()
+            columns += (
+                map(attrgetter("region"), places),
+                [tuple(map(_tuple_of_kind, repeat(Point), each)) for each in points],
+                map(attrgetter("zones"), places),
+            )
         return list(map(Detection, *columns))
 
 
@@ -293,12 +305,13 @@ class Result:
     @property
     def detections(self) -> list[Detection]:
         """Best first."""
-        return self._batch._detections(self._rows())
+        return self._batch._detections[self._rows()]
 
     @property
     def boxes(self) -> np.ndarray:
         """float32 [n, 4]: x1, y1, x2, y2."""
-        return self._batch.boxes[self._rows()].copy()
+        batch = self._batch
+        return batch.boxes[self._rows() if batch.errors else batch._spans[self._index]].copy()
 
     @property
     def scores(self) -> np.ndarray:

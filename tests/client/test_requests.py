@@ -23,7 +23,7 @@ def widths(results):
 def test_the_client_loads_no_heavy_library():
     code = (
         "import sys, ssdserve; ssdserve.Client, ssdserve.AsyncClient;"
-        "print(*{'cupy', 'onnxruntime', 'msgspec', 'PIL', 'grpc'} & set(sys.modules))"
+        "print(*{'cupy', 'onnxruntime', 'PIL', 'grpc'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["grpc"]
 

@@ -1,3 +1,4 @@
+import gc
 import json
 import pickle
 import random
@@ -70,3 +71,14 @@ def test_no_view_of_a_failure_looks_like_an_empty_scene(view):
 def test_a_pickled_result_leaves_its_batch_behind():
     one = batch_of("a", 9, 9, [Detection("cat", 16, 0.75, Box(1, 2, 4, 8))])
     assert len(pickle.dumps(ResultBatch.join([one] * 1000)[-1])) < 2 * len(pickle.dumps(one[0]))
+
+
+def test_a_detection_is_a_value_that_the_garbage_collector_never_scans():
+    made = Detection("cat", 3, 0.5, box=Box(1, 2, 3, 4))
+    (found,) = result_of(detections=[made]).detections
+    assert found == made and hash(found) == hash(made)
+    assert type(found.box) is Box and found.box.x2 == 3
+    assert pickle.loads(pickle.dumps(found)).box == (1, 2, 3, 4)
+    assert not gc.is_tracked(found)
+    with pytest.raises(AttributeError):
+        found.score = 1
