@@ -11,6 +11,17 @@ from ssdserve.scripts.local_server import local_server
 from tests import emulator
 from tests.support.tiny_model import tiny_bundle
 
+# No library that a test starts may report usage, or ask a cloud's metadata address.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_OFFLINE="1",
+    NO_GCE_CHECK="true",
+    ORT_DISABLE_TELEMETRY="1",
+    RAY_USAGE_STATS_ENABLED="0",
+    YOLO_OFFLINE="1",
+)
+
 
 def _has_gpu():
     try:

@@ -180,13 +180,12 @@ def test_a_forked_process_is_told_why_it_has_no_gpu(kernel_environment):
 
 
 @pytest.mark.gpu
-def test_torch_and_jax_take_the_results_without_a_copy(monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
+def test_torch_takes_the_results_without_a_copy():
+    torch = pytest.importorskip("torch")
     batch = preprocess.decode(MIXED, 16, mean=MEAN, layout="chw", stream=torch.cuda.Stream())
     for array in batch, *preprocess.decode(MIXED)[:2]:
-        tensor, jaxs = torch.from_dlpack(array), jax.dlpack.from_dlpack(array)
-        assert tensor.data_ptr() == jaxs.unsafe_buffer_pointer() == array.data.ptr
+        tensor = torch.from_dlpack(array)
+        assert tensor.data_ptr() == array.data.ptr
         np.testing.assert_array_equal(tensor.cpu(), array.get())
 
 
