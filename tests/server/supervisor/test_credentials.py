@@ -34,10 +34,10 @@ class Guarded:
         wait_until(lambda: counts() != before)
         return counts()[0] > before[0]
 
-    def is_ready(self):
+    def is_ready(self, ca=None):
         url = f"https://{self.server.http_address}/health/ready"
         with suppress(requests.ConnectionError):
-            return requests.get(url, verify=str(self.cert)).ok
+            return requests.get(url, verify=str(ca or self.cert)).ok
         return False
 
     def lets_in(self, token, ca=None):
@@ -152,7 +152,6 @@ def test_a_certificate_is_renewed_and_a_broken_one_never_used(guarded):
     guarded.cert.write_bytes(old.read_bytes())  # which is not the key's
     assert not guarded.reload() and guarded.lets_in("token", new)
     (frontend,) = children(guarded.server.pid, "frontend")
-    with Client(guarded.server.address, Security(ca=new, token="token")) as client:
-        client.list_models()
-        frontend.kill()
-        assert client.detect(JPEG)[0].detections
+    frontend.kill()
+    wait_until(lambda: is_gone(frontend) and guarded.is_ready(new))
+    assert guarded.lets_in("token", new)

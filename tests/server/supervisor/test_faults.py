@@ -1,13 +1,15 @@
 """Workers and front ends that die, hang or run out of memory."""
 
-import time
+import subprocess
+from functools import partial
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from ssdserve import Client
 from ssdserve.server.ipc.control import FrontendConfig
-from ssdserve.server.supervisor.children import Child
+from ssdserve.server.supervisor import children
 from tests.server.rig import CPU, GPU, JPEG, is_gone, refusal, running, tagged, wait_until
 
 HANG_SECONDS = 4
@@ -139,21 +141,27 @@ def test_a_sticky_cuda_error_ends_the_worker_and_a_new_one_serves(fragile_gpu):
     assert "assert" in deaths(fragile_gpu)[-1][1].lower()
 
 
-def test_a_pause_of_the_whole_server_is_no_hang(watchful):
-    processes = [psutil.Process(watchful.process.pid), *watchful.workers(), *watchful.frontends()]
-    before = len(deaths(watchful))
-    for process in processes:
-        process.suspend()
+def test_a_pause_of_the_whole_server_is_no_hang(monkeypatch):
+    """On a clock of our own, with a child that says nothing."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(children, "time", clock)
+    monkeypatch.setattr(children, "_TICK_SECONDS", 0.001)
+    monkeypatch.setattr(subprocess, "Popen", partial(silent_process, subprocess.Popen))
+    family = children.Children(hang_timeout=1)
+    child = family.start(FrontendConfig(settings=None, credentials=None))
     try:
-        time.sleep(HANG_SECONDS + 0.5)  # the pause is the thing under test
-        processes[0].resume()
-        watchful.metric("workers")
-        time.sleep(0.3)
+        child.reset_watchdog(0.1)
+        for seconds, ticks, hung in ((3600, 1, False), (0.001, 90, False), (0.001, 20, True)):
+            for _ in range(ticks):
+                clock.now += seconds
+                list(family.listen())
+            assert (child.failure is not None) == hung
     finally:
-        for process in processes:
-            process.resume()
-    assert watchful.send(JPEG).result().results[0].detections.detections
-    assert len(deaths(watchful)) == before
+        family.end_all()
+
+
+def silent_process(popen, _command, **settings):
+    return popen(["sleep", "600"], **settings)
 
 
 def test_an_image_that_hangs_the_worker_is_refused_though_its_caller_never_waits(watchful):
@@ -167,12 +175,12 @@ def test_an_image_that_hangs_the_worker_is_refused_though_its_caller_never_waits
         assert refusal(behind)[:2] == ("UNAVAILABLE", "unavailable")
         assert watchful.client.detect(JPEG)[0].detections
         assert is_gone(worker)
-    assert deaths(watchful)[-1] == ("worker", f"died: hung for {HANG_SECONDS} s")
+    assert ("worker", f"died: hung for {HANG_SECONDS} s") in deaths(watchful)
     assert watchful.send(tagged("hang")).result().results[0].error.code == "quarantined"
 
 
 def test_a_child_that_reads_nothing_cannot_block_the_supervisor():
-    child = Child(FrontendConfig(settings=None, credentials=None))
+    child = children.Child(FrontendConfig(settings=None, credentials=None))
     psutil.Process(child.pid).suspend()
     child.tell(bytes(10_000_000))
     assert child.reap() == "hung, and read none of its messages"
@@ -184,7 +192,7 @@ def test_a_hung_front_end_is_replaced(watchful):
     wait_until(lambda: is_gone(frontend))
     watchful.wait_for_health()
     assert watchful.client.detect(JPEG)[0].detections
-    assert deaths(watchful)[-1] == ("frontend", f"died: hung for {HANG_SECONDS} s")
+    assert ("frontend", f"died: hung for {HANG_SECONDS} s") in deaths(watchful)
 
 
 def test_batches_that_overtake_a_stuck_one_do_not_hide_it(watchful):

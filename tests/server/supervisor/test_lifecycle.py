@@ -165,7 +165,14 @@ def test_sigterm_answers_every_accepted_request(tmp_path, tiny_model, whole_grou
 def test_a_drain_that_times_out_says_so_and_the_port_is_free_at_once(tmp_path, tiny_model):
     flags = "--model", tiny_model, *CPU, "--drain-timeout", 1
     with running(tmp_path, *flags) as rig, rig.held() as stuck:
+        supervisor = psutil.Process(rig.process.pid)
         rig.process.terminate()
+        wait_until(lambda: rig.health() != "SERVING")
+        supervisor.suspend()  # it would kill a front end that is 2 s late
+        try:
+            wait_until(lambda: "unanswered" in rig.log_text())
+        finally:
+            supervisor.resume()
         assert rig.process.wait(PATIENCE) == 1
         assert refusal(stuck)[0] in ("UNAVAILABLE", "CANCELLED")
         assert "1 images unanswered" in rig.log_text() and "--drain-timeout" in rig.log_text()

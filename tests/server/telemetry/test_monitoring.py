@@ -43,6 +43,11 @@ def watched(tmp_path_factory, tiny_model):
         found = (api("query", query=query) or {}).get("result", ())
         return [each for each in found if each["value"][1] != "NaN"]
 
+    def answer(query):
+        """Waits for one: a scrape that was too slow leaves every series empty for a while."""
+        print(query)
+        return wait_until(lambda: ask(query))
+
     with running(folder, "--model", folder / "model", *CPU, "--max-queued-images", 1) as rig:
         target = {"targets": [rig._metrics_address], "labels": {"namespace": "n", "pod": "p"}}
         config = {
@@ -68,7 +73,7 @@ def watched(tmp_path_factory, tiny_model):
                 wait_until(
                     lambda: ask("ssdserve_load_failures > 0") and ask("ssdserve_images_total == 3")
                 )
-                yield SimpleNamespace(rig=rig, api=api, ask=ask)
+                yield SimpleNamespace(rig=rig, api=api, answer=answer)
             finally:
                 prometheus.terminate()
 
@@ -76,8 +81,7 @@ def watched(tmp_path_factory, tiny_model):
 def test_every_panel_and_variable_shows_something(watched):
     for target in (target for panel in DASHBOARD["panels"] for target in panel["targets"]):
         query = re.sub(r"\$(instance|model)", ".*", target["expr"])
-        found = watched.ask(query.replace("$__rate_interval", "1m"))
-        assert found, query
+        found = watched.answer(query.replace("$__rate_interval", "5m"))
         legend = set(re.findall(r"{{(\w+)}}", target["legendFormat"]))
         assert legend - {"version"} <= found[0]["metric"].keys()  # a plain bundle has no number
     for variable in DASHBOARD["templating"]["list"][1:]:
@@ -89,14 +93,14 @@ def test_the_autoscaler_gets_both_metrics(watched):
     (rule,) = yaml.safe_load((ROOT / "deploy/prometheus-adapter.yaml").read_text())["rules"][
         "custom"
     ]
-    names = [each["metric"]["__name__"] for each in watched.ask(rule["seriesQuery"])]
+    names = [each["metric"]["__name__"] for each in watched.answer(rule["seriesQuery"])]
     assert len(names) == 2
     for name in names:
         words = {"GroupBy": "pod", "Series": name, "LabelMatchers": 'namespace="n",pod="p"'}
         query = rule["metricsQuery"]
         for word, value in words.items():
             query = query.replace(f"<<.{word}>>", value)
-        (found,) = watched.ask(query)
+        (found,) = watched.answer(query)
         assert 0 < float(found["value"][1]) <= 1
 
 
@@ -105,7 +109,7 @@ def test_every_alert_has_data_and_those_provoked_are_raised(watched):
         return {alert["labels"]["alertname"] for alert in watched.api("alerts")["alerts"]}
 
     for expression in RULES.values():
-        assert watched.ask(expression.rsplit(" ", 2)[0]), expression  # without its threshold
+        watched.answer(expression.rsplit(" ", 2)[0])  # without its threshold
     troubles = {
         f"Ssdserve{n}" for n in ("Failing", "Overloaded", "Slow", "BadImages", "ReloadFailed")
     }
