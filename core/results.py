@@ -6,13 +6,18 @@ from functools import cached_property
 from itertools import accumulate, chain, pairwise, repeat
 from operator import attrgetter
 from struct import Struct
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.schema.rows import NOWHERE, Classes, Place, row_dtype
+
+if TYPE_CHECKING:
+    import PIL.Image
+
+    from ssdserve.calls.sources import Source
 
 _SCORE_DIGITS, _PIXEL_DIGITS = 5, 2  # in JSON
 _tuple_of_kind: Any = tuple.__new__  # makes a named tuple without running any Python
@@ -348,6 +353,12 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON, with either `error` or `detections`."""
         return self._batch._dicts(self._index, self._index + 1)[0]
+
+    def draw(self, image: "Source") -> "PIL.Image.Image":
+        """An upright copy of the image that this result is for, with its boxes drawn."""
+        from ssdserve.drawing.photo import drawn  # only here: a client needs no Pillow
+
+        return drawn(image, self)
 
     def _rows(self) -> slice:
         batch = self._batch

@@ -1,12 +1,16 @@
 """Boxes, labels and blurs on a picture."""
 
+import io
+
+import cv2
 import numpy as np
 import PIL.Image
 import pytest
 
-from ssdserve import Box, Detection, Point
+from ssdserve import Box, DetectError, Detection, Image, Point, RawPixels
 from ssdserve.drawing.blurring import blur_boxes
 from ssdserve.drawing.boxes import draw_boxes
+from tests.support.results import result_of
 
 
 def drawn(detections, *more, size=(640, 400)):
@@ -68,3 +72,25 @@ def test_any_box_can_be_blurred(box):
     picture = PIL.Image.new("RGB", (9, 9), "red")
     blur_boxes(picture, [Detection("face", 0, 0.9, Box(*box))])
     assert picture.getcolors() == [(81, (255, 0, 0))]
+
+
+def test_a_result_draws_on_every_form_of_its_image(tmp_path):
+    patches = np.random.default_rng(0).integers(30, 220, (6, 8, 3), np.uint8)
+    pixels = patches.repeat(20, 0).repeat(20, 1)
+    result = result_of("", 160, 120, [Detection("cat", 1, 0.9, Box(20, 30, 120, 100))])
+    draw_boxes(wanted := PIL.Image.fromarray(pixels), result.detections)
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6
+    PIL.Image.fromarray(np.rot90(pixels)).save(path := tmp_path / "a.png", exif=exif)
+    planes = cv2.cvtColor(pixels, cv2.COLOR_RGB2YUV_I420)
+    nv12 = np.vstack([planes[:120], planes[120:].reshape(2, -1).T.reshape(60, 160)])
+    untouched, picture = pixels.copy(), PIL.Image.fromarray(pixels)
+    for image in (
+        *(path, str(path), path.read_bytes(), io.BytesIO(path.read_bytes()), Image(path, "id")),
+        *(pixels, picture, PIL.Image.open(path)),
+        *(RawPixels.from_array(pixels[..., ::-1], "bgr"), RawPixels.from_array(nv12, "nv12")),
+    ):
+        assert abs(np.asarray(result.draw(image), int) - wanted).max() <= 2
+    assert (pixels == untouched).all() and (untouched == picture).all()
+    with pytest.raises(DetectError, match="is 160×60, and this result is for one of 160×120"):
+        result.draw(pixels[:60])
