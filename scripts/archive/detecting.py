@@ -1,84 +1,107 @@
-"""Sends photos through a Detector or a Client, and hands their results on in groups."""
+"""Takes each group of photos through `submit` on a thread, so that all the stages overlap."""
 
-import time
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import islice
-from typing import TYPE_CHECKING, Any
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any, TypeVar
 
-from ssdserve.errors import DetectError, SetupError
+from ssdserve.calls.batching import in_order
+from ssdserve.calls.methods import Caller
+from ssdserve.errors import DetectError, invalid
 from ssdserve.info import ModelInfo
-from ssdserve.results import Result, ResultBatch
-from ssdserve.scripts.archive.reading import Photo
+from ssdserve.inputs import Image
+from ssdserve.limits import MIB
+from ssdserve.options import Options
+from ssdserve.results import ResultBatch
+from ssdserve.scripts.archive.formats.archive import Content
+from ssdserve.scripts.archive.reading import Group
+from ssdserve.system.threads import DaemonThreads
 
-if TYPE_CHECKING:
-    from ssdserve.client.sync import Client
-    from ssdserve.server.detector import Detector
+T = TypeVar("T")
 
-Group = tuple[list[Photo], list[Result]]
-
-_MOST_PHOTOS = 512
-_GROUP_SECONDS = 0.2  # a slow run's results are still shown and saved as they come
-_NO_FILE = ""  # holds a failed photo's place: it fails in this process, and nothing is sent
-
-
-@dataclass(frozen=True)
-class Request:
-    detector: "Client | Detector"
-    model: str | None
-    options: Mapping[str, Any]
-
-    def groups(self, photos: Iterable[Photo]) -> Iterator[Group]:
-        """In order. The photos carry the ids; those of the results mean nothing."""
-        sent: deque[Photo] = deque()
-
-        def contents() -> Iterator[Any]:
-            for photo in photos:
-                sent.append(photo)
-                yield _NO_FILE if isinstance(photo[1], DetectError) else photo[1]
-
-        answers = self.detector.detect_iter(contents(), self.model, **self.options)
-        size = 1
-        while True:
-            began = time.monotonic()
-            results: list[Result] = []
-            try:
-                results.extend(islice(answers, size))
-            except (DetectError, SetupError):
-                if results:
-                    yield _paired(sent, results)
-                raise
-            if not results:
-                return
-            yield _paired(sent, results)
-            quick = time.monotonic() - began < _GROUP_SECONDS
-            size = min(2 * size, _MOST_PHOTOS) if quick else max(size // 2, 1)
-
-    def try_again(self, photos: list[Photo], results: list[Result]) -> None:
-        """Replaces the results whose detection failed for a passing reason."""
-        places = [
-            place
-            for place, result in enumerate(results)
-            if result.error and result.error.retryable and result.error is not photos[place][1]
-        ]
-        if places:
-            contents: list[Any] = [photos[place][1] for place in places]
-            again = self.detector.detect(contents, self.model, **self.options)
-            for place, result in zip(places, again, strict=True):
-                results[place] = result
-
-    def model_info(self) -> ModelInfo:
-        info = self.detector.list_models()
-        served = {entry.name: entry for entry in info.models}
-        if (name := self.model or info.default_model) not in served:
-            raise SetupError(f"--model must name one of these: {', '.join(served)}")
-        return served[name]
+MOST_BYTES = 384 * MIB  # of the groups that are under way
+_GPU_GROUP_PHOTOS = 128
+_CPU_GROUP_PHOTOS = 8  # so that results are still shown and saved as they come
+# Holds the place of a photo that could not be read. A detector would take that photo's own error,
+# if it is `unavailable`, for an outage of the server.
+_UNREAD = invalid("not read")
 
 
-def _paired(sent: deque[Photo], results: list[Result]) -> Group:
-    photos = [sent.popleft() for _ in results]
-    for place, (id, content) in enumerate(photos):
-        if isinstance(content, DetectError):
-            results[place] = ResultBatch.failed([id], content)[0]
-    return photos, results
+class Query:
+    """What is asked of a detector about each photo."""
+
+    def __init__(self, detector: Caller, model: str | None, options: Mapping[str, Any]) -> None:
+        self.detector = detector
+        self.model_name = model
+        self.options = options
+        self.server = detector.list_models()
+        on_cpu = self.server.device.lower().startswith("cpu")
+        self.group_photos = _CPU_GROUP_PHOTOS if on_cpu else _GPU_GROUP_PHOTOS
+        # As many photos as the detector would keep under way itself, and some that are being read.
+        batching = detector.batching()
+        self.groups_ahead = batching.ahead * batching.most_images // _GPU_GROUP_PHOTOS + 2
+
+    def model(self) -> ModelInfo:
+        return self.server.model(self.model_name)
+
+    def results(
+        self, ids: list[str], contents: Sequence[Content], own: Sequence[Options] = ()
+    ) -> ResultBatch:
+        """Waits for them. `own` is options for each photo. A detector's passing failure, such as a
+        lack of memory, gets a second try."""
+        if not ids:
+            return ResultBatch.failed([], [])
+        unread = {n: each for n, each in enumerate(contents) if isinstance(each, DetectError)}
+        images: list[Any] = [_UNREAD if n in unread else each for n, each in enumerate(contents)]
+        if own:
+            images = [Image(each, "", options) for each, options in zip(images, own, strict=True)]
+        for _ in range(2):
+            batch = self.detector.submit(images, self.model_name, **self.options).result()
+            if not any(error.retryable for error in batch.errors.values()):
+                break
+        batch.ids, batch.errors = ids, {**batch.errors, **unread}
+        return batch
+
+
+def without_passing_failures(batch: ResultBatch) -> tuple[ResultBatch, list[DetectError]]:
+    """What may be recorded, and the failures that may not, each with its photo's id."""
+    passing = {n: error for n, error in batch.errors.items() if error.retryable}
+    if not passing:
+        return batch, []
+    named = [
+        DetectError(each.code, f"{batch.ids[n]}: {each.message}") for n, each in passing.items()
+    ]
+    return batch.take([index for index in range(len(batch)) if index not in passing]), named
+
+
+def each_done(
+    groups: Iterable[Group], work: Callable[[Group], T], ahead: int
+) -> Iterator[tuple[Group, T]]:
+    """In order, with up to `ahead` groups and `MOST_BYTES` under way."""
+    threads, sizes = DaemonThreads(ahead, "ssdserve-group"), dict[Future[T], int]()
+
+    def start(group: Group) -> Future[T]:
+        for done in [each for each in sizes if each.done()]:
+            del sizes[done]
+        if sizes and sum(sizes.values()) + group.size > MOST_BYTES:
+            wait(sizes, return_when=FIRST_COMPLETED)
+            return start(group)
+        sizes[future := threads.submit(partial(work, group))] = group.size
+        return future
+
+    with closing(threads), _short_turns():
+        for group, future in in_order(groups, start, ahead):
+            yield group, future.result()
+
+
+@contextmanager
+def _short_turns() -> Iterator[None]:
+    """While one thread writes results, the one that feeds the GPU would wait 5 ms for the GIL."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(0.0001)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)

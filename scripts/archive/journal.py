@@ -15,21 +15,23 @@ from pathlib import Path
 from typing import Any, Self
 
 import msgspec
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from ssdserve.errors import SetupError
-from ssdserve.scripts.output.batch import Batch
+from ssdserve.errors import DetectError, ErrorCode, SetupError
+from ssdserve.results import ResultBatch
+from ssdserve.schema.rows import Classes, Place, row_dtype
+from ssdserve.scripts.archive import journal_format_1
+from ssdserve.scripts.archive.reading import ReadArchive
 
+FORMAT = 2
 _HEADER = struct.Struct("<QQ")
 
-
-class _Entry(msgspec.Struct):
-    names: str  # as JSON, because a file's name need not be the UTF-8 that MessagePack demands
-    batch: Batch
+Entry = tuple[ResultBatch, ReadArchive | None]
 
 
 class Journal:
-    """Iterating gives the batches. One run at a time holds it, and removes it if it is empty."""
+    """One run at a time holds it, and removes it if it is empty."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
@@ -43,30 +45,40 @@ class Journal:
             except BlockingIOError:
                 self._file.close()
                 raise SetupError(f"another run is at work on {folder}") from None
-        self._end = 0  # of the last whole record that was read
         first = list(islice(self._records(), 2))
         self._has_entries = len(first) == 2
-        self.job: dict[str, Any] | None = json.loads(first[0]) if self._has_entries else None
+        self.job: dict[str, Any] | None = json.loads(first[0][0]) if self._has_entries else None
+        if self.job and self.job["journal format"] == 1:
+            self.job = journal_format_1.job_of(self.job, FORMAT)
 
     def start(self, job: dict[str, Any]) -> None:
         self._file.truncate(0)
         self._has_entries = False
         self._append(json.dumps(job).encode())
 
-    def resume(self) -> Iterator[tuple[Batch, list[str]]]:
-        """What was added. Once that has been read, more can be."""
-        yield from self._entries()
-        self._file.truncate(self._end)
+    def resume(self, model: tuple[str, str]) -> Iterator[Entry]:
+        """What was added, as answered by this name and version. Afterwards more can be added."""
+        records = self._records()
+        _, end = next(records)
+        for record, end in records:  # noqa: B007
+            yield _entry_of(msgspec.msgpack.decode(record), model)
+        self._file.truncate(end)
 
-    def add(self, batch: Batch, finished_archives: list[str]) -> None:
-        names = json.dumps([batch.ids, finished_archives])
-        self._append(msgspec.msgpack.encode(_Entry(names, msgspec.structs.replace(batch, ids=[]))))
+    def add(self, batch: ResultBatch, archive: ReadArchive | None) -> None:
+        errors = [(index, error.code, error.message) for index, error in batch.errors.items()]
+        entry = {
+            # As JSON, because a file's name need not be the UTF-8 that MessagePack demands.
+            "texts": json.dumps([batch.ids, errors, archive]),
+            "sizes": batch.sizes.astype("<i4").tobytes(),
+            "offsets": batch.offsets.astype("<i4").tobytes(),
+            "rows": batch.rows.tobytes(),
+            "keypoints": batch.keypoints.shape[1],
+            "classes": batch.classes.pairs,
+            "partial": list(batch.partial),
+            "places": batch.places,
+        }
+        self._append(msgspec.msgpack.encode(entry))
         self._has_entries = True
-
-    def __iter__(self) -> Iterator[Batch]:
-        yield from (batch for batch, _ in self._entries())
-        if self._end != os.fstat(self._file.fileno()).st_size:
-            raise SetupError(f"{self.path} was damaged during the run")
 
     def discard(self) -> None:
         self._has_entries = False
@@ -86,21 +98,30 @@ class Journal:
         while data:
             data = data[self._file.write(data) :]
 
-    def _entries(self) -> Iterator[tuple[Batch, list[str]]]:
-        records = self._records()
-        next(records)
-        for record in records:
-            entry = msgspec.msgpack.decode(record, type=_Entry)
-            entry.batch.ids, archives = json.loads(entry.names)
-            yield entry.batch, archives
-
-    def _records(self) -> Iterator[bytes]:
-        self._end = 0
+    def _records(self) -> Iterator[tuple[bytes, int]]:
+        """Each with where it ends."""
         with self.path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             while len(header := file.read(_HEADER.size)) == _HEADER.size:
                 length, checksum = _HEADER.unpack(header)
                 if length > size or xxh3_64_intdigest(record := file.read(length)) != checksum:
                     return
-                self._end = file.tell()
-                yield record
+                yield record, file.tell()
+
+
+def _entry_of(entry: dict[str, Any], model: tuple[str, str]) -> Entry:
+    if "batch" in entry:
+        return journal_format_1.batch_of(entry, model), None
+    ids, errors, archive = json.loads(entry["texts"])
+    batch = ResultBatch(
+        ids,
+        np.frombuffer(entry["sizes"], "<i4").reshape(-1, 2),
+        np.frombuffer(entry["offsets"], "<i4"),
+        np.frombuffer(entry["rows"], row_dtype(entry["keypoints"])),
+        Classes(map(tuple, entry["classes"])),
+        [model] * len(ids),
+        {index: DetectError(ErrorCode(code), message) for index, code, message in errors},
+        set(entry["partial"]),
+        [Place(region, tuple(zones)) for region, zones in entry["places"]],
+    )
+    return batch, archive and ReadArchive(*archive)

@@ -15,7 +15,8 @@ from typing import IO
 
 from ssdserve.errors import SetupError
 from ssdserve.scripts.archive import remote
-from ssdserve.scripts.data.names import (
+from ssdserve.scripts.data.photos import OWN_PICTURE, FolderScan, LeftOut
+from ssdserve.scripts.sources.names import (
     STDIN,
     is_archive,
     is_http,
@@ -23,9 +24,8 @@ from ssdserve.scripts.data.names import (
     is_url,
     is_video,
     reason_to_leave_out,
-    without_password,
 )
-from ssdserve.scripts.data.photos import OWN_PICTURE, FolderScan, LeftOut
+from ssdserve.scripts.sources.urls import public_name
 
 _CHUNK_NAMES = 1000
 
@@ -103,7 +103,7 @@ class Listing:
             folder, name = f"{url.rstrip('/')}/", None
             for name in remote.below(folder):
                 if reason := reason_to_leave_out(name):
-                    self.left_out.add(reason, without_password(folder + name))
+                    self.left_out.add(reason, public_name(folder + name))
                 else:
                     yield folder + name
             if name is None and not url.endswith("/"):
@@ -111,7 +111,7 @@ class Listing:
 
 
 def no_photo(sources: Sequence[str], left_out: LeftOut) -> SetupError:
-    names = ", ".join("the list" if each == STDIN else without_password(each) for each in sources)
+    names = ", ".join("the list" if each == STDIN else public_name(each) for each in sources)
     return SetupError(f"there is no photo in {names}\n{left_out}".strip())
 
 

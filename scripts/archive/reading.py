@@ -1,19 +1,24 @@
-"""From names to photos: opens archives, and fetches ahead what a Detector cannot read itself."""
+"""From names to groups of photos: opens archives, and fetches what a detector cannot read."""
 
-import lzma
+import os
 import re
-import zipfile
-import zlib
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, cast
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import closing
+from functools import partial
+from itertools import groupby, islice
+from typing import NamedTuple
 
-from ssdserve.calls.sources import content_of
+from ssdserve.calls.batching import in_order
+from ssdserve.calls.sources import content_of, size_of
 from ssdserve.errors import DetectError, ErrorCode
-from ssdserve.scripts.archive import block_file, remote, tar
-from ssdserve.scripts.archive.block_file import BlockFile
-from ssdserve.scripts.data.names import (
+from ssdserve.scripts.archive import remote
+from ssdserve.scripts.archive.formats import stored_file
+from ssdserve.scripts.archive.formats.archive import Archive, Content, unreadable
+from ssdserve.scripts.archive.formats.members import Member
+from ssdserve.scripts.data.photos import LeftOut
+from ssdserve.scripts.sources.names import (
     MEMBER,
     PHOTO_SUFFIXES,
     is_archive,
@@ -22,15 +27,12 @@ from ssdserve.scripts.data.names import (
     is_video,
     is_zip,
     reason_to_leave_out,
-    without_password,
 )
-from ssdserve.scripts.data.photos import LeftOut
-from ssdserve.scripts.output.terminal import plain
+from ssdserve.scripts.sources.urls import public_name
+from ssdserve.system.threads import DaemonThreads
 
-Content = str | bytes | memoryview | DetectError  # a path, the file, or why there is none
-Photo = tuple[str, Content]  # with its id
-
-_DAMAGE = (OSError, ValueError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+_ARCHIVES_AHEAD = 3
+_GROUP_SECONDS = 0.2  # a slow site's photos are still shown and saved as they come
 # MP4 and QuickTime but for the brands of photos, Matroska, AVI, and a camera's multipart reply
 _VIDEO = re.compile(
     rb".{4}ftyp(?!avi|he|m[is]f1|crx)|\x1a\x45\xdf\xa3|RIFF.{4}AVI "
@@ -40,12 +42,21 @@ _VIDEO = re.compile(
 _NEXT_FRAME = re.compile(rb"\xff\xd9[\0\r\n\xff]{0,16}\xff\xd8\xff")
 
 
-class ArchiveEnd(NamedTuple):
-    """Its photos are those from `start` to `end` of all that the reader gave."""
+class ReadArchive(NamedTuple):
+    """What a later run needs in order to pass over an archive."""
 
     id: str
-    start: int
-    end: int
+    stamp: str  # it is passed over only while this stays the same
+    left_out: dict[str, tuple[int, str]]
+
+
+class Group(NamedTuple):
+    """Photos that are read and detected in together."""
+
+    ids: list[str]
+    read: Callable[[], list[Content]]  # for any thread to call
+    size: int = 0  # the bytes that reading takes, at most
+    ends: ReadArchive | None = None  # the archive whose photos have now all been given
 
 
 class Reader:
@@ -56,136 +67,170 @@ class Reader:
         self,
         left_out: LeftOut,
         max_bytes: int,
+        group_photos: int,
         load: bool = False,
         is_wanted: Callable[[str], bool] = lambda _: True,
+        finished: Mapping[str, ReadArchive] = {},
     ) -> None:
-        self.ended: deque[ArchiveEnd] = deque()
         self._left_out = left_out
         self._max_bytes = max_bytes
+        self._group_photos = group_photos
         self._load = load
         self._is_wanted = is_wanted
-        self._threads = ThreadPoolExecutor(remote.THREADS, "ssdserve-read")
-        self._given = self._members = self._photos_skipped = 0
-        self._archives_read = self._archives_skipped = 0
-        self._file: BlockFile | None = None
+        self._finished = finished
+        self._threads = DaemonThreads(remote.THREADS, "ssdserve-read")
+        self._members = self._photos_skipped = self._archives_read = self._archives_skipped = 0
 
-    def photos(self, names: Iterable[str]) -> Iterator[Photo]:
+    def groups(self, names: Iterable[str]) -> Iterator[Group]:
         """In the order of the names."""
-        ahead: deque[tuple[str, Future[Content]]] = deque()
-        for name in names:
-            on_disk = "://" not in name and name.lower().endswith(PHOTO_SUFFIXES)
-            id = name if on_disk else without_password(name)
-            archive = not on_disk and is_archive(name)
-            if not self._is_wanted(id + MEMBER if archive else id):
-                self._archives_skipped += archive
-                self._photos_skipped += not archive
-                continue
-            fetched = not archive and (self._load or not on_disk)
-            while len(ahead) > (2 * remote.THREADS if fetched else 0):
-                yield ahead[0][0], ahead.popleft()[1].result()
-            if archive:
-                yield from self._archive(name, id)
-                continue
-            self._given += 1
-            if fetched:
-                ahead.append((id, self._threads.submit(self._fetch, name)))
-            else:
-                yield id, name
-        while ahead:
-            yield ahead[0][0], ahead.popleft()[1].result()
+        with closing(self._threads):
+            for read, run in groupby(names, self._way_to_read):
+                yield from read(run)
 
     def expected(self, photos: int, archives: int) -> int | None:
         """How many it will give from that many names. Archives are taken to be alike."""
-        file = self._file
-        read = self._archives_read + (file.position / max(file.size, 1) if file else 0)
-        if (archives := archives - self._archives_skipped) and not read:
+        if (archives := archives - self._archives_skipped) and not self._archives_read:
             return None
-        members = round(self._members * archives / read) if archives else 0
+        members = round(self._members * archives / self._archives_read) if archives else 0
         return photos + members - self._photos_skipped
 
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+    def _way_to_read(self, name: str) -> Callable[[Iterator[str]], Iterator[Group]]:
+        if not self._load and "://" not in name and name.lower().endswith(PHOTO_SUFFIXES):
+            return self._paths
+        return self._archives if is_archive(name) else self._fetched
 
-    def _fetch(self, name: str) -> Content:
-        if is_video(name):
-            return remote.video_error()
-        if is_url(name):
-            try:
-                data = remote.read(name, 0, self._max_bytes + 1)
-            except DetectError as error:
-                return error
-        else:
-            try:
-                data = cast(bytes, content_of(name, self._max_bytes))
-            except DetectError as error:
-                return error
-        return remote.video_error() if not is_photo(name) and _holds_video(data) else data
+    def _is_wanted_photo(self, id: str) -> bool:
+        self._photos_skipped += not (wanted := self._is_wanted(id))
+        return wanted
 
-    def _archive(self, name: str, id: str) -> Iterator[Photo]:
+    def _paths(self, names: Iterator[str]) -> Iterator[Group]:
+        names = filter(self._is_wanted_photo, names)
+        while paths := list(islice(names, self._group_photos)):
+            yield _at_hand(paths, list(paths))
+
+    def _fetched(self, names: Iterator[str]) -> Iterator[Group]:
+        """Many at once, but for large files, which would fill the memory."""
+        wanted = (name for name in names if self._is_wanted_photo(public_name(name)))
+        most = min(stored_file.BLOCK_BYTES, self._max_bytes)
+
+        def start(name: str) -> Future[Content]:
+            # A pipe can be read only once.
+            again = is_url(name) or os.path.isfile(name)  # noqa: PTH113
+            return self._threads.submit(partial(_fetch, name, most if again else self._max_bytes))
+
+        ids: list[str] = []
+        contents: list[Content] = []
+        size, due = 0, 0.0
+        for name, fetching in in_order(wanted, start, 2 * remote.THREADS):
+            content = fetching.result()
+            if isinstance(content, DetectError) and content.code == ErrorCode.TOO_LARGE:
+                content = _fetch(name, self._max_bytes)
+            ids.append(public_name(name))
+            contents.append(content)
+            size += size_of(content)
+            if size >= most or len(ids) == self._group_photos or time.monotonic() > due:
+                yield _at_hand(ids, contents, size)
+                ids, contents, size, due = [], [], 0, time.monotonic() + _GROUP_SECONDS
+        if ids:
+            yield _at_hand(ids, contents, size)
+
+    def _archives(self, names: Iterator[str]) -> Iterator[Group]:
         """A damaged archive gives the photos before the damage, and then itself as a failure."""
-        start = self._given
+        wanted = (name for name in names if self._is_wanted(public_name(name) + MEMBER))
+        for name, opening in in_order(wanted, self._start_opening, _ARCHIVES_AHEAD):
+            id, left_out = public_name(name), LeftOut()
+            stamp, archive = opening.result()
+            if archive is None:
+                self._archives_skipped += 1
+                self._left_out.include(self._finished[id].left_out)
+                continue
+            self._archives_read += 1
+            if isinstance(archive, Archive):
+                yield from self._in_archive(archive, id + MEMBER, left_out)
+            self._left_out.include(left_out.reasons)
+            error = archive.error if isinstance(archive, Archive) else archive
+            last = _at_hand([id], [error]) if error and self._is_wanted(id) else _at_hand([], [])
+            yield last._replace(ends=ReadArchive(id, stamp, left_out.reasons))
+
+    def _start_opening(self, name: str) -> Future[tuple[str, Archive | DetectError | None]]:
+        return self._threads.submit(partial(self._open, name))
+
+    def _open(self, name: str) -> tuple[str, Archive | DetectError | None]:
+        """Its stamp, and None if it has not changed since it was finished."""
         try:
-            with block_file.opened(name, self._threads) as self._file:
-                for photo in (self._zip if is_zip(name) else self._tar)(self._file, id + MEMBER):
-                    self._given += 1
-                    yield photo
-        except (DetectError, NotImplementedError, *_DAMAGE) as error:
-            if self._is_wanted(id):
-                self._given += 1
-                yield id, error if isinstance(error, DetectError) else _unreadable("archive", error)
-        self._file = None
-        self._archives_read += 1
-        self.ended.append(ArchiveEnd(id + MEMBER, start, self._given))
+            size, stamp = stored_file.facts_of(name)
+            if stamp and (known := self._finished.get(public_name(name))) and known.stamp == stamp:
+                return stamp, None
+            return stamp, Archive(stored_file.opened(name, size, self._threads), is_zip(name))
+        except Exception as error:  # a damaged list of members raises errors of many types
+            return "", unreadable("archive", error)
 
-    def _tar(self, file: BlockFile, prefix: str) -> Iterator[Photo]:
-        view = tar.content_of(file)
-        for name, start, size in tar.members(file, view):
-            if size is None:
-                self._left_out.add("links or sparse files in archives", prefix + name)
-            elif id := self._wanted_id(prefix, name):
-                if size > self._max_bytes:
-                    yield id, self._too_large()
-                elif len(data := view(start, size)) < size:
-                    yield id, _unreadable("member", "the archive is cut short")
-                else:
-                    yield id, data
-
-    def _zip(self, file: BlockFile, prefix: str) -> Iterator[Photo]:
-        with zipfile.ZipFile(file) as archive:
-            for member in sorted(archive.infolist(), key=lambda each: each.header_offset):
-                if not member.is_dir() and (id := self._wanted_id(prefix, member.filename)):
-                    yield id, self._unzipped(archive, member)
-
-    def _unzipped(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Content:
-        if member.file_size > self._max_bytes:
-            return self._too_large()
-        if member.flag_bits & 1:
-            return _unreadable("member", "it is encrypted")
-        try:
-            with archive.open(member) as file:
-                return file.read(member.file_size + 1)
-        except (NotImplementedError, *_DAMAGE) as error:
-            return _unreadable("member", error)
-
-    def _wanted_id(self, prefix: str, name: str) -> str | None:
-        id = prefix + name
-        if reason := reason_to_leave_out(name):
-            self._left_out.add(reason, id)
-            return None
-        self._members += 1
-        if self._is_wanted(id):
-            return id
-        self._photos_skipped += 1
-        return None
-
-    def _too_large(self) -> DetectError:
-        message = f"the image is larger than the limit of {self._max_bytes:,} bytes"
-        return DetectError(ErrorCode.TOO_LARGE, message)
+    def _in_archive(self, archive: Archive, prefix: str, left_out: LeftOut) -> Iterator[Group]:
+        readable, failed = [], {}
+        for member in archive.members:
+            id = prefix + member.name
+            if reason := reason_to_leave_out(member.name) or (
+                member.is_link and "links in archives"
+            ):
+                left_out.add(reason, id)
+                continue
+            self._members += 1
+            if not self._is_wanted_photo(id):
+                continue
+            if member.size > self._max_bytes:
+                failed[id] = _too_large(self._max_bytes)
+            elif member.fault:
+                failed[id] = unreadable("member", member.fault)
+            else:
+                readable.append(member)
+        for members, size in _neighbours(readable, self._group_photos):
+            ids, read = [prefix + each.name for each in members], partial(archive.read, members)
+            yield _at_hand(ids, read(), size) if archive.is_sequential else Group(ids, read, size)
+        if failed:
+            yield _at_hand(list(failed), list(failed.values()))
 
 
-def _unreadable(what: str, cause: object) -> DetectError:
-    cause = getattr(cause, "strerror", None) or cause
-    return DetectError(ErrorCode.UNREADABLE_FILE, plain(f"cannot read the {what}: {cause}"))
+def _at_hand(ids: list[str], contents: list[Content], size: int = 0) -> Group:
+    return Group(ids, lambda: contents, size)
+
+
+def _neighbours(members: list[Member], most: int) -> Iterator[tuple[list[Member], int]]:
+    """Runs that fit in a block, packed and unpacked, each with the larger of those two sizes."""
+    run: list[Member] = []
+    size = 0
+    for member in members:
+        is_full = run and (
+            len(run) >= most
+            or max(member.end - run[0].start, size + member.size) > stored_file.BLOCK_BYTES
+        )
+        # Hard links stay with their file, since a compressed tar is slow to read backwards.
+        if is_full and (member.start != run[-1].start or member.unpack):
+            yield run, max(run[-1].end - run[0].start, size)
+            run, size = [], 0
+        run.append(member)
+        size += member.size
+    if run:
+        yield run, max(run[-1].end - run[0].start, size)
+
+
+def _fetch(name: str, max_bytes: int) -> Content:
+    if is_video(name):
+        return remote.video_error()
+    try:
+        if is_url(name):
+            data = remote.read(name, 0, max_bytes + 1)
+        else:
+            data = bytes(content_of(name, max_bytes))  # type: ignore[arg-type]
+    except DetectError as error:
+        return error
+    if not is_photo(name) and _holds_video(data):
+        return remote.video_error()
+    return _too_large(max_bytes) if len(data) > max_bytes else data
+
+
+def _too_large(max_bytes: int) -> DetectError:
+    message = f"the image is larger than the limit of {max_bytes:,} bytes"
+    return DetectError(ErrorCode.TOO_LARGE, message)
 
 
 def _holds_video(data: bytes) -> bool:

@@ -2,63 +2,80 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ssdserve.scripts.archive.detecting import Group, Request
+from ssdserve.errors import SetupError
+from ssdserve.results import ResultBatch
+from ssdserve.scripts.archive import redaction
+from ssdserve.scripts.archive.detecting import Query, each_done
 from ssdserve.scripts.archive.listing import Listing, no_photo
-from ssdserve.scripts.archive.reading import Reader
+from ssdserve.scripts.archive.reading import Group, ReadArchive, Reader
+from ssdserve.scripts.output.json_lines import lines_of
 from ssdserve.scripts.output.signed_pictures import Kind
-from ssdserve.scripts.output.terminal import note
+from ssdserve.scripts.output.terminal import TABLE_HEADER, note, table_rows
 from ssdserve.system.progress import with_progress
+
+if TYPE_CHECKING:
+    from ssdserve.scripts.archive.pictures import Made
 
 
 class Run:
     def __init__(self, sources: Sequence[str], folders: Mapping[Kind, Path]) -> None:
         """Starts to list, and raises if there is nothing to read. `folders` are for pictures."""
+        if "redacted" in folders:
+            redaction.check_folder(folders["redacted"])
         self.sources = sources
         self.folders = folders
         self.listing = Listing(sources, list(folders.values()))
         self.photos = self.failures = 0
 
-    def reader(self, request: Request, is_wanted: Callable[[str], bool] = lambda _: True) -> Reader:
-        limits = request.detector.list_models().limits
-        return Reader(self.listing.left_out, limits.max_image_bytes, bool(self.folders), is_wanted)
+    def print(self, query: Query, as_json: bool = False) -> None:
+        if sys.stdout is None and not self.folders:
+            raise SetupError("standard output is closed, so the results have nowhere to go")
+        header = "" if as_json else f"{TABLE_HEADER}\n"
+        # Rows that scroll up a terminal are progress enough, and would tear the bar.
+        for _, batch in self.results(query, progress=not (sys.stdout and sys.stdout.isatty())):
+            if len(batch):
+                text = lines_of(batch).decode() if as_json else "".join(map(table_rows, batch))
+                print(end=header + text, flush=True)
+                header = ""
 
-    def groups(
-        self, request: Request, reader: Reader, progress: bool = True, retry: bool = False
-    ) -> Iterator[Group]:
-        """A group's pictures have been saved by the time it is given."""
-        listing, pictures = self.listing, None
+    def results(
+        self,
+        query: Query,
+        progress: bool = True,
+        is_wanted: Callable[[str], bool] = lambda _: True,
+        finished: Mapping[str, ReadArchive] = {},
+    ) -> Iterator[tuple[Group, ResultBatch]]:
+        """In order. A group's pictures have been saved by the time it is given."""
+        listing, pictures, limits = self.listing, None, query.server.limits
+        size, ahead = query.group_photos, query.groups_ahead
         if self.folders:
             from ssdserve.scripts.archive.pictures import Pictures  # loads Pillow
 
-            pictures = Pictures(self.folders, self.sources, request.detector.list_models().limits)
+            pictures = Pictures(self.folders, self.sources, limits)
+            size, ahead = pictures.group_photos, pictures.groups_ahead
+        reader = Reader(
+            listing.left_out, limits.max_image_bytes, size, bool(pictures), is_wanted, finished
+        )
+        detect = redaction.search if "redacted" in self.folders else Query.results
+
+        def work(group: Group) -> tuple[ResultBatch, list["Made"]]:
+            batch = detect(query, group.ids, contents := group.read())
+            return batch, pictures.make(contents, batch) if pictures else []
 
         def total() -> int | None:
             return reader.expected(listing.photos, listing.archives) if listing.complete else None
 
-        groups = request.groups(reader.photos(listing))
-        with closing(reader), _short_turns():
-            for photos, results in with_progress(groups, total, progress, size=lambda g: len(g[0])):
-                if retry:
-                    request.try_again(photos, results)
-                self.photos += len(results)
-                self.failures += sum(result.error is not None for result in results)
-                self.failures += pictures.add(photos, results) if pictures else 0
-                yield photos, results
+        done = each_done(reader.groups(listing), work, ahead)
+        for group, (batch, made) in with_progress(
+            done, total, progress, size=lambda d: len(d[0].ids)
+        ):
+            self.photos += len(batch)
+            self.failures += len(batch.errors) + (pictures.save(made) if pictures else 0)
+            yield group, batch
         if not self.photos:
             raise no_photo(self.sources, listing.left_out)
         if left_out := str(listing.left_out):
             note(left_out)
-
-
-@contextmanager
-def _short_turns() -> Iterator[None]:
-    """While this thread writes results, the one that feeds the GPU would wait 5 ms for its turn."""
-    before = sys.getswitchinterval()
-    sys.setswitchinterval(0.0001)
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(before)

@@ -17,10 +17,10 @@ from ssdserve.models.catalogue.fetching import (
     fetch,
     is_cached,
 )
-from ssdserve.scripts.archive.detecting import Request
-from ssdserve.scripts.archive.printing import print_results
+from ssdserve.scripts.archive.detecting import Query
 from ssdserve.scripts.archive.run import Run
 from ssdserve.scripts.data import datasets
+from ssdserve.scripts.flags.folder import Folder
 from ssdserve.scripts.flags.server import Target, use_gpu_flag
 from ssdserve.scripts.output.terminal import note, plain, show_notices
 
@@ -32,12 +32,7 @@ _PATIENCE_SECONDS = 5.0
 @click.command()
 @click.argument("names", nargs=-1, metavar="[PHOTOS_OR_FOLDERS]...")
 @click.option("--model", metavar="DIR|NAME", help="A bundle or a catalogue name.")
-@click.option(
-    "--out",
-    type=click.Path(file_okay=False, path_type=Path),
-    default="ssdserve-demo",
-    help="Where the pictures go.",
-)
+@click.option("--out", type=Folder(), default="ssdserve-demo", help="Where the pictures go.")
 @click.option("--min-score", type=click.FloatRange(0, 1), default=0.5, help="Of the boxes shown.")
 @use_gpu_flag
 def command(
@@ -56,7 +51,7 @@ def command(
     with Target(None, model, use_gpu, Security()).connect() as detector:
         info = detector.list_models()
         click.echo(plain(f"Model: {info.default_model}") + f"\nDevice: {info.device}\n")
-        print_results(run, Request(detector, None, {"min_score": min_score}))
+        run.print(Query(detector, None, {"min_score": min_score}))
     if run.failures < run.photos:
         click.echo(f"\nPictures with boxes are in {plain(str(out.resolve()))}")
     if run.failures:

@@ -8,18 +8,16 @@ from typing import Any
 import click
 
 from ssdserve.errors import SetupError
-from ssdserve.scripts.archive.detecting import Request
+from ssdserve.scripts.archive.detecting import Query
 from ssdserve.scripts.archive.job import FORMATS, Job
-from ssdserve.scripts.archive.printing import print_results
 from ssdserve.scripts.archive.run import Run
-from ssdserve.scripts.data.names import STDIN, is_url
+from ssdserve.scripts.flags.folder import Folder
 from ssdserve.scripts.flags.options import option_flags
 from ssdserve.scripts.flags.server import Target, target_flags
 from ssdserve.scripts.flags.types import Output
 from ssdserve.scripts.output.signed_pictures import Kind
 from ssdserve.scripts.output.terminal import note, show_notices
-
-_FOLDER: dict[str, Any] = {"type": click.Path(file_okay=False, path_type=Path), "metavar": "DIR"}
+from ssdserve.scripts.sources.names import STDIN, is_url
 
 
 @click.command()
@@ -37,9 +35,11 @@ _FOLDER: dict[str, Any] = {"type": click.Path(file_okay=False, path_type=Path), 
     is_flag=True,
     help="Finish --out even if photos fail for a reason that may pass.",
 )
-@click.option("--draw", help="Save copies with the boxes drawn.", **_FOLDER)
-@click.option("--crops", help="Save each detection.", **_FOLDER)
-@click.option("--redact", help="Save copies with the detections blurred.", **_FOLDER)
+@click.option("--draw", help="Save copies with the boxes drawn.", type=Folder())
+@click.option("--crops", help="Save each detection.", type=Folder())
+@click.option(
+    "--redact", help="Search hard, and save copies with what is found blurred.", type=Folder()
+)
 @target_flags
 @option_flags
 def command(
@@ -66,7 +66,8 @@ def command(
         raise click.UsageError("--force and --record-all-failures need --out")
     wanted: dict[Kind, Path | None] = {"drawn": draw, "cropped": crops, "redacted": redact}
     folders = {kind: folder for kind, folder in wanted.items() if folder}
-    if redact and any(redact.resolve() == other.resolve() for other in (draw, crops) if other):
+    others = [folder.resolve() for folder in (draw, crops) if folder]
+    if redact and any(other.is_relative_to(redact.resolve()) for other in others):
         raise click.UsageError("--redact needs a folder of its own: other pictures hide nothing")
     job = Job(out, force, record_all) if out else None
     for source in sources if job else ():  # a disk that is not mounted must not finish the job
@@ -74,14 +75,12 @@ def command(
             raise SetupError(f"{source} does not exist")
     run = Run(sources, folders)
     with target.connect() as detector:
-        if redact:  # the model's own limit would leave part of a crowd in the clear
-            options = {"max_detections": detector.list_models().limits.max_detections} | options
-        request = Request(detector, target.model_name, options)
+        query = Query(detector, target.model_name, options)
         if job:
-            job.complete(run, request)
+            job.complete(run, query)
             note(f"wrote {run.photos:,} photos to {out}")
         else:
-            print_results(run, request, as_json)
+            run.print(query, as_json)
     if run.failures:
         note(f"{run.failures:,} of {run.photos:,} photos failed")
         sys.exit(1)

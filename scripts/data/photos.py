@@ -1,28 +1,32 @@
 """Finds the photos below a folder, and counts what it leaves out."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ssdserve.errors import SetupError
-from ssdserve.scripts.data.names import reason_to_leave_out
 from ssdserve.scripts.output.signed_pictures import kind_of
 from ssdserve.scripts.output.terminal import note
+from ssdserve.scripts.sources.names import reason_to_leave_out
 
 OWN_PICTURE = "pictures that ssdserve made"
 
 
 class LeftOut:
     def __init__(self) -> None:
-        self._reasons: dict[str, tuple[int, str]] = {}
+        self.reasons: dict[str, tuple[int, str]] = {}  # a count and an example for each
 
-    def add(self, reason: str, name: str) -> None:
-        count, example = self._reasons.get(reason, (0, name))
-        self._reasons[reason] = count + 1, example
+    def add(self, reason: str, name: str, count: int = 1) -> None:
+        before, example = self.reasons.get(reason, (0, name))
+        self.reasons[reason] = before + count, example
+
+    def include(self, reasons: Mapping[str, tuple[int, str]]) -> None:
+        for reason, (count, example) in reasons.items():
+            self.add(reason, example, count)
 
     def __str__(self) -> str:
         """Empty if nothing was."""
-        reasons = sorted(self._reasons.items())
+        reasons = sorted(self.reasons.items())
         lines = [f"  {count:,} {reason}, such as {name}" for reason, (count, name) in reasons]
         total = sum(count for _, (count, _) in reasons)
         return "\n".join([f"left out {total:,}:", *lines]) if total else ""

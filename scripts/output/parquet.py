@@ -1,25 +1,26 @@
 """Arrow tables and Parquet, a row a photo."""
 
-from collections.abc import Iterable
-from itertools import accumulate
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ssdserve.errors import SetupError
-from ssdserve.info import ModelInfo
-from ssdserve.scripts.output.batch import Batch, Detections
+from ssdserve.results import ResultBatch
+from ssdserve.scripts.output.terminal import as_utf8
 
 try:
     import pyarrow as pa
     import pyarrow.parquet as pq
 except ImportError as error:
-    raise SetupError("Parquet and Arrow need pyarrow: pip install 'ssdserve[parquet]'") from error
+    advice = "in the clone, run pip install '.[parquet]'"
+    raise SetupError(f"Parquet and Arrow need pyarrow: {advice}") from error
 
 pa.array([])  # the first also imports pandas, if installed, which belongs with the start
 
 _GROUP_BYTES = 16 << 20
+_JOINED_PHOTOS = 1024  # each call to Arrow costs as much as dozens of photos
 _FLOATS = pa.list_(pa.float32())
 _ERROR = pa.struct({"code": pa.string(), "message": pa.string()})
 _DETECTION = pa.struct(
@@ -47,7 +48,7 @@ SCHEMA = pa.schema(
 )
 
 
-def write(path: Path, batches: Iterable[Batch], _model: ModelInfo) -> None:
+def write(path: Path, batches: Iterable[ResultBatch], **_: object) -> None:
     # Compressing floats, or seeking repeats among them, costs time and saves nothing.
     repeating = ["model", "model_version", "width", "height", "detections.list.element.label"]
     with (
@@ -55,7 +56,7 @@ def write(path: Path, batches: Iterable[Batch], _model: ModelInfo) -> None:
         pq.ParquetWriter(file, SCHEMA, use_dictionary=repeating) as writer,
     ):
         group, size = [], 0
-        for part in map(record_batch, batches):
+        for part in map(record_batch, _joined(batches)):
             group.append(part)
             if (size := size + part.get_total_buffer_size()) >= _GROUP_BYTES:
                 writer.write_table(pa.Table.from_batches(group))
@@ -64,45 +65,54 @@ def write(path: Path, batches: Iterable[Batch], _model: ModelInfo) -> None:
             writer.write_table(pa.Table.from_batches(group))
 
 
-def record_batch(batch: Batch) -> pa.RecordBatch:
+def record_batch(batch: ResultBatch) -> pa.RecordBatch:
     """A failed photo's detections are null, so that it never passes for an empty scene."""
-    count = len(batch.ids)
-    failed = np.zeros(count, bool)
-    failed[list(batch.errors)] = True
-    errors: list[Any] = [None] * count
-    for place, (code, message) in batch.errors.items():
-        errors[place] = (code.value, message)
-    offsets = pa.array(list(accumulate(batch.counts, initial=0)), pa.int32())
+    failed, partial = np.zeros((2, len(batch)), bool)
+    failed[list(batch.errors)], partial[list(batch.partial)] = True, True
+    errors: list[Any] = [None] * len(batch)
+    for index, error in batch.errors.items():
+        errors[index] = error.code.value, as_utf8(error.message)
+    offsets = batch.offsets.astype(np.int32)
     columns = [
-        pa.array(batch.text_ids(), pa.string()),
-        pa.array(np.array(batch.widths, "i4"), mask=failed),
-        pa.array(np.array(batch.heights, "i4"), mask=failed),
-        pa.array(batch.partial, pa.bool_()),
-        pa.array(errors, _ERROR),
-        pa.ListArray.from_arrays(offsets, _structs(batch.detections), mask=pa.array(failed)),
-        pa.repeat(pa.scalar(batch.model, pa.string()), count),
-        pa.repeat(pa.scalar(batch.model_version, pa.string()), count),
+        list(map(as_utf8, batch.ids)),
+        *(pa.array(side, mask=failed) for side in batch.sizes.T),
+        partial,
+        errors,
+        pa.ListArray.from_arrays(offsets, _structs(batch), mask=pa.array(failed)),
+        [name for name, _ in batch.models],
+        [version for _, version in batch.models],
     ]
-    return pa.RecordBatch.from_arrays(columns, schema=SCHEMA)
+    return pa.record_batch(columns, SCHEMA)
 
 
-def _structs(found: Detections) -> pa.StructArray:
-    count = len(found.labels)
-    starts = np.arange(count + 1, dtype="i4") * 4
-
-    def lists(name: str, values: list[Any]) -> pa.Array:
-        kind = _DETECTION.field(name).type
-        if values:
-            return pa.array(values, kind)
-        return pa.ListArray.from_arrays(starts * 0, pa.array([], kind.value_type))
-
+def _structs(batch: ResultBatch) -> pa.StructArray:
+    count, points = batch.keypoints.shape[:2]
+    regions, zones = pa.nulls(count, pa.string()), _lists(pa.array([], pa.string()), count, 0)
+    if batch.places:
+        regions = pa.array([place.region for place in batch.places], regions.type)
+        zones = pa.array([place.zones for place in batch.places], zones.type)
     columns = [
-        pa.array(found.labels, pa.string()),
-        pa.array(found.class_ids, pa.int32()),
-        pa.array(np.frombuffer(found.scores, "f4")),
-        pa.ListArray.from_arrays(starts, np.frombuffer(found.boxes, "f4")),
-        pa.array(found.regions, pa.string()) if found.regions else pa.nulls(count, pa.string()),
-        lists("zones", found.zones),
-        lists("keypoints", found.keypoints),
+        pa.array(batch.classes.labels, pa.string()).take(batch.rows["column"]),
+        pa.array(batch.class_ids),
+        pa.array(batch.scores),
+        _lists(batch.boxes.ravel(), count, 4),
+        regions,
+        zones,
+        _lists(_lists(batch.keypoints.ravel(), count * points, 2), count, points),
     ]
     return pa.StructArray.from_arrays(columns, fields=list(_DETECTION))
+
+
+def _lists(values: Any, count: int, each: int) -> pa.ListArray:
+    return pa.ListArray.from_arrays(np.arange(count + 1, dtype=np.int32) * each, values)
+
+
+def _joined(batches: Iterable[ResultBatch]) -> Iterator[ResultBatch]:
+    waiting, photos = [], 0
+    for batch in batches:
+        waiting.append(batch)
+        if (photos := photos + len(batch)) >= _JOINED_PHOTOS:
+            yield ResultBatch.join(waiting)
+            waiting, photos = [], 0
+    if waiting:
+        yield ResultBatch.join(waiting)

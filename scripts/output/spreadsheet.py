@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ssdserve.info import ModelInfo
-from ssdserve.scripts.output.batch import Batch
+from ssdserve.results import ResultBatch
+from ssdserve.scripts.output.terminal import as_utf8
 
 _BOX = ("label", "class_id", "score", "x1", "y1", "x2", "y2", "region", "zones", "keypoints")
 _HEADER = ("id", "width", "height", *_BOX, "partial", "error", "model", "model_version")
 _NO_BOX = ("",) * len(_BOX)
 
 
-def write(path: Path, batches: Iterable[Batch], _model: ModelInfo) -> None:
+def write(path: Path, batches: Iterable[ResultBatch], **_: object) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         # Quotes keep a name whole for a spreadsheet that also splits at semicolons.
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
@@ -23,27 +23,27 @@ def write(path: Path, batches: Iterable[Batch], _model: ModelInfo) -> None:
             writer.writerows(_rows(batch))
 
 
-def _rows(batch: Batch) -> Iterator[tuple[Any, ...]]:
-    found, model = batch.detections, (_text(batch.model), _text(batch.model_version))
-    scores, boxes = found.rounded()
-    blank = [""] * len(scores)
-    columns = (
-        map(_text, found.labels),
-        found.class_ids,
-        scores,
-        *(zip(*boxes, strict=True) if boxes else [()] * 4),
-        [_text(region or "") for region in found.regions] or blank,
-        [json.dumps(each, ensure_ascii=False) if each else "" for each in found.zones] or blank,
-        [json.dumps(each) if each else "" for each in found.rounded_points()] or blank,
-    )
-    cells = list(zip(*columns, strict=True))
-    for place, (id, (start, end)) in enumerate(zip(batch.text_ids(), batch.spans(), strict=True)):
-        if error := batch.errors.get(place):
-            yield (_text(id), "", "", *_NO_BOX, "", ": ".join(error), *model)
+def _rows(batch: ResultBatch) -> Iterator[tuple[Any, ...]]:
+    for photo, answered_by in zip(batch.to_dicts(), batch.models, strict=True):
+        id, model = _text(as_utf8(photo["id"])), tuple(map(_text, answered_by))
+        if error := photo.get("error"):
+            cause = f"{error['code']}: {as_utf8(error['message'])}"
+            yield id, "", "", *_NO_BOX, "", cause, *model
             continue
-        photo = (_text(id), batch.widths[place], batch.heights[place])
-        for box in cells[start:end] or [_NO_BOX]:
-            yield (*photo, *box, int(batch.partial[place]), "", *model)
+        for box in list(map(_cells, photo["detections"])) or [_NO_BOX]:
+            yield id, photo["width"], photo["height"], *box, int(photo["partial"]), "", *model
+
+
+def _cells(found: dict[str, Any]) -> tuple[Any, ...]:
+    return (
+        _text(found["label"]),
+        found["class_id"],
+        found["score"],
+        *found["box"],
+        _text(found["region"]) if "region" in found else "",
+        json.dumps(found["zones"], ensure_ascii=False) if "zones" in found else "",
+        json.dumps(found["keypoints"]) if "keypoints" in found else "",
+    )
 
 
 def _text(cell: str) -> str:

@@ -26,14 +26,14 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def table_rows(id: str, result: Result) -> str:
+def table_rows(result: Result) -> str:
     """An image's part of the table under TABLE_HEADER."""
     if result.error is not None:
-        return plain(f"{id}  FAILED, {result.error.code}: {result.error.message}")
+        return plain(f"{result.id}  FAILED, {result.error.code}: {result.error.message}") + "\n"
     cut = ", cut short" if result.partial else ""
-    rows = [f"{id}  ({result.width}×{result.height}{cut})"]
+    rows = [f"{result.id}  ({result.width}×{result.height}{cut})"]
     for found in result.detections:
-        edges = " ".join(f"{edge:7.1f}" for edge in found.box)
+        edges = "{:7.1f} {:7.1f} {:7.1f} {:7.1f}".format(*found.box)
         region = f"  in {found.region}" if found.region else ""
         zones = f"  zones: {', '.join(found.zones)}" if found.zones else ""
         points = " ".join(f"{x:.1f},{y:.1f}" for x, y in found.keypoints)
@@ -41,4 +41,9 @@ def table_rows(id: str, result: Result) -> str:
         rows.append(f"  {found.label:<16} {found.score:5.2f} {edges}{rest}")
     if len(rows) == 1:
         rows.append("  nothing found")
-    return "\n".join(plain(row) for row in rows)
+    return "".join(f"{plain(row)}\n" for row in rows)
+
+
+def as_utf8(id: str) -> str:
+    """With escapes for a file name's bytes that are not UTF-8."""
+    return id if id.isascii() else id.encode(errors="backslashreplace").decode()

@@ -4,13 +4,15 @@ from pathlib import Path
 
 import pytest
 
-from ssdserve.scripts.archive import block_file, remote
+from ssdserve.scripts.archive import remote
+from ssdserve.scripts.archive.formats import stored_file
 from tests.scripts.commands.conftest import cache, detect, photo, publisher, run  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(remote, "PAUSES", (0.01, 0.01))
+    monkeypatch.setattr(remote, "ATTEMPTS", 3)
+    monkeypatch.setattr(remote, "FIRST_PAUSE", 0.01)
 
 
 @pytest.fixture(autouse=True)
@@ -21,9 +23,9 @@ def no_telemetry_or_metadata_lookups(monkeypatch):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    """So that members lie across them."""
-    monkeypatch.setattr(block_file, "BLOCK_BYTES", 3000)
-    monkeypatch.setattr(block_file, "_free_buffers", deque())
+    """So that an archive takes many reads."""
+    monkeypatch.setattr(stored_file, "BLOCK_BYTES", 3000)
+    monkeypatch.setattr(stored_file, "_free_buffers", deque())
 
 
 @pytest.fixture

@@ -1,20 +1,26 @@
 """Tar and zip files and lists of names, against the same photos as loose files."""
 
+import bz2
+import gzip
 import io
 import os
 import random
 import shutil
+import struct
 import subprocess
 import tarfile
+import threading
+import tracemalloc
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+import zlib
 from pathlib import Path
 
 import pytest
 
-from ssdserve.scripts.archive import block_file, reading, tar
+from ssdserve.scripts.archive import detecting, reading
+from ssdserve.scripts.archive.formats import stored_file
 from ssdserve.scripts.data.photos import LeftOut
+from tests.support.material import shared
 
 NAMES = ["in/a.jpg", "in/é 猫.png", f"in/{'deep/' * 25}b.jpg", f"in/z/{'long' * 40}.jpg"]
 
@@ -32,8 +38,27 @@ def loose(photo, table, tmp_path):
 
 
 def photos_in(name):
-    reader = reading.Reader(LeftOut(), 1 << 20)
-    return list(reader.photos([str(name)]))
+    groups = reading.Reader(LeftOut(), 1 << 20, 8).groups([str(name)])
+    return [photo for group in groups for photo in zip(group.ids, group.read(), strict=True)]
+
+
+def members_of(name):
+    """Each one's bytes, or its error's message. The archive's own error has the name ""."""
+    return {
+        id.partition("::")[2]: each.message if isinstance(each, Exception) else bytes(each)
+        for id, each in photos_in(name)
+    }
+
+
+def zipped(members, method=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", method) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return file.getvalue()
+
+
+def needs(program):
+    return pytest.mark.skipif(not shutil.which(program), reason=f"needs {program}")
 
 
 @pytest.mark.parametrize("kind", ["tar", "gztar", "bztar", "xztar", "zip"])
@@ -45,7 +70,7 @@ def test_an_archive_gives_what_its_files_do(loose, table, detect, kind):
     assert f"1 without a photo's suffix, such as {name}::in/a.json" in detect(name).stderr
 
 
-@pytest.mark.skipif(not shutil.which("tar"), reason="needs tar")
+@needs("tar")
 @pytest.mark.parametrize("flag", ["--format=gnu", "--format=pax", "--format=ustar"])
 def test_gnu_tars_formats_links_and_sparse_files(loose, table, detect, flag):
     if flag.endswith("ustar"):
@@ -53,33 +78,162 @@ def test_gnu_tars_formats_links_and_sparse_files(loose, table, detect, flag):
         del loose[NAMES[-1]]
     else:
         Path("in/link.jpg").symlink_to("x" * 200)
-        Path("in/holes.jpg").touch()
-        os.truncate("in/holes.jpg", 1 << 20)
+        with Path("in/holes.bin").open("wb") as file:  # with more holes than a header has room for
+            for step in range(30):
+                file.seek(step << 16)
+                file.write(b"x")
+        os.truncate("in/a.jpg", 1 << 19)
     sparse = [] if flag.endswith("ustar") else ["--sparse"]
     subprocess.run(["tar", "cf", "all.tar", flag, *sparse, "./in"], check=True)
     assert {row.pop("id").removeprefix("all.tar::./"): row for row in table("all.tar")} == loose
-    assert ("2 links or sparse" in detect("all.tar").stderr) == bool(sparse)
+    assert ("1 links in archives" in detect("all.tar").stderr) == bool(sparse)
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_the_walk_agrees_with_tarfile(seed, monkeypatch):
-    rng, file = random.Random(seed), io.BytesIO()
-    monkeypatch.setattr(block_file, "BLOCK_BYTES", rng.choice([3000, 4096, 1 << 20]))
-    letters, longest = rng.choice([("abé猫 =\n\udcff", 300), ("ab =", 103), ("abé\udcff", 9)])
-    with tarfile.open(fileobj=file, mode="w", format=1 + seed % 2) as archive:
-        for _ in range(rng.choice([0, 5, 40, 200])):
-            member = tarfile.TarInfo("".join(rng.choices(letters, k=rng.randrange(1, longest))))
-            member.size, member.mtime = rng.choice([0, 1, 511, 512, 513, 9000]), rng.random()
-            archive.addfile(member, io.BytesIO(rng.randbytes(member.size)))
-    data = file.getvalue()
-    with tarfile.open(fileobj=io.BytesIO(data)) as archive, ThreadPoolExecutor(2) as threads:
-        wanted = [(each.name, archive.extractfile(each).read()) for each in archive]
-        joined = block_file.BlockFile(lambda a, b: (data * 2)[a:b], 2 * len(data), threads)
-        found = [
-            (name, bytes(joined.view(at, size)))
-            for name, at, size in tar.members(joined, joined.view)
-        ]
-    assert found == wanted * 2
+@needs("tar")
+@pytest.mark.parametrize("seed", range(12))
+def test_a_tar_holds_what_extracting_it_leaves(seed, tmp_path):
+    """Two that are joined, with hard links, and with names that come again in other spellings."""
+    rng, parts, names = random.Random(seed), [], []
+    stems = ["a", "é猫 =\n\udcff", "long" * 40, *map(str, range(9))]
+    for _ in range(2):
+        with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=1 + seed % 2) as archive:
+            for _ in range(rng.choice([1, 5, 40])):
+                name = f"{rng.choice(['', 'x/'])}{rng.choice(stems)}.jpg"
+                member = tarfile.TarInfo(rng.choice(["", "./"]) + name)
+                if (others := sorted(set(names) - {name})) and rng.random() < 0.3:
+                    member.type, member.linkname = tarfile.LNKTYPE, rng.choice(others)
+                else:
+                    member.size = rng.choice([0, 1, 511, 512, 513, 9000])
+                archive.addfile(member, io.BytesIO(rng.randbytes(member.size)))
+                names.append(name)
+        parts.append(gzip.compress(file.getvalue()) if seed % 3 else file.getvalue())
+    (path := tmp_path / "a.tar").write_bytes(b"".join(parts))
+    (out := tmp_path / "out").mkdir()
+    subprocess.run(["tar", "xif", path, "-C", out], check=True)
+    wanted = {str(each.relative_to(out)): each.read_bytes() for each in out.rglob("*.jpg")}
+    found = [(name.removeprefix("./"), data) for name, data in members_of(path).items()]
+    assert sorted(found) == sorted(wanted.items())
+
+
+@pytest.mark.parametrize("method", [0, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_each_method_of_zip_and_a_size_that_is_understated(tmp_path, method):
+    rng, path = random.Random(method), tmp_path / "a.zip"
+    members = {f"{size}.jpg": rng.randbytes(size) * 3 for size in (0, 1, 700, 5000)}
+    data = bytearray(zipped({**members, "bomb.jpg": bytes(24 << 20 if method else 99)}, method))
+    struct.pack_into("<I", data, data.rindex(b"PK\1\2") + 24, 50)
+    path.write_bytes(data)
+    tracemalloc.start()
+    found = members_of(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert "damaged" in found.pop("bomb.jpg") and peak < 16 << 20
+    assert found == members
+
+
+@needs("zip")
+@needs("unzip")
+def test_zip_names_are_as_unzip_lists_them(tmp_path):
+    for name in ("café.jpg", "写真.jpg"):
+        (tmp_path / name).write_bytes(b"x")
+    settings = {"cwd": tmp_path, "env": os.environ | {"LC_ALL": "C.UTF-8"}}
+    subprocess.check_call(["zip", "-q", "a.zip", "café.jpg", "写真.jpg"], **settings)
+    with zipfile.ZipFile(tmp_path / "b.zip", "w") as archive:  # as WinZip writes another script
+        member, name = zipfile.ZipInfo("__.jpg"), "ねこ.jpg".encode()
+        member.extra = struct.pack("<HHBI", 0x7075, 5 + len(name), 1, zlib.crc32(b"__.jpg")) + name
+        archive.writestr(member, b"x")
+    for name, wanted in ("a.zip", ["café.jpg", "写真.jpg"]), ("b.zip", ["ねこ.jpg"]):
+        listed = subprocess.check_output(["unzip", "-Z1", name], **settings).decode().split()
+        assert list(members_of(tmp_path / name)) == listed == wanted
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+def test_odd_members_of_a_zip_cost_no_other(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "a.zip", "w") as archive:
+        for name in ("a.jpg", "", "9.jpg", "93.jpg", "locked.jpg"):
+            archive.writestr(zipfile.ZipInfo(name or "x"), b"old")
+        _, nameless, deflate64, zstandard, locked = archive.infolist()
+        nameless.filename, locked.flag_bits = "", 1
+        deflate64.compress_type, zstandard.compress_type = 9, 93
+        archive.writestr("a.jpg", b"new")
+    found = members_of(path)
+    assert (found.pop("a.jpg"), len(found)) == (b"new", 3)
+    for name, cause in ("9", "Deflate64"), ("93", "Zstandard"), ("locked", "encrypted"):
+        assert cause in found[f"{name}.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("name", "command", "cause"),
+    [
+        pytest.param(
+            "a.tar.zst", "tar c a.jpg | zstd > a.tar.zst", "Zstandard", marks=needs("zstd")
+        ),
+        pytest.param("a.tar", "tar c a.jpg | zstd > a.tar", "Zstandard", marks=needs("zstd")),
+        pytest.param("a.zip", "zip -qs 64k a.zip a.jpg", "split", marks=needs("zip")),
+        pytest.param("a.z01", "zip -qs 64k a.zip a.jpg", "split", marks=needs("zip")),
+        pytest.param(
+            "a.zip",
+            "zip -q b.zip a.jpg; head -c 90000 b.zip > a.zip",
+            "cut short",
+            marks=needs("zip"),
+        ),
+        pytest.param(
+            "a.tgz", "tar cz a.jpg | head -c 90000 > a.tgz", "cut short", marks=needs("tar")
+        ),
+        pytest.param(
+            "a.tar", "tar c a.jpg | head -c 90000 > a.tar", "cut short", marks=needs("tar")
+        ),
+        ("a.tar", "cp a.jpg a.tar", "not a tar file"),
+    ],
+)
+def test_what_cannot_be_read_is_refused_by_name(tmp_path, name, command, cause):
+    (tmp_path / "a.jpg").write_bytes(random.Random(0).randbytes(100_000))
+    subprocess.run(command, shell=True, cwd=tmp_path, check=True)
+    assert {cause in message for message in members_of(tmp_path / name).values()} == {True}
+
+
+def test_a_tar_header_cannot_fill_the_memory(tmp_path):
+    header = tarfile.TarInfo("x")
+    header.type, header.size = tarfile.XHDTYPE, 1 << 32
+    (tmp_path / "a.tbz2").write_bytes(bz2.compress(header.tobuf() + bytes(9999)))
+    assert "too long" in members_of(tmp_path / "a.tbz2")[""]
+
+
+def test_archives_that_a_release_misread(table):
+    def rows(name):
+        found = table(shared("odd-files/archives") / name)
+        return {row["id"].partition("::")[2]: row for row in found}
+
+    assert {Path(name).name for name in rows("names.zip")} == {"café.jpg", "写真.jpg"}
+    assert "s/z.jpg" in rows("sparse.tar") and len(rows("empty_name.zip")) == 4
+    updated = rows("updated.tar")
+    assert (len(updated), updated["t/a.jpg"]["width"], "t/link.jpg" in updated) == (3, 320, True)
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar", "files"])
+def test_large_photos_after_many_small_ones_are_not_all_held(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(detecting, "MOST_BYTES", 25_000)
+    (folder := tmp_path / "in").mkdir()
+    for number, size in enumerate([1] * 300 + [10_000] * 12):
+        (folder / f"{number:03}.jpg").write_bytes(bytes(size))
+    names = sorted(map(str, folder.iterdir()))
+    if kind != "files":
+        names = [shutil.make_archive(tmp_path / "all", kind, folder)]
+    held, peaks, lock = [], [], threading.Lock()
+    full, wait = threading.Event(), detecting.wait
+
+    def work(group):
+        """Holds its photos until the next group has to wait."""
+        with lock:
+            held.append(size := sum(map(len, group.read())))
+            peaks.append(sum(held))
+        assert size < 10_000 or full.wait(60)
+        with lock:
+            held.remove(size)
+
+    monkeypatch.setattr(detecting, "wait", lambda *a, **k: (full.set(), wait(*a, **k)))
+    groups = reading.Reader(LeftOut(), 1 << 20, 128, load=True).groups(names)
+    assert sum(len(group.ids) for group, _ in detecting.each_done(groups, work, 400)) == 312
+    assert max(peaks) <= 25_000
 
 
 @pytest.mark.parametrize("kind", ["tar", "gztar", "zip"])
@@ -102,23 +256,19 @@ def test_a_cut_or_damaged_archive_never_passes_for_a_smaller_one(photo, tmp_path
             assert failed or (len(contents) == 3 and not trial % 2), trial
 
 
-def test_members_reach_a_detector_uncopied_and_outlast_later_reads(tmp_path):
+def test_members_outlast_later_reads(tmp_path):
     contents = [random.Random(seed).randbytes(400) for seed in range(200)]
-    with tarfile.open(tmp_path / "a.tar", "w") as archive:
-        for number, data in enumerate(contents):
-            member = tarfile.TarInfo(f"{number}.jpg")
-            member.size = len(data)
-            archive.addfile(member, io.BytesIO(data))
-    photos = reading.Reader(LeftOut(), 1000).photos([str(tmp_path / "a.tar")] * 2)
-    held = [content for _, content in islice(photos, 0, None, 25)]
-    assert held == contents[::25] * 2
+    (tmp_path / "a.zip").write_bytes(zipped({f"{n}.jpg": data for n, data in enumerate(contents)}))
+    groups = reading.Reader(LeftOut(), 1000, 1).groups([str(tmp_path / "a.zip")])
+    held = [read[0] for n, group in enumerate(groups) if (read := group.read()) and n % 25 == 0]
+    assert held == contents[::25] and stored_file._free_buffers
 
 
 def test_a_member_past_the_limit_is_not_unpacked(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("big.jpg", bytes(2 << 20))
         archive.writestr("small.jpg", b"x")
-    (_, big), (_, small) = photos_in(tmp_path / "a.zip")
+    (_, small), (_, big) = photos_in(tmp_path / "a.zip")
     assert (big.code, small) == ("too_large", b"x")
 
 

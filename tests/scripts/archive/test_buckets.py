@@ -8,6 +8,7 @@ import subprocess
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -18,6 +19,15 @@ pytestmark = pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedF
 
 KEY, SECRET = "reader", "a-secret"
 NAMES = ["in/a.jpg", "in/deep/é 猫+%41.png", "in/z?[1].jpg"]
+
+
+def stores_a_file(system):
+    try:
+        system.makedirs("photos", exist_ok=True)
+        system.pipe_file("photos/first", bytes(9999))
+    except OSError:
+        return False
+    return True
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +48,7 @@ def endpoint(tmp_path_factory):
     command += " -master.volumeSizeLimitMB=16 -master.peers=none"
     command = [*command.split(), *(f"-{name}={port}" for name, port in ports.items())]
     with (
+        patch.dict(os.environ, AWS_EC2_METADATA_DISABLED="true"),
         (folder / "log").open("w") as log,
         subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as server,
     ):
@@ -45,7 +56,12 @@ def endpoint(tmp_path_factory):
             while socket.socket().connect_ex(("127.0.0.1", ports["s3.port"])):
                 assert server.poll() is None, (folder / "log").read_text()
                 time.sleep(0.1)
-            yield f"http://127.0.0.1:{ports['s3.port']}"
+            url = f"http://127.0.0.1:{ports['s3.port']}"
+            system = s3fs.S3FileSystem(key=KEY, secret=SECRET, endpoint_url=url)
+            while not stores_a_file(system):  # it listens before it has a volume to write to
+                assert server.poll() is None, (folder / "log").read_text()
+                time.sleep(0.1)
+            yield url
         finally:
             server.kill()
             for port in ports.values():
@@ -80,7 +96,6 @@ def settings(endpoint, monkeypatch, no_telemetry_or_metadata_lookups):
 def upload(request, settings):
     """Puts files of the working folder under a prefix of this test's own, and gives its URL."""
     system, top = s3fs.S3FileSystem(), f"s3://photos/{request.node.name}"
-    system.makedirs("photos", exist_ok=True)
 
     def upload(*names):
         for name in names:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import logging
 import shutil
 import socket
 import sys
@@ -71,3 +72,9 @@ def test_pages_are_followed_and_a_missing_credential_is_named(port, detect, capl
         server.shutdown()
     assert [each.count("GOOGLE_APPLICATION_CREDENTIALS") for each in said] == [2, 1]
     assert not any(record.exc_info for record in caplog.records)
+
+
+def test_the_warnings_of_gcsfs_are_shown(port, caplog):
+    remote.file_system("gs://photos")
+    logging.getLogger("gcsfs").warning("set GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT=false")
+    assert "HNS_SUPPORT" in caplog.text

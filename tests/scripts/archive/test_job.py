@@ -7,21 +7,25 @@ import resource
 import shutil
 import subprocess
 import sys
-import time
+import tarfile
 import tracemalloc
-from contextlib import contextmanager, suppress
+import zipfile
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partialmethod
 from pathlib import Path
 
 import pytest
 
-from ssdserve import Client, DetectError, ErrorCode, ResultBatch
+from ssdserve import Client, DetectError, Detector, ErrorCode
 from ssdserve.models.bundle.store import save_bundle
-from ssdserve.scripts.archive import block_file
+from ssdserve.scripts.archive.detecting import Query
+from ssdserve.scripts.archive.formats import stored_file
 from ssdserve.scripts.archive.id_set import IdSet
 from ssdserve.scripts.archive.journal import Journal
 from ssdserve.system import progress
 from tests.scripts.archive.test_pictures import files
-from tests.support.results import result_of
+from tests.support.results import batch_of
 from tests.support.tiny_model import tiny_bundle
 
 SOURCES = "0.tar", "in", "1.zip", "2.tar"
@@ -51,29 +55,32 @@ def disk_full_at(size):
 
 @contextmanager
 def answers_changed(change):
-    """`change` gets each of the server's results, with its place."""
-    real = Client.detect_iter
+    """`change` gets each batch of results, and may alter it."""
+    real = Query.results
 
-    def detect_iter(*arguments, **options):
-        return (change(*pair) for pair in enumerate(real(*arguments, **options)))
+    def results(*arguments):
+        change(batch := real(*arguments))
+        return batch
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Client, "detect_iter", detect_iter)
+        patch.setattr(Query, "results", results)
         yield
 
 
-def outage_at(last):
-    def change(place, result):
-        if place == last:
+def outage_in(source):
+    def change(batch):
+        if any(id.startswith(source) for id in batch.ids):
             raise DetectError(ErrorCode.UNAVAILABLE, "the server has gone")
-        return result
 
     return answers_changed(change)
 
 
-def refuse(*places):
-    busy = ResultBatch.failed([""], DetectError(ErrorCode.OVERLOADED, "busy"))[0]
-    return answers_changed(lambda place, result: busy if place in places else result)
+def refuse(*ids):
+    def change(batch):
+        busy = DetectError(ErrorCode.OVERLOADED, "busy")
+        batch.errors = batch.errors | {n: busy for n, id in enumerate(batch.ids) if id in ids}
+
+    return answers_changed(change)
 
 
 def test_it_writes_what_json_prints(whole, detect):
@@ -81,11 +88,29 @@ def test_it_writes_what_json_prints(whole, detect):
     assert (whole.count(b"\n"), list(Path().glob("*.partial"))) == (160, [])
 
 
+KILLED_COMMAND = """
+import os, sys
+from ssdserve.scripts.archive.journal import Journal
+from ssdserve.scripts.main import main
+
+room, append = int(sys.argv.pop(1)), Journal._append
+
+def append_until_killed(journal, record):
+    global room
+    append(journal, record)
+    if (room := room - len(record)) < 0:  # the record is left torn
+        os.truncate(journal.path, journal.path.stat().st_size + room)
+        os.kill(os.getpid(), 9)
+
+Journal._append = append_until_killed
+main()
+"""
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SSDSERVE_TEST_KILL_SEEDS", 2))))
-def test_kills_at_random_moments(whole, detect, tiny_server, seed):
+def test_kills_at_random_bytes_of_the_journal(whole, detect, tiny_server, seed):
     rng, pictures = random.Random(seed), ["--crops", "crops", "--redact", "safe"] * (seed % 2)
     out = Path(f"out.{['parquet', 'jsonl', 'csv', 'json'][seed % 4]}")
-    journal = Path(f"{out}.partial/journal")
     read = pytest.importorskip("pyarrow.parquet").read_table if seed % 4 == 0 else Path.read_bytes
 
     def outcome():
@@ -93,34 +118,21 @@ def test_kills_at_random_moments(whole, detect, tiny_server, seed):
         out.unlink()
         return table, files(".")
 
-    def size():
-        with suppress(FileNotFoundError):
-            return sum(path.stat().st_size for path in journal.parent.iterdir())
-        return 0
-
-    arguments = [*SOURCES, "--out", out, "--max-detections", "2", *pictures]
+    arguments = [*SOURCES, "--out", out, "--max-detections", "2", "--tiles", "1x1", *pictures]
     detect(*arguments)
-    wanted, kills = outcome(), 0
+    wanted = outcome()
     for folder in pictures[1::2]:
         shutil.rmtree(folder)
-    command = [sys.executable, "-m", "ssdserve", "detect", "--server", tiny_server, *arguments]
-    while not out.exists():
-        enough = size() + rng.randrange(1, 9000)
-        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-            while process.poll() is None and size() < enough:
-                time.sleep(0.001)
-            time.sleep(rng.uniform(0, 0.005))
-            process.kill()
-        assert process.returncode in (0, -9)
-        kills += process.returncode != 0
-    # A kill just after the output is in place leaves the journal behind.
-    shutil.rmtree(journal.parent, ignore_errors=True)
-    assert (kills > 0, outcome()) == (True, wanted)
+    for _ in range(3):
+        command = [sys.executable, "-P", "-c", KILLED_COMMAND, str(rng.randrange(2000, 5000))]
+        assert subprocess.call([*command, "detect", "--server", tiny_server, *arguments]) == -9
+    assert "going on after" in detect(*arguments).stderr
+    assert outcome() == wanted
 
 
 def test_a_full_disk_at_any_byte(whole, detect):
     sizes = sorted(random.Random(0).sample(range(1, len(whole) // 2), 8))
-    for size in [*sizes, len(whole) - 1]:  # the last is room for the journal alone
+    for size in [*sizes, len(whole) - 1]:  # the last is room for the journal, but not the output
         with disk_full_at(size):
             outcome = detect(*SOURCES, "--out", "out.jsonl", status=1)
         assert "cannot write out.jsonl" in outcome.stderr and not Path("out.jsonl").exists()
@@ -129,21 +141,58 @@ def test_a_full_disk_at_any_byte(whole, detect):
 
 
 def test_after_an_outage_finished_archives_are_not_opened_again(whole, detect, monkeypatch):
-    with outage_at(100):
+    with outage_in("1.zip"):
         assert "same command goes on" in detect(*SOURCES, "--out", "out.jsonl", status=1).stderr
-    opened, real = [], block_file.opened
+    opened, real = [], stored_file.opened
     monkeypatch.setattr(
-        block_file, "opened", lambda *given: opened.append(given[0]) or real(*given)
+        stored_file, "opened", lambda *given: opened.append(given[0]) or real(*given)
     )
-    assert "going on after 100 photos" in detect(*SOURCES, "--out", "out.jsonl").stderr
-    assert (opened, Path("out.jsonl").read_bytes()) == (["1.zip", "2.tar"], whole)
+    assert "going on after 80 photos" in detect(*SOURCES, "--out", "out.jsonl").stderr
+    assert (sorted(opened), Path("out.jsonl").read_bytes()) == (["1.zip", "2.tar"], whole)
 
 
-def test_a_retryable_failure_is_tried_again_and_never_recorded(whole, detect):
-    with refuse(5, 90):  # second tries come at place 0
-        detect(*SOURCES, "--out", "out.jsonl")
-    assert Path("out.jsonl").read_bytes() == whole
-    with refuse(0, 5, 90):
+def test_a_resumed_job_remembers_what_it_left_out(photo, detect):
+    photo("in/a.jpg"), photo("last.jpg"), Path("in/notes.txt").touch()
+    shutil.make_archive("0", "tar", "in")
+    sources = "0.tar", "in", "in/a.jpg", "last.jpg"
+    wanted = detect(*sources, "--out", "whole.jsonl").stderr.splitlines()[:-1]
+    with outage_in("last"):
+        detect(*sources, "--out", "out.jsonl", status=1)
+    said = detect(*sources, "--out", "out.jsonl").stderr.splitlines()[1:-1]
+    assert said[0] == "left out 3:"
+    assert [line.split(",")[0] for line in said] == [line.split(",")[0] for line in wanted]
+
+
+@pytest.mark.parametrize("name", ["0.tar", "0.zip"])
+def test_photos_added_to_a_finished_archive_are_found(photo, detect, table, name):
+    def append(path):
+        if name.endswith("zip"):
+            with zipfile.ZipFile(name, "a") as archive:
+                archive.write(path, path.name)
+        else:  # whose size stays the same, since it is padded to 10 kB
+            with tarfile.open(name, "a") as archive:
+                archive.add(path, path.name)
+
+    append(photo("a.png", size=(12, 9)))
+    os.utime(name, (0, 0))
+    with outage_in("last"):
+        detect(name, photo("last.jpg").name, "--out", "out.jsonl", status=1)
+    append(photo("b.png", size=(12, 9)))
+    ids = [row["id"] for row in table(name, "last.jpg", out="out.jsonl")]
+    assert ids == [f"{name}::a.png", f"{name}::b.png", "last.jpg"]
+
+
+def test_a_detectors_passing_failure_gets_a_second_try(photo, table, monkeypatch):
+    wanted, real = table(photo("a.jpg")), Client.submit
+    faults = [DetectError(ErrorCode.OUT_OF_MEMORY, "full")]
+    monkeypatch.setattr(
+        Client, "submit", lambda self, images, *_: real(self, [faults.pop()] if faults else images)
+    )
+    assert (table(photo("a.jpg"), out="out.jsonl"), faults) == (wanted, [])
+
+
+def test_a_failure_that_may_pass_is_never_recorded(whole, detect):
+    with refuse("0.tar::./0.jpg", "in/5.jpg", "1.zip::9.jpg"):
         assert "3 photos failed" in detect(*SOURCES, "--out", "again.jsonl", status=1).stderr
     assert "going on after 157" in detect(*SOURCES, "--out", "again.jsonl").stderr
     assert sorted(Path("again.jsonl").read_bytes().splitlines()) == sorted(whole.splitlines())
@@ -153,7 +202,7 @@ def test_a_photo_that_was_put_off_is_found_again_in_a_damaged_archive(photo, tab
     photo("in/a.jpg"), photo("in/b.jpg", 1)
     path = Path(shutil.make_archive("cut", "tar", "in"))
     path.write_bytes(path.read_bytes().rstrip(b"\0")[:-10])
-    with refuse(0):
+    with refuse("cut.tar::./a.jpg"):
         detect("cut.tar", "--out", "out.jsonl", status=1)
     ids = [row["id"] for row in table("cut.tar", out="out.jsonl", status=1)]
     assert sorted(ids) == ["cut.tar", "cut.tar::./a.jpg", "cut.tar::./b.jpg"]
@@ -161,7 +210,7 @@ def test_a_photo_that_was_put_off_is_found_again_in_a_damaged_archive(photo, tab
 
 def test_another_job_is_refused_unless_forced(whole, detect, run, tmp_path):
     save_bundle(tiny_bundle(seed=1), tmp_path / "retrained")
-    with outage_at(10):
+    with outage_in("in/"):
         detect(*SOURCES, "--out", "out.jsonl", status=1)
     progress_made = JOURNAL.read_bytes()
     for flags, cause in [
@@ -179,18 +228,43 @@ def test_another_job_is_refused_unless_forced(whole, detect, run, tmp_path):
     detect("in/0.jpg", "--out", "out.jsonl", "--force")
     assert json.loads(Path("out.jsonl").read_text())["id"] == "in/0.jpg"
     assert "exists already" in detect("in/0.jpg", "--out", "out.jsonl", status=1).stderr
-    with outage_at(10):
+    with outage_in("in/"):
         detect(*SOURCES, "--out", "whole.jsonl", "--force", status=1)
     assert Path("whole.jsonl").read_bytes() == whole
-    assert "going on after 10" in detect(*SOURCES, "--out", "whole.jsonl", "--force").stderr
+    assert "going on after 40" in detect(*SOURCES, "--out", "whole.jsonl", "--force").stderr
 
 
 def test_a_model_that_changes_on_the_server_stops_the_job(whole, detect):
-    newer = result_of("", 1, 1, model="tiny", version="newer")
-    with answers_changed(lambda place, result: newer if place > 20 else result):
+    def change(batch):
+        if "in/0.jpg" in batch.ids:
+            batch.models = [("tiny", "newer")] * len(batch)
+
+    with answers_changed(change):
         assert "no longer version" in detect(*SOURCES, "--out", "out.jsonl", status=1).stderr
     detect(*SOURCES, "--out", "out.jsonl")
     assert Path("out.jsonl").read_bytes() == whole
+
+
+def test_a_job_keeps_to_its_version_and_notices_if_that_is_overwritten(run, photo, monkeypatch):
+    for version in (1, 2):
+        save_bundle(tiny_bundle(seed=version), Path(f"models/tiny/{version}"))
+    command = "detect", photo("a.jpg"), "--model", "models", "--use-gpu", "no", "--out"
+    real, asked = Detector.list_models, []
+
+    def list_models(detector, later):
+        """At first, the server has only version 1."""
+        info = real(detector)
+        asked.append(info)
+        old, new = sorted(info.models, key=lambda model: model.version)
+        return replace(info, models=later(old, new) if len(asked) > 1 else (old,))
+
+    monkeypatch.setattr(Detector, "list_models", lambda self: list_models(self, lambda *both: both))
+    run(*command, "out.jsonl")
+    assert json.loads(Path("out.jsonl").read_text())["model_version"] == "1"
+    asked.clear()
+    overwritten = partialmethod(list_models, lambda old, new: (replace(old, digest=new.digest),))
+    monkeypatch.setattr(Detector, "list_models", overwritten)
+    assert "no longer version 1" in run(*command, "again.jsonl", status=1).stderr
 
 
 def test_a_photo_that_is_named_twice_has_one_row(table, detect, photo):
@@ -218,16 +292,17 @@ def test_a_wrong_command_leaves_nothing(detect, photo, flags, status, cause):
 def test_a_missing_extra_is_named(detect, photo, monkeypatch):
     monkeypatch.delitem(sys.modules, "ssdserve.scripts.output.parquet", raising=False)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    assert "ssdserve[parquet]" in detect(photo("a.jpg"), "--out", "a.parquet", status=1).stderr
+    assert "'.[parquet]'" in detect(photo("a.jpg"), "--out", "a.parquet", status=1).stderr
 
 
 @pytest.mark.parametrize("flags", [[], ["--out", "out.jsonl"]])
 def test_a_long_run_shows_progress_and_keeps_no_result(detect, monkeypatch, flags):
-    def detect_iter(client, photos, model):
-        version = client.list_models().models[0].version
-        return (result_of("x" * (1000 + i % 2), version=version) for i, _ in enumerate(photos))
+    def results(query, ids, _):
+        batch = batch_of(version=query.model().version).take([0] * len(ids))
+        batch.ids, batch.ballast = ids, bytes(1000 * len(ids))
+        return batch
 
-    monkeypatch.setattr(Client, "detect_iter", detect_iter)
+    monkeypatch.setattr(Query, "results", results)
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     names = "".join(f"{index}.jpg\n" for index in range(10_000))
     detect("-", input="a.jpg")  # loads the modules
@@ -235,7 +310,7 @@ def test_a_long_run_shows_progress_and_keeps_no_result(detect, monkeypatch, flag
     outcome = detect("-", *flags, input=names)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 6_000_000  # the results come to 11 MB
+    assert peak < 6_000_000  # the results come to 10 MB
     assert "100% of 10,000 photos" in outcome.stderr and "0:00:00 left" in outcome.stderr
 
 
@@ -246,14 +321,34 @@ def test_the_set_of_ids_is_a_set():
         theirs.add(id)
 
 
-def test_supervision_loads_the_coco_file(table, detect, photo):
+@pytest.mark.parametrize(
+    ("sources", "listed"),
+    [
+        ("in", ""),
+        ("./in/", ""),
+        ("{}/in", ""),
+        ("in/a:1.jpg in/b", ""),
+        ("in.tar", ""),
+        ("-", "in/a:1.jpg\nin/b/c.png"),
+    ],
+)
+def test_supervision_loads_the_coco_file_from_the_photos_folder(
+    table, detect, photo, tmp_path, sources, listed
+):
     supervision = pytest.importorskip("supervision")
-    photo("in/a.jpg"), photo("in/b/c.png", 1)
-    detect("in", "--out", "out.json")
-    dataset = supervision.DetectionDataset.from_coco(".", "out.json")
+    photo("in/a:1.jpg"), photo("in/b/c.png", 1)
+    shutil.make_archive("in", "tar", "in")
+    detect(*sources.format(tmp_path).split(), "--out", "out.json", input=listed)
+    dataset = supervision.DetectionDataset.from_coco("in", "out.json")
     for (_, pixels, found), row in zip(dataset, table("in"), strict=True):
         assert pixels.shape == (120, 160, 3)
-        assert [dataset.classes[n] for n in found.class_id] == [
-            d["label"] for d in row["detections"]
-        ]
+        labels = [each["label"] for each in row["detections"]]
+        assert [dataset.classes[n] for n in found.class_id] == labels
         assert abs(found.xyxy - [each["box"] for each in row["detections"]]).max() < 0.01
+
+
+def test_coco_names_start_at_the_folder_that_was_named(detect, photo):
+    photo("in/2024/a.jpg")
+    detect("in", "--out", "out.json")
+    [image] = json.loads(Path("out.json").read_text())["images"]
+    assert (image["file_name"], image["source"]) == ("2024/a.jpg", "in/2024/a.jpg")

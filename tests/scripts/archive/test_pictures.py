@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import PIL.Image
+import pytest
 
 
 def files(folder):
@@ -84,7 +85,7 @@ def test_a_redacted_copy_has_no_detail_in_its_boxes_and_no_metadata(table, photo
     thumbnail = photo("small.jpg").read_bytes()
     path.write_bytes(path.read_bytes() + thumbnail)
     (tmp_path / "in/b.jpg").write_bytes(thumbnail[:900])
-    row, _ = table("in", "--redact", "out", "--max-detections", 1, status=1)
+    row, _ = table("in", "--redact", "out", "--max-detections", 1, "--tiles", "1x1", status=1)
 
     [(name, data)] = files("out").items()
     with PIL.Image.open("out/a.jpg") as copy:
@@ -97,13 +98,42 @@ def test_a_redacted_copy_has_no_detail_in_its_boxes_and_no_metadata(table, photo
 
 
 def test_redaction_does_not_stop_at_the_models_limit(table, photo):
-    flags = photo("a.jpg"), "--min-score", 0.001, "--nms", "per_class"
+    flags = photo("a.jpg"), "--min-score", 0.001, "--nms", "per_class", "--tiles", "1x1"
     [capped], [whole] = table(*flags), table(*flags, "--redact", "out")
     assert len(whole["detections"]) > len(capped["detections"])
 
 
-def test_redacted_copies_get_a_folder_of_their_own(detect, photo):
-    assert "own" in detect(photo("a.jpg"), "--redact", "out", "--draw", "./out", status=2).stderr
+@pytest.mark.parametrize("other", ["--draw ./out", "--crops out/faces"])
+def test_redacted_copies_get_a_folder_of_their_own(detect, photo, other):
+    assert "own" in detect(photo("a.jpg"), "--redact", "out", *other.split(), status=2).stderr
+
+
+@pytest.mark.parametrize("flag", ["--draw", "--crops"])
+def test_redacted_copies_and_other_pictures_never_mix_whichever_came_first(detect, photo, flag):
+    for first, second in (flag, "--redact"), ("--redact", flag):
+        for _ in range(2):
+            detect(photo("a.jpg"), first, folder := f"pub{first}")
+        before = files(folder)
+        assert "redacted cop" in detect("a.jpg", second, folder, status=1).stderr
+        assert files(folder) == before
+
+
+def test_redacted_copies_are_not_saved_among_photos(detect, photo):
+    photo("in/a.png"), photo("pub/deep/a.png")
+    for folder in ("in", "pub"):
+        assert "a.png is not a redacted copy" in detect("in", "--redact", folder, status=1).stderr
+
+
+@pytest.mark.parametrize("flag", ["--draw", "--crops", "--redact"])
+def test_a_url_is_no_folder_for_pictures(detect, photo, flag):
+    assert "not a URL" in detect(photo("a.jpg"), flag, "s3://bucket/pub", status=2).stderr
+    assert list(files(".")) == ["a.jpg"]
+
+
+def test_a_photo_with_more_to_hide_than_the_limit_gets_no_copy(detect, photo):
+    flags = "--redact", "out", "--min-score", 0, "--iou-threshold", 1
+    assert "more to hide" in detect(photo("a.jpg"), *flags, status=1).stderr
+    assert files("out") == {}
 
 
 def test_a_members_name_leads_nowhere_else(detect, photo, tmp_path):

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ssdserve import DetectError
 from tests.support.material import ROOT
 
 pq = pytest.importorskip("pyarrow.parquet")
@@ -40,6 +41,24 @@ def test_paths_or_bytes_in_any_batch_format(sources, wanted, tiny_model):
     files = {"path": sources[-2:], "bytes": [Path(name).read_bytes() for name in sources[-2:]]}
     assert detect_batch({"path": np.array(sources)}) == wanted
     assert detect_batch(pa.table(files)) == detect_batch(files) == wanted[-2:]
+
+
+def test_a_passing_failure_is_outwaited_and_a_lasting_one_raised(
+    sources, tiny_model, publisher, monkeypatch
+):
+    pytest.importorskip("fsspec")
+    from ssdserve.scripts.archive import ray_data
+
+    monkeypatch.setattr(ray_data, "FIRST_PAUSE", 0.01)
+    detect_batch = ray_data.DetectBatch(tiny_model, "no")
+    paths = [sources[0], publisher.publish("a.tar", Path(sources[1]).read_bytes()).url]
+    wanted = detect_batch({"path": paths})
+    publisher.faults["/a.tar"] = ["busy"] * 7
+    assert (detect_batch({"path": paths}), len(wanted)) == (wanted, 6)
+    monkeypatch.setattr(ray_data, "PATIENCE_SECONDS", 0)
+    publisher.faults["/a.tar"] = ["busy"] * 7
+    with pytest.raises(DetectError, match="503"):
+        detect_batch({"path": paths})
 
 
 @pytest.mark.timeout(600)

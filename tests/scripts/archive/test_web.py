@@ -1,13 +1,17 @@
 """http:// sources, against servers on loopback."""
 
+import json
 import shutil
 import sys
 import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
 from ssdserve.scripts.archive import remote
+from ssdserve.scripts.archive.formats import stored_file
+from ssdserve.scripts.sources.urls import public_name
 
 pytest.importorskip("fsspec")
 
@@ -45,6 +49,30 @@ def ranged_site(tmp_path):
     loop.close()
 
 
+@pytest.fixture
+def signer():
+    """Answers only the exact targets in `replies`, with bytes or with a redirect to a string."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            reply = server.replies.get(self.path)
+            self.send_response({bytes: 200, str: 302}.get(type(reply), server.refusal))
+            if isinstance(reply, str):
+                self.send_header("Location", reply.encode().decode("latin-1"))
+            self.end_headers()
+            self.wfile.write(reply if isinstance(reply, bytes) else b"")
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url, server.replies = f"http://127.0.0.1:{server.server_port}", {}
+        server.refusal = 403
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
 def test_a_passing_fault_is_tried_again_and_a_missing_photo_recorded(one, table, publisher):
     data, row = one
     urls = [publisher.publish(name, data).url for name in ("busy.jpg", "cut.jpg", "get?id=7")]
@@ -79,7 +107,77 @@ def test_an_archive_with_and_without_ranges(one, table, publisher, ranged_site, 
     whole = publisher.publish(path.name, path.read_bytes()).url
     assert table(whole) == [{"id": f"{whole}::a.jpg", **one[1]}]
     monkeypatch.delattr(remote, "download")
-    assert table(url := f"{ranged_site}/{path.name}") == [{"id": f"{url}::a.jpg", **one[1]}]
+    for room in 1 << 30, 0:  # for a copy of a tar
+        monkeypatch.setattr(stored_file, "MOST_COPIED_BYTES", room)
+        assert table(url := f"{ranged_site}/{path.name}") == [{"id": f"{url}::a.jpg", **one[1]}]
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_a_photo_larger_than_a_block_is_fetched_whole(one, table, ranged_site):
+    assert len(one[0]) > stored_file.BLOCK_BYTES
+    assert table(url := f"{ranged_site}/in/a.jpg") == [{"id": url, **one[1]}]
+
+
+def test_a_url_is_sent_as_it_is_spelt_also_after_a_redirect(one, table, signer):
+    exact = "/a%2Fb%7e%41/../c.jpg?x=%2b%3D%2F&y=a+b~"
+    signer.replies = {exact: one[0], "/%C3%A9%20100%25.jpg": one[0]}
+    signer.replies |= {"/moved.jpg": signer.url + exact, "/old.jpg": "/é 100%.jpg"}
+    names = exact, "/é 100%.jpg", "/moved.jpg", "/old.jpg"
+    assert table(*(signer.url + name for name in names)) == [
+        {"id": signer.url + name, **one[1]} for name in names
+    ]
+
+
+@pytest.mark.parametrize("refusal", [400, 403, 410])
+def test_an_expired_signature_is_not_recorded_and_a_new_one_goes_on(
+    one, table, detect, signer, refusal
+):
+    archive = Path(shutil.make_archive("all", "tar", "in", "a.jpg")).read_bytes()
+    files = {"/a.jpg": one[0], "/b.jpg": one[0], "/c.tar": archive}
+    old, new = ([f"{name}?Expires={n}&Signature=hunter{n}" for name in files] for n in (1, 2))
+    signer.refusal, signer.replies = refusal, {old[0]: one[0]}
+    flags = "--out", "out.jsonl", "--draw", "out"
+    said = detect(*(signer.url + each for each in old), *flags, status=1).output
+    assert "2 photos failed" in said and "expired" in said
+    assert b"hunter" not in Path("out.jsonl.partial/journal").read_bytes()
+    signer.replies = dict(zip(new[1:], list(files.values())[1:], strict=True))
+    said += detect(*(signer.url + each for each in new), *flags).output
+    written = Path("out.jsonl").read_text()
+    ids = [json.loads(line)["id"].removeprefix(signer.url) for line in written.splitlines()]
+    assert ids == ["/a.jpg", "/b.jpg", "/c.tar::a.jpg"]
+    assert "hunter" not in f"{said}{written}{list(Path().rglob('*'))}"
+
+
+def test_a_plain_url_that_is_forbidden_is_recorded(table, signer):
+    [row] = table(f"{signer.url}/a.jpg", out="out.jsonl", status=1)
+    assert row["error"]["code"] == "unreadable_file"
+
+
+@pytest.mark.parametrize(
+    ("query", "kept"),
+    [
+        (
+            "versionId=3&X-Amz-Date=1&X-Amz-Security-Token=hunter2&X-Amz-Signature=hunter2",
+            "?versionId=3",
+        ),
+        ("X-Goog-Credential=me&X-Goog-Expires=9&x-goog-signature=hunter2", ""),
+        ("AWSAccessKeyId=me&Expires=9&Signature=hunter2&x-amz-security-token=hunter2", ""),
+        ("w=9&Policy=p&Signature=hunter2&Key-Pair-Id=k", "?w=9"),
+        ("sv=1&sp=r&st=1&se=2&spr=https&sr=b&skoid=1&sktid=1&ske=1&sig=hunter2&size=9", "?size=9"),
+        (
+            "id=7&key=photos/a.jpg&s=200&design=x&expires=1",
+            "?id=7&key=photos/a.jpg&s=200&design=x&expires=1",
+        ),
+    ],
+)
+def test_a_signature_leaves_no_trace_in_an_id(query, kept):
+    assert public_name(f"https://me:hunter2@host/get?{query}") == f"https://host/get{kept}"
+
+
+@pytest.mark.parametrize("name", ["token", "access_token", "apiKey", "pwd", "__token__", "hm", "s"])
+def test_other_secrets_are_hidden_but_still_tell_photos_apart(name):
+    first, second = (public_name(f"https://host/get?{name}={n * 4}hunter2hunter2") for n in "ab")
+    assert first != second and "hunter2" not in first + second and public_name(first) == first
 
 
 def test_a_password_reaches_no_output(one, detect, publisher):
@@ -97,7 +195,7 @@ def test_a_missing_extra_is_named(detect, monkeypatch, scheme, module):
 
     monkeypatch.delitem(_registry, scheme, raising=False)
     monkeypatch.setitem(sys.modules, module, None)
-    assert "ssdserve[cloud]" in detect(f"{scheme}://127.0.0.1/a.jpg", status=1).stderr
+    assert "'.[cloud]'" in detect(f"{scheme}://127.0.0.1/a.jpg", status=1).stderr
 
 
 def test_a_server_opens_no_url_and_no_path(one, publisher, tiny_server):

@@ -21,7 +21,6 @@ from ssdserve import (
 from ssdserve.schema.rows import Classes, Place, row_dtype
 from ssdserve.scripts.archive.journal import Journal
 from ssdserve.scripts.output import coco_file, json_lines, spreadsheet
-from ssdserve.scripts.output.batch import Batch
 from ssdserve.scripts.output.terminal import table_rows
 from tests.support.results import result_of
 
@@ -30,9 +29,9 @@ MODEL = ModelInfo("m", "v1", *zip(*CLASSES, strict=True), 300, 300, Options(), "
 NAMES = ["a.jpg", "@SUM(A1).jpg", " -1.jpg", "'a.jpg", 'new\nline;=2,".jpg', "é\udcff.jpg"]
 
 
-@pytest.fixture(params=range(8))
+@pytest.fixture(params=range(4))
 def results(request):
-    """As a Detector gives them, and as a Client does; plain, and with every optional field."""
+    """Plain, and with every optional field."""
     seed = request.param
     rng, full = np.random.default_rng(seed), seed % 2
     results = []
@@ -60,8 +59,9 @@ def written(results, tmp_path):
         with Journal(tmp_path / "partial") as journal:
             journal.start({})
             for part in map(results.__getitem__, map(slice, cuts, cuts[1:])):
-                journal.add(Batch.of([each.id for each in part], part, "m", "v1"), [])
-            module.write(tmp_path / "out", journal, MODEL)
+                journal.add(ResultBatch.join([each._batch for each in part]), None)
+            batches = (batch for batch, _ in journal.resume(("m", "v1")))
+            module.write(tmp_path / "out", batches, model=MODEL, sources=["."])
         return tmp_path / "out"
 
     return written
@@ -81,6 +81,7 @@ def test_parquet(results, written, monkeypatch):
     from ssdserve.scripts.output import parquet
 
     monkeypatch.setattr(parquet, "_GROUP_BYTES", 3000)
+    monkeypatch.setattr(parquet, "_JOINED_PHOTOS", 7)
     for row, result in zip(pq.read_table(written(parquet)).to_pylist(), results, strict=True):
         assert row.pop("id") == as_text(result.id)
         assert (row["model"], row["model_version"], row["partial"]) == ("m", "v1", result.partial)
@@ -143,4 +144,4 @@ def test_the_table_shows_zones_and_keypoints():
     points = Point(5, 6), Point(7, 8)
     found = Detection("cat", 1, 0.5, Box(1, 2, 3, 4), None, points, ("door", "yard"))
     result = result_of("", 9, 9, [found])
-    assert table_rows("a", result).endswith("4.0  zones: door, yard  keypoints: 5.0,6.0 7.0,8.0")
+    assert table_rows(result).endswith("4.0  zones: door, yard  keypoints: 5.0,6.0 7.0,8.0\n")

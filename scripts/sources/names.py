@@ -9,15 +9,17 @@ PHOTO_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif"),
     *(".tif", ".tiff", ".avif", ".heic", ".heif"),
 )
-_ARCHIVE_SUFFIXES = (".tar", ".zip", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
+_ARCHIVE_SUFFIXES = (
+    *(".tar", ".zip", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz"),
+    *(".tar.zst", ".tzst", ".tar.lz4", ".7z", ".rar", ".z01", ".zip.001"),  # refused by name
+)
 _VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".wmv", ".flv", ".3gp", ".mpg", ".mpeg"),
     *(".ts", ".mts", ".m2ts", ".m3u8", ".h264", ".264", ".h265", ".hevc", ".mjpeg", ".mjpg"),
 )
-_CAMERAS = ("rtsp://", "rtsps://")
+CAMERAS = ("rtsp://", "rtsps://")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
 _HIDDEN = re.compile(r"(?:^|/)\.(?!\.?/)")  # but not ./ or ../
-_PASSWORD = re.compile(r"(?<=://)[^/?#]*@")
 
 
 def is_url(name: str) -> bool:
@@ -41,14 +43,13 @@ def is_zip(name: str) -> bool:
 
 
 def is_video(name: str) -> bool:
-    return _path(name).endswith(_VIDEO_SUFFIXES) or name.startswith(_CAMERAS)
+    return _path(name).endswith(_VIDEO_SUFFIXES) or name.startswith(CAMERAS)
 
 
-def without_password(name: str) -> str:
-    """A name as ids and messages give it."""
-    if name.startswith(_CAMERAS):  # which take passwords anywhere in a URL
-        return f"{name.partition(':')[0]}://..."
-    return _PASSWORD.sub("", name, 1) if "@" in name and is_url(name) else name
+def split_member(id: str) -> tuple[str, str]:
+    """An archive and its member, or else the whole id and nothing."""
+    outer, _, member = id.partition(MEMBER)
+    return (outer, member) if member and is_archive(outer) else (id, "")
 
 
 def reason_to_leave_out(path: str) -> str | None:
