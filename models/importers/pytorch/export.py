@@ -12,6 +12,18 @@ from ssdserve.models.bundle import INPUT
 from ssdserve.models.importers import graph
 
 
+class BoxesAndLogits(torch.nn.Module):
+    """A `transformers` detector as a function of the image alone."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        outputs = self.model(pixel_values=images)
+        return outputs.pred_boxes, outputs.logits
+
+
 class _FixedInterpolation(torch.overrides.TorchFunctionMode):
     """Traces an antialiased resize as a constant, since the exporter has no operator for it.
 

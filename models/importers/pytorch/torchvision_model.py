@@ -60,7 +60,7 @@ def read_torchvision(path: Path, settings: ImportSettings) -> Source:
     blank = torch.zeros(1, 3, height, width)
     return Source(
         kind=f"torchvision {architecture}",
-        network=to_onnx(_Network(model), blank, [BOXES, SCORES]),
+        network=to_onnx(RawHeads(model), blank, [BOXES, SCORES]),
         anchors=_anchors(model, blank),
         input=InputSpec(width, height, mean, std),
         head=HeadSpec(
@@ -122,7 +122,9 @@ def _build(architecture: str, weights: _Weights, columns: int) -> Any:
     return model.eval()
 
 
-class _Network(torch.nn.Module):
+class RawHeads(torch.nn.Module):
+    """A torchvision SSD as a function of normalised images."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.backbone, self.head = model.backbone, model.head

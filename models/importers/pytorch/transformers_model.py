@@ -11,7 +11,7 @@ import transformers
 from ssdserve.errors import SetupError
 from ssdserve.models.importers.heads import find_heads
 from ssdserve.models.importers.labels.files import LabelFile
-from ssdserve.models.importers.pytorch.export import to_onnx
+from ssdserve.models.importers.pytorch.export import BoxesAndLogits, to_onnx
 from ssdserve.models.importers.settings import HEAD_FLAGS, ImportSettings, Triple
 from ssdserve.models.importers.source import (
     Found,
@@ -25,18 +25,7 @@ from ssdserve.models.importers.source import (
 from ssdserve.schema.model_spec import NO_NMS, Defaults, Filter, ResizeSpec
 
 _FILTERS: dict[int, Filter] = {0: "nearest", 1: "lanczos3", 2: "linear", 3: "cubic"}  # Pillow's
-
-
-class BoxesAndLogits(torch.nn.Module):
-    """A `transformers` detector as a function of the image alone."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        outputs = self.model(pixel_values=images)
-        return outputs.pred_boxes, outputs.logits
+_MOST_LEVELS = 2  # between a typical pixel of the processor's and the bundle's
 
 
 def read_transformers(name: str, revision: str | None, settings: ImportSettings) -> Source:
@@ -183,12 +172,19 @@ def _detections(processor: Any, outputs: Any) -> Found:
 
 
 def _start(model: Any, processor: Any, resizing: dict[str, Any]) -> RunSource:
+    """The processor vouches for the bundle's input, and the model then gets that very input.
+
+    The processor rounds its pixels, which is enough to move the boxes of queries that find nothing.
+    """
+    std = np.reshape(_normalisation(processor)[1], (3, 1, 1))
+
     @torch.no_grad()
-    def run(photo: np.ndarray, _image: np.ndarray) -> Found:
+    def run(photo: np.ndarray, image: np.ndarray) -> Found:
         picture = torch.tensor(photo.transpose(2, 0, 1).copy())
-        inputs = processor(
-            picture, return_tensors="pt", input_data_format="channels_first", **resizing
-        )
-        return _detections(processor, model(pixel_values=inputs["pixel_values"]))
+        (theirs,) = processor(picture, input_data_format="channels_first", **resizing).pixel_values
+        theirs = np.asarray(theirs)
+        if theirs.shape != image.shape or np.median(np.abs(theirs - image) * std) > _MOST_LEVELS:
+            raise SetupError(f"its {type(processor).__name__} treats photos as a bundle cannot")
+        return _detections(processor, model(pixel_values=torch.tensor(image[None])))
 
     return run
