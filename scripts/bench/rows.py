@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ssdserve.gpu.device import UseGpu
 from ssdserve.scripts.loadtest.measurement import Measurement
 
 
@@ -13,6 +14,15 @@ class Setup:
     camera: tuple[Path, ...]  # the same as 1920×1080, 4:2:0, quality 85
     seconds: float  # how long to measure each end-to-end case
     networks: tuple[Path, ...] = ()  # every bundle that was named, for the network suite
+    use_gpu: UseGpu = "yes"  # with "no", the end-to-end suites measure the CPU back end
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.use_gpu == "yes"
+
+    @property
+    def server_flags(self) -> tuple[str, ...]:
+        return "--model", str(self.model), "--use-gpu", self.use_gpu
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import psutil
 from ssdserve.client.connection import Security
 from ssdserve.errors import SetupError
 from ssdserve.scripts.bench.baselines import dali
-from ssdserve.scripts.bench.rows import Row
+from ssdserve.scripts.bench.rows import Row, Setup
 from ssdserve.scripts.bench.workloads import OPTIONS
 from ssdserve.scripts.loadtest.harness import CONNECTIONS, Harness, default_processes
 from ssdserve.scripts.loadtest.measurement import Measurement, Progress
@@ -69,16 +69,17 @@ def cpu_seconds(processes: Sequence[psutil.Process]) -> float:
     return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
-def beside_dali(cases: Mapping[str, tuple[float, Sequence[Path]]], seconds: float) -> Iterator[Row]:
+def beside_dali(cases: Mapping[str, tuple[float, Sequence[Path]]], setup: Setup) -> Iterator[Row]:
     """`cases` has our rate and its photos."""
     workloads = {case: photos for case, (_, photos) in cases.items()}
-    theirs = dali.best_rates(workloads, seconds / 4) if dali.available() else {}
+    has_peer = setup.on_gpu and dali.available()
+    theirs = dali.best_rates(workloads, setup.seconds / 4) if has_peer else {}
     for case, (rate, _) in cases.items():
         if case in theirs:
             best, setting = theirs[case]
             yield Row(case, "images/s", rate, f"DALI, decoding and resizing ({setting})", best)
         else:
-            yield Row(case, "images/s", rate, note="DALI is not installed")
+            yield Row(case, "images/s", rate, note="no DALI to compare with")
 
 
 def describe(step: Measurement) -> str:

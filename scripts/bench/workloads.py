@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageOps
 
 from ssdserve.errors import SetupError
@@ -17,6 +18,7 @@ OPTIONS: dict[str, Any] = {
     "iou_threshold": IOU_THRESHOLD,
     "nms": "agnostic",
 }
+ZONE = (0.1, 0.2), (0.6, 0.1), (0.7, 0.8), (0.4, 0.9), (0.2, 0.7)
 
 
 def workloads_of(setup: Setup) -> dict[str, tuple[Path, ...]]:
@@ -43,6 +45,15 @@ def as_progressive(
     photos: Sequence[Path], folder: Path, size: tuple[int, int] | None = None
 ) -> tuple[Path, ...]:
     return _converted(photos, folder / f"progressive-{size}", size, quality=90, progressive=True)
+
+
+def as_arrays(photos: Sequence[Path]) -> list[np.ndarray]:
+    def decode(path: Path) -> np.ndarray:
+        with Image.open(path) as photo:
+            return np.array(photo.convert("RGB"))
+
+    with ThreadPoolExecutor() as threads:
+        return list(threads.map(decode, photos))
 
 
 def web_mix(standard: Sequence[Path], progressive: Sequence[Path]) -> tuple[Path, ...]:

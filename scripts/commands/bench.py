@@ -21,6 +21,7 @@ from rich.text import Text
 
 from ssdserve import __version__
 from ssdserve.errors import DetectError, SetupError
+from ssdserve.gpu.device import UseGpu, gpu_count
 from ssdserve.scripts.bench import workloads
 from ssdserve.scripts.bench.rows import Curve, Row, Setup
 from ssdserve.scripts.bench.through_grpc import MAX_P99_MS
@@ -30,9 +31,21 @@ from ssdserve.scripts.output.terminal import note, plain, show_notices
 from ssdserve.system.cpu_limit import cpu_limit
 from ssdserve.system.whole_file import staged
 
-_END_TO_END = "serving cost detector archive progressive transports overload cache"
-SUITES = (*_END_TO_END.split(), "decoder", "network", "multibox", "operators", "video", "cpu")
-_NEED_TORCH = ("serving", "decoder", "multibox")
+END_TO_END = (
+    "serving",
+    "cost",
+    "detector",
+    "client",
+    "inputs",
+    "archive",
+    "progressive",
+    "transports",
+    "overload",
+    "video",
+    "cpu",
+)
+SUITES = (*END_TO_END, "cache", "decoder", "network", "multibox", "operators")
+_NEED_TORCH = ("serving", "detector", "decoder", "multibox", "operators")
 
 
 @click.command()
@@ -49,6 +62,12 @@ _NEED_TORCH = ("serving", "decoder", "multibox")
 )
 @click.option("--only", multiple=True, type=click.Choice(SUITES), help="This suite only. Repeats.")
 @click.option("--seconds", type=Positive(), default=5.0, help="Of each end-to-end figure.")
+@click.option(
+    "--use-gpu",
+    type=click.Choice(["yes", "no"]),
+    default="yes",
+    help="With no, the end-to-end suites measure the CPU back end.",
+)
 @click.option("--json", "json_file", type=Output(), help="Write the results as they come.")
 @click.option("--plot", type=Output(plot=True), help="Draw serving latency against throughput.")
 def command(
@@ -56,6 +75,7 @@ def command(
     photos: Path | None,
     only: tuple[str, ...],
     seconds: float,
+    use_gpu: UseGpu,
     json_file: Path | None,
     plot: Path | None,
 ) -> None:
@@ -63,8 +83,8 @@ def command(
     from ssdserve.models.catalogue import resolve_model
 
     show_notices()
-    card = _first_card()
-    suites = _suites_to_run(only, card)
+    card = _first_card() if use_gpu == "yes" else None
+    suites = _suites_to_run(only, card, use_gpu)
     if plot and "serving" not in suites:
         raise click.UsageError("--plot draws the serving suite, which is not among those to run")
     bundles = tuple(map(resolve_model, models or [None]))
@@ -78,9 +98,8 @@ def command(
         if photos is None:
             note("No --photos: using stand-ins, whose figures are not the standard workload's.")
         standard = workloads.first_jpegs(photos) if photos else workloads.stand_in_photos(folder)
-        setup = Setup(
-            bundles[0], standard, workloads.as_camera_frames(standard, folder), seconds, bundles
-        )
+        camera = workloads.as_camera_frames(standard, folder)
+        setup = Setup(bundles[0], standard, camera, seconds, bundles, "yes" if card else "no")
         about = _about(setup, card, photos)
         for suite in suites:
             note(f"== {suite}, on {machine}")
@@ -139,8 +158,6 @@ def _suite_main(pipe: Connection, module: str, setup: Setup) -> None:
 
 def _first_card() -> str | None:
     """Its name. Every process that the run starts sees this card alone."""
-    from ssdserve.gpu.device import gpu_count
-
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     if not gpu_count():
         return None
@@ -149,11 +166,18 @@ def _first_card() -> str | None:
     return str(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode())
 
 
-def _suites_to_run(only: Sequence[str], card: str | None) -> list[str]:
-    suites = list(dict.fromkeys(only or SUITES))
+def _suites_to_run(only: Sequence[str], card: str | None, use_gpu: UseGpu) -> list[str]:
+    suites = list(dict.fromkeys(only or (SUITES if card else END_TO_END)))
+    if use_gpu == "no":
+        if kernels := [suite for suite in suites if suite not in END_TO_END]:
+            raise click.UsageError(f"the {kernels[0]} suite measures only the GPU")
+        return suites
     if card is None and suites != ["cpu"]:
         if only:
-            raise SetupError("only the cpu suite runs without a GPU; `ssdserve doctor` says more")
+            raise SetupError(
+                "there is no GPU, and `ssdserve doctor` says why. With --use-gpu no, the "
+                "end-to-end suites measure the CPU back end"
+            )
         note("There is no GPU, so only the cpu suite runs.")
         return ["cpu"]
     if any(suite in _NEED_TORCH for suite in suites) and not find_spec("torchvision"):

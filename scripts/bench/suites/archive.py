@@ -19,7 +19,7 @@ import psutil
 
 from ssdserve.errors import SetupError
 from ssdserve.results import Result
-from ssdserve.scripts.bench.one_caller import rate_of
+from ssdserve.scripts.bench.one_caller import large_call, rate_of
 from ssdserve.scripts.bench.rows import Row, Setup
 from ssdserve.scripts.bench.workloads import PHOTOS
 from ssdserve.scripts.output.parquet import pq
@@ -37,7 +37,7 @@ def run(setup: Setup) -> Iterator[Row]:
         folder, count = Path(name), max(round(_FILES_A_SECOND * setup.seconds), _FEW_IDS)
         photos = list(islice(cycle(setup.standard), PHOTOS))
         with Detector(setup.model, use_gpu="yes") as detector:
-            peer = rate_of(detector.detect, photos, setup.seconds / 2)
+            peer = rate_of(detector.detect, photos, setup.seconds / 2, large_call(setup))
             command = Command(setup.model, folder, detector.detect(photos))
         files, shards = make_files(photos, folder, count), make_shards(photos, folder, count)
 

@@ -9,17 +9,15 @@ from pathlib import Path
 import grpc
 import psutil
 
-from ssdserve.client.sync import Client
 from ssdserve.errors import SetupError
 from ssdserve.options import Options
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.proto.detector_pb2_grpc import DetectorStub
 from ssdserve.proto.options import options_message
 from ssdserve.scripts.bench.baselines.idle_server import idle_server
-from ssdserve.scripts.bench.one_caller import rate_of
 from ssdserve.scripts.bench.rows import Row, Setup
 from ssdserve.scripts.bench.through_grpc import cpu_seconds, harness_for, measure_cpu, streamed
-from ssdserve.scripts.bench.workloads import OPTIONS, as_substream_frames
+from ssdserve.scripts.bench.workloads import OPTIONS
 from ssdserve.scripts.loadtest.plan import Load
 from ssdserve.scripts.local_server import local_server
 
@@ -35,12 +33,6 @@ def run(setup: Setup) -> Iterator[Row]:
         processes = [supervisor, *supervisor.children()]
         frontends = sum("frontend" in process.cmdline() for process in processes)
         ours = figures_of(server.address, processes, setup)
-        with Client(server.address) as client:
-            rate = rate_of(client.detect, setup.standard, setup.seconds / 4)
-            yield Row("One Client.detect, standard", "images/s", rate)
-            frames = as_substream_frames(setup.standard, setup.camera[0].parent)
-            rate = rate_of(client.stream, frames, setup.seconds / 4)
-            yield Row("One Client.stream, 640×360", "images/s", rate)
     with idle_server(frontends) as (address, pids):
         idle = figures_of(address, list(map(psutil.Process, pids)), setup)
     for (case, unit), value in ours.items():

@@ -21,7 +21,7 @@ def run(setup: Setup) -> Iterator[Row]:
         progressive = as_progressive(setup.standard, Path(folder))
         large = as_progressive(setup.standard[:8], Path(folder), _TWELVE_MEGAPIXELS)
         workloads = {"progressive": progressive, "web mix": web_mix(setup.standard, progressive)}
-        with local_server("--model", str(setup.model), "--use-gpu", "yes") as server:
+        with local_server(*setup.server_flags) as server:
             steps = {}
             for name, photos in {**workloads, "standard": setup.standard}.items():
                 with harness_for(server.address, photos) as harness:
@@ -40,4 +40,4 @@ def run(setup: Setup) -> Iterator[Row]:
             case, rate = f"Through gRPC, {name}", steps[name].images_per_second
             yield Row(case, "images/s", rate, "standard", standard, describe(steps[name]))
             cases[case] = rate, photos
-        yield from beside_dali(cases, setup.seconds)
+        yield from beside_dali(cases, setup)
