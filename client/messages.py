@@ -18,6 +18,7 @@ from ssdserve.limits import Limits
 from ssdserve.options import Options
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.proto.options import options_from, options_message
+from ssdserve.proto.packed import unpacked
 from ssdserve.proto.wire import delimited
 from ssdserve.results import ResultBatch
 from ssdserve.schema.rows import Classes, Place, row_dtype
@@ -46,7 +47,8 @@ _size, _class = attrgetter("width", "height"), attrgetter("label", "class_id")
 def request_head(model: str, options: Options) -> bytes:
     """A serialised request with all but its images."""
     try:
-        return pb.DetectRequest(model=model, options=options_message(options)).SerializeToString()
+        request = pb.DetectRequest(model=model, options=options_message(options), packed=True)
+        return request.SerializeToString()
     except (TypeError, ValueError) as error:
         raise invalid(f"cannot send model={model!r}: {error}") from error
 
@@ -80,6 +82,8 @@ def own_options(options: Options) -> bytes:
 
 
 def results_of(response: pb.DetectResponse, ids: Sequence[str]) -> ResultBatch:
+    if response.HasField("packed"):
+        return unpacked(response, ids, error_of)
     results = list(response.results)
     if len(results) != len(ids):
         message = f"the server gave {len(results)} results for {len(ids)}"

@@ -6,6 +6,7 @@ from ssdserve.errors import DetectError, ErrorCode
 
 MIB = 1 << 20
 ENVELOPE_BYTES = MIB  # of ids, options and framing; a request's limit counts only its images
+MOST_OPTIONS_BYTES = MIB  # of the different sets of options in one request, as sent
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,11 @@ class Limits:
     # Work accepted and not yet answered, in each front end.
     max_queued_images: int = 512
     max_queued_bytes: int = 256 * MIB
+    max_reply_bytes: int = 128 * MIB  # as `check_reply_bytes` counts them
 
 
 _LONGEST_SIDE = 65_535
+_JSON_BYTES_A_ROW_BYTE = 3
 
 
 def check_pixels(width: int, height: int, limits: Limits) -> None:
@@ -46,3 +49,15 @@ def check_bytes(size: int, limits: Limits) -> None:
     if size > limits.max_image_bytes:
         message = f"the image has {size:,} bytes; the limit is {limits.max_image_bytes:,}"
         raise DetectError(ErrorCode.TOO_LARGE, message)
+
+
+def check_reply_bytes(detections: int, row_bytes: int, names_bytes: int, limits: Limits) -> None:
+    """Counts about what the reply would take as JSON, its largest form, before it is written.
+    `names_bytes` is for all the detections' region and zone names."""
+    if detections * row_bytes * _JSON_BYTES_A_ROW_BYTE + names_bytes > limits.max_reply_bytes:
+        raise DetectError(
+            ErrorCode.TOO_LARGE,
+            f"a reply with these {detections:,} detections would be over the limit of "
+            f"{limits.max_reply_bytes:,} bytes (max_reply_bytes); raise min_score, lower "
+            "max_detections, shorten the zones' names or send fewer images",
+        )

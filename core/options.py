@@ -7,6 +7,7 @@ protocols and the flags all follow from those two.
 import json
 import re
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any, Literal, NamedTuple, get_args
@@ -16,8 +17,11 @@ from ssdserve.errors import DetectError, invalid, quoted
 NmsMode = Literal["per_class", "best_class", "agnostic", "weighted"]
 
 MOST_DETECTIONS = 1000  # what the kernels can keep
-_MOST_NAME = 256  # accepted options are cached, so their size must be bounded
-_MOST_POLYGONS, _MOST_CORNERS = 32, 64
+_MOST_NAME = 256
+# Entries are counted before they are checked, which takes microseconds for each. A server has
+# lower limits of its own for regions and labels.
+_MOST_REGIONS, _MOST_LABELS = 1024, 1 << 16
+MOST_POLYGONS, _MOST_CORNERS = 32, 64
 _MOST_OVERLAP = 0.9
 _TILES = re.compile(r"(\d{1,9})[xX×](\d{1,9})(?::(\d*\.?\d+))?")
 
@@ -90,7 +94,9 @@ def _text(value: Any) -> str:
 
 
 def _labels(value: Any) -> tuple[str, ...]:
-    return tuple(map(_text, [value] if isinstance(value, str) else value))
+    return tuple(
+        map(_text, [value] if isinstance(value, str) else _few("labels", value, _MOST_LABELS))
+    )
 
 
 def _parse_labels(text: str) -> Any:
@@ -102,14 +108,14 @@ def _parse_labels(text: str) -> Any:
 def _label_scores(value: Any) -> tuple[tuple[str, float], ...]:
     return tuple(
         (_text(label), _SHARE.read(f"the min_score of {quoted(label)}", score))
-        for label, score in sorted(dict(value).items())
+        for label, score in sorted(_few("labels", dict(value).items(), _MOST_LABELS))
     )
 
 
 def _regions(value: Any) -> tuple[Region, ...]:
     if isinstance(value, Mapping):
-        value = [(name, *box) for name, box in value.items()]
-    return tuple(_region(Region(*region)) for region in value)
+        value = [(name, *box) for name, box in _few("regions", value.items(), _MOST_REGIONS)]
+    return tuple(_region(Region(*region)) for region in _few("regions", value, _MOST_REGIONS))
 
 
 def _region(given: Region) -> Region:
@@ -136,13 +142,24 @@ def _polygon(name: str, corners: Any) -> Polygon:
     if not 3 <= len(corners) <= _MOST_CORNERS:
         raise invalid(f"{name} has {len(corners)} corners; a polygon has 3 to {_MOST_CORNERS}")
     return tuple(
-        (_SHARE.read(f"x in {name}", x), _SHARE.read(f"y in {name}", y)) for x, y in corners
+        [
+            (x, y)
+            if type(x) is type(y) is float and 0 <= x <= 1 and 0 <= y <= 1  # the quick way
+            else (_SHARE.read(f"x in {name}", x), _SHARE.read(f"y in {name}", y))
+            for x, y in corners
+        ]
     )
 
 
-def _few(name: str, polygons: Any) -> list[Any]:
-    if len(polygons := list(polygons)) > _MOST_POLYGONS:
-        raise invalid(f"{name} has {len(polygons)} polygons; the limit is {_MOST_POLYGONS}")
+def _few(name: str, entries: Any, most: int) -> list[Any]:
+    if len(entries := list(entries)) > most:
+        raise invalid(f"too many {name}: {len(entries):,}; the limit is {most:,}")
+    return entries
+
+
+def _few_polygons(name: str, polygons: Any) -> list[Any]:
+    if len(polygons := list(polygons)) > MOST_POLYGONS:
+        raise invalid(f"{name} has {len(polygons)} polygons; the limit is {MOST_POLYGONS}")
     return polygons
 
 
@@ -152,12 +169,16 @@ def _zones(value: Any) -> tuple[Zone, ...]:
             _name(name, "zone"),
             _polygon(f"zone {quoted(name)}", rest[0] if len(rest) == 1 else rest),
         )
-        for name, *rest in _few("zones", value.items() if isinstance(value, Mapping) else value)
+        for name, *rest in _few_polygons(
+            "zones", value.items() if isinstance(value, Mapping) else value
+        )
     )
 
 
 def _ignored(value: Any) -> tuple[Polygon, ...]:
-    return tuple(_polygon("a polygon to ignore", corners) for corners in _few("ignore", value))
+    return tuple(
+        _polygon("a polygon to ignore", corners) for corners in _few_polygons("ignore", value)
+    )
 
 
 def _parse_polygons(text: str) -> Any:
@@ -264,7 +285,9 @@ class Options:
 
     def over(self, base: "Options") -> "Options":
         """These options, with whatever is unset taken from `base`."""
-        return Options(**base.given() | self.given())
+        merged = copy(base)  # both are checked already, and polygons are slow to check
+        vars(merged).update(self.given(), _fault=self._fault or base._fault)
+        return merged
 
 
 KINDS: dict[str, Kind] = {option.name: option.metadata["kind"] for option in fields(Options)}

@@ -34,18 +34,20 @@ NMS_MODE_AGNOSTIC: NmsMode
 NMS_MODE_WEIGHTED: NmsMode
 
 class DetectRequest(_message.Message):
-    __slots__ = ("id", "model", "images", "options", "timeout_ms")
+    __slots__ = ("id", "model", "images", "options", "timeout_ms", "packed")
     ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    PACKED_FIELD_NUMBER: _ClassVar[int]
     id: str
     model: str
     images: _containers.RepeatedCompositeFieldContainer[Image]
     options: Options
     timeout_ms: int
-    def __init__(self, id: _Optional[str] = ..., model: _Optional[str] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., options: _Optional[_Union[Options, _Mapping]] = ..., timeout_ms: _Optional[int] = ...) -> None: ...
+    packed: bool
+    def __init__(self, id: _Optional[str] = ..., model: _Optional[str] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., options: _Optional[_Union[Options, _Mapping]] = ..., timeout_ms: _Optional[int] = ..., packed: _Optional[bool] = ...) -> None: ...
 
 class Image(_message.Message):
     __slots__ = ("id", "encoded", "raw", "options")
@@ -175,20 +177,51 @@ class Tiles(_message.Message):
     def __init__(self, rows: _Optional[int] = ..., columns: _Optional[int] = ..., overlap: _Optional[float] = ...) -> None: ...
 
 class DetectResponse(_message.Message):
-    __slots__ = ("id", "model", "model_version", "results", "error", "timing")
+    __slots__ = ("id", "model", "model_version", "results", "error", "timing", "packed")
     ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     TIMING_FIELD_NUMBER: _ClassVar[int]
+    PACKED_FIELD_NUMBER: _ClassVar[int]
     id: str
     model: str
     model_version: str
     results: _containers.RepeatedCompositeFieldContainer[Result]
     error: Error
     timing: Timing
-    def __init__(self, id: _Optional[str] = ..., model: _Optional[str] = ..., model_version: _Optional[str] = ..., results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+    packed: PackedResults
+    def __init__(self, id: _Optional[str] = ..., model: _Optional[str] = ..., model_version: _Optional[str] = ..., results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., packed: _Optional[_Union[PackedResults, _Mapping]] = ...) -> None: ...
+
+class PackedResults(_message.Message):
+    __slots__ = ("sizes", "offsets", "rows", "keypoints", "classes", "errors", "partial", "places", "row_places")
+    class ErrorsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Error
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    KEYPOINTS_FIELD_NUMBER: _ClassVar[int]
+    CLASSES_FIELD_NUMBER: _ClassVar[int]
+    ERRORS_FIELD_NUMBER: _ClassVar[int]
+    PARTIAL_FIELD_NUMBER: _ClassVar[int]
+    PLACES_FIELD_NUMBER: _ClassVar[int]
+    ROW_PLACES_FIELD_NUMBER: _ClassVar[int]
+    sizes: bytes
+    offsets: bytes
+    rows: bytes
+    keypoints: int
+    classes: bytes
+    errors: _containers.MessageMap[int, Error]
+    partial: _containers.RepeatedScalarFieldContainer[int]
+    places: _containers.RepeatedCompositeFieldContainer[Detection]
+    row_places: bytes
+    def __init__(self, sizes: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., keypoints: _Optional[int] = ..., classes: _Optional[bytes] = ..., errors: _Optional[_Mapping[int, Error]] = ..., partial: _Optional[_Iterable[int]] = ..., places: _Optional[_Iterable[_Union[Detection, _Mapping]]] = ..., row_places: _Optional[bytes] = ...) -> None: ...
 
 class Timing(_message.Message):
     __slots__ = ("intake_ms", "queue_ms", "decode_ms", "network_ms", "total_ms")

@@ -27,7 +27,7 @@ def parse(data: bytes, kind: type[M]) -> M:
         raise DetectError(ErrorCode.INVALID_ARGUMENT, message) from None
 
 
-def varint(data: bytes, at: int) -> tuple[int, int]:
+def varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
     """Its value, and where it ends. One that is cut short or too long ends beyond the data."""
     value = shift = 0
     for byte in data[at : at + 10]:

@@ -16,9 +16,9 @@ from ssdserve.proto import detector_pb2 as pb
 from ssdserve.schema.model_spec import Engine
 from ssdserve.server.in_process.pipeline import LocalPipeline
 from ssdserve.server.protocols.auth import Tokens, bearer_token
-from ssdserve.server.protocols.grpc.messages import call_of, models_of
+from ssdserve.server.protocols.grpc.replies import failure_of, models_of, response_of
+from ssdserve.server.protocols.grpc.requests import call_of
 from ssdserve.server.protocols.grpc.rpc import status_of
-from ssdserve.server.protocols.grpc.wire import error_of, response_of
 from ssdserve.server.settings import PipelineSettings
 from ssdserve.server.system.credentials import environment_tokens
 
@@ -90,13 +90,13 @@ class _Replica:
             self._authenticate(grpc_context)
         except DetectError as error:
             _fail(grpc_context, error)
-            yield pb.DetectResponse(error=error_of(error))  # the status travels only with a reply
+            yield failure_of("", error)  # the status travels only with a reply
             return
         async for request in requests:
             try:
                 yield await self._detect(request)
             except DetectError as error:
-                yield pb.DetectResponse(id=request.id, error=error_of(error))
+                yield failure_of(request.id, error)
 
     async def ListModels(
         self, _: pb.ListModelsRequest, grpc_context: RayServegRPCContext
@@ -110,11 +110,11 @@ class _Replica:
 
     async def _detect(self, request: pb.DetectRequest) -> pb.DetectResponse:
         with self._service.request() as answering:
-            answering.id = request.id
-            self._service.admission.check_size(len(request.images), 0)
             # No deadline is passed on: when the caller's runs out, Ray cancels the call.
-            reply = await self._service.detect(call_of(request, None), answering)
-            return pb.DetectResponse.FromString(response_of(request.id, reply))
+            data, admission = request.SerializeToString(), self._service.admission
+            call, packed = call_of(data, answering, None, admission)
+            reply = await self._service.detect(call, answering)
+            return pb.DetectResponse.FromString(response_of(call.id, packed, reply))
 
     def _authenticate(self, context: RayServegRPCContext) -> None:
         header = dict(context.invocation_metadata()).get("authorization", "")

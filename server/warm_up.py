@@ -13,11 +13,10 @@ from ssdserve.gpu.device import Device
 from ssdserve.limits import Limits
 from ssdserve.models.bundle import Bundle
 from ssdserve.options import Options, Tiles
-from ssdserve.server.frontend.call import Images
 from ssdserve.server.frontend.intake import Intake
-from ssdserve.server.frontend.planner import Planner
-from ssdserve.server.ipc.items import Plan
-from ssdserve.server.ipc.job import Job, JobWriter
+from ssdserve.server.frontend.planner import Plan, Planner
+from ssdserve.server.ipc.items import Item
+from ssdserve.server.ipc.job import Job, JobTerms, JobWriter
 from ssdserve.server.ipc.pool_state import served_models
 from ssdserve.server.ipc.shared_memory import Mapping
 from ssdserve.server.settings import PipelineSettings
@@ -51,12 +50,10 @@ def _send_samples(backend: Backend, bundles: Sequence[Bundle]) -> None:
 
 def job_of(files: list[bytes], planner: Planner, plan: Plan, intake: Intake) -> JobWriter:
     """With no front end, and however large."""
-    images = Images(files, [""] * len(files), {}, all_files=True)
-    items, rest = intake.items(images, planner, [plan] * len(files))
-    if not rest:
-        job = JobWriter(items, (sys.maxsize,) * 3, planner.model.index, math.inf)
-        if job.count == len(files):
-            return job
+    items = [item for item in intake.items(files, [plan] * len(files)) if isinstance(item, Item)]
+    terms = JobTerms(planner.model.index, planner.row_dtype.itemsize, *[sys.maxsize] * 3)
+    if items and len((job := JobWriter(items, terms, math.inf)).items) == len(files):
+        return job
     raise SetupError("the files are not all JPEGs of one kind that the kernels take")
 
 

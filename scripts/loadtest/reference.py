@@ -14,6 +14,7 @@ from ssdserve.errors import DetectError, SetupError
 from ssdserve.options import Options
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.proto.detector_pb2_grpc import DetectorStub
+from ssdserve.proto.options import options_message
 from ssdserve.scripts.loadtest.checks import Reference
 from ssdserve.scripts.loadtest.plan import Target
 
@@ -24,7 +25,8 @@ def take_reference(
     target: Target, photos: Sequence[Path], warn: Callable[[str], None]
 ) -> Reference:
     """Photos that the server cannot read are left out, each with a warning."""
-    template = messages.request_head(target.model or "", Options.of(target.options))
+    asked = options_message(Options.of(target.options))
+    template = pb.DetectRequest(model=target.model, options=asked).SerializeToString()
     address = addresses_of(target.address)[0]
     settings = {"metadata": target.security.metadata, "timeout": target.timeout}
 

@@ -1,7 +1,8 @@
-"""Takes one call's images to the workers as jobs, and a flagged image back through Pillow.
+"""Takes a group of calls' images to the workers as jobs, and gives each call its answers.
 
-A call that the kernels take whole costs one future, and no task. Its files are let go of once they
-are in shared memory, so the next message finds their memory free and still in the core's cache.
+An image that the kernels do not take, or have flagged, goes through Pillow and travels as pixels.
+Calls that the kernels take whole need no task. Their files are freed as soon as they are in shared
+memory, so the next message reuses memory that is still in the core's cache.
 """
 
 import asyncio
@@ -9,27 +10,27 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 
 from ssdserve.errors import DetectError, ErrorCode
-from ssdserve.server.frontend.call import Call, Images, Reply, drop_frames
+from ssdserve.server.frontend.call import drop_frames
 from ssdserve.server.frontend.host_decoder import HostDecoder
-from ssdserve.server.frontend.intake import Intake, rgb_item
-from ssdserve.server.frontend.planner import Planner
+from ssdserve.server.frontend.intake import Intake, decoded_item
+from ssdserve.server.frontend.pending_call import PendingCall
 from ssdserve.server.frontend.worker_link import Finished, WorkerLink, expired
-from ssdserve.server.frontend.worker_pool import WorkerPool
-from ssdserve.server.frontend.zones import apply_zones
-from ssdserve.server.ipc.items import Items
-from ssdserve.server.ipc.job import JobWriter
+from ssdserve.server.ipc.items import Item
+from ssdserve.server.ipc.job import FLAGGED, JobTerms, JobWriter
 from ssdserve.server.ipc.quarantine import Quarantine
 from ssdserve.server.telemetry.logs import LOGGED_ID
 from ssdserve.server.telemetry.recorder import MetricsRecorder
+from ssdserve.system.threads import DaemonThreads
 
 log = logging.getLogger(__name__)
 
 # The faults that belong to no one image, and fail the call.
 _WHOLE_CALL = (ErrorCode.UNAVAILABLE, ErrorCode.DEADLINE_EXCEEDED)
+_work_class = attrgetter("work_class")
 
 
 @dataclass(frozen=True)
@@ -40,209 +41,241 @@ class Stages:
     host_decoder: HostDecoder
     quarantine: Quarantine
     recorder: MetricsRecorder
-    window: int  # of one call's jobs, and of its files in Pillow, so that a large call takes turns
+    threads: DaemonThreads
+    window: int  # of a call's jobs, and of its files in Pillow, so that a large call takes turns
     job_bytes: int  # of payloads; a smaller piece of the arena is easier to find
 
 
 class Dispatch:
-    def __init__(
-        self, call: Call, images: Images, pool: WorkerPool, planner: Planner, stages: Stages
-    ) -> None:
-        self._began = time.monotonic()
-        self._deadline = math.inf if call.timeout is None else self._began + call.timeout
-        self._call, self._images, self._pool, self._stages = call, images, pool, stages
-        self._planner = planner
-        self._plans = [self._planner.plan(call.options)] * len(images)
-        self._reply = Reply(self._planner.model, images.ids, [None] * len(images))
-        self._unanswered = len(images)
-        self._window = max(stages.window, 2 * len(pool.links))
-        self._unsent: deque[tuple[JobWriter, Callable[[], object] | None]] = deque()
-        self._sent: dict[JobWriter, tuple[WorkerLink, Callable[[], object] | None]] = {}
-        self._for_pillow: deque[tuple[int, bytes | memoryview]] = deque()
-        self._past_cache: set[int] = set()  # the images that were sent again without it
+    """The calls are for one model. Each ends by itself, and a job is cancelled once every call
+    that has an image in it has ended."""
+
+    def __init__(self, calls: list[PendingCall], stages: Stages) -> None:
+        self._calls = set(calls)  # that have not ended
+        self._incomplete = calls  # with images that have no answer yet
+        self._stages = stages
+        self._pool, self._planner = calls[0].pool, calls[0].planner
+        self._window = max(stages.window, 2 * len(self._pool.links)) * len(calls)
+        deadlines = [call.deadline for call in calls]
+        self._deadline = max(deadlines)
+        self._unsent: deque[JobWriter] = deque()
+        self._sent: dict[JobWriter, WorkerLink] = {}
+        self._for_pillow: deque[tuple[PendingCall, int, bytes | memoryview]] = deque()
+        self._tasks: dict[asyncio.Task[None], PendingCall] = {}
         self._timer: asyncio.TimerHandle | None = None
-        self._pillow_tasks: set[asyncio.Task[None]] = set()
-        self.done: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        self._set_timer(min(deadlines))
 
     def start(self) -> None:
-        images = self._images
-        for index, options in images.options.items():
-            try:
-                self._plans[index] = self._planner.plan(self._call.options, options)
-            except DetectError as error:
-                images.contents[index], images.all_files = error, False
-        items, rest = self._stages.intake.items(images, self._planner, self._plans)
-        for index, fault in rest.items():
-            if fault is None:
-                self._for_pillow.append((index, images.contents[index]))
-            else:
-                self._fail_image(index, fault)
-        images.contents = []
-        self._make_jobs(items)
+        calls = self._incomplete
+        for call in calls:
+            call.on_end = self._call_ended
+        try:
+            self._make_jobs(self._take_in(calls))
+        except Exception as error:
+            self._fail_all(error)
         self._advance()
-        if (seconds := self._call.timeout) is not None:
-            self._timer = self.done.get_loop().call_later(seconds, self._expire)
-        self._reply.timing.intake = time.monotonic() - self._began
+        now = time.monotonic()
+        for call in calls:
+            call.timing.intake = now - call.began
 
-    def _expire(self) -> None:
-        self._fail(expired())
-
-    def _fail(self, error: BaseException) -> None:
-        if not self.done.done():
-            self.done.set_exception(error)
-
-    def close(self) -> None:
-        """Calls back whatever is still under way."""
-        if self._timer is not None:
+    def _call_ended(self, call: PendingCall) -> None:
+        """If it failed or was cancelled, withdraws the work that no other call wants."""
+        self._calls.remove(call)
+        if not self._calls and self._timer is not None:
             self._timer.cancel()
-        for job, (link, _) in self._sent.items():
-            link.cancel(job)
-        for task in self._pillow_tasks:
-            task.cancel()
-        self._sent.clear()
-        self._unsent.clear()
-        self._for_pillow.clear()
+        if call.unanswered:
+            self._unsent = deque(filter(_is_wanted, self._unsent))
+            self._for_pillow = deque(each for each in self._for_pillow if each[0] is not call)
+            for job in [job for job in self._sent if not _is_wanted(job)]:
+                self._sent.pop(job).cancel(job)
+            for task in [task for task, owner in self._tasks.items() if owner is call]:
+                task.cancel()
+            self._advance()
 
-    def _make_jobs(self, items: Items, then: Callable[[], object] | None = None) -> None:
-        """`then` is for a single item, and is called once it has its answer."""
-        if not self._stages.quarantine.strikes:
-            self._add_jobs(items, then)
-            return
-        trusted = []
-        for place, payload in enumerate(items.payloads):
-            try:
-                if self._stages.quarantine.is_suspect(payload):
-                    self._add_jobs(items.at([place]), then, solo=True)
+    def _set_timer(self, deadline: float) -> None:
+        if deadline < math.inf:
+            seconds = deadline - time.monotonic()
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._expire, deadline)
+
+    def _expire(self, now: float) -> None:
+        for call in self._calls:
+            if call.deadline <= now:
+                call.fail(expired())
+        later = [call.deadline for call in self._calls if call.deadline > now]
+        self._set_timer(min(later, default=math.inf))
+
+    def _fail_all(self, error: Exception) -> None:
+        for call in self._calls:
+            call.fail(error)
+
+    def _take_in(self, calls: list[PendingCall]) -> list[Item]:
+        """Reads all the calls' headers at once, and gives the images that the kernels take."""
+        contents, plans, items = [], [], []
+        for call in calls:
+            contents += call.contents
+            plans += call.plans
+        outcomes = iter(self._stages.intake.items(contents, plans))
+        for call in calls:
+            for index, item in zip(range(len(call.contents)), outcomes, strict=False):
+                if type(item) is Item:
+                    item.call, item.index = call, index
+                    items.append(item)
+                elif isinstance(item, DetectError):
+                    self._fail_image(call, index, item)
                 else:
-                    trusted.append(place)
-            except DetectError as error:
-                self._refuse(items.indexes[place], error, then)
-        self._add_jobs(items.at(trusted), then)
+                    self._for_pillow.append((call, index, call.contents[index]))
+            call.contents = []
+        items.sort(key=_work_class)
+        return items
 
-    def _add_jobs(
-        self, items: Items, then: Callable[[], object] | None, solo: bool = False
-    ) -> None:
-        capacity, left = self._pool.state.capacity, len(items.indexes)
+    def _make_jobs(self, items: list[Item]) -> None:
+        if self._stages.quarantine.strikes:
+            items = [item for item in items if self._is_trusted(item)]
+        self._cut_into_jobs(items)
+
+    def _is_trusted(self, item: Item) -> bool:
+        """Otherwise it has now been refused, or given a job of its own."""
+        try:
+            if not self._stages.quarantine.is_suspect(item.payload):
+                return True
+            self._cut_into_jobs([item], solo=True)
+        except DetectError as error:
+            self._fail_item(item, error)
+        return False
+
+    def _cut_into_jobs(self, items: list[Item], solo: bool = False) -> None:
+        capacity, planner = self._pool.state.capacity, self._planner
         bounds = capacity.batch_views, capacity.batch_bytes, self._stages.job_bytes
-        while left:
-            job = JobWriter(items, bounds, self._planner.model.index, self._deadline, solo)
+        terms, first = JobTerms(planner.model.index, planner.row_dtype.itemsize, *bounds), 0
+        while first < len(items):
+            job = JobWriter(items[first : first + terms.most_views], terms, self._deadline, solo)
+            first += len(job.items)
             if job.cost <= capacity.most_bytes:
-                self._unsent.append((job, then))
-            else:  # such an image is its job's only one
+                self._unsent.append(job)
+            else:  # such an image is alone in its job
                 message = (
                     f"the image needs {job.cost >> 20:,} MiB of GPU memory, and the server has "
                     f"{capacity.most_bytes >> 20:,} for images (--gpu-pool-mib)"
                 )
-                self._refuse(items.indexes[0], DetectError(ErrorCode.TOO_LARGE, message), then)
-            if job.count < left:
-                items = items.between(job.count, left)
-            left -= job.count
-
-    def _refuse(self, index: int, error: DetectError, then: Callable[[], object] | None) -> None:
-        self._fail_image(index, error)
-        if then:
-            then()
+                self._fail_item(job.items[0], DetectError(ErrorCode.TOO_LARGE, message))
 
     def _advance(self) -> None:
-        if self.done.done():
-            return
-        if not self._unanswered:
-            self._reply.timing.total = time.monotonic() - self._began
-            self.done.set_result(self._reply)
-            return
+        """Answers the calls that are complete, and starts the work that there is room for."""
+        calls, self._incomplete = self._incomplete, []
+        for call in calls:
+            try:
+                if call.unanswered:
+                    self._incomplete.append(call)
+                else:
+                    call.finish(self._stages.intake.limits, self._stages.threads)
+            except Exception as error:
+                call.fail(error)
         while self._unsent and len(self._sent) < self._window:
-            job, _ = self._unsent[0]
-            link = self._pool.least_loaded()
-            self._sent[job] = link, self._unsent.popleft()[1]
-            link.submit(job, self._job_ended)
-        while self._for_pillow and len(self._pillow_tasks) < self._window:
-            task = asyncio.create_task(self._through_pillow(*self._for_pillow.popleft()))
-            self._pillow_tasks.add(task)
+            job = self._unsent.popleft()
+            try:
+                link = self._pool.least_loaded()
+            except DetectError as error:
+                for item in job.items:
+                    item.call.fail(error)
+            else:
+                self._sent[job] = link
+                link.submit(job, self._job_ended)
+        while self._for_pillow and len(self._tasks) < self._window:
+            call, index, file = self._for_pillow.popleft()
+            self._tasks[task := asyncio.create_task(self._through_pillow(call, index, file))] = call
             task.add_done_callback(self._pillow_ended)
 
     def _job_ended(self, job: JobWriter, outcome: Finished | Exception) -> None:
-        _, then = self._sent.pop(job)
+        del self._sent[job]
         try:
             if isinstance(outcome, Finished):
                 self._take_answers(job, outcome)
             elif isinstance(outcome, DetectError):
-                for index in job.items.indexes:
-                    self._fail_image(index, outcome)
+                for item in job.items:
+                    self._fail_item(item, outcome)
             else:
                 raise outcome
-            if then:
-                then()
-            self._advance()
         except Exception as error:
-            self._fail(error)
+            self._fail_all(error)
+        self._advance()
 
     def _take_answers(self, job: JobWriter, finished: Finished) -> None:
         if job.solo:
-            self._stages.quarantine.clear(job.items.payloads[0])
-        timing, answers = self._reply.timing, self._reply.answers
-        timing.queue = max(timing.queue, finished.queue_seconds)
-        timing.decode = max(timing.decode, finished.decode_seconds)
-        timing.network = max(timing.network, finished.network_seconds)
-        items, flagged = job.items, finished.flagged
-        for index, view_plan, rows in zip(
-            items.indexes, items.view_plans, finished.found, strict=True
-        ):
-            if view_plan.plan.zoned:
-                rows, self._reply.zones[index] = apply_zones(view_plan, rows)
-            answers[index] = view_plan, rows
-        self._unanswered -= job.count - len(flagged)
-        for place, file in flagged.items():  # its next answer replaces the empty one above
-            self._retry(items.indexes[place], file)
+            self._stages.quarantine.clear(job.items[0].payload)
+        rows, row_bytes, end, call = finished.rows, job.row_bytes, 0, None
+        for item, count in zip(job.items, finished.counts, strict=True):
+            if item.call is not call:
+                call, timing = item.call, item.call.timing
+                timing.queue = max(timing.queue, finished.queue_seconds)
+                timing.decode = max(timing.decode, finished.decode_seconds)
+                timing.network = max(timing.network, finished.network_seconds)
+            if count != FLAGGED:
+                call.rows[item.index] = rows[end : (end := end + count * row_bytes)]
+                call.sizes[item.index] = item.view_plan.size
+                call.unanswered -= 1
+            if item.on_end:
+                item.on_end()
+        for place, file in finished.flagged.items():
+            self._retry(job.items[place], file)
 
-    def _retry(self, index: int, file: bytes) -> None:
-        intake = self._stages.intake
-        if intake.caching and index not in self._past_cache:  # it may have passed for another file
-            self._past_cache.add(index)
-            images = Images([file], [""], {}, True)
-            items, _ = intake.items(images, self._planner, [self._plans[index]], cached=False)
-            items.indexes = [index]
-            self._make_jobs(items)
+    def _retry(self, item: Item, file: bytes) -> None:
+        if item.call.reply.done():
+            return
+        if item.digest:  # the decoder cache may have mistaken it for another file
+            item.payload, item.digest = file, 0
+            self._make_jobs([item])
         else:
             self._stages.recorder.count("flagged_images")
-            self._for_pillow.append((index, file))
+            self._for_pillow.append((item.call, item.index, file))
 
-    async def _through_pillow(self, index: int, file: bytes | memoryview) -> None:
-        began, plan, timing = time.monotonic(), self._plans[index], self._reply.timing
+    async def _through_pillow(
+        self, call: PendingCall, index: int, file: bytes | memoryview
+    ) -> None:
+        began, plan = time.monotonic(), call.plans[index]
         data, allow_partial = bytes(file), bool(plan.options.allow_partial)
         try:
             async with self._stages.host_decoder.decoded(data, allow_partial) as image:
                 self._stages.recorder.count("decodes", "pillow")
-                timing.decode = max(timing.decode, time.monotonic() - began)
+                call.timing.decode = max(call.timing.decode, time.monotonic() - began)
                 if image.partial:
-                    self._reply.partial.add(index)
-                height, width, _ = image.pixels.shape
-                view_plan = self._planner.view_plan(plan, width, height, image.orientation)
-                answered = asyncio.Event()
-                self._make_jobs(rgb_item(index, image.pixels, view_plan), answered.set)
+                    call.partial.add(index)
+                item, answered = decoded_item(image, plan), asyncio.Event()
+                item.call, item.index, item.on_end = call, index, answered.set
+                self._make_jobs([item])
                 self._advance()
                 await answered.wait()
         except DetectError as error:
-            self._fail_image(index, error)
+            self._fail_image(call, index, error)
 
     def _pillow_ended(self, task: asyncio.Task[None]) -> None:
-        self._pillow_tasks.remove(task)
+        call = self._tasks.pop(task)
         try:
             task.result()
-            self._advance()
         except asyncio.CancelledError as ending:
             drop_frames(ending)
-            self.done.cancel()
+            call.reply.cancel()
         except Exception as error:
-            self._fail(error)
+            call.fail(error)
+        self._advance()
 
-    def _fail_image(self, index: int, error: DetectError) -> None:
-        if error.code in _WHOLE_CALL:
-            raise error
-        self._stages.recorder.count("image_errors", error.code)
-        extra = {"request_id": self._call.id[:LOGGED_ID], "code": error.code}
-        log.debug("image %d failed: %.300s", index, error.message, extra=extra)
+    def _fail_item(self, item: Item, error: DetectError) -> None:
+        self._fail_image(item.call, item.index, error)
+        if item.on_end:
+            item.on_end()
+
+    def _fail_image(self, call: PendingCall, index: int, error: DetectError) -> None:
         drop_frames(error)
-        # A fresh one, with no cause that might hold a decoder.
-        self._reply.answers[index] = DetectError(error.code, error.message)
-        self._reply.failures += 1
-        self._unanswered -= 1
+        if error.code in _WHOLE_CALL:
+            call.fail(error)
+        elif not call.reply.done():
+            self._stages.recorder.count("image_errors", error.code)
+            extra = {"request_id": call.id[:LOGGED_ID], "code": error.code}
+            log.debug("image %d failed: %.300s", index, error.message, extra=extra)
+            # A fresh error has no cause that might hold a decoder.
+            call.errors[index] = DetectError(error.code, error.message)
+            call.partial.discard(index)
+            call.unanswered -= 1
+
+
+def _is_wanted(job: JobWriter) -> bool:
+    return not all(item.call.reply.done() for item in job.items)

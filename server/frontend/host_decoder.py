@@ -13,7 +13,7 @@ from ssdserve.preprocess.pillow.sniff import Format, format_of
 from ssdserve.server.frontend.intake import HUGE_PIXELS
 from ssdserve.server.ipc.quarantine import Quarantine
 from ssdserve.server.settings import PipelineSettings
-from ssdserve.server.system.daemon_threads import DaemonThreads
+from ssdserve.system.threads import DaemonThreads
 
 T = TypeVar("T")
 
@@ -86,7 +86,7 @@ class HostDecoder:
         """Suspects go one at a time, so that a death adds a strike to only one of them."""
         async with self._suspects if suspect else nullcontext():
             with self._quarantine.handling(data, suspect):
-                return await pool.threads.run(work)
+                return await asyncio.wrap_future(pool.threads.submit(work))
 
     @contextmanager
     def _holding(self, size: int) -> Iterator[None]:

@@ -1,17 +1,14 @@
 """Makes images ready for a worker: JPEGs by their headers, and pixels as they are."""
 
-from array import array
 from collections.abc import Sequence
-from pathlib import Path
+from itertools import count
 
-import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from ssdserve.errors import DetectError, ErrorCode
+from ssdserve.errors import DetectError, ErrorCode, invalid
 from ssdserve.inputs import RawPixels
 from ssdserve.limits import check_bytes, check_pixels, check_sides
-from ssdserve.native.library import Library
-from ssdserve.native.spans import SPAN, address_of, spans_of
+from ssdserve.native.spans import spans_of
 from ssdserve.preprocess.descriptors import Layout
 from ssdserve.preprocess.jpeg.header import (
     HEADER,
@@ -21,127 +18,109 @@ from ssdserve.preprocess.jpeg.header import (
     check_limits,
     read_headers,
 )
-from ssdserve.server.frontend.call import DevicePixels, Images
-from ssdserve.server.frontend.planner import Planner
-from ssdserve.server.ipc.items import ENCODED, ITEM, Items, Plan, ViewPlan, WorkClass
+from ssdserve.preprocess.pillow.image import HostImage
+from ssdserve.server.frontend.call import Content, DevicePixels
+from ssdserve.server.frontend.planner import Plan
+from ssdserve.server.ipc.items import Item, WorkClass
 from ssdserve.server.settings import PipelineSettings
 
 HUGE_PIXELS = 16_000_000
+_LARGE_PROGRESSIVE_BYTES = 400_000
 _HALF_BYTES_A_PIXEL = {"rgb": 6, "bgr": 6, "grey": 2, "nv12": 3}
 _DIGESTED_BYTES = 4096  # at each end of a file
-_HEADER_INTS = HEADER.size // 4
-_describe_files = Library(
-    Path(__file__).with_suffix(".c"),
-    [SPAN, HEADER, ITEM],
-    {
-        **{f"CLASS_{each.name}": each.value for each in WorkClass},
-        **{f"KIND_{kind.name}": kind.value for kind in RECORDS},
-        **{f"{kind.name}_BYTES": record.size for kind, record in RECORDS.items()},
-        "RECORD_BYTES": RECORD_BYTES,
-        "ENCODED": ENCODED,
-        "HUGE_PIXELS": HUGE_PIXELS,
-        "LARGE_PROGRESSIVE_BYTES": 400_000,
-    },
-).function("describe_files", "ppppiip", brief=True)
-
-Rest = dict[int, DetectError | None]  # by index; None for a file that has to go through Pillow
+_FILES = bytes, memoryview
+_RECORD_BYTES = {kind.value: record.size for kind, record in RECORDS.items()}
+_SEQUENTIAL = Kind.SEQUENTIAL.value
+_USUAL, _HUGE, _PROGRESSIVE, _LARGE_PROGRESSIVE = map(int, WorkClass)
 
 
 class Intake:
     def __init__(self, settings: PipelineSettings) -> None:
-        self._limits = settings.limits
-        self.caching = settings.cache.size_bytes > 0
+        self.limits = settings.limits
+        self._caching = settings.cache.size_bytes > 0
 
     def items(
-        self, images: Images, planner: Planner, plans: Sequence[Plan], cached: bool = True
-    ) -> tuple[Items, Rest]:
-        """The items are in the order of their work classes."""
-        buffers, count, most = images.buffers(), len(plans), self._limits.max_image_bytes
-        spans = spans_of(buffers)
-        headers, records = read_headers(spans, self._limits)
-        digests = array("Q", map(_digest, buffers)).tobytes() if cached and self.caching else None
-        described = bytes(count * ITEM.size)  # nobody has seen it yet, so C may fill it
-        alike = _describe_files(spans, headers, records, digests, count, most, described)
-        items = Items(range(count), buffers, [], described, records)
-        if not (alike and images.all_files):
-            return self._sort_out(images, planner, plans, items, headers)
-        numbers, step = memoryview(headers).cast("i"), _HEADER_INTS
-        shapes = numbers[1::step], numbers[2::step], numbers[3::step]
-        items.view_plans = list(map(planner.view_plan, plans, *shapes))
-        return items, {}
+        self, contents: Sequence[Content], plans: Sequence[Plan]
+    ) -> list[Item | DetectError | None]:
+        """For each image its item, its error, or None if it is a file for Pillow."""
+        files = [content if isinstance(content, _FILES) else b"" for content in contents]
+        headers, records = read_headers(spans_of(files), self.limits)
+        most_bytes, caching = self.limits.max_image_bytes, self._caching
+        outcomes: list[Item | DetectError | None] = []
+        described = zip(count(0, RECORD_BYTES), HEADER.flat.iter_unpack(headers), files, plans)
+        for at, (kind, width, height, orientation, scratch_bytes), file, plan in described:
+            if kind not in _RECORD_BYTES or len(file) > most_bytes:
+                outcomes.append(self._other(contents[len(outcomes)], plan, kind, width, height))
+                continue
+            if kind == _SEQUENTIAL:
+                work_class = _HUGE if width * height > HUGE_PIXELS else _USUAL
+            else:
+                large = len(file) > _LARGE_PROGRESSIVE_BYTES
+                work_class = _LARGE_PROGRESSIVE if large else _PROGRESSIVE
+            view_plan = plan.view_plans[width, height, orientation]
+            record, digest = records[at : at + _RECORD_BYTES[kind]], caching and _digest(file)
+            outcomes.append(
+                Item(file, view_plan, work_class, width, height, record, scratch_bytes, digest)
+            )
+        return outcomes
 
-    def _sort_out(
-        self, images: Images, planner: Planner, plans: Sequence[Plan], items: Items, headers: bytes
-    ) -> tuple[Items, Rest]:
-        described, arrays = bytearray(items.described), []
-        items.view_plans = [None] * len(plans)  # type: ignore[list-item]
-        rest: Rest = {}
-        for index, header in enumerate(HEADER.flat.iter_unpack(headers)):
-            content, (kind, width, height, orientation, _) = images.contents[index], header
-            try:
-                if isinstance(content, DetectError):
-                    raise content
-                check_bytes(len(items.payloads[index]), self._limits)
-                if isinstance(content, RawPixels | DevicePixels):
-                    width, height, orientation = content.width, content.height, 1
-                    at = index * ITEM.size
-                    described[at : at + ITEM.size] = self._describe_pixels(content)
-                    arrays += [content.array] if isinstance(content, DevicePixels) else []
-                elif kind not in (Kind.SEQUENTIAL, Kind.PROGRESSIVE):
-                    check_limits(kind, width, height, self._limits)
-                    rest[index] = None
-                    continue
-                items.view_plans[index] = planner.view_plan(
-                    plans[index], width, height, orientation
-                )
-            except DetectError as error:
-                rest[index] = error
-        items.described, items.held = bytes(described), (items.held, arrays)
-        order = np.frombuffer(described, ITEM.dtype)["work_class"].argsort(kind="stable").tolist()
-        return items.at([index for index in order if index not in rest]), rest
+    def _other(
+        self, content: Content, plan: Plan, kind: int, width: int, height: int
+    ) -> Item | DetectError | None:
+        """For all but the JPEGs that the kernels take."""
+        if isinstance(content, DetectError):
+            return content
+        try:
+            if isinstance(content, RawPixels | DevicePixels):
+                return self._pixels(content, plan)
+            check_bytes(len(content), self.limits)
+            check_limits(kind, width, height, self.limits)
+        except DetectError as error:
+            return DetectError(error.code, error.message)  # without the frames, which hold images
+        return None
 
-    def _describe_pixels(self, pixels: RawPixels | DevicePixels) -> bytes:
+    def _pixels(self, pixels: RawPixels | DevicePixels, plan: Plan) -> Item:
         width, height = pixels.width, pixels.height
-        if isinstance(pixels, DevicePixels):
-            check_pixels(width, height, self._limits)
-            check_sides(width, height)
-            return _pixels(pixels.address, 0, Layout.RGB, width, height, pixels.pitch)
-        self._check_raw(pixels)
-        layout = Layout[pixels.format.upper()]
-        pitch = width * (3 if layout in (Layout.RGB, Layout.BGR) else 1)
-        return _pixels(address_of(pixels.data), len(pixels.data), layout, width, height, pitch)
+        if isinstance(pixels, RawPixels):
+            self._check_raw(pixels)
+            return _pixel_item(pixels.data, Layout[pixels.format.upper()], width, height, 1, plan)
+        check_pixels(width, height, self.limits)
+        check_sides(width, height)
+        item = _pixel_item(b"", Layout.RGB, width, height, 1, plan)
+        item.source, item.pitch, item.held = pixels.address, pixels.pitch, pixels.array
+        return item
 
     def _check_raw(self, raw: RawPixels) -> None:
+        check_bytes(len(raw.data), self.limits)
         shape = f"{raw.width} x {raw.height} {raw.format}"
         if raw.format not in _HALF_BYTES_A_PIXEL:
-            cause = f"raw pixels need a format: {', '.join(_HALF_BYTES_A_PIXEL)}"
-        elif (pixels := raw.width * raw.height) > self._limits.max_pixels:
-            raise DetectError(
-                ErrorCode.TOO_LARGE,
-                f"the image has {pixels:,} pixels; the limit is {self._limits.max_pixels:,}",
+            raise invalid(f"raw pixels need a format: {', '.join(_HALF_BYTES_A_PIXEL)}")
+        if (pixels := raw.width * raw.height) > self.limits.max_pixels:
+            message = f"the image has {pixels:,} pixels; the limit is {self.limits.max_pixels:,}"
+            raise DetectError(ErrorCode.TOO_LARGE, message)
+        if pixels == 0:
+            raise invalid(f"{shape} has no pixels")
+        if raw.format == "nv12" and (raw.width % 2 or raw.height % 2):
+            raise invalid(f"{shape} needs an even width and height")
+        if len(raw.data) != (expected := pixels * _HALF_BYTES_A_PIXEL[raw.format] // 2):
+            raise invalid(
+                f"{shape} takes {expected:,} bytes with no row padding, not {len(raw.data):,}"
             )
-        elif pixels == 0:
-            cause = f"{shape} has no pixels"
-        elif raw.format == "nv12" and (raw.width % 2 or raw.height % 2):
-            cause = f"{shape} needs an even width and height"
-        elif len(raw.data) != (expected := pixels * _HALF_BYTES_A_PIXEL[raw.format] // 2):
-            cause = f"{shape} takes {expected:,} bytes with no row padding, not {len(raw.data):,}"
-        else:
-            check_sides(raw.width, raw.height)
-            return
-        raise DetectError(ErrorCode.INVALID_ARGUMENT, cause)
+        check_sides(raw.width, raw.height)
 
 
-def rgb_item(index: int, pixels: np.ndarray, view_plan: ViewPlan) -> Items:
-    (height, width, _), data = pixels.shape, pixels.reshape(-1).data
-    described = _pixels(address_of(data), len(data), Layout.RGB, width, height, 3 * width)
-    return Items([index], [data], [view_plan], described)
+def decoded_item(image: HostImage, plan: Plan) -> Item:
+    (height, width, _), data = image.pixels.shape, image.pixels.reshape(-1).data
+    return _pixel_item(data, Layout.RGB, width, height, image.orientation, plan)
 
 
-def _pixels(source: int, size: int, layout: Layout, width: int, height: int, pitch: int) -> bytes:
-    work_class = WorkClass.HUGE if width * height > HUGE_PIXELS else WorkClass.USUAL
-    shape = layout, width, height, pitch, work_class
-    return ITEM.flat.pack(source, size, 0, 0, 0, 0, *shape, 0, 0, 0)
+def _pixel_item(
+    data: bytes | memoryview, layout: Layout, width: int, height: int, orientation: int, plan: Plan
+) -> Item:
+    work_class = _HUGE if width * height > HUGE_PIXELS else _USUAL
+    pitch = width * (3 if layout in (Layout.RGB, Layout.BGR) else 1)
+    view_plan = plan.view_plans[width, height, orientation]
+    return Item(data, view_plan, work_class, width, height, layout=layout, pitch=pitch)
 
 
 def _digest(file: bytes | memoryview) -> int:

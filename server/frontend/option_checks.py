@@ -6,7 +6,7 @@ from ssdserve.errors import invalid, quoted
 from ssdserve.limits import Limits
 from ssdserve.options import Options, is_tiled
 
-_SPARE_LABELS = 256  # for repeats; accepted options are cached, so their size must be bounded
+_SPARE_LABELS = 256  # for repeats
 
 
 def check_options(options: Options, labels: Collection[str], limits: Limits) -> None:

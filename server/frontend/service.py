@@ -4,27 +4,31 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Self
 
+from ssdserve.calls.sources import size_of
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.info import ServerInfo
 from ssdserve.limits import MIB, check_bytes
 from ssdserve.preprocess.pillow.image import HostImage
 from ssdserve.server.frontend.admission import Admission
-from ssdserve.server.frontend.call import Call, Images, Reply, drop_frames
+from ssdserve.server.frontend.call import Call, Reply, drop_frames
 from ssdserve.server.frontend.dispatch import Dispatch, Stages
+from ssdserve.server.frontend.gatherer import Gatherer
 from ssdserve.server.frontend.host_decoder import THREADS, HostDecoder
 from ssdserve.server.frontend.intake import Intake
+from ssdserve.server.frontend.pending_call import PendingCall
 from ssdserve.server.frontend.worker_link import LinkShares
 from ssdserve.server.frontend.worker_pool import WorkerPools
 from ssdserve.server.ipc.quarantine import Quarantine
 from ssdserve.server.ipc.shared_memory import SharedArena
 from ssdserve.server.settings import PipelineSettings
-from ssdserve.server.system.daemon_threads import DaemonThreads
 from ssdserve.server.system.keep_awake import KeepAwake
 from ssdserve.server.telemetry.logs import LOGGED_ID
 from ssdserve.server.telemetry.recorder import MetricsRecorder
 from ssdserve.system.cpu_limit import cpu_limit
+from ssdserve.system.threads import DaemonThreads
 
 if TYPE_CHECKING:
     from ssdserve.server.telemetry.traces import Span, Tracer
@@ -74,9 +78,16 @@ class Service:
         self.pools = WorkerPools(shares, on_change)
         self._on_change = on_change
         self._host_decoder = host_decoder = HostDecoder(settings, quarantine, sizes.threads)
-        self._stages = Stages(
-            Intake(settings), host_decoder, quarantine, recorder, sizes.threads, sizes.job_bytes
+        self._stages = stages = Stages(
+            Intake(settings),
+            host_decoder,
+            quarantine,
+            recorder,
+            self.threads,
+            sizes.threads,
+            sizes.job_bytes,
         )
+        self._gatherer = Gatherer(lambda calls: Dispatch(calls, stages).start())
 
     @property
     def ready(self) -> bool:
@@ -108,33 +119,32 @@ class Service:
         request.reply = reply = await self.submit(call, request)
         return reply
 
-    def submit(self, call: Call, request: "Request") -> asyncio.Future[Reply]:
+    def submit(self, call: Call, request: "Request | None" = None) -> asyncio.Future[Reply]:
         """Cancelling the future ends the call."""
-        images = call.images if isinstance(call.images, Images) else Images.of(call.images)
-        pool = self.pools.current
+        images, pool = call.images, self.pools.current
         planner = pool.planner(call.model)
-        request.id, request.model = call.id, planner.model.manifest.name
-        count, size = len(images), sum(map(len, images.buffers()))
+        if request is not None:
+            request.id, request.model = call.id, planner.model.reference
+        count = len(images.ids)
+        size = sum(map(len if images.all_files else size_of, images.contents))
         self.admission.check_size(count, size)
         size += len(call.id) + sum(map(len, images.ids))  # held as long
         self.admission.check_room(count, size)
-        dispatch = Dispatch(call, images, pool, planner, self._stages)
-
-        def ended(_: object) -> None:
-            dispatch.close()
-            self.admission.hold(-count, -size)
-            pool.calls -= 1
-            self.pools.tidy()
-
+        pending = PendingCall(call, size, pool, planner)
         self.admission.hold(count, size)
         pool.calls += 1
-        dispatch.done.add_done_callback(ended)
-        try:
-            dispatch.start()
-        except BaseException:
-            dispatch.done.cancel()
-            raise
-        return dispatch.done
+        pending.reply.add_done_callback(partial(self._ended, pending))
+        self._gatherer.add(pending)
+        return pending.reply
+
+    def _ended(self, call: PendingCall, _: object) -> None:
+        self.admission.hold(-len(call.ids), -call.size)
+        on_end, call.on_end, call.contents = call.on_end, None, []
+        if on_end is not None:
+            on_end(call)
+        self._gatherer.ended(call)
+        call.pool.calls -= 1
+        self.pools.tidy()
 
     @asynccontextmanager
     async def decoded(self, data: bytes) -> AsyncIterator[HostImage]:
@@ -174,9 +184,10 @@ class Request:
         if error is not None:
             self.failed(error)
         elif reply is not None:  # else it was a question, such as for the list of models
-            images, timing = len(reply.answers), reply.timing
+            images, failures = len(reply.results.ids), len(reply.results.errors)
+            timing = reply.timing
             stages = timing.intake, timing.queue, timing.decode, timing.network, timing.total
-            self._recorder.answered(self.model, (images, reply.failures, *stages))
+            self._recorder.answered(self.model, (images, failures, *stages))
             if self.span is not None:
                 self.span.end("ok", self.model, self.id, reply)
             if log.isEnabledFor(logging.DEBUG):

@@ -14,8 +14,8 @@ from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.server.frontend.admission import Admission
 from ssdserve.server.ipc.job import CANCELLED, REPLY, STARTED, WAKE, JobWriter, Verdict
 from ssdserve.server.ipc.shared_memory import SharedArena, Slot
-from ssdserve.server.system.daemon_threads import DaemonThreads
 from ssdserve.server.system.keep_awake import KeepAwake
+from ssdserve.system.threads import DaemonThreads
 
 # Few enough that their messages fit the socket's buffer, so neither side ever finds it full.
 _MAX_JOBS = 192
@@ -28,7 +28,8 @@ _generations = itertools.count(1)
 
 @dataclass(slots=True)
 class Finished:
-    found: list[bytes]
+    counts: list[int]  # of each item's rows, or FLAGGED
+    rows: bytes
     flagged: dict[int, bytes]  # files, by their places in the job
     queue_seconds: float
     decode_seconds: float
@@ -107,7 +108,7 @@ class WorkerLink:
         generation = next(_generations)
         write = partial(job.write, slot.memory, slot.address, generation, time.monotonic())
         if job.size > self._shares.threaded_copy_bytes:
-            writing = self._shares.copiers.run(write)
+            writing = asyncio.wrap_future(self._shares.copiers.submit(write))
             writing.add_done_callback(partial(self._written, job, generation))
         else:
             write()
@@ -172,8 +173,8 @@ class WorkerLink:
             if idle and decode + network < _QUICK_SECONDS:
                 self._shares.awake.answered()
             if not verdict:
-                found, flagged = job.read(self._slots[job].memory)
-                self._end(job, Finished(found, flagged, queue, decode, network))
+                answers = job.read(self._slots[job].memory)
+                self._end(job, Finished(*answers, queue, decode, network))
             elif verdict == Verdict.DROPPED:
                 self._end(job, expired())
             else:
@@ -192,7 +193,7 @@ class WorkerLink:
     def _lose(self) -> None:
         self._hang_up()
         started = [
-            (job.payloads(memory, range(job.count)), job.solo)
+            ([job.payload(memory, place) for place in range(len(job.items))], job.solo)
             for job in self._sent.values()
             if (memory := self._slots[job].memory)[STARTED]
         ]

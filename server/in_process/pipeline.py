@@ -1,5 +1,6 @@
 """The server's pipeline inside one process: a front end's service, and workers on threads."""
 
+import asyncio
 import logging
 import socket
 import threading
@@ -65,7 +66,7 @@ class LocalPipeline:
     async def close(self) -> None:
         self._service.pools.update(PoolState(), {})
         for thread in self._threads:
-            await self._service.threads.run(thread.join)
+            await asyncio.wrap_future(self._service.threads.submit(thread.join))
         self._service.close()
 
     def _start(self, open_backend: Callable[[], Backend | None]) -> None:

@@ -20,7 +20,7 @@ from ssdserve.info import ServerInfo
 from ssdserve.limits import MIB
 from ssdserve.native.read_files import read_files
 from ssdserve.results import ResultBatch
-from ssdserve.server.frontend.call import Call, DevicePixels, Images
+from ssdserve.server.frontend.call import Call, DevicePixels
 from ssdserve.server.in_process.device_arrays import device_pixels, is_on_device, wait_for_writers
 from ssdserve.server.in_process.pipeline import LocalPipeline
 
@@ -119,16 +119,16 @@ class LocalTransport:
             self._buffers.clear()
 
     async def _detect(self, images: ImageBatch, call: CallSettings) -> ResultBatch:
-        columns = Images(images.contents, images.ids, images.options, images.all_files)
+        asked = Call(images, call.options, call.model, call.time_left())
         with self._service.request() as request:
-            asked = Call(columns, call.options, call.model, call.time_left())
-            return (await self._service.detect(asked, request)).results()
+            return (await self._service.detect(asked, request)).results
 
     async def _read_and_detect(self, images: ImageBatch, call: CallSettings) -> ResultBatch:
         buffer = self._buffers.pop() if self._buffers else np.empty(BATCH_BYTES, np.uint8)
         parts = []
         while images.ids:
-            read = await self._service.threads.run(partial(self._read_files, images, buffer))
+            reading = self._service.threads.submit(partial(self._read_files, images, buffer))
+            read = await asyncio.wrap_future(reading)
             parts.append(await self._detect(read, call))
             images = images.between(len(read), len(images))
         if len(self._buffers) < _BATCHES_AHEAD:  # after a failure a thread may still be using it

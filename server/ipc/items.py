@@ -1,48 +1,32 @@
-"""Images that are ready for a worker, as columns: no object is made for each."""
+"""An image that is ready for a worker, as the front end holds it and as the worker reads it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 
+import msgspec
+
 from ssdserve.gpu.structs import CStruct
-from ssdserve.options import Options
-from ssdserve.schema.rows import Classes, row_dtype
 
 ENCODED = -1  # an item's layout when its payload is a JPEG file
 
 ITEM = CStruct(
     "Item",
-    source="u8",  # where the front end has the payload; with a size of 0, an address on the GPU
+    source="u8",  # the address of pixels that are on the GPU already; their size is 0
     size="i8",
-    record="u8",  # where the front end has a JPEG's record
-    record_bytes="i8",
-    scratch_bytes="i8",  # an upper bound on the GPU workspace that decoding takes
-    digest="u8",  # the key in the decoder cache; 0 passes it by
+    offset="u8",  # among the job's payloads
+    digest="u8",  # the key in the decoder cache; 0 bypasses it
     layout="i4",
     width="i4",  # as stored
     height="i4",
     pitch="i4",  # of pixels
-    work_class="i4",
-    # Set as its job is written.
     views="i4",
-    tiled="i8",
-    offset="u8",  # among the payloads
-)
-# A ViewPlan, for C.
-VIEWING = CStruct(
-    "Viewing",
-    address="u8",  # of its views, rules and thresholds, end to end
-    sizes="3i8",
-    scratch_bytes="i8",
-    count="i4",
-    stride="i4",
-    tiled="i8",
+    tiled="i4",
 )
 
 
 class WorkClass(IntEnum):
-    """Each queues apart, so that slow images hold up no quick ones."""
+    """Each has its own queue, so that slow images do not hold up quick ones."""
 
     USUAL = 0
     HUGE = 1
@@ -50,61 +34,34 @@ class WorkClass(IntEnum):
     LARGE_PROGRESSIVE = 3  # a progressive batch takes as long as its largest file
 
 
-class RowTable:
-    """What the numbers in a row stand for, under one model and one set of options."""
+class ViewPlan(msgspec.Struct, frozen=True, gc=False):
+    """One set of options applied to one image size and orientation. A view is one input of the
+    network: the whole image, a region or a tile."""
 
-    def __init__(self, classes: Classes, keypoints: int, regions: Sequence[str]) -> None:
-        self.classes, self.regions = classes, regions
-        self.dtype = row_dtype(keypoints)
-        self.row_bytes = self.dtype.itemsize
-
-
-@dataclass(frozen=True, eq=False)
-class Plan:
-    """Checked options, with the model's defaults filled in."""
-
-    options: Options
-    thresholds: bytes  # float32, one a score column
-    stride: int  # the most rows that the kernels keep of an image
+    size: tuple[int, int]  # the upright width and height
+    count: int  # of views
+    views: bytes  # a VIEW for each
+    rules: bytes  # a RULE for each
+    thresholds: bytes  # for each view, a float32 for each score column
+    stride: int  # the most rows that the kernels keep for the image
     tiled: bool
-    zoned: bool
-    table: RowTable
+    scratch_bytes: int  # an upper bound on the GPU workspace that resizing takes
 
 
-@dataclass(frozen=True, slots=True)
-class ViewPlan:
-    """A plan laid over an image of one size and orientation."""
-
-    plan: Plan
-    width: int  # upright
+class Item(msgspec.Struct, gc=False):
+    payload: Any  # the file or the pixels, in host memory
+    view_plan: ViewPlan
+    work_class: int
+    width: int  # as stored
     height: int
-    viewing: bytes  # a VIEWING
-    records: bytes  # which that points to
-
-
-@dataclass(slots=True)
-class Items:
-    indexes: Sequence[int]  # in their request
-    payloads: list[Any]  # what each has in host memory
-    view_plans: list[ViewPlan]
-    described: bytes  # an ITEM each
-    held: object = None  # whatever else those point to: records, and arrays on the GPU
-
-    def at(self, places: Sequence[int]) -> "Items":
-        size, described = ITEM.size, self.described
-        return Items(
-            [self.indexes[place] for place in places],
-            [self.payloads[place] for place in places],
-            [self.view_plans[place] for place in places],
-            b"".join([described[place * size : (place + 1) * size] for place in places]),
-            self.held,
-        )
-
-    def between(self, first: int, end: int) -> "Items":
-        return Items(
-            self.indexes[first:end],
-            self.payloads[first:end],
-            self.view_plans[first:end],
-            self.described[first * ITEM.size : end * ITEM.size],
-            self.held,
-        )
+    record: bytes | bytearray = b""  # describes a JPEG to its kernels
+    scratch_bytes: int = 0  # an upper bound on the GPU workspace that decoding takes
+    digest: int = 0
+    layout: int = ENCODED
+    pitch: int = 0
+    source: int = 0
+    held: object = None  # the array that `source` points into
+    # Whose image it is, and which of theirs.
+    call: Any = None
+    index: int = 0
+    on_end: Callable[[], object] | None = None  # called once it has its answer or its error

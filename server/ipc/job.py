@@ -1,45 +1,35 @@
-"""A job: some images of one request, laid out in a slot of shared memory for a worker.
+"""A job: images of one model and work class, laid out in a slot of shared memory for a worker.
 
-    header | items | JPEG records | views | rules | thresholds | payloads | sizes | detections
+    header | items | JPEG records | views | rules | thresholds | payloads | counts | rows
 
-The front end writes all but the last two, then wakes the worker. The slot is the worker's until
-it replies or dies; meanwhile the front end only ever sets the `cancelled` byte.
+The front end writes all but the last two sections, then wakes the worker. The slot is the worker's
+until it replies or dies; meanwhile the front end only ever sets the `cancelled` byte.
 """
 
 import struct
-from collections.abc import Iterable
+from array import array
+from collections.abc import Sequence
 from enum import IntEnum
-from io import BytesIO
-from itertools import pairwise
-from operator import attrgetter
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ssdserve.gpu.structs import CStruct
 from ssdserve.native.library import Library
-from ssdserve.server.ipc.items import ITEM, VIEWING, Items
+from ssdserve.native.spans import SPAN, spans_of
+from ssdserve.server.ipc.items import ITEM, Item
+from ssdserve.system.free_list import aligned
 
 FLAGGED = -1  # an item's count when the worker would not vouch for its pixels
 
-# A job's header is its state and then its shape. The state: cancelled, started, solo, model,
-# generation, bytes of a row, sent at, and deadline.
-_STATE = struct.Struct("???xI Q Q dd")
+# cancelled, started, solo; model, work class, items, views, stride, bytes of a row; generation,
+# cost; sent at, deadline; where the payloads and the counts begin; and the edges of the five
+# sections from the items to the thresholds.
+_HEADER = struct.Struct("=???5x 6i 2q 2d 2q 6q")
 CANCELLED, STARTED = 0, 1  # their places in it
-_SHAPE = CStruct(
-    "Shape",
-    work_class="i8",
-    count="i8",
-    views="i8",
-    stride="i8",
-    cost="i8",  # an upper bound on the GPU workspace that it takes
-    size="i8",
-    payloads_at="i8",
-    answers_at="i8",
-    edges="6i8",  # of the five sections of descriptors
-)
-_HEADER = struct.Struct(_STATE.format + _SHAPE.flat.format)
+_ALIGNMENT = 64
+_PADDING = 16 + _ALIGNMENT - 1  # the decoder may read 16 bytes past a file's end
 
 # On the socket: to the worker, and back.
 WAKE = struct.Struct("=QQQ?")  # generation, offset, size, whether a spill file comes with it
@@ -48,18 +38,10 @@ WAKE = struct.Struct("=QQQ?")  # generation, offset, size, whether a spill file 
 REPLY = struct.Struct("=Qi?fff")
 
 _FEW_BYTES = 1 << 20
-_LIBRARY = Library(
-    Path(__file__).with_suffix(".c"),
-    [ITEM, VIEWING, _SHAPE],
-    {"FLAGGED": FLAGGED, "HEADER_BYTES": _HEADER.size},
-)
-_measure_job = _LIBRARY.function("measure_job", "ppiiiiip", brief=True)
-_write_job = _LIBRARY.function("write_job", "pppp")
-_write_small_job = _LIBRARY.function("write_job", "pppp", brief=True)
-_pack_answers = _LIBRARY.function("pack_answers", "pippii", brief=True)
-_viewing = attrgetter("viewing")
-
-Bounds = tuple[int, int, int]  # the most views, cost and bytes of payloads that a job has
+_LIBRARY = Library(Path(__file__).with_suffix(".c"), [SPAN])
+_copy_many = _LIBRARY.function("copy_spans", "ppip")
+_copy_few = _LIBRARY.function("copy_spans", "ppip", brief=True)
+_pack_item = ITEM.flat.pack
 
 
 class Verdict(IntEnum):
@@ -68,50 +50,87 @@ class Verdict(IntEnum):
     OUT_OF_MEMORY = 2
 
 
+class JobTerms(NamedTuple):
+    """What all jobs for one model have in common. A job of one item may exceed the bounds."""
+
+    model: int
+    row_bytes: int
+    most_views: int
+    most_cost: int  # of GPU workspace, in bytes
+    most_bytes: int  # of payloads
+
+
+def copy_payloads(payloads: list[Any], offsets: list[int], address: int) -> None:
+    """`offsets` has one entry more, for the end."""
+    copy = _copy_few if offsets[-1] < _FEW_BYTES else _copy_many
+    copy(spans_of(payloads), array("q", offsets).tobytes(), len(payloads), address)
+
+
 class JobWriter:
     """The front end's side."""
 
     def __init__(
-        self, items: Items, bounds: Bounds, model: int, deadline: float, solo: bool = False
+        self, items: Sequence[Item], terms: JobTerms, deadline: float, solo: bool = False
     ) -> None:
         """Takes the first of `items`, and as many after it as are of its work class and fit."""
-        views, offered = bounds[0], len(items.indexes)
-        viewings = b"".join(map(_viewing, items.view_plans[:views]))
-        row_bytes = items.view_plans[0].plan.table.row_bytes
-        shape = bytes(_SHAPE.size)  # nobody has seen it yet, so C may fill it
-        _measure_job(items.described, viewings, min(offered, views), *bounds, row_bytes, shape)
-        work_class, count, _, _, self.cost, self.size, *places = _SHAPE.flat.unpack(shape)
-        self.items = items if count == offered else items.between(0, count)
-        self.count, self.solo, self.queue = count, solo, (model, work_class)
-        self._viewings, self._shape, self._places = viewings, shape, places
-        self._row_bytes, self._deadline = row_bytes, deadline
+        model, row_bytes, most_views, most_cost, most_bytes = terms
+        work_class, offsets = items[0].work_class, [0]
+        sections: tuple[list[bytes | bytearray], ...] = [], [], [], [], []
+        described, records, views, rules, thresholds = sections
+        at = cost = view_count = stride = 0
+        for item in items:
+            plan, size = item.view_plan, len(item.payload)
+            more = size + item.scratch_bytes + plan.scratch_bytes
+            if at and (
+                item.work_class != work_class
+                or view_count + plan.count > most_views
+                or cost + more > most_cost
+                or at + size > most_bytes
+            ):
+                break
+            shape = item.layout, item.width, item.height, item.pitch, plan.count, plan.tiled
+            described.append(_pack_item(item.source, size, at, item.digest, *shape))
+            records.append(item.record)
+            views.append(plan.views)
+            rules.append(plan.rules)
+            thresholds.append(plan.thresholds)
+            offsets.append(at := at + (size + _PADDING & -_ALIGNMENT))
+            cost, view_count = cost + more, view_count + plan.count
+            if plan.stride > stride:
+                stride = plan.stride
+        self.items, self.cost, self.solo = items[: len(described)], cost, solo
+        self.queue, self.row_bytes = (model, work_class), row_bytes
+        self._sections, self._offsets = list(map(b"".join, sections)), offsets
+        self._edges = list(accumulate(map(len, self._sections), initial=_HEADER.size))
+        self._payloads_at = aligned(self._edges[-1])
+        self._counts_at = self._payloads_at + at
+        self._shape = model, work_class, len(described), view_count, stride, row_bytes
+        self._deadline = deadline
+        self.size = aligned(self._counts_at + len(described) * (4 + stride * row_bytes))
 
     def write(self, memory: memoryview, address: int, generation: int, now: float) -> None:
-        """Lets go of the payloads, unless it runs solo."""
-        state = False, False, self.solo, self.queue[0], generation, self._row_bytes
-        _STATE.pack_into(memory, 0, *state, now, self._deadline)
-        write = _write_small_job if self.size < _FEW_BYTES else _write_job
-        write(self._shape, self.items.described, self._viewings, address)
-        if not self.solo:
-            self.items.payloads = []
+        """Lets go of the payloads, unless the job runs solo."""
+        terms = generation, self.cost, now, self._deadline, self._payloads_at, self._counts_at
+        header = _HEADER.pack(False, False, self.solo, *self._shape, *terms, *self._edges)
+        memory[: self._edges[-1]] = b"".join([header, *self._sections])
+        payloads = [item.payload for item in self.items]
+        copy_payloads(payloads, self._offsets, address + self._payloads_at)
+        for item in () if self.solo else self.items:
+            item.payload = None
 
-    def payloads(self, memory: memoryview, places: Iterable[int]) -> list[bytes]:
-        """Copies of what `write` wrote."""
-        payloads_at, _, items_at, *_ = self._places
-        items = np.frombuffer(memory, ITEM.dtype, self.count, items_at)[list(places)]
-        spans = zip((payloads_at + items["offset"]).tolist(), items["size"].tolist(), strict=True)
-        return [memory[start : start + size].tobytes() for start, size in spans]
+    def payload(self, memory: memoryview, place: int) -> bytes:
+        """A copy of what `write` wrote for one item."""
+        _, size, offset, *_ = ITEM.flat.unpack_from(memory, _HEADER.size + place * ITEM.size)
+        return memory[self._payloads_at + offset :][:size].tobytes()
 
-    def read(self, memory: memoryview) -> tuple[list[bytes], dict[int, bytes]]:
-        """Each item's rows; and by place, the files of those that were flagged instead."""
-        rows_at = self._places[1] + 4 * self.count
-        sizes, flagged = memory[self._places[1] : rows_at].cast("i").tolist(), {}
-        if FLAGGED in sizes:
-            places = [place for place, size in enumerate(sizes) if size == FLAGGED]
-            flagged = dict(zip(places, self.payloads(memory, places), strict=True))
-            sizes = [max(size, 0) for size in sizes]
-        rows = BytesIO(memory[rows_at : rows_at + sum(sizes)])
-        return list(map(rows.read, sizes)), flagged
+    def read(self, memory: memoryview) -> tuple[list[int], bytes, dict[int, bytes]]:
+        """Each item's count of rows; all those rows; and by place, the files that were flagged."""
+        rows_at = self._counts_at + 4 * len(self.items)
+        counts, flagged = memory[self._counts_at : rows_at].cast("i").tolist(), {}
+        if FLAGGED in counts:
+            flagged = {i: self.payload(memory, i) for i, n in enumerate(counts) if n == FLAGGED}
+        size = (sum(counts) - FLAGGED * len(flagged)) * self.row_bytes
+        return counts, memory[rows_at : rows_at + size].tobytes(), flagged
 
 
 class Job:
@@ -121,12 +140,12 @@ class Job:
         self.sender = sender  # to whom to reply
         self._memory = memory
         header = _HEADER.unpack_from(memory)
-        self.solo, self.model, self.generation, self.row_bytes = header[2:6]
-        self.sent, self._deadline, self.work_class, self.item_count = header[6:10]
-        self.view_count, self.stride, self.cost, _, payloads_at, answers_at = header[10:16]
-        self.sections = [memory[a:b] for a, b in pairwise(header[16:])]
-        self.payloads = memory[payloads_at:answers_at]
-        self.payloads_address, self._answers_address = address + payloads_at, address + answers_at
+        self.solo, self.model, self.work_class, self.item_count, self.view_count = header[2:7]
+        self.stride, self.row_bytes, self.generation, self.cost, self.sent = header[7:12]
+        self._deadline, payloads_at, self._counts_at = header[12:15]
+        self.sections = [memory[a:b] for a, b in pairwise(header[15:])]
+        self.payloads = memory[payloads_at : self._counts_at]
+        self.payloads_address = address + payloads_at
 
     def unwanted(self, now: float) -> bool:
         return now > self._deadline or bool(self._memory[CANCELLED])
@@ -134,6 +153,18 @@ class Job:
     def mark_started(self) -> None:
         self._memory[STARTED] = 1
 
-    def answer(self, counts: int, rows: int, pitch: int) -> None:
-        """From the addresses of its first item's int32 count and rows."""
-        _pack_answers(self._answers_address, self.item_count, counts, rows, pitch, self.row_bytes)
+    def answer(self, counts_and_rows: bytes) -> None:
+        self._memory[self._counts_at : self._counts_at + len(counts_and_rows)] = counts_and_rows
+
+
+def answer_jobs(jobs: Sequence[Job], counts: np.ndarray, rows: np.ndarray) -> None:
+    """Gives each job of a batch its part. `counts` is int32, and `rows` is uint8 with a line for
+    each item, of which only the first `count` rows are filled."""
+    row_bytes, data, first = jobs[0].row_bytes, rows.data.cast("B"), 0
+    lines = zip(range(0, len(data), rows.shape[1]), counts.tolist(), strict=True)
+    found = [data[at : at + count * row_bytes] if count > 0 else b"" for at, count in lines]
+    counted = counts.data
+    for job in jobs:
+        end = first + job.item_count
+        job.answer(b"".join([counted[first:end], *found[first:end]]))
+        first = end

@@ -63,8 +63,8 @@ class Span:
             "ssdserve.code": str(code),
             "ssdserve.model": model,
             "ssdserve.request_id": request_id[:LOGGED_ID],
-            "ssdserve.images": len(reply.answers) if reply else 0,
-            "ssdserve.failed_images": reply.failures if reply else 0,
+            "ssdserve.images": len(reply.results) if reply else 0,
+            "ssdserve.failed_images": len(reply.results.errors) if reply else 0,
         }
         span.set_attributes({name: value for name, value in facts.items() if value})
         if code in _SERVERS_FAULTS:

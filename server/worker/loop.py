@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ssdserve.server.ipc.control import HEARTBEAT_SECONDS
-from ssdserve.server.ipc.job import REPLY, WAKE, Job, Verdict
+from ssdserve.server.ipc.job import REPLY, WAKE, Job, Verdict, answer_jobs
 from ssdserve.server.ipc.shared_memory import Mapping, map_shared
 from ssdserve.server.system.keep_awake import KeepAwake, has_cores_to_spare
 from ssdserve.server.telemetry.recorder import MetricsRecorder
@@ -120,11 +120,7 @@ class Worker:
         except MemoryError:
             _reply(batch.jobs, Verdict.OUT_OF_MEMORY)
             return
-        counts, rows = answers.counts.ctypes.data, answers.rows.ctypes.data
-        pitch = batch.stride * batch.row_bytes
-        for job in batch.jobs:
-            job.answer(counts, rows, pitch)
-            counts, rows = counts + 4 * job.item_count, rows + pitch * job.item_count
+        answer_jobs(batch.jobs, answers.counts, answers.rows)
         seconds = answers.decode_seconds, answers.network_seconds
         _reply(batch.jobs, Verdict.DONE, idle, launched, *seconds)
         if idle:

@@ -99,6 +99,7 @@ def test_options_travel_whole(start, connect):
     assert server.requests == [
         pb.DetectRequest(
             model="faces",
+            packed=True,
             images=[
                 {
                     "raw": {"data": bytes(6), "width": 2, "height": 2, "format": 4},

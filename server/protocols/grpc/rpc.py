@@ -54,9 +54,10 @@ class Methods:
                         await wait_for_cancellation()
                         raise invalid("the call has no request")
                     call, respond = translate(data, request, context.time_remaining())
-                    self._backlog.took(len(call.images), len(data))
+                    self._backlog.took(len(call.images.ids), len(data))
                     del data  # the call holds all that is needed
-                    return respond(await self._service.detect(call, request))
+                    request.reply = await self._service.submit(call, request)
+                    return respond(request.reply)
             except DetectError as error:
                 await fail(context, error)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from aiohttp import web
 
+from ssdserve.calls.batching import ImageBatch
 from ssdserve.errors import DetectError, invalid, quoted
 from ssdserve.limits import Limits
 from ssdserve.options import KINDS, Options
@@ -42,7 +43,7 @@ class DeepStackApi:
         upload = await self._uploads.read(request, key_in_form=True)
         call = _call_of(upload, request, self._service.limits)
         reply = await self._service.detect(call, request[REQUEST])
-        (result,) = reply.results()
+        (result,) = reply.results
         detections = result.detections
         timing = reply.timing
         body = {
@@ -58,7 +59,7 @@ class DeepStackApi:
 
     async def models(self, request: web.Request) -> web.Response:
         await self._uploads.read(request, key_in_form=True)
-        names = [model.name for model in self._service.info.models]
+        names = list(dict.fromkeys(model.name for model in self._service.info.models))
         return web.json_response({"success": True, "models": names})
 
 
@@ -81,7 +82,7 @@ def _call_of(upload: Upload, request: web.Request, limits: Limits) -> Call:
         options = replace(options, min_score=max(confidence, options.min_score or 0))
     most = min(_ROWS if given else _FRIGATE_ROWS, limits.max_detections)
     options = options.over(Options(min_score=_MIN_CONFIDENCE, max_detections=most))
-    return Call(upload.images, options, request.match_info.get("model", ""))
+    return Call(ImageBatch.of(upload.images), options, request.match_info.get("model", ""))
 
 
 def _prediction(found: Detection, image: Result) -> dict[str, Any]:

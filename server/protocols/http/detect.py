@@ -7,14 +7,15 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from ssdserve.calls.batching import ImageBatch
 from ssdserve.errors import DetectError, http_status, invalid, quoted
-from ssdserve.inputs import Image
 from ssdserve.server.frontend.admission import Admission
-from ssdserve.server.frontend.call import Call, Content
+from ssdserve.server.frontend.call import Call
 from ssdserve.server.frontend.service import Request, Service
 from ssdserve.server.protocols.http.json_body import from_base64, parse_json
 from ssdserve.server.protocols.http.uploads import Upload, Uploads
 from ssdserve.server.protocols.parameters import amount_of, options_of
+from ssdserve.server.telemetry.recorder import STAGES
 
 REQUEST = web.RequestKey("request", Request)
 NO_IMAGE = (
@@ -49,18 +50,17 @@ class HttpApi:
     async def detect(self, request: web.Request) -> web.Response:
         call = _call_of(await self._uploads.read(request), request, self._service.admission)
         reply = await self._service.detect(call, request[REQUEST])
-        results = reply.results()
+        results = reply.results
         body: dict[str, Any] = {
             "id": call.id,
             "model": reply.model.manifest.name,
             "model_version": reply.model.version,
-            "results": [result.to_dict() for result in results],
+            "results": results.to_dicts(),
             "timing": {
-                f"{stage}_ms": round(s * 1e3, 3) for stage, s in asdict(reply.timing).items()
+                f"{stage}_ms": round(getattr(reply.timing, stage) * 1e3, 3) for stage in STAGES
             },
         }
-        errors = [result.error for result in results if result.error is not None]
-        if len(errors) < len(results):
+        if len(errors := results.errors) < len(results):
             return json_response(body)
         # With nothing but failures, the status says so too, for `curl --fail` and its like.
         return json_response(body | error_body(errors[0]), http_status(errors[0].code))
@@ -78,7 +78,7 @@ def json_response(body: object, status: int = 200) -> web.Response:
 
 
 def error_body(error: DetectError) -> dict[str, Any]:
-    return {"error": {"code": error.code, "message": error.message, "retryable": error.retryable}}
+    return {"error": error.to_dict()}
 
 
 def with_query(fields: dict[str, Any], request: web.Request) -> dict[str, Any]:
@@ -91,18 +91,22 @@ def with_query(fields: dict[str, Any], request: web.Request) -> dict[str, Any]:
 
 
 def _call_of(upload: Upload, request: web.Request, admission: Admission) -> Call:
-    images, fields = upload.images, upload.fields
-    if images and not upload.is_form and _JSON_START.match(images[0].content):
-        images, fields = _from_json(images[0].content, admission)
+    images, fields = ImageBatch.of(upload.images), upload.fields
+    own: dict[int, dict[str, Any]] = {}
+    if images and not upload.is_form and _JSON_START.match(images.contents[0]):
+        images, fields, own = _from_json(images.contents[0], admission)
     if not images:
         raise invalid(NO_IMAGE)
     given = with_query(fields, request)
     model, request_id, milliseconds = (given.pop(n, "") for n in ("model", "id", "timeout_ms"))
     timeout = None if milliseconds == "" else amount_of("timeout_ms", milliseconds) / 1e3
-    return Call(images, options_of(given), model, timeout, request_id)
+    return Call(images, options_of(given, own, images), model, timeout, request_id)
 
 
-def _from_json(body: bytes, admission: Admission) -> tuple[list[Image[Content]], dict[str, Any]]:
+def _from_json(
+    body: bytes, admission: Admission
+) -> tuple[ImageBatch, dict[str, Any], dict[int, dict[str, Any]]]:
+    """The images, the request's parameters, and the images' own options by index."""
     fields = {n: v for n, v in parse_json(body, dict[str, Any]).items() if v is not None}
     try:
         call = msgspec.convert(fields, _JsonCall)
@@ -115,14 +119,10 @@ def _from_json(body: bytes, admission: Admission) -> tuple[list[Image[Content]],
         raise invalid(f"the parameter {quoted(min(twice))} is given twice")
     if misplaced := call.options.keys() & {"model", "id"}:
         raise invalid(f"{min(misplaced)} goes beside `options`, not in it")
-    return [_image_of(each, str(index)) for index, each in enumerate(listed)], fields | call.options
-
-
-def _image_of(given: str | _JsonImage, index: str) -> Image[Content]:
-    if isinstance(given, str):
-        return Image(from_base64(given), index)
-    try:
-        options = options_of(given.options) if given.options else None
-    except DetectError as error:
-        return Image(DetectError(error.code, error.message), given.id or index)
-    return Image(from_base64(given.encoded), given.id or index, options)
+    images, own = ImageBatch(), {}
+    for index, given in enumerate(listed):
+        image = _JsonImage(given) if isinstance(given, str) else given
+        images.append(from_base64(image.encoded), image.id or str(index), None)
+        if image.options:
+            own[index] = image.options
+    return images, fields | call.options, own

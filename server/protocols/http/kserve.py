@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
-import numpy as np
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from ssdserve.errors import DetectError, invalid, quoted
+from ssdserve.server.frontend.call import Reply
 from ssdserve.server.frontend.service import Service
 from ssdserve.server.protocols.http.detect import REQUEST, json_response
 from ssdserve.server.protocols.http.json_body import from_base64, parse_json
@@ -71,21 +71,21 @@ class InferenceApi:
         del tensor, data, raw  # the images are all that is needed
         call = call_of(images, message.parameters, model, message.id)
         reply = await self._service.detect(call, request[REQUEST])
-        return _response(*outputs.response_of(message.id, wanted, reply), message)
+        return _response(reply, wanted, message)
 
 
 def error_body(error: DetectError) -> dict[str, Any]:
     return {"error": f"{error.code}: {error.message}"}
 
 
-def _split(body: bytes, request: web.Request) -> tuple[InferRequest, bytes]:
+def _split(body: bytes, request: web.Request) -> tuple[InferRequest, memoryview]:
     given = request.headers.get(_JSON_LENGTH, str(len(body)))
     if not (given.isascii() and given.isdigit() and len(given) < 20 and int(given) <= len(body)):
         raise invalid(f"{_JSON_LENGTH} is {quoted(given)}, and the body has {len(body)} bytes")
-    return parse_json(body[: int(given)], InferRequest), body[int(given) :]
+    return parse_json(body[: int(given)], InferRequest), memoryview(body)[int(given) :]
 
 
-def _data(tensor: _Input, raw: bytes, most: int) -> bytes | Sequence[Any]:
+def _data(tensor: _Input, raw: memoryview, most: int) -> memoryview | Sequence[Any]:
     """Its raw form, or at most so many of its BYTES."""
     if tensor.data is None:
         if (size := tensor.parameters.get("binary_data_size")) != len(raw):
@@ -101,23 +101,30 @@ def _data(tensor: _Input, raw: bytes, most: int) -> bytes | Sequence[Any]:
         flat = [value for each in flat for value in each]
     try:
         if tensor.datatype == "UINT8":
-            return bytes(flat)
+            return memoryview(bytes(flat))
         texts = [each["b64"] if isinstance(each, dict) else each for each in flat[:most]]
         return [from_base64(text) for text in msgspec.convert(texts, list[str])]
     except (TypeError, ValueError, KeyError, msgspec.ValidationError):
         raise invalid("`data` must hold base64 for BYTES, and numbers to 255 for UINT8") from None
 
 
-def _response(body: dict[str, Any], tensors: list[np.ndarray], asked: InferRequest) -> web.Response:
+def _response(reply: Reply, wanted: tuple[str, ...], asked: InferRequest) -> web.Response:
+    tensors = outputs.Outputs(reply.results, wanted)
+    body: dict[str, Any] = {
+        "id": asked.id,
+        "model_name": reply.model.manifest.name,
+        "model_version": reply.model.version,
+        "outputs": outputs.described(*tensors.shape),
+    }
     parameters = {output.name: output.parameters for output in asked.outputs}
     all_binary = asked.parameters.get("binary_data_output")
     raws = []
-    for output, tensor in zip(body["outputs"], tensors, strict=True):
+    for output, raw in zip(body["outputs"], tensors.raw(), strict=True):
         if parameters.get(output["name"], {}).get("binary_data", all_binary):
-            raws.append(outputs.raw_form(tensor))
-            output["parameters"] = {"binary_data_size": len(raws[-1])}
+            raws.append(raw)
+            output["parameters"] = {"binary_data_size": len(raw)}
         else:
-            output["data"] = outputs.listed_form(tensor)
+            output["data"] = outputs.listed_form(raw, output["datatype"])
     if not raws:
         return json_response(body)
     text = msgspec.json.encode(body)

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ssdserve.calls.batching import ImageBatch
 from ssdserve.errors import invalid, quoted
-from ssdserve.inputs import Image, RawPixels
+from ssdserve.inputs import RawPixels
 from ssdserve.server.frontend.admission import Admission
 from ssdserve.server.frontend.call import Call, Content
 from ssdserve.server.protocols.kserve.outputs import LENGTH, refuse_shared_memory
@@ -26,12 +27,14 @@ def check_inputs(inputs: Sequence[Tensor]) -> None:
     refuse_shared_memory(inputs[0].parameters)
 
 
-def images_of(tensor: Tensor, data: bytes | Sequence[bytes], admission: Admission) -> list[Content]:
+def images_of(
+    tensor: Tensor, data: memoryview | Sequence[Content], admission: Admission
+) -> list[Content]:
     """`data` is the tensor's raw form, or a list of its BYTES."""
     shape = list(tensor.shape[:5])
     if tensor.datatype == "BYTES":
         return _files(shape, data, admission)
-    assert isinstance(data, bytes)
+    assert isinstance(data, memoryview)
     return _rows(shape, data, admission)
 
 
@@ -46,23 +49,26 @@ def call_of(
     ours = {n: v for n, v in parameters.items() if n not in _HINTS and not n.startswith("triton_")}
     if microseconds := amount_of("timeout", ours.pop("timeout", 0)):
         timeout = min(microseconds / 1e6, math.inf if timeout is None else timeout)
-    named = [Image(content, str(index)) for index, content in enumerate(images)]
-    return Call(named, options_of(ours), model, timeout, request_id)
+    all_files = {bytes, memoryview}.issuperset(map(type, images))
+    batch = ImageBatch(images, list(map(str, range(len(images)))), {}, all_files)
+    return Call(batch, options_of(ours), model, timeout, request_id)
 
 
-def _files(shape: list[int], data: bytes | Sequence[bytes], admission: Admission) -> list[Content]:
+def _files(
+    shape: list[int], data: memoryview | Sequence[Content], admission: Admission
+) -> list[Content]:
     if not shape or shape[0] < 0 or shape[1:] not in ([], [1]):
         raise invalid(f"{INPUT!r} has shape {quoted(shape)}; send [N] or [N, 1]")
     count = shape[0]
     admission.check_size(count, 0)  # before an object is made for each
-    files = _unpack(data, count + 1) if isinstance(data, bytes) else data[: count + 1]
+    files = _unpack(data, count + 1) if isinstance(data, memoryview) else data[: count + 1]
     if len(listed := [*files]) != count:
         held = "more" if len(listed) > count else len(listed)
         raise invalid(f"the shape of {INPUT!r} says {count} elements, but it holds {held}")
     return [*listed]
 
 
-def _unpack(raw: bytes, most: int) -> Iterator[bytes]:
+def _unpack(raw: memoryview, most: int) -> Iterator[memoryview]:
     end = 0
     for _ in range(most):
         if end == len(raw):
@@ -77,7 +83,7 @@ def _unpack(raw: bytes, most: int) -> Iterator[bytes]:
         yield raw[start:end]
 
 
-def _rows(shape: list[int], raw: bytes, admission: Admission) -> list[Content]:
+def _rows(shape: list[int], raw: memoryview, admission: Admission) -> list[Content]:
     """Files padded with zeros to one length, as DALI takes them, or RGB pixels."""
     pixels = len(shape) in (3, 4) and shape[-1] == 3
     if not (pixels or len(shape) in (1, 2)) or min(shape) < 0:
@@ -92,5 +98,9 @@ def _rows(shape: list[int], raw: bytes, admission: Admission) -> list[Content]:
     rows = [raw[index * size : (index + 1) * size] for index in range(count)]
     if pixels:
         return [RawPixels(row, each[1], each[0], "rgb") for row in rows]
-    # Zeros would pass for the rest of a JPEG that is cut short. Other files may end in their own.
-    return [row.rstrip(b"\0") if row.startswith(_JPEG_START) else row for row in rows]
+    return [_unpadded(row) for row in rows]
+
+
+def _unpadded(row: memoryview) -> bytes | memoryview:
+    """Zeros would pass for the rest of a JPEG that is cut short. Other files may end in zeros."""
+    return row.tobytes().rstrip(b"\0") if row[:2] == _JPEG_START else row

@@ -38,8 +38,8 @@ def model_ready(service: Service, model: str, version: str = "") -> dict[str, An
     try:
         find_model(service, model, version)
     except DetectError:
-        return {"ready": False}
-    return {"ready": service.ready}
+        return {"name": model, "ready": False}
+    return {"name": model, "ready": service.ready}
 
 
 def model_metadata(service: Service, model: str, version: str = "") -> dict[str, Any]:

@@ -2,16 +2,16 @@
 
 import json
 import struct
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from ssdserve.errors import DetectError, invalid, quoted
 from ssdserve.results import ResultBatch
-from ssdserve.schema.rows import Classes
-from ssdserve.server.frontend.call import Reply
+from ssdserve.schema.rows import Classes, Place
 
 # Datatype and shape. The first axis is the images, and a second -1 is their longest answer.
 OUTPUTS = {
@@ -29,9 +29,12 @@ OUTPUTS = {
 }
 
 LENGTH = struct.Struct("<I")  # before each element of a raw BYTES tensor
+_EMPTY = LENGTH.pack(0)
+_NUMPY_TYPES = {"FP32": "<f4", "INT32": "<i4", "BOOL": "?"}
+_ALL = tuple(OUTPUTS)
 
 
-def wanted_outputs(outputs: Iterable[tuple[str, Container[str]]]) -> list[str]:
+def wanted_outputs(outputs: Iterable[tuple[str, Container[str]]]) -> tuple[str, ...]:
     """From the name and the parameters of each that was asked for."""
     names = {}
     for name, parameters in outputs:
@@ -41,7 +44,7 @@ def wanted_outputs(outputs: Iterable[tuple[str, Container[str]]]) -> list[str]:
             raise invalid("Triton's classification is not supported; ask for `labels` and `scores`")
         refuse_shared_memory(parameters)
         names[name] = True
-    return list(names or OUTPUTS)
+    return tuple(names) or _ALL
 
 
 def refuse_shared_memory(parameters: Container[str]) -> None:
@@ -49,96 +52,126 @@ def refuse_shared_memory(parameters: Container[str]) -> None:
         raise invalid("Triton's shared memory is not supported; send the tensors in the request")
 
 
-def response_of(
-    request_id: str, wanted: list[str], reply: Reply
-) -> tuple[dict[str, Any], list[np.ndarray]]:
-    """The message, and the data of its outputs. Raises an image's error if those would hide it, or
-    have nothing else to tell."""
-    results, model = reply.results(), reply.model
-    failed = [(result.id, result.error) for result in results if result.error is not None]
-    if failed and (len(failed) == len(results) or not {"counts", "errors"} & {*wanted}):
-        image, error = failed[0]
-        raise DetectError(error.code, f"image {image}: {error.message}")
-    tensors = _Tensors(results)
-    data = [getattr(tensors, name)() for name in wanted]
-    outputs = [
-        {"name": name, "datatype": OUTPUTS[name][0], "shape": tensor.shape}
-        for name, tensor in zip(wanted, data, strict=True)
-    ]
-    head = {"id": request_id, "model_name": model.manifest.name, "model_version": model.version}
-    return head | {"outputs": outputs}, data
+class Outputs:
+    """A call's results as tensors, each padded to the image with the most detections. The padding
+    is zeros, class -1 and empty text. A method for each output gives its raw form."""
 
+    def __init__(self, results: ResultBatch, wanted: tuple[str, ...]) -> None:
+        """Raises an image's error if those outputs would hide it, or have nothing else to tell."""
+        errors = results.errors
+        if errors and (len(errors) == len(results) or not {"counts", "errors"} & {*wanted}):
+            image = min(errors)
+            raise DetectError(errors[image].code, f"image {image}: {errors[image].message}")
+        self._results, self._wanted = results, wanted
+        self._spans = list(pairwise(results.offsets.tolist()))
+        self._counts = [end - start for start, end in self._spans]
+        self._longest = max(self._counts, default=0)
+        self._rows = results.rows
+        if len(self._rows) < len(results) * self._longest:
+            self._rows = self._padded_rows()
+        self._class_ids, self._labels = _tables(results.classes)
+        has_keypoints = "keypoints" in (self._rows.dtype.names or ())
+        self._keypoints = self._rows.dtype["keypoints"].shape[0] if has_keypoints else 0
+        # What `described` needs. Replies repeat it, so a protocol can cache its own form of that.
+        self.shape = wanted, len(results), self._longest, self._keypoints
 
-def raw_form(tensor: np.ndarray) -> bytes:
-    return b"".join(tensor.ravel().tolist()) if tensor.dtype == object else tensor.tobytes()
+    def raw(self) -> list[bytes]:
+        return [getattr(self, name)() for name in self._wanted]
 
+    def boxes(self) -> bytes:
+        return self._rows["box"].tobytes()
 
-def listed_form(tensor: np.ndarray) -> list[object]:
-    flat = tensor.ravel().tolist()
-    return [text[LENGTH.size :].decode() for text in flat] if tensor.dtype == object else flat
+    def scores(self) -> bytes:
+        return self._rows["score"].tobytes()
 
+    def classes(self) -> bytes:
+        return self._class_ids.take(self._rows["column"], mode="clip").tobytes()
 
-class _Tensors:
-    """A method for each output. The padding is zeros, class -1 and empty text. BYTES elements
-    already bear their lengths."""
+    def labels(self) -> bytes:
+        return b"".join(self._labels.take(self._rows["column"], mode="clip").tolist())
 
-    def __init__(self, results: ResultBatch) -> None:
-        self._results, self._rows = results, results.rows
-        self._counts = results.counts.astype("<i4")
-        self._filled = np.arange(self._counts.max(initial=0)) < self._counts[:, None]
+    def counts(self) -> bytes:
+        errors = self._results.errors
+        counts = [-1 if index in errors else count for index, count in enumerate(self._counts)]
+        return struct.pack(f"<{len(counts)}i", *counts)
 
-    def boxes(self) -> np.ndarray:
-        return self._padded(self._rows["box"], 0)
+    def errors(self) -> bytes:
+        texts = [_EMPTY] * len(self._counts)
+        for index, error in self._results.errors.items():
+            texts[index] = _element(f"{error.code}: {error.message}")
+        return b"".join(texts)
 
-    def scores(self) -> np.ndarray:
-        return self._padded(self._rows["score"], 0)
+    def sizes(self) -> bytes:
+        return self._results.sizes.tobytes()
 
-    def classes(self) -> np.ndarray:
-        return self._padded(self._results.class_ids, -1)
+    def regions(self) -> bytes:
+        return self._of_places(lambda place: place.region or "")
 
-    def labels(self) -> np.ndarray:
-        return self._padded(_labels(self._results.classes)[self._rows["column"]], _EMPTY)
+    def partial(self) -> bytes:
+        return bytes(map(self._results.partial.__contains__, range(len(self._counts))))
 
-    def counts(self) -> np.ndarray:
-        return np.where([r.error is None for r in self._results], self._counts, np.int32(-1))
+    def keypoints(self) -> bytes:
+        return self._rows["keypoints"].tobytes() if self._keypoints else b""
 
-    def errors(self) -> np.ndarray:
-        errors = [result.error for result in self._results]
-        return _texts(f"{error.code}: {error.message}" if error else "" for error in errors)
+    def zones(self) -> bytes:
+        return self._of_places(lambda p: json.dumps(p.zones, ensure_ascii=False) if p.zones else "")
 
-    def sizes(self) -> np.ndarray:
-        return np.array([(r.width, r.height) for r in self._results], "<i4").reshape(-1, 2)
+    def _padded_rows(self) -> np.ndarray:
+        data, dtype = self._rows.tobytes(), self._rows.dtype
+        size, padding = dtype.itemsize, _padding_row(dtype)
+        lines = [
+            data[start * size : end * size] + padding * (self._longest - end + start)
+            for start, end in self._spans
+        ]
+        return np.frombuffer(b"".join(lines), dtype)
 
-    def regions(self) -> np.ndarray:
-        if not self._results.places:
-            return np.full(self._filled.shape, _EMPTY)
-        return self._padded(_texts(p.region or "" for p in self._results.places), _EMPTY)
-
-    def partial(self) -> np.ndarray:
-        return np.array([result.partial for result in self._results], bool)
-
-    def keypoints(self) -> np.ndarray:
-        return self._padded(self._results.keypoints, 0)
-
-    def zones(self) -> np.ndarray:
+    def _of_places(self, text_of: Callable[[Place], str]) -> bytes:
         if not (places := self._results.places):
-            return np.full(self._filled.shape, _EMPTY)
-        texts = (json.dumps(p.zones, ensure_ascii=False) if p.zones else "" for p in places)
-        return self._padded(_texts(texts), _EMPTY)
+            return _EMPTY * len(self._rows)
+        known = {place: _element(text_of(place)) for place in set(places)}
+        texts = list(map(known.__getitem__, places))
+        return b"".join(
+            b"".join(texts[start:end]) + _EMPTY * (self._longest - end + start)
+            for start, end in self._spans
+        )
 
-    def _padded(self, values: np.ndarray, padding: object) -> np.ndarray:
-        tensor = np.full(self._filled.shape + values.shape[1:], padding, values.dtype)
-        tensor[self._filled] = values
-        return tensor
+
+def described(
+    wanted: tuple[str, ...], images: int, longest: int, keypoints: int
+) -> list[dict[str, Any]]:
+    """Each output's name, datatype and shape, from `Outputs.shape`."""
+    outputs = []
+    for name in wanted:
+        (datatype, shape), free = OUTPUTS[name], iter((images, longest, keypoints))
+        sizes = [next(free) if size == -1 else size for size in shape]
+        outputs.append({"name": name, "datatype": datatype, "shape": sizes})
+    return outputs
+
+
+def listed_form(raw: bytes, datatype: str) -> list[Any]:
+    if datatype != "BYTES":
+        return list(np.frombuffer(raw, _NUMPY_TYPES[datatype]).tolist())
+    texts, end = [], 0
+    while end < len(raw):
+        start = end + LENGTH.size
+        texts.append(raw[start : (end := start + LENGTH.unpack_from(raw, end)[0])].decode())
+    return texts
 
 
 @lru_cache(maxsize=64)
-def _labels(classes: Classes) -> np.ndarray:
-    return _texts(classes.labels)
+def _tables(classes: Classes) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's class id and raw label, and last those of the padding."""
+    labels = np.array([*map(_element, classes.labels), _EMPTY], object)
+    return np.append(classes.ids, -1).astype("<i4"), labels
 
 
-def _texts(texts: Iterable[str]) -> np.ndarray:
-    return np.array([LENGTH.pack(len(data)) + data for data in map(str.encode, texts)], object)
+@lru_cache(maxsize=64)
+def _padding_row(dtype: np.dtype) -> bytes:
+    row = np.zeros(1, dtype)
+    row["column"] = np.iinfo(dtype["column"]).max
+    return row.tobytes()
 
 
-_EMPTY = _texts([""]).reshape(())  # as bytes, NumPy would strip its zeros
+def _element(text: str) -> bytes:
+    data = text.encode()
+    return LENGTH.pack(len(data)) + data

@@ -207,7 +207,7 @@ def test_any_edit_is_refused_or_gives_a_manifest_that_can_be_saved_and_planned(d
     numbers = np.array([*manifest.input.mean, *manifest.input.std, *manifest.head.variances])
     assert np.abs(numbers).max() < 1e30 and numbers[3:].min() > 1e-30  # they suit float32
     planner = Planner(ServedModel(0, manifest, "", ""), Limits())
-    assert planner.view_plan(planner.plan(Options()), 640, 480, 1).width == 640
+    assert planner.plan(Options()).view_plans[640, 480, 1].size == (640, 480)
 
 
 @seeded

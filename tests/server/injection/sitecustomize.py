@@ -130,9 +130,10 @@ def _patch_frontend(folder):
     signal.signal(signal.SIGUSR1, lambda *_: (folder / "heap").write_text(str(heap_bytes())))
     items, decode_on_host = intake.Intake.items, host_decoder.decode_on_host
 
-    def slow_items(self, images, *rest):
-        time.sleep(0.001 * sum(b"<tag heavy>" in bytes(file[:96]) for file in images.buffers()))
-        return items(self, images, *rest)
+    def slow_items(self, contents, plans):
+        files = [file for file in contents if isinstance(file, bytes | memoryview)]
+        time.sleep(0.001 * sum(b"<tag heavy>" in bytes(file[:96]) for file in files))
+        return items(self, contents, plans)
 
     def slow_decode_on_host(data, *rest):
         if b"<tag stall>" in data[:96]:

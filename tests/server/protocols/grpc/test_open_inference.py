@@ -201,7 +201,7 @@ def test_files_in_contents_as_kserve_sends_them(stub, client):
         (
             {"parameters": {"labels": {"string_param": "," * 1_100_000}}},
             "RESOURCE_EXHAUSTED",
-            "labels",
+            "options take",
         ),
         ({"parameters": {"tiles": {"int64_param": 2}}}, "INVALID_ARGUMENT", "2x3"),
         ({"parameters": {"regions": {"int64_param": 2}}}, "INVALID_ARGUMENT", "JSON"),

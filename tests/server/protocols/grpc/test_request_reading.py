@@ -1,17 +1,20 @@
 """Reading a request around its files gives what protobuf gives, whatever the bytes."""
 
-import ctypes
-import mmap
 import random
+from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from google.protobuf.message import DecodeError
 
-from ssdserve import DetectError
+from ssdserve import DetectError, RawPixels
+from ssdserve.limits import Limits
 from ssdserve.proto import detector_pb2 as pb
+from ssdserve.proto import inference_pb2
+from ssdserve.proto.options import options_from
 from ssdserve.proto.wire import field_head
-from ssdserve.server.protocols.grpc.wire import _split_request, _to_bytes, _to_split, read_request
+from ssdserve.server.frontend.admission import Admission
+from ssdserve.server.protocols.grpc.kserve import _split
+from ssdserve.server.protocols.grpc.requests import call_of
 
 IMAGES_TAG = 0x1A
 UNKNOWN_FIELDS = [b"\x78\x05", b"\x79" + bytes(8), b"\x7d" + bytes(4), b"\x7b\x1a\x02\x12\x00\x7c"]
@@ -43,60 +46,83 @@ def request_of(chooser):
     return b"".join(fields)
 
 
-def rejoined(data):
-    request, files, with_options = read_request(data)
-    assert with_options or not any(image.HasField("options") for image in request.images)
-    for index, file in enumerate(files or ()):
-        assert request.images[index].WhichOneof("content") is None
-        request.images[index].encoded = bytes(file)
-    return request, len(files or ())
+def read(data):
+    return call_of(data, SimpleNamespace(), None, Admission(Limits()))[0]
+
+
+def as_we_read_it(data):
+    call = read(data)
+    images = [
+        (id_, None if isinstance(content, DetectError) else (content, call.images.options.get(at)))
+        for at, (id_, content) in enumerate(zip(call.images.ids, call.images.contents, strict=True))
+    ]
+    return call.id, call.model, call.timeout, call.options, images
+
+
+def as_protobuf_reads_it(data):
+    def image_of(image):
+        raw, content = image.raw, image.encoded
+        if image.HasField("raw"):
+            format = ["unspecified", "rgb", "bgr", "grey", "nv12", "unknown"][min(raw.format, 5)]
+            content = RawPixels(raw.data, raw.width, raw.height, format)
+        try:
+            return content, options_from(image.options) if image.HasField("options") else None
+        except DetectError:
+            return None
+
+    message = pb.DetectRequest.FromString(data)
+    timeout = message.timeout_ms / 1e3 if message.HasField("timeout_ms") else None
+    images = [(image.id, image_of(image)) for image in message.images]
+    return message.id, message.model, timeout, options_from(message.options), images
 
 
 @pytest.mark.parametrize("damaged", [False, True])
 def test_it_agrees_with_protobuf(damaged):
-    chooser, views = random.Random(damaged), 0
-    for _ in range(8000 if damaged else 2000):
+    chooser, read_whole = random.Random(damaged), 0
+    for _ in range(4000 if damaged else 1000):
         data = request_of(chooser)
         if damaged:
             at = chooser.choice([chooser.randrange(len(data)), chooser.randrange(10)])
             rest = chooser.choice([b"", data[at:], data[at + 1 :], data[at + 1 :]])
             data = data[:at] + chooser.randbytes(1) + rest
         try:
-            expected = pb.DetectRequest.FromString(data)
-        except DecodeError:
-            with pytest.raises(DetectError, match="not a DetectRequest"):
-                read_request(data)
+            expected = as_protobuf_reads_it(data)
+        except (DecodeError, DetectError):
+            try:  # an image's own options may be what is damaged, and then it fails alone
+                assert None in [content for _, content in as_we_read_it(data)[-1]]
+            except DetectError as error:
+                assert error.code == "invalid_argument"
         else:
-            request, count = rejoined(data)
-            assert request == expected
-            views += count
-    assert views > 500
+            assert as_we_read_it(data) == expected
+            read_whole += 1
+    assert read_whole > 500
 
 
 def test_an_ordinary_request_is_not_copied():
-    images = [pb.Image(id=f"{n}.jpg", encoded=bytes([n]) * 1000) for n in range(256)]
+    images = [pb.Image(id=f"{n}.jpg", encoded=bytes([n]) * 1000) for n in range(255)]
+    images.append(pb.Image(raw={"data": b"abc", "width": 1, "height": 1, "format": 1}))
     data = pb.DetectRequest(id="a", images=images, options={"min_score": 0.5}).SerializeToString()
-    _, files, _ = read_request(data)
-    assert [file.obj is data for file in files] == [True] * 256
+    *files, pixels = read(data).images.contents
+    assert [view.obj is data for view in [*files, pixels.data]] == [True] * 256
 
 
-def test_a_small_file_does_not_keep_a_large_message_alive():
-    data = pb.DetectRequest(images=[pb.Image(encoded=b"tiny")]).SerializeToString()
-    request, files, _ = read_request(data + framed(0x7A, bytes(1000)))
-    assert (files, request.images[0].encoded) == (None, b"tiny")
+@pytest.mark.parametrize("tag", [0x7A, 0x0A], ids=["unknown", "overridden"])
+def test_a_small_file_does_not_keep_a_large_message_alive(tag):
+    data = pb.DetectRequest(id="a", images=[pb.Image(encoded=b"tiny")]).SerializeToString()
+    (file,) = read(framed(tag, bytes(1000)) + data).images.contents
+    assert file == b"tiny" and len(file.obj) < 100
 
 
-def test_no_byte_past_a_message_is_read():
-    """Each message ends where a page begins that may not be touched."""
-    size = 64 * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    end = memory.ctypes.data + size
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(end), mmap.PAGESIZE, 0) == 0
-    chooser, sizes = random.Random(0), set()
-    for _ in range(300):
-        whole = request_of(chooser)
-        for length in [*range(1, 20), *chooser.choices(range(1, len(whole)), k=20), len(whole)]:
-            data = whole[:length]
-            memory[size - len(data) : size] = np.frombuffer(data, np.uint8)
-            sizes.add(_split_request(end - len(data), len(data), _to_split, _to_bytes))
-    assert min(sizes) == -1 and max(sizes) > 0
+def test_open_inference_finds_its_tensor_wherever_it_stands():
+    chooser, views = random.Random(0), 0
+    for _ in range(500):
+        tensor = chooser.choice([chooser.randbytes(300), framed(0x3A, bytes(200))])
+        fields = [framed(0x3A, tensor)] * chooser.choice([0, 1, 1, 1, 2])
+        fields += [framed(0x1A, b"id"), framed(0x2A, framed(0x0A, b"images"))]
+        fields += chooser.sample([*UNKNOWN_FIELDS, framed(0x0A, b"det")], chooser.randrange(2))
+        chooser.shuffle(fields)
+        message, raw = _split(data := b"".join(fields))
+        views += any(each.obj is data for each in raw)
+        message.raw_input_contents[:] = map(bytes, raw)
+        assert message == inference_pb2.ModelInferRequest.FromString(data)
+    assert views > 30

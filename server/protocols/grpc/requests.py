@@ -1,0 +1,110 @@
+"""Reads a serialised DetectRequest into the internal call, leaving the images inside it.
+
+protobuf would copy each file twice, into its message and out again. So a message in the form that
+every protobuf library writes is read here. Any other is first put into that form by protobuf.
+"""
+
+from collections.abc import Container
+from typing import Any
+
+from google.protobuf.message import Message
+
+from ssdserve.calls.batching import ImageBatch
+from ssdserve.inputs import RawPixels
+from ssdserve.options import NO_OPTIONS
+from ssdserve.proto import detector_pb2 as pb
+from ssdserve.proto.options import options_from
+from ssdserve.proto.wire import DELIMITED, parse, varint
+from ssdserve.server.frontend.admission import Admission
+from ssdserve.server.frontend.call import Call, Content
+from ssdserve.server.frontend.service import Request
+from ssdserve.server.protocols.parameters import OptionsCache
+
+_UINT32 = 0xFFFFFFFF
+_FORMATS: dict[int, Any] = {
+    number: name.removeprefix("PIXEL_FORMAT_").lower() for name, number in pb.PixelFormat.items()
+}
+_known_options = OptionsCache(lambda sent: options_from(parse(sent, pb.Options)))
+
+
+def tags_of(kind: type[Message]) -> dict[int, str]:
+    """Each field's name by its tag, for a message of integers and length-delimited fields."""
+    tags = {}
+    for field in kind.DESCRIPTOR.fields:
+        delimited = field.type in (field.TYPE_MESSAGE, field.TYPE_STRING, field.TYPE_BYTES)
+        tags[field.number << 3 | (DELIMITED if delimited else 0)] = field.name
+    return tags
+
+
+_REQUEST, _IMAGE, _PIXELS = map(tags_of, (pb.DetectRequest, pb.Image, pb.RawPixels))
+
+
+def fields_of(
+    message: memoryview, names: dict[int, str], repeated: Container[str] = (), most: int = 0
+) -> dict[str, Any]:
+    """Integers, views of the delimited fields, and for each `repeated` field a list of at most
+    `most` views. Raises LookupError for a field that is unknown, given twice or cut short."""
+    fields: dict[str, Any] = {}
+    value: Any
+    at, end = 0, len(message)
+    while at < end:
+        tag, value = message[at], message[at + 1]
+        value, at = (value, at + 2) if value < 0x80 else varint(message, at + 1)
+        if tag & 7 == DELIMITED:
+            value = message[at : (at := at + value)]
+        if (name := names[tag]) not in fields:
+            fields[name] = [value] if name in repeated else value
+        elif name in repeated and len(fields[name]) < most:
+            fields[name].append(value)
+        else:
+            raise LookupError
+    if at > end:
+        raise LookupError
+    return fields
+
+
+def call_of(
+    data: bytes, request: Request, timeout: float | None, admission: Admission
+) -> tuple[Call, bool]:
+    """Also gives whether the reply is to be packed. `timeout` is what is left of the gRPC
+    deadline. It sets `request.id` as soon as that is known."""
+    try:
+        return _read(data, request, timeout, admission.limits.max_request_images)
+    except (LookupError, UnicodeDecodeError):
+        message = parse(data, pb.DetectRequest)
+    request.id = message.id
+    admission.check_size(len(message.images), 0)
+    message.DiscardUnknownFields()
+    return _read(message.SerializeToString(), request, timeout, len(message.images))
+
+
+def _read(data: bytes, request: Request, timeout: float | None, most: int) -> tuple[Call, bool]:
+    fields = fields_of(memoryview(data), _REQUEST, ("images",), most)
+    request.id, model = str(fields.get("id", b""), "utf-8"), str(fields.get("model", b""), "utf-8")
+    images, own = ImageBatch([], [], {}), {}
+    for message in fields.get("images", ()):
+        image = fields_of(message, _IMAGE)
+        if "options" in image:
+            own[len(images.ids)] = image["options"].tobytes()
+        if "raw" in image:
+            images.all_files = False
+        images.contents.append(image.get("encoded", b"") if images.all_files else _content(image))
+        images.ids.append(str(image.get("id", b""), "utf-8"))
+    if "timeout_ms" in fields:
+        seconds = (fields["timeout_ms"] & _UINT32) / 1e3
+        timeout = seconds if timeout is None else min(seconds, timeout)
+    shared = fields.get("options")
+    options = (
+        _known_options.read(bytes(shared or b""), own, images) if shared or own else NO_OPTIONS
+    )
+    return Call(images, options, model, timeout, request.id), bool(fields.get("packed"))
+
+
+def _content(image: dict[str, Any]) -> Content:
+    if "raw" not in image:
+        return image.get("encoded", b"")
+    if "encoded" in image:
+        raise LookupError  # protobuf keeps whichever came last
+    raw = fields_of(image["raw"], _PIXELS)
+    width, height, format = (raw.get(name, 0) & _UINT32 for name in ("width", "height", "format"))
+    return RawPixels(raw.get("data", b""), width, height, _FORMATS.get(format, "unknown"))
