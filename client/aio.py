@@ -37,6 +37,17 @@ class AsyncClient:
     ) -> None:
         self._transport = GrpcTransport(address, security, connections, retry_seconds)
 
+    async def submit(
+        self,
+        images: Sources,
+        model: str | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> ResultBatch:
+        """The results as columns. Cancelling the task that awaits them ends the work."""
+        batches = await self._detect(images, CallSettings.of(model, timeout, options))
+        return ResultBatch.join([batch async for batch in batches] or [ResultBatch.failed([], [])])
+
     async def detect(
         self,
         images: Sources,

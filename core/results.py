@@ -266,7 +266,7 @@ def _joined_rows(batches: Sequence[ResultBatch]) -> tuple[np.ndarray, Classes]:
     return rows, Classes(numbers)
 
 
-_DESCRIPTION = "id", "width", "height", "error", "partial", "model", "model_version"
+_DESCRIPTION = "id", "width", "height", "partial", "model", "model_version"
 
 
 class Result:
@@ -368,7 +368,8 @@ class Result:
         return batch._spans[self._index]
 
     def _value(self) -> tuple[object, ...]:
-        return *attrgetter(*_DESCRIPTION)(self), *(() if self.error else self.detections)
+        outcome = (self.error.code, self.error.message) if self.error else self.detections
+        return *attrgetter(*_DESCRIPTION)(self), *outcome
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Result) and self._value() == other._value()

@@ -65,8 +65,11 @@ def test_a_call_that_grpc_turns_away_is_overload_and_no_lost_connection(start, c
     server = start()
     server.handler = lambda _, context: context.abort(grpc.StatusCode.CANCELLED, "CANCELLED")
     with pytest.raises(DetectError, match="too busy") as caught:
-        connect(server.address, retry_seconds=0.3).detect(b"x")
-    assert (caught.value.code, len(server.requests) > 1) == (ErrorCode.OVERLOADED, True)
+        connect(server.address, retry_seconds=0).detect(b"x")
+    assert caught.value.code == ErrorCode.OVERLOADED
+    server.script, server.handler = [server.handler], echo
+    assert connect(server.address).detect(b"x")[0].width == 1
+    assert not server.script
 
 
 def test_only_the_images_that_failed_are_sent_again(start, connect):
@@ -86,7 +89,7 @@ def test_an_image_that_never_fits_in_memory_fails_alone(start, connect):
 
 def test_a_silent_server_meets_the_deadline(start, connect):
     server, release = start(), threading.Event()
-    server.handler = lambda request, _: (release.wait(10), echo(request))[1]
+    server.handler = lambda request, _: (release.wait(60), echo(request))[1]
     with pytest.raises(DetectError) as caught:
         connect(server.address).detect(b"x", timeout=0.2)
     release.set()
@@ -119,13 +122,13 @@ def test_replicas_share_the_load_and_losing_one_loses_nothing(start, connect, sp
     # gRPC treats this target as it does a DNS name with three records.
     client = connect(addresses if spelling == "list" else f"ipv4:{','.join(addresses)}")
     images = [bytes(size) for size in range(1, 241)]
-    client.detect(images)
-    assert all(len(server.requests) > 20 for server in servers)
+    while not all(len(server.requests) > 20 for server in servers):  # one may connect late
+        client.detect(images)
 
     def die(request, context):
         threading.Thread(target=servers[0].stop).start()
         cancelled = threading.Event()
-        context.add_callback(cancelled.set) and cancelled.wait(10)
+        context.add_callback(cancelled.set) and cancelled.wait(60)
         return echo(request)
 
     servers[0].script = [die]

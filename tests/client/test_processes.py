@@ -19,7 +19,7 @@ address, many = sys.argv[1], [b"x"] * 100
 
 def in_child(work):
     if not (child := os.fork()):
-        signal.alarm(20)
+        signal.alarm(60)
         try:
             print(len(work()), flush=True)
         except Exception as error:

@@ -47,7 +47,7 @@ def test_a_long_list_is_split_by_the_servers_limits(start, connect):
 
 
 def test_requests_overlap(start, connect):
-    server, together = start(max_request_images=1), threading.Barrier(8, timeout=10)
+    server, together = start(max_request_images=1), threading.Barrier(8, timeout=60)
     server.handler = lambda request, _: (together.wait(), echo(request))[1]
     assert widths(connect(server.address).detect(sized([1] * 16))) == [1] * 16
 

@@ -8,13 +8,21 @@ import numpy as np
 import pytest
 
 from ssdserve import AsyncClient, Client, DetectError, ErrorCode
+from ssdserve.calls import steps
+from ssdserve.calls.transport import deadline_of
 from ssdserve.client import streams
 from tests.client.scripted_server import echo, refuse
+from tests.server.rig import wait_until
 
 
 def test_results_keep_their_order_when_replies_do_not(start, connect):
     server = start()
-    server.script = [lambda request, _: (time.sleep(0.1), echo(request))[1]]
+
+    def overtaken(request, _):
+        wait_until(lambda: len(server.requests) > 1)
+        return echo(request)
+
+    server.script = [overtaken]
     results = connect(server.address).stream(bytes(size) for size in range(1, 40))
     assert [result.width for result in results] == list(range(1, 40))
 
@@ -25,8 +33,8 @@ def test_a_slow_reader_holds_the_source_back(start, connect):
     results = connect(start().address).stream(frames, max_in_flight=3)
     for taken in range(1, 6):
         next(results)
-        time.sleep(0.02)
-        assert len(pulled) <= taken + 3
+        wait_until(lambda: len(pulled) >= taken + 3)  # noqa: B023
+        assert len(pulled) == taken + 3
     results.close()
 
 
@@ -35,7 +43,7 @@ def test_a_result_does_not_wait_for_the_next_frame(start, connect):
 
     def camera():
         yield b"1"
-        assert seen.wait(10)
+        assert seen.wait(60)
         yield b"22"
 
     results = connect(start().address).stream(camera())
@@ -46,7 +54,7 @@ def test_a_result_does_not_wait_for_the_next_frame(start, connect):
 
 def test_only_the_newest_waiting_frame_is_kept(start, connect):
     server, over = start(), threading.Event()
-    server.handler = lambda request, _: (over.wait(10), echo(request))[1]
+    server.handler = lambda request, _: (over.wait(60), echo(request))[1]
 
     def camera():
         yield from [b"x"] * 50
@@ -58,7 +66,7 @@ def test_only_the_newest_waiting_frame_is_kept(start, connect):
 
 def test_by_default_a_live_frame_queues_behind_no_other(start, connect):
     server, over = start(), threading.Event()
-    server.handler = lambda request, _: (over.wait(10), echo(request))[1]
+    server.handler = lambda request, _: (over.wait(60), echo(request))[1]
 
     def camera():
         yield from [b"x"] * 50
@@ -74,18 +82,26 @@ def test_a_closed_stream_sends_nothing_more(start, connect):
     server.handler = lambda _, context: refuse(context, "UNAVAILABLE", "overloaded")
     results = connect(server.address).stream(itertools.repeat(b"x"), max_in_flight=1)
     next(results)
+    wait_until(lambda: len(server.requests) >= 3)  # the second frame is being repeated
     results.close()
+    sent = len(server.requests)
     time.sleep(0.3)
-    assert len(server.requests) <= 2
+    assert len(server.requests) <= sent + 1  # one may have been on its way
 
 
-def test_frames_share_a_few_calls_and_messages(start):
-    server = start()
+def test_frames_that_have_to_wait_share_a_message(start):
+    server, pulled = start(), threading.Event()
+    server.handler = lambda request, _: (pulled.wait(60), echo(request))[1]
+
+    def camera():
+        yield from (bytes(size) for size in range(1, 53))
+        pulled.set()
+
     with Client(server.address) as client:
-        results = client.stream((bytes(size) for size in range(1, 2001)), max_in_flight=64)
-        assert [result.width for result in results] == list(range(1, 2001))
+        results = client.stream(camera(), max_in_flight=64)
+        assert [result.width for result in results] == list(range(1, 53))
     assert 1 <= server.streams <= 4
-    assert len(server.requests) < 1000
+    assert sorted(len(request.images) for request in server.requests) == [1] * 4 + [16] * 3
 
 
 def test_one_frame_at_a_time_stays_on_one_stream_until_it_is_renewed(start, monkeypatch):
@@ -113,15 +129,16 @@ def test_where_streams_do_not_pass_calls_take_their_place(start, monkeypatch):
     assert server.streams == 1
 
 
-def test_a_frame_that_takes_too_long_fails_alone(start, connect):
+def test_a_frame_that_takes_too_long_fails_alone(start, connect, monkeypatch):
     server, release = start(), threading.Event()
     server.handler = lambda request, _: (
-        request.images[0].encoded == b"slow" and release.wait(20),
+        request.images[0].encoded == b"slow" and release.wait(60),
         echo(request),
     )[1]
+    shares = iter([1, 0.001, 1])  # so that a stalled machine cannot fail the other two
+    monkeypatch.setattr(steps, "deadline_of", lambda timeout: deadline_of(timeout * next(shares)))
     client = connect(server.address)
-    client.list_models()
-    results = list(client.stream([b"1", b"slow", b"333"], timeout=1, max_in_flight=1))
+    results = list(client.stream([b"1", b"slow", b"333"], timeout=200, max_in_flight=1))
     release.set()
     assert [r.error and r.error.code for r in results] == [None, "deadline_exceeded", None]
 

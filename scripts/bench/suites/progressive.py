@@ -17,6 +17,7 @@ _TWELVE_MEGAPIXELS = 4000, 3000
 
 def run(setup: Setup) -> Iterator[Row]:
     seconds = setup.seconds / 2
+    load = Load(72 if setup.on_gpu else 4, None, 12, True, seconds, min(seconds, 0.6))
     with TemporaryDirectory() as folder:
         progressive = as_progressive(setup.standard, Path(folder))
         large = as_progressive(setup.standard[:8], Path(folder), _TWELVE_MEGAPIXELS)
@@ -25,7 +26,7 @@ def run(setup: Setup) -> Iterator[Row]:
             steps = {}
             for name, photos in {**workloads, "standard": setup.standard}.items():
                 with harness_for(server.address, photos) as harness:
-                    steps[name] = measure(harness, Load(72, None, 12, True, seconds, 0.6))
+                    steps[name] = measure(harness, load)
             alone = median_ms(server.address, setup.standard, seconds / 2)
             with harness_for(server.address, large, 1) as harness, ThreadPoolExecutor() as threads:
                 harness.run(Load(1, seconds=0.1, warmup=0))

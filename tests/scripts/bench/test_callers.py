@@ -53,3 +53,13 @@ def test_a_result_of_another_image_ends_a_measurement(read):
     assert Calls(detect, [1, 2], 4, read=read).rate(0.001) > 0
     with pytest.raises(SetupError, match="changed"):
         Calls(detect, [1, 2], 3, read=read).rate(0.001)
+
+
+def test_the_cpu_suite(rows_of):
+    (row,) = rows_of("cpu").values()
+    assert "Pillow and ONNX Runtime" in row.peer_name and row.peer > 0
+
+
+def test_the_progressive_suite(rows_of, setup):
+    rows = rows_of("progressive", replace(setup, standard=setup.standard[:2]))
+    assert {"Through gRPC, web mix", "Through gRPC, progressive"} < rows.keys()
