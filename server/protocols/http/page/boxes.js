@@ -1,6 +1,7 @@
 // Detections as elements to lay over a picture. Labels reach the document only through textContent.
 
-const SMALL_SHARE = 0.12; // of the picture; a smaller box's label would hide its neighbours
+const SMALL_SHARE = 0.12; // of the picture; a smaller box's keypoints would hide its object
+const MOST_COVERED = 0.1; // of a box, by another box's label
 
 export const $ = (selector, within = document) => within.querySelector(selector);
 
@@ -31,6 +32,27 @@ export function draw(layer, { width, height, detections }) {
   const marks = detections.map((found) => markOf(found, width, height));
   layer.replaceChildren(...[...marks].reverse()); // the best come last, and so lie on top
   return marks;
+}
+
+// Hides each label that would cover a better one, or much of another box. Hovering shows it.
+export function thinLabels(layer) {
+  const boxes = [...layer.querySelectorAll(".box")].reverse();
+  const outlines = boxes.map((box) => box.getBoundingClientRect());
+  const labels = boxes.map((box) => $("span", box).getBoundingClientRect());
+  const shown = [];
+  labels.forEach((label, own) => {
+    const hides = (outline, index) =>
+      index !== own && overlap(label, outline) > MOST_COVERED * outline.width * outline.height;
+    const crowded = shown.some((other) => overlap(label, other) > 0) || outlines.some(hides);
+    boxes[own].classList.toggle("crowded", crowded);
+    if (!crowded) shown.push(label);
+  });
+}
+
+function overlap(one, other) {
+  const width = Math.min(one.right, other.right) - Math.max(one.left, other.left);
+  const height = Math.min(one.bottom, other.bottom) - Math.max(one.top, other.top);
+  return Math.max(width, 0) * Math.max(height, 0);
 }
 
 function markOf(found, width, height) {

@@ -1,7 +1,7 @@
 // Sends each photo to /v1/detect, and lays the boxes over the picture that the server saw. Names,
 // labels and messages reach the document only through textContent.
 
-import { $, draw, element, paint, say } from "./boxes.js";
+import { $, draw, element, paint, say, thinLabels } from "./boxes.js";
 import { choicesOf, describe } from "./models.js";
 import { ask } from "./requests.js";
 import * as snippets from "./snippets.js";
@@ -196,6 +196,7 @@ function show(photo, { error, results, timing }) {
   $(".size", card).textContent = `${width} × ${height}`;
   $(".frame", card).style.setProperty("--ratio", width / height);
   const marks = draw($(".boxes", card), photo.result);
+  thinLabels($(".boxes", card));
   $(".found", card).replaceChildren(...legendOf(detections, marks));
   showTiming(card, timing);
 }
@@ -239,6 +240,7 @@ function add(files, folders = []) {
       viewer.view(photo);
       showWaiting();
     };
+    new ResizeObserver(([{ target }]) => thinLabels(target)).observe($(".boxes", card));
     $(".remove", card).onclick = () => remove(photo);
     return photo;
   });

@@ -194,7 +194,10 @@ def test_the_larger_view_works_by_keyboard_and_touch_and_shows_keypoints(visit, 
     page.route("**/v1/detect", answer)
     choose(page, {"a.jpg": picture()})
     settle(page)
-    assert page.locator("article .box span:visible").all_inner_texts() == ["face 0.90"]
+    assert page.locator("article .box span:visible").all_inner_texts() == [
+        "speck 0.60",
+        "face 0.90",
+    ]
     page.press(".enlarge", "Enter")
     for place in ("article", "#viewer"):
         left, top, right, _ = page.locator(f"{place} img").evaluate(EDGES)

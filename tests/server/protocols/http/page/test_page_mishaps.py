@@ -160,6 +160,33 @@ def test_on_a_phone_controls_fit_a_finger_and_larger_is_larger(visit, two_models
         page.tap("#viewer .close")
 
 
+def test_in_a_crowd_no_label_hides_another_label_or_box(visit, two_models):
+    def crowd(route):
+        reply = route.fetch().json()
+        (result,) = reply["results"]
+        corners = [(x, y) for y in (60, 90, 120) for x in range(20, 200, 25)] + [(200, 200)]
+        boxes = [[x, y, x + 22, y + 28] for x, y in corners]
+        result["detections"] = [result["detections"][0] | {"box": box} for box in boxes]
+        route.fulfill(json=reply)
+
+    def overlaps(one, other):
+        return all(min(one[i + 2], other[i + 2]) - max(one[i], other[i]) > 1 for i in (0, 1))
+
+    page = shown(visit, two_models, {"a.jpg": picture(size=(320, 240))})
+    page.route("**/v1/detect", crowd)
+    page.fill("#threshold", "0.06")
+    settle(page)
+    for width in (1280, 400):
+        page.set_viewport_size({"width": width, "height": 900})
+        page.evaluate("new Promise(r => requestAnimationFrame(() => requestAnimationFrame(r)))")
+        boxes = page.locator(".box").evaluate_all(f"all => all.map({EDGES})")
+        labels = page.locator(".box span:visible").evaluate_all(f"all => all.map({EDGES})")
+        assert len(boxes) == 25 and len(labels) >= 3
+        assert all(sum(overlaps(label, each) for each in labels + boxes) == 1 for label in labels)
+    page.locator(".crowded").first.hover()
+    assert page.locator(".box span:visible").count() == len(labels) + 1
+
+
 def test_versions_are_offered(visit, tmp_path):
     for number in (2, 10):
         save_bundle(tiny_bundle(seed=number), tmp_path / "det" / str(number))
