@@ -107,7 +107,7 @@ class _Frontend:
             self._control.send(Drained())
 
     def _use(self, credentials: Credentials) -> None:
-        self._tokens.replace(credentials.tokens)
+        self._tokens.replace(credentials.tokens, credentials.closed)
         if credentials.certificates is not None:
             for server in self._servers:
                 server.use(credentials.certificates)

@@ -13,16 +13,20 @@ class Tokens:
     def __init__(self, tokens: Iterable[str], *, required: bool) -> None:
         self._digests = [_digest(token) for token in tokens]
         self._required = required
+        self._closed = False
         self.version = 0  # tells a stream that its token has to be checked again
 
     def __bool__(self) -> bool:
-        return self._required
+        return self._required or self._closed
 
-    def replace(self, tokens: Iterable[str]) -> None:
+    def replace(self, tokens: Iterable[str], closed: bool) -> None:
         self._digests = [_digest(token) for token in tokens]
+        self._closed = closed
         self.version += 1
 
     def check(self, token: str) -> None:
+        if self._closed:
+            raise DetectError(ErrorCode.UNAUTHENTICATED, "the server's --tls-client-ca is unusable")
         # Digests have one length, and every one is compared: the time tells nothing.
         given = _digest(token)
         if self._required and not sum(hmac.compare_digest(given, known) for known in self._digests):

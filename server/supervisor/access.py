@@ -4,7 +4,12 @@ from dataclasses import replace
 
 from ssdserve.errors import SetupError
 from ssdserve.server.settings import Access
-from ssdserve.server.system.credentials import Credentials, read_certificates, read_tokens
+from ssdserve.server.system.credentials import (
+    Credentials,
+    read_authorities,
+    read_certificates,
+    read_tokens,
+)
 
 
 def first_credentials(access: Access) -> Credentials:
@@ -14,16 +19,23 @@ def first_credentials(access: Access) -> Credentials:
     return credentials
 
 
-def reread_credentials(access: Access, credentials: Credentials) -> tuple[Credentials, list[str]]:
-    """Only the tokens that the file holds now are kept. Unreadable certificates stay in use."""
-    faults: list[str] = []
-    if access.token_file:
-        listed, faults = read_tokens(access.token_file)
-        credentials = replace(credentials, tokens=access.tokens + listed)
-    if access.certificate and access.key:
-        try:
-            certificates = read_certificates(access.certificate, access.key, access.client_ca)
-            credentials = replace(credentials, certificates=certificates)
-        except SetupError as error:
-            faults.append(str(error))
-    return credentials, faults
+def reread_credentials(access: Access, old: Credentials) -> tuple[Credentials, list[str]]:
+    """Who may call follows from what the files hold now, whichever of them is at fault. Only the
+    server's own certificate stays in use if its replacement is unusable."""
+    listed, faults = read_tokens(access.token_file) if access.token_file else ((), [])
+    certificates, closed = old.certificates, False
+    authorities = certificates.client_ca if certificates else None
+    try:
+        if access.certificate and access.key:
+            certificates = read_certificates(access.certificate, access.key)
+    except SetupError as error:
+        faults.append(str(error))
+    try:
+        if access.client_ca:
+            authorities = read_authorities(access.client_ca)
+    except SetupError as error:
+        faults.append(str(error))
+        closed = True  # gRPC cannot be told to trust no authority
+    if certificates:
+        certificates = replace(certificates, client_ca=authorities)
+    return Credentials(access.tokens + listed, certificates, closed), faults

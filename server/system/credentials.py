@@ -35,7 +35,7 @@ class Certificates:
 
     chain: bytes
     key: bytes = field(repr=False)
-    client_ca: bytes | None
+    client_ca: bytes | None = None
 
     def context(self) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -52,10 +52,21 @@ class Certificates:
 class Credentials:
     tokens: tuple[str, ...] = field(default=(), repr=False)
     certificates: Certificates | None = None
+    closed: bool = False  # to every caller, since the file of client authorities is unusable
 
 
-def read_certificates(chain: Path, key: Path, client_ca: Path | None) -> Certificates:
-    certificates = Certificates(_read(chain), _read(key), _read(client_ca) if client_ca else None)
+def read_authorities(file: Path) -> bytes:
+    authorities = _read(file)
+    try:
+        with _as_file(authorities) as path:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_verify_locations(path)
+    except ssl.SSLError as error:
+        raise SetupError(f"{file} holds no PEM certificate of an authority: {error}") from error
+    return authorities
+
+
+def read_certificates(chain: Path, key: Path) -> Certificates:
+    certificates = Certificates(_read(chain), _read(key))
     try:
         certificates.context()
     except ssl.SSLError as error:

@@ -2,6 +2,7 @@
 
 import queue
 import random
+import shutil
 import signal
 from contextlib import suppress
 
@@ -155,3 +156,38 @@ def test_a_certificate_is_renewed_and_a_broken_one_never_used(guarded):
     frontend.kill()
     wait_until(lambda: is_gone(frontend) and guarded.is_ready(new))
     assert guarded.lets_in("token", new)
+
+
+def test_a_removed_client_authority_is_never_trusted_again(tmp_path, tiny_model):
+    for name in ("first", "second"):
+        (tmp_path / name).mkdir()
+    pairs = {name: self_signed(tmp_path / name) for name in ("first", "second")}
+    (cert, key), authorities = self_signed(tmp_path), tmp_path / "authorities"
+    shutil.copy(pairs["first"][0], authorities)
+    flags = "--model", tiny_model, *CPU, "--frontends", 1, "--http-port", 0, "--metrics-port", 0
+    flags += "--tls-cert", cert, "--tls-key", key, "--tls-client-ca", authorities
+
+    def lets_in(pair):
+        by_http = by_grpc = False
+        with suppress(requests.ConnectionError):
+            url = f"https://{server.http_address}/v1/models"
+            by_http = requests.get(url, verify=cert, cert=pair).ok
+        security = Security(ca=cert, cert=pair[0], key=pair[1])
+        with Client(server.address, security, retry_seconds=0) as client, suppress(DetectError):
+            by_grpc = bool(client.list_models())
+        assert by_http == by_grpc
+        return by_grpc
+
+    def admitted():
+        return [name for name, pair in pairs.items() if lets_in(pair)]
+
+    with local_server(*flags) as server:
+        reload = Guarded(server, tmp_path).reload
+        assert admitted() == ["first"]
+        shutil.copy(pairs["second"][0], authorities)
+        shutil.copy(pairs["second"][1], key)  # which is not the certificate's
+        assert not reload() and admitted() == ["second"]
+        authorities.write_text("# all revoked\n")
+        assert not reload() and admitted() == []
+        shutil.copy(pairs["first"][0], authorities)
+        assert not reload() and admitted() == ["first"]
