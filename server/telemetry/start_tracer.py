@@ -24,7 +24,7 @@ def start_tracer() -> "Tracer | None":
 
         return Tracer()
     except ImportError as error:
-        log.warning("no traces are sent without `pip install 'ssdserve[traces]'`: %s", error)
+        log.warning("no traces are sent without `pip install '.[traces]'` in the clone: %s", error)
     except ValueError as error:
         log.warning("no traces are sent: %s", error)
     return None
