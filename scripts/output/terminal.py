@@ -1,10 +1,12 @@
 """Notices and tables. File names and labels are only ever shown as text."""
 
 import logging
+from typing import TYPE_CHECKING
 
 import click
 
-from ssdserve.results import Result
+if TYPE_CHECKING:  # `main` imports this module, and must not load NumPy before it handles signals
+    from ssdserve.results import Result
 
 TABLE_HEADER = f"  {'label':<16} {'score':>5} {'x1':>7} {'y1':>7} {'x2':>7} {'y2':>7}"
 
@@ -26,7 +28,7 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def table_rows(result: Result) -> str:
+def table_rows(result: "Result") -> str:
     """An image's part of the table under TABLE_HEADER."""
     if result.error is not None:
         return plain(f"{result.id}  FAILED, {result.error.code}: {result.error.message}") + "\n"
