@@ -6,8 +6,8 @@ from ssdserve.gpu.structs import CStruct
 
 
 class Layout(IntEnum):
-    RGB = 0  # plane 0, interleaved
-    BGR = 1  # plane 0, interleaved
+    RGB = 0  # plane 0, interleaved; plane 2 is null, or the table of sampled_rows.py
+    BGR = 1  # likewise
     GREY = 2  # plane 0
     NV12 = 3  # plane 0 is luma, plane 1 interleaved chroma; BT.601 limited range
     YCBCR_PLANES = 4  # a JPEG's three components, not yet upsampled

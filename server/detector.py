@@ -16,7 +16,12 @@ from ssdserve.server.settings import PipelineSettings
 
 NETWORK_RUNS = 4  # the worker shares the GIL with the caller, so it gets larger batches
 # Callers' threads wait for their own calls, which bounds the queue: nothing need be refused.
-_LIMITS = Limits(max_request_bytes=1 << 50, max_queued_images=1 << 30, max_queued_bytes=1 << 50)
+_LIMITS = Limits(
+    max_request_bytes=1 << 50,
+    max_queued_images=1 << 30,
+    max_queued_bytes=1 << 50,
+    max_reply_bytes=1 << 50,
+)
 _GPU_USERS: set[int] = set()  # process ids, which a forked child inherits
 
 

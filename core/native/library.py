@@ -16,8 +16,18 @@ from ssdserve.gpu.structs import CStruct
 from ssdserve.native.compiler import compile_source, library_name, whole_source
 from ssdserve.system.whole_file import staged
 
-# p: an address, as an int, bytes or a ctypes object. i: a 64-bit integer. o: a Python object.
-_ARGUMENTS = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "o": ctypes.py_object}
+_byref, _first_byte = ctypes.byref, ctypes.c_char.from_buffer
+
+
+class _Buffer:
+    @staticmethod
+    def from_param(buffer: Any) -> Any:
+        return _byref(_first_byte(buffer)) if len(buffer) else None
+
+
+# p: an address, or bytes that are only read. b: a writable buffer, such as a bytearray or an array.
+# i: a 64-bit integer. o: a Python object.
+_ARGUMENTS = {"p": ctypes.c_void_p, "b": _Buffer, "i": ctypes.c_int64, "o": ctypes.py_object}
 _PRELUDE = """\
 // Written by `python -m ssdserve.native.headers` from the Python module of this name. Do not edit.
 #define _GNU_SOURCE
@@ -66,12 +76,3 @@ class Library:
             except (OSError, subprocess.CalledProcessError) as error:
                 cause = f"cannot compile {self.path}: {error}"
                 raise SetupError(f"{cause}. Install ssdserve again with pip.") from error
-
-
-def output(size: int) -> tuple[bytearray, Any]:
-    """Zeroed bytes for a function to write, and the argument that points to them."""
-    data = bytearray(size or 1)
-    return data, _byref(_first_byte(data))
-
-
-_byref, _first_byte = ctypes.byref, ctypes.c_char.from_buffer

@@ -1,4 +1,5 @@
-// Reads whole files, one after another, into one buffer.
+// Reads whole files, one after another, into one buffer. The benchmark row "Detector, paths" depends
+// on this file: Python hands the GIL over several times for each file, and reaches 0.4 of its rate.
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>

@@ -1,25 +1,13 @@
-// Where Python's buffers lie. Python passes in the three functions of its stable ABI that this needs.
+// Finds where the buffers in a list lie, for the C files that take whole batches. Every benchmark
+// row of "Detector" depends on it, since NumPy needs 3 µs to find one address. It calls
+// two functions of Python's stable ABI, which are passed in so that the build needs no headers.
 
-typedef struct {
-  void* address;
-  void* owner;
-  long long size;
-  void* rest[8];
-} Buffer;  // Py_buffer
-
-typedef struct {
-  void* (*get_item)(void* list, long long index);
-  int (*get_buffer)(void* object, Buffer* buffer, int flags);
-  void (*release_buffer)(Buffer* buffer);
-} Python;
+typedef void* ListItem(void* list, long long index);  // PyList_GetItem
+typedef int ReadBuffer(void* object, void* address, long long* size);  // PyObject_AsReadBuffer
 
 // Stops at an object that is not contiguous bytes, for which Python has then raised an error.
-long long find_spans(const Python* python, void* list, long long count, Span* spans) {
-  for (long long index = 0; index < count; index++) {
-    Buffer buffer;
-    if (python->get_buffer(python->get_item(list, index), &buffer, 0)) return -1;
-    spans[index] = (Span){(unsigned long long)buffer.address, buffer.size};
-    python->release_buffer(&buffer);
-  }
+long long find_spans(ListItem* item, ReadBuffer* read, void* list, long long count, Span* spans) {
+  for (long long index = 0; index < count; index++)
+    if (read(item(list, index), &spans[index].address, &spans[index].size)) return -1;
   return 0;
 }

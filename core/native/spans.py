@@ -9,24 +9,16 @@ from ssdserve.native.library import Library
 
 SPAN = CStruct("Span", address="u8", size="i8")
 
-_PYTHON = (ctypes.c_void_p * 3)(
-    *(
-        ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p)
-        for name in ("PyList_GetItem", "PyObject_GetBuffer", "PyBuffer_Release")
-    )
+_LIST_ITEM, _READ_BUFFER = (
+    ctypes.cast(function, ctypes.c_void_p)
+    for function in (ctypes.pythonapi.PyList_GetItem, ctypes.pythonapi.PyObject_AsReadBuffer)
 )
-_find_spans = Library(Path(__file__).with_suffix(".c"), [SPAN]).function(
-    "find_spans", "poip", brief=True
-)
+_LIBRARY = Library(Path(__file__).with_suffix(".c"), [SPAN])
+_find_spans = _LIBRARY.function("find_spans", "ppoib", brief=True)
 
 
-def spans_of(buffers: list[Any]) -> bytes:
+def spans_of(buffers: list[Any]) -> bytearray:
     """A SPAN for each, valid for as long as the caller keeps the buffers."""
-    spans = bytes(len(buffers) * SPAN.size)  # nobody has seen it yet, so C may fill it
-    _find_spans(_PYTHON, buffers, len(buffers), spans)
+    spans = bytearray(len(buffers) * SPAN.size)
+    _find_spans(_LIST_ITEM, _READ_BUFFER, buffers, len(buffers), spans)
     return spans
-
-
-def address_of(buffer: Any) -> int:
-    address: int = SPAN.flat.unpack(spans_of([buffer]))[0]
-    return address

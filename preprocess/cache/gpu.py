@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import cupy
 import numpy as np
@@ -11,9 +11,12 @@ from cupy.cuda import runtime
 from ssdserve.gpu.kernels import Program, Stream
 from ssdserve.gpu.structs import CStruct
 from ssdserve.gpu.workspace import Workspace
-from ssdserve.preprocess.cache.index import CacheIndex, CacheSettings, Entry
+from ssdserve.preprocess.cache.index import CacheEntry, CacheIndex, CacheSettings
 from ssdserve.preprocess.descriptors import PICTURE
 from ssdserve.system.free_list import aligned
+
+if TYPE_CHECKING:
+    from ssdserve.preprocess.jpeg.driver import DecodedJpegs
 
 RANGE = CStruct("Range", source="u8", target="u8", size="u8")
 _INT32 = np.dtype(np.int32)
@@ -32,7 +35,7 @@ class DeviceCache:
         GATHER.kernel("copy_ranges")
 
     def fetch(
-        self, hits: Sequence[Entry], files: np.ndarray, workspace: Workspace, stream: Stream
+        self, hits: Sequence[CacheEntry], files: np.ndarray, workspace: Workspace, stream: Stream
     ) -> tuple[np.ndarray, np.ndarray]:
         """Copies the hits into the workspace and gives their PICTUREs there; and, once the stream
         gets there, which of them were not made from the file at that address of `files`."""
@@ -55,8 +58,8 @@ class DeviceCache:
         digests: np.ndarray,
         file_sizes: np.ndarray,
         files: np.ndarray,
-        decoded: Any,
-        kept: dict[int, Entry],
+        decoded: "DecodedJpegs",
+        kept: dict[int, CacheEntry],
         workspace: Workspace,
         stream: Stream,
     ) -> None:

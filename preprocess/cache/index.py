@@ -23,7 +23,7 @@ class CacheSettings:
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class CacheEntry:
     """Its room holds the pixels, and after them the file that they came from."""
 
     digest: int
@@ -43,10 +43,10 @@ class CacheIndex:
     def __init__(self, settings: CacheSettings) -> None:
         self._settings = settings
         self._free = FreeList(settings.size_bytes)
-        self._entries: OrderedDict[int, Entry] = OrderedDict()  # least recently used first
+        self._entries: OrderedDict[int, CacheEntry] = OrderedDict()  # least recently used first
         self.used_bytes = 0
 
-    def find(self, digest: int, file_size: int) -> Entry | None:
+    def find(self, digest: int, file_size: int) -> CacheEntry | None:
         """A candidate is held until `release`."""
         entry = self._entries.get(digest)
         if not (entry and entry.written and not entry.spoilt and entry.file_size == file_size):
@@ -55,12 +55,12 @@ class CacheIndex:
         entry.users += 1
         return entry
 
-    def find_all(self, digests: np.ndarray, file_sizes: np.ndarray) -> list[Entry | None]:
+    def find_all(self, digests: np.ndarray, file_sizes: np.ndarray) -> list[CacheEntry | None]:
         return list(map(self.find, digests.tolist(), file_sizes.tolist()))
 
     def admit(
         self, digest: int, file_size: int, pixels: int, size: int, description: bytes
-    ) -> Entry | None:
+    ) -> CacheEntry | None:
         """Room for a newly decoded image, if the policy wants it; held until `release`."""
         room, settings = aligned(size + file_size, 256), self._settings
         if not digest or digest in self._entries:
@@ -71,19 +71,21 @@ class CacheIndex:
             if (victim := self._victim(room)) is None:
                 return None
             self._remove(victim)
-        entry = self._entries[digest] = Entry(digest, file_size, offset, size, room, description)
+        entry = self._entries[digest] = CacheEntry(
+            digest, file_size, offset, size, room, description
+        )
         self.used_bytes += room
         return entry
 
-    def release(self, entry: Entry, valid: bool) -> None:
+    def release(self, entry: CacheEntry, valid: bool) -> None:
         entry.users -= 1
         entry.written = True
         entry.spoilt |= not valid
         if entry.spoilt and not entry.users:
             self._remove(entry)
 
-    def _victim(self, room: int) -> Entry | None:
-        idle: Iterator[Entry] = (entry for entry in self._entries.values() if not entry.users)
+    def _victim(self, room: int) -> CacheEntry | None:
+        idle: Iterator[CacheEntry] = (entry for entry in self._entries.values() if not entry.users)
         match self._settings.policy:
             case "lru":
                 return next(idle, None)
@@ -93,7 +95,7 @@ class CacheIndex:
             case "threshold":
                 return None
 
-    def _remove(self, entry: Entry) -> None:
+    def _remove(self, entry: CacheEntry) -> None:
         del self._entries[entry.digest]
         self._free.give_back(entry.offset, entry.room)
         self.used_bytes -= entry.room

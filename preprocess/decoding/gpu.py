@@ -11,13 +11,13 @@ from cupy.cuda import runtime
 
 from ssdserve.gpu.kernels import Stream
 from ssdserve.gpu.workspace import ALIGNMENT, PoolWorkspace, Workspace
+from ssdserve.native.copying import copying
 from ssdserve.native.spans import SPAN, spans_of
 from ssdserve.preprocess.decoding.batch_form import batch_form
 from ssdserve.preprocess.decoding.files import LIMITS, Files, OnError
 from ssdserve.preprocess.decoding.results import Results
-from ssdserve.preprocess.decoding.staging import Staging
 from ssdserve.preprocess.descriptors import PICTURE, Layout
-from ssdserve.preprocess.jpeg import decoder, progressive
+from ssdserve.preprocess.jpeg.driver import PinnedRun, decode_jpegs, upload
 from ssdserve.preprocess.jpeg.header import RECORDS, Kind, header_arrays
 from ssdserve.preprocess.operators.arguments import PerAxis
 from ssdserve.preprocess.operators.batch import cupy_stream
@@ -28,10 +28,9 @@ _ROUND_FILES, _ROUND_BYTES, _ROUND_SCRATCH = 512, 128 << 20, 1 << 30
 _STAGING_BYTES = 2 << 20  # for a round's descriptors
 # A round goes in parts, each on a stream of its own: one is decoded while the next crosses the bus.
 # Progressive files go first and together, since a few take as long as many.
-_PARTS = (Kind.PROGRESSIVE, progressive.decode, _ROUND_FILES), (Kind.SEQUENTIAL, decoder.decode, 64)
+_PART_FILES = {Kind.PROGRESSIVE: _ROUND_FILES, Kind.SEQUENTIAL: 64}
 _STREAMS = 4
 _HOST_IMAGES = 16
-_INT32 = np.dtype(np.int32)
 
 
 def decode(
@@ -100,41 +99,42 @@ def _through_kernels(
     stream: Stream,
 ) -> list[int]:
     """Gives the files that the kernels flagged."""
-    groups = [indexes[headers["kind"][indexes] == kind] for kind, _, _ in _PARTS]
-    order, first = np.concatenate(groups), 0
-    pictures, flags, used = [], [], set()
-    lanes, host_to_device = cycle(_streams(runtime.getDevice())), runtime.memcpyHostToDevice
-    with Staging(places[order]) as staging:
-        edges = staging.edges
-        size = int(edges[-1]) + ALIGNMENT + int(headers["scratch_bytes"][order].sum())
+    parts = [
+        (kind, alike[first : first + most])
+        for kind, most in _PART_FILES.items()
+        for alike in [indexes[headers["kind"][indexes] == kind]]
+        for first in range(0, len(alike), most)
+    ]
+    order = np.concatenate([part for _, part in parts])
+    spans, edges = places[order], np.zeros(len(order) + 1, np.uint64)
+    edges[1:] = ((spans["size"] + 31) & ~15).cumsum()  # as a PinnedRun has them
+    pinned = cupy.cuda.alloc_pinned_memory(int(edges[-1]))
+    lanes, decoded, first = _streams(runtime.getDevice())[: len(parts)], [], 0
+    with copying(spans, edges, pinned.ptr) as wait_for_bytes:
+        size = int(edges[-1]) + ALIGNMENT * len(parts) + int(headers["scratch_bytes"][order].sum())
         workspace = Workspace(cupy.empty(_rounded_up(size), np.uint8), _STAGING_BYTES)
-        for_results, files = PoolWorkspace(_STAGING_BYTES), workspace.take(edges[-1])
+        for_results = PoolWorkspace(_STAGING_BYTES)
         # Memory from the pool is free only once the stream's earlier work is done.
         started = stream.record(cupy.cuda.Event(disable_timing=True))
         try:
-            for group, (kind, decode_part, most) in zip(groups, _PARTS, strict=True):
-                dtype = RECORDS[kind].dtype
-                described = records[group, : dtype.itemsize].view(dtype)[:, 0]
-                for at in range(0, len(group), most):
-                    part, lane = described[at : at + most], next(lanes)
-                    last = first + len(part)
-                    start, size = int(edges[first]), int(edges[last] - edges[first])
-                    used.add(lane)
-                    lane.wait_event(started)
-                    source = staging.through(last) + start
-                    runtime.memcpyAsync(files + start, source, size, host_to_device, lane.ptr)
-                    decoded = decode_part(part, files + edges[first:last], workspace, lane)
-                    pictures.append(decoded.pictures.tobytes())
-                    flags.append(workspace.download(decoded.flags, len(part), _INT32, lane))
-                    first = last
-            while used:
-                stream.wait_event(used.pop().record(cupy.cuda.Event(disable_timing=True)))
-            joined = np.frombuffer(b"".join(pictures), PICTURE.dtype)
-            results.write(order, joined, headers["orientation"][order], for_results, stream)
+            for (kind, part), lane in zip(parts, cycle(lanes)):
+                offsets, first = edges[first : first + len(part)], first + len(part)
+                start, end = int(offsets[0]), int(edges[first])
+                described = records[part, : RECORDS[kind].size].tobytes()
+                lane.wait_event(started)
+                wait_for_bytes(end)
+                run = PinnedRun(pinned.ptr + start, end - start, len(part))
+                files = upload([run], offsets - start, workspace, lane)
+                decoded.append(decode_jpegs(kind, described, files, workspace, lane))
+            for lane in lanes:
+                stream.wait_event(lane.record(cupy.cuda.Event(disable_timing=True)))
+            joined = b"".join([each.pictures.tobytes() for each in decoded])
+            pictures = np.frombuffer(joined, PICTURE.dtype)
+            results.write(order, pictures, headers["orientation"][order], for_results, stream)
         finally:
-            for each in (*used, stream):
+            for each in (*lanes, stream):
                 each.synchronize()
-    flagged: list[int] = order[np.concatenate(flags) != 0].tolist()
+    flagged: list[int] = order[np.concatenate([each.flags for each in decoded]) != 0].tolist()
     return flagged
 
 

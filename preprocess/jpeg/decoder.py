@@ -67,7 +67,7 @@ _IDCT = _stage("idct.cu")
 
 
 @dataclass(frozen=True)
-class Decoded:
+class Planes:
     pictures: np.ndarray  # PICTURE; an image's planes are one run of bytes from plane[0]
     sizes: np.ndarray  # the length of each run
     flags: int  # device address of int32 [n]; where nonzero, the picture is not this image
@@ -75,7 +75,7 @@ class Decoded:
 
 def decode(
     records: np.ndarray, addresses: np.ndarray, workspace: Workspace, stream: Stream
-) -> Decoded:
+) -> Planes:
     """Enqueue the decoding of the files that `parse_header` described in `records`.
 
     `addresses` are of the whole files on the device. Each is a multiple of 16, and 16 bytes after
@@ -83,7 +83,7 @@ def decode(
     """
     count, take = len(records), workspace.take
     if not count:
-        return Decoded(np.zeros(0, PICTURE.dtype), np.zeros(0, np.int64), take(0))
+        return Planes(np.zeros(0, PICTURE.dtype), np.zeros(0, np.int64), take(0))
     jpegs = records.tobytes()
     offsets = SingleWorkOffsets(jpegs) if count == 1 else WorkOffsets(records)
     description = jpegs + addresses.tobytes() + offsets.firsts
@@ -125,4 +125,4 @@ def decode(
         (_IDCT, "decode_blocks", groups, GROUP_BLOCKS, 0),
     ):
         program.launch(name, grid, threads, batch, stream=stream, shared_bytes=shared_bytes)
-    return Decoded(*offsets.pictures_at(planes), flags)
+    return Planes(*offsets.pictures_at(planes), flags)

@@ -1,8 +1,9 @@
 // Walks a JPEG's segments and decides whether the kernels take it. It notes only where the tables
 // are; a kernel builds and checks them. It accepts nothing that libjpeg refuses or reads otherwise.
+// Every benchmark row with JPEGs depends on this file, since the GPU leaves 12 µs for an image.
 #include <string.h>
 
-#include "../exif.h"
+#include "exif.h"
 #include "geometry.h"
 #include "progressive/geometry.h"
 
@@ -250,4 +251,8 @@ long long read_headers(const Span* files, long long count, const Bounds* bounds,
   for (long long i = 0; i < count; i++)
     read_header(files[i], bounds, headers + i, (Record*)(records + i * RECORD_BYTES));
   return 0;
+}
+
+long long orientation_of(const unsigned char* tiff, long long size) {
+  return exif_orientation(tiff, size);
 }

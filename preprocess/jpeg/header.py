@@ -20,8 +20,6 @@ from ssdserve.preprocess.jpeg.progressive_record import (
 )
 from ssdserve.preprocess.jpeg.record import CONSTANTS, JPEG, SCRATCH
 
-__all__ = ["JPEG", "JpegHeader", "Kind", "check_limits", "parse_header", "read_headers"]
-
 
 class Kind(IntEnum):
     HOST = 0  # for Pillow to decode, or to name what is wrong
@@ -50,8 +48,9 @@ LIBRARY = Library(
     },
 )
 _FEW = 24
-_read_few = LIBRARY.function("read_headers", "pippp", brief=True)
-_read_many = LIBRARY.function("read_headers", "pippp")
+_read_few = LIBRARY.function("read_headers", "bipbb", brief=True)
+_read_many = LIBRARY.function("read_headers", "bipbb")
+_read_orientation = LIBRARY.function("orientation_of", "pi", brief=True)
 
 
 class JpegHeader(NamedTuple):
@@ -63,17 +62,16 @@ class JpegHeader(NamedTuple):
     record: bytes
 
 
-def read_headers(spans: bytes, limits: Limits) -> tuple[bytes, bytes]:
+def read_headers(spans: bytearray, limits: Limits) -> tuple[bytearray, bytearray]:
     """A HEADER for each SPAN; and the records, RECORD_BYTES apart."""
     count = len(spans) // SPAN.size
     bounds = _BOUNDS.flat.pack(limits.max_pixels, limits.max_jpeg_segments, limits.max_jpeg_scans)
-    # Nobody has seen these yet, so C may fill them.
-    headers, records = bytes(count * HEADER.size), bytes(count * RECORD_BYTES)
+    headers, records = bytearray(count * HEADER.size), bytearray(count * RECORD_BYTES)
     (_read_few if count <= _FEW else _read_many)(spans, count, bounds, headers, records)
     return headers, records
 
 
-def header_arrays(spans: bytes, limits: Limits) -> tuple[np.ndarray, np.ndarray]:
+def header_arrays(spans: bytearray, limits: Limits) -> tuple[np.ndarray, np.ndarray]:
     """The same as arrays, with a row of bytes for each record."""
     headers, records = read_headers(spans, limits)
     rows = np.frombuffer(records, np.uint8).reshape(-1, RECORD_BYTES)
@@ -100,4 +98,11 @@ def parse_header(
     check_limits(kind, width, height, limits)
     if kind not in kinds:
         return None
-    return JpegHeader(kind, width, height, orientation, scratch, record[: RECORDS[kind].size])
+    return JpegHeader(
+        kind, width, height, orientation, scratch, bytes(record[: RECORDS[kind].size])
+    )
+
+
+def orientation_of(tiff: bytes) -> int:
+    """1 to 8, from the EXIF block of a file of any format. Missing or broken EXIF means upright."""
+    return _read_orientation(bytes(tiff), len(tiff))

@@ -46,10 +46,13 @@ struct AnyReader {
   const Taps& xs;
 
   __device__ __forceinline__ void read(const Taps& ys, int3 (&pixels)[2][2]) const {
+    const bool interleaved = picture.layout == LAYOUT_RGB || picture.layout == LAYOUT_BGR;
+    const int* places = interleaved ? (const int*)picture.plane[2] : nullptr;  // see sampled_rows.py
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int x = min((int)xs.first + i % 2, picture.width - 1);
-      const uchar3 pixel = pixel_at(picture, x, min((int)ys.first + i / 2, picture.height - 1));
+      const int y = min((int)ys.first + i / 2, picture.height - 1);
+      const uchar3 pixel = pixel_at(picture, x, places ? places[y] : y);
       pixels[i / 2][i % 2] = make_int3(pixel.x, pixel.y, pixel.z);
     }
   }

@@ -1,4 +1,6 @@
 // Resampling whose windows hold one or two pixels: it reads only the pixels that it needs.
+// The benchmark row "CPU back end through gRPC" depends on this file: NumPy takes eight times as long,
+// which is a third of the network's own time.
 
 #define INLINE static inline __attribute__((always_inline))
 

@@ -74,7 +74,7 @@ def _gather(pixels: np.ndarray, rows: Windows, columns: Windows) -> np.ndarray:
 
 @lru_cache(maxsize=256)
 def _windows(source: int, target: int, method: ResizeSpec, blur: Gaussian) -> Windows:
-    taps, tap_weights = _taps(source, target, method)
+    taps, tap_weights = taps_of(source, target, method)
     reach = table_of(method.filter, method.antialias).reach
     length = int(window_length(source, target, reach, method.antialias, blur.radius))
     first = np.clip(taps[:, 0] - blur.radius, 0, source - length)
@@ -85,7 +85,7 @@ def _windows(source: int, target: int, method: ResizeSpec, blur: Gaussian) -> Wi
     return Windows(first, weights.reshape(target, length).astype(np.float32))
 
 
-def _taps(source: int, target: int, method: ResizeSpec) -> tuple[np.ndarray, np.ndarray]:
+def taps_of(source: int, target: int, method: ResizeSpec) -> tuple[np.ndarray, np.ndarray]:
     """Each target pixel's source pixels, and their weights.
 
     Positions are whole numbers of 1/(2·target) pixel, so that both back ends pick the same taps.

@@ -18,7 +18,7 @@ from PIL.WebPImagePlugin import WebPImageFile
 from ssdserve.calls.pillow_pixels import rgb_pixels, unsupported
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import Limits, check_pixels, check_sides
-from ssdserve.preprocess.exif import orientation_of
+from ssdserve.preprocess.jpeg.header import orientation_of
 from ssdserve.preprocess.pillow.image import HostImage, corrupt, truncated
 from ssdserve.preprocess.pillow.sniff import Format
 from ssdserve.preprocess.pillow.tiff import open_tiff

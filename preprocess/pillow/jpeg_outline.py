@@ -7,7 +7,7 @@ from struct import unpack_from
 from ssdserve.calls.pillow_pixels import unsupported
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import Limits, check_pixels
-from ssdserve.preprocess.exif import orientation_of
+from ssdserve.preprocess.jpeg.header import orientation_of
 from ssdserve.preprocess.pillow.image import corrupt, truncated
 
 _SOI, _EOI, _SOS, _DRI, _APP1, _DHP, _JPEG_LS = 0xD8, 0xD9, 0xDA, 0xDD, 0xE1, 0xDE, 0xF7

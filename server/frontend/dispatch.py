@@ -136,7 +136,7 @@ class Dispatch:
     def _is_trusted(self, item: Item) -> bool:
         """Otherwise it has now been refused, or given a job of its own."""
         try:
-            if not self._stages.quarantine.is_suspect(item.payload):
+            if not self._stages.quarantine.is_suspect(item.as_sent()):
                 return True
             self._cut_into_jobs([item], solo=True)
         except DetectError as error:
@@ -201,7 +201,7 @@ class Dispatch:
 
     def _take_answers(self, job: JobWriter, finished: Finished) -> None:
         if job.solo:
-            self._stages.quarantine.clear(job.items[0].payload)
+            self._stages.quarantine.clear(job.items[0].as_sent())
         rows, row_bytes, end, call = finished.rows, job.row_bytes, 0, None
         for item, count in zip(job.items, finished.counts, strict=True):
             if item.call is not call:

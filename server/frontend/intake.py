@@ -18,6 +18,7 @@ from ssdserve.preprocess.jpeg.header import (
     check_limits,
     read_headers,
 )
+from ssdserve.preprocess.network_input.sampled_rows import sampled_rows
 from ssdserve.preprocess.pillow.image import HostImage
 from ssdserve.server.frontend.call import Content, DevicePixels
 from ssdserve.server.frontend.planner import Plan
@@ -27,6 +28,8 @@ from ssdserve.server.settings import PipelineSettings
 HUGE_PIXELS = 16_000_000
 _LARGE_PROGRESSIVE_BYTES = 400_000
 _HALF_BYTES_A_PIXEL = {"rgb": 6, "bgr": 6, "grey": 2, "nv12": 3}
+# For a smaller frame, or more views, finding the rows that are read costs more than it saves.
+_SAMPLED_FROM_BYTES, _SAMPLED_VIEWS = 1 << 20, 8
 _DIGESTED_BYTES = 4096  # at each end of a file
 _FILES = bytes, memoryview
 _RECORD_BYTES = {kind.value: record.size for kind, record in RECORDS.items()}
@@ -120,7 +123,10 @@ def _pixel_item(
     work_class = _HUGE if width * height > HUGE_PIXELS else _USUAL
     pitch = width * (3 if layout in (Layout.RGB, Layout.BGR) else 1)
     view_plan = plan.view_plans[width, height, orientation]
-    return Item(data, view_plan, work_class, width, height, layout=layout, pitch=pitch)
+    item = Item(data, view_plan, work_class, width, height, layout=layout, pitch=pitch)
+    if pitch > width and len(data) >= _SAMPLED_FROM_BYTES and view_plan.count <= _SAMPLED_VIEWS:
+        item.rows = sampled_rows(plan.input, view_plan.views, height, pitch)
+    return item
 
 
 def _digest(file: bytes | memoryview) -> int:

@@ -14,6 +14,7 @@ import numpy as np
 from ssdserve.info import ModelInfo
 from ssdserve.limits import MIB, Limits
 from ssdserve.options import MOST_DETECTIONS, MOST_POLYGONS, Options
+from ssdserve.schema.model_spec import InputSpec
 from ssdserve.schema.rows import Classes, row_dtype
 from ssdserve.server.frontend.option_checks import check_options
 from ssdserve.server.frontend.views import crops_of, view_plan_of
@@ -49,6 +50,7 @@ class Plan:
     placed: bool  # it has regions, zones or polygons to ignore
     edges: np.ndarray  # of those polygons; see `_edges_of`
     view_plans: ViewPlans
+    input: InputSpec  # the model's
 
 
 class Planner:
@@ -103,7 +105,7 @@ class Planner:
             partial(view_plan_of, spec, options, packed, stride), self._plans.grow
         )
         placed = bool(options.regions or options.zones or options.ignore)
-        return Plan(options, views, placed, _edges_of(options), view_plans)
+        return Plan(options, views, placed, _edges_of(options), view_plans, spec)
 
 
 def _edges_of(options: Options) -> np.ndarray:

@@ -11,6 +11,7 @@ from ssdserve.calls.sources import size_of
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.info import ServerInfo
 from ssdserve.limits import MIB, check_bytes
+from ssdserve.native.copying import BYTES_A_HELPER
 from ssdserve.preprocess.pillow.image import HostImage
 from ssdserve.server.frontend.admission import Admission
 from ssdserve.server.frontend.call import Call, Reply, drop_frames
@@ -41,6 +42,7 @@ class _Sizes(NamedTuple):
     job_bytes: int
     threaded_copy_bytes: int
     threads: int
+    bytes_a_helper: int
 
 
 class Service:
@@ -59,9 +61,9 @@ class Service:
         self.limits = settings.limits
         self.admission = Admission(settings.limits)
         self.tracer: Tracer | None = None
-        sizes = _Sizes(64 * MIB, 12 * MIB, 16 * MIB, THREADS)
+        sizes = _Sizes(64 * MIB, 12 * MIB, 16 * MIB, THREADS, 4 * MIB)
         if in_process:
-            sizes = _Sizes(256 * MIB, 24 * MIB, 1 * MIB, max(THREADS, cpu_limit()))
+            sizes = _Sizes(256 * MIB, 24 * MIB, 1 * MIB, max(THREADS, cpu_limit()), BYTES_A_HELPER)
         self._arena = SharedArena(sizes.arena_bytes)
         self.threads = DaemonThreads(cpu_limit() + 4, "ssdserve copier")
         self._awake = KeepAwake()
@@ -74,6 +76,7 @@ class Service:
             sizes.threaded_copy_bytes,
             self.threads,
             self._awake,
+            sizes.bytes_a_helper,
         )
         self.pools = WorkerPools(shares, on_change)
         self._on_change = on_change

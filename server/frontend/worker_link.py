@@ -51,6 +51,7 @@ class LinkShares:
     threaded_copy_bytes: int  # a larger job is written off the event loop
     copiers: DaemonThreads
     awake: KeepAwake
+    bytes_a_helper: int  # of a job, for each further thread that copies it
 
 
 class WorkerLink:
@@ -106,7 +107,14 @@ class WorkerLink:
             return
         self._queues[job.queue] += 1
         generation = next(_generations)
-        write = partial(job.write, slot.memory, slot.address, generation, time.monotonic())
+        write = partial(
+            job.write,
+            slot.memory,
+            slot.address,
+            generation,
+            time.monotonic(),
+            self._shares.bytes_a_helper,
+        )
         if job.size > self._shares.threaded_copy_bytes:
             writing = asyncio.wrap_future(self._shares.copiers.submit(write))
             writing.add_done_callback(partial(self._written, job, generation))

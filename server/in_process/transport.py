@@ -3,9 +3,11 @@
 import asyncio
 import os
 import threading
+from array import array
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,8 +19,11 @@ from ssdserve.calls.sources import content_of, path_of, size_of
 from ssdserve.calls.transport import CallSettings, Start
 from ssdserve.errors import DetectError, SetupError, invalid
 from ssdserve.info import ServerInfo
+from ssdserve.inputs import RawPixels
 from ssdserve.limits import MIB
+from ssdserve.native.copying import copy_spans
 from ssdserve.native.read_files import read_files
+from ssdserve.native.spans import spans_of
 from ssdserve.results import ResultBatch
 from ssdserve.server.frontend.call import Call, DevicePixels
 from ssdserve.server.in_process.device_arrays import device_pixels, is_on_device, wait_for_writers
@@ -59,7 +64,8 @@ class LocalTransport:
             return path
         if is_on_device(source):
             return device_pixels(source, self._gpu, lasting)
-        return content_of(source, self._max_bytes, lasting)
+        content = content_of(source, self._max_bytes, lasting=True)
+        return content if lasting else _copy_of(content)
 
     def start(self, images: ImageBatch, call: CallSettings) -> Future[ResultBatch]:
         kinds = () if images.all_files else set(map(type, images.contents))
@@ -154,3 +160,14 @@ class LocalTransport:
         read = images.between(0, len(files))
         read.contents, read.all_files = files, not unusual
         return read
+
+
+def _copy_of(content: bytes | memoryview | RawPixels) -> bytes | memoryview | RawPixels:
+    """On several threads, since one would limit an iterator of 1080p frames to 1,000 a second."""
+    if isinstance(content, RawPixels):
+        return replace(content, data=_copy_of(content.data))  # type: ignore[arg-type]
+    if isinstance(content, bytes) or isinstance(content.obj, bytes):
+        return content
+    copy = np.empty(len(content), np.uint8)
+    copy_spans(spans_of([content]), array("q", [0, len(copy)]), copy.ctypes.data)
+    return copy.data

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from ssdserve.gpu.structs import CStruct
+from ssdserve.preprocess.network_input.sampled_rows import SampledRows
 
 ENCODED = -1  # an item's layout when its payload is a JPEG file
 
@@ -20,6 +21,7 @@ ITEM = CStruct(
     width="i4",  # as stored
     height="i4",
     pitch="i4",  # of pixels
+    rows_at="i4",  # where they begin, if the payload is a packed frame of sampled_rows.py; else 0
     views="i4",
     tiled="i4",
 )
@@ -59,9 +61,14 @@ class Item(msgspec.Struct, gc=False):
     digest: int = 0
     layout: int = ENCODED
     pitch: int = 0
+    rows: SampledRows | None = None  # of the pixels, if only those travel
     source: int = 0
     held: object = None  # the array that `source` points into
     # Whose image it is, and which of theirs.
     call: Any = None
     index: int = 0
     on_end: Callable[[], object] | None = None  # called once it has its answer or its error
+
+    def as_sent(self) -> bytes | memoryview:
+        """The payload as the worker gets it, which is what the quarantine knows it by."""
+        return self.payload if self.rows is None else self.rows.packed(self.payload)

@@ -11,12 +11,12 @@ from array import array
 from collections.abc import Sequence
 from enum import IntEnum
 from itertools import accumulate, pairwise
-from pathlib import Path
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ssdserve.native.library import Library
+from ssdserve.native.copying import BYTES_A_HELPER, copy_spans
 from ssdserve.native.spans import SPAN, spans_of
 from ssdserve.server.ipc.items import ITEM, Item
 from ssdserve.system.free_list import aligned
@@ -37,11 +37,7 @@ WAKE = struct.Struct("=QQQ?")  # generation, offset, size, whether a spill file 
 # decode and network.
 REPLY = struct.Struct("=Qi?fff")
 
-_FEW_BYTES = 1 << 20
-_LIBRARY = Library(Path(__file__).with_suffix(".c"), [SPAN])
-_copy_many = _LIBRARY.function("copy_spans", "ppip")
-_copy_few = _LIBRARY.function("copy_spans", "ppip", brief=True)
-_pack_item = ITEM.flat.pack
+_pack_item, _sampled_rows = ITEM.flat.pack, attrgetter("rows")
 
 
 class Verdict(IntEnum):
@@ -60,12 +56,6 @@ class JobTerms(NamedTuple):
     most_bytes: int  # of payloads
 
 
-def copy_payloads(payloads: list[Any], offsets: list[int], address: int) -> None:
-    """`offsets` has one entry more, for the end."""
-    copy = _copy_few if offsets[-1] < _FEW_BYTES else _copy_many
-    copy(spans_of(payloads), array("q", offsets).tobytes(), len(payloads), address)
-
-
 class JobWriter:
     """The front end's side."""
 
@@ -79,7 +69,8 @@ class JobWriter:
         described, records, views, rules, thresholds = sections
         at = cost = view_count = stride = 0
         for item in items:
-            plan, size = item.view_plan, len(item.payload)
+            plan, rows = item.view_plan, item.rows
+            size, rows_at = (len(item.payload), 0) if rows is None else (rows.size, rows.rows_at)
             more = size + item.scratch_bytes + plan.scratch_bytes
             if at and (
                 item.work_class != work_class
@@ -88,7 +79,15 @@ class JobWriter:
                 or at + size > most_bytes
             ):
                 break
-            shape = item.layout, item.width, item.height, item.pitch, plan.count, plan.tiled
+            shape = (
+                item.layout,
+                item.width,
+                item.height,
+                item.pitch,
+                rows_at,
+                plan.count,
+                plan.tiled,
+            )
             described.append(_pack_item(item.source, size, at, item.digest, *shape))
             records.append(item.record)
             views.append(plan.views)
@@ -108,15 +107,34 @@ class JobWriter:
         self._deadline = deadline
         self.size = aligned(self._counts_at + len(described) * (4 + stride * row_bytes))
 
-    def write(self, memory: memoryview, address: int, generation: int, now: float) -> None:
+    def write(
+        self,
+        memory: memoryview,
+        address: int,
+        generation: int,
+        now: float,
+        bytes_a_helper: int = BYTES_A_HELPER,
+    ) -> None:
         """Lets go of the payloads, unless the job runs solo."""
         terms = generation, self.cost, now, self._deadline, self._payloads_at, self._counts_at
         header = _HEADER.pack(False, False, self.solo, *self._shape, *terms, *self._edges)
         memory[: self._edges[-1]] = b"".join([header, *self._sections])
-        payloads = [item.payload for item in self.items]
-        copy_payloads(payloads, self._offsets, address + self._payloads_at)
+        copy_spans(*self._pieces(), address + self._payloads_at, bytes_a_helper)
         for item in () if self.solo else self.items:
             item.payload = None
+
+    def _pieces(self) -> tuple[Any, Any]:
+        """What to copy, and where among the payloads each piece goes."""
+        whole = spans_of([item.payload for item in self.items])
+        if not any(map(_sampled_rows, self.items)):
+            return whole, array("q", self._offsets)
+        spans, offsets = [], []
+        for item, span, at in zip(
+            self.items, SPAN.flat.iter_unpack(whole), self._offsets, strict=False
+        ):
+            spans.append(item.rows.spans(span[0]) if item.rows else [span])
+            offsets.append(item.rows.offsets + at if item.rows else [at])
+        return np.concatenate(spans), np.concatenate([*offsets, self._offsets[-1:]])
 
     def payload(self, memory: memoryview, place: int) -> bytes:
         """A copy of what `write` wrote for one item."""

@@ -14,6 +14,7 @@ from ssdserve.models.multibox import cpu as multibox
 from ssdserve.preprocess.cache.index import CacheIndex
 from ssdserve.preprocess.descriptors import Layout
 from ssdserve.preprocess.network_input.cpu import host_input
+from ssdserve.preprocess.network_input.sampled_rows import unpacked
 from ssdserve.preprocess.pillow.decode import decode_on_host, raw_to_rgb
 from ssdserve.schema.rows import row_dtype
 from ssdserve.server.ipc.items import ENCODED
@@ -82,6 +83,8 @@ class CpuBackend:
 
     def _pixels(self, item: np.void, payload: memoryview) -> np.ndarray | None:
         width, height, digest = int(item["width"]), int(item["height"]), int(item["digest"])
+        if item["rows_at"]:
+            payload = unpacked(payload, int(item["rows_at"]), height, int(item["pitch"]))
         if item["layout"] != ENCODED:
             return raw_to_rgb(payload, width, height, Layout(item["layout"]))
         if entry := self._cache.find(digest, len(payload)):

@@ -3,26 +3,23 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-from cupy.cuda import runtime
 
 from ssdserve.gpu.kernels import Stream
 from ssdserve.gpu.workspace import Workspace
 from ssdserve.preprocess.cache.gpu import DeviceCache
-from ssdserve.preprocess.cache.index import CacheSettings, Entry
+from ssdserve.preprocess.cache.index import CacheEntry, CacheSettings
 from ssdserve.preprocess.descriptors import PICTURE
-from ssdserve.preprocess.jpeg import decoder, progressive
+from ssdserve.preprocess.jpeg.driver import PinnedRun, decode_jpegs, upload
 from ssdserve.preprocess.jpeg.header import RECORDS, Kind
-from ssdserve.server.ipc.items import ENCODED
+from ssdserve.server.ipc.items import ENCODED, ITEM
 from ssdserve.server.telemetry.recorder import MetricsRecorder
 from ssdserve.server.worker.batcher import Batch, is_progressive
 
-_INT32 = np.dtype(np.int32)
-DECODERS = {Kind.SEQUENTIAL: decoder.decode, Kind.PROGRESSIVE: progressive.decode}
 _NONE = np.empty(0, np.int32)
 
 
 @dataclass(slots=True)
-class Decoding:
+class BatchDecoding:
     """One batch's decoding, under way. The flags are valid once the stream gets there."""
 
     pictures: np.ndarray  # one an item
@@ -30,12 +27,12 @@ class Decoding:
     flags: np.ndarray
     fetched: np.ndarray  # those that came from the cache
     mismatches: np.ndarray
-    hits: list[Entry] = field(default_factory=list)  # one for each of `fetched`
-    kept: dict[int, Entry] = field(default_factory=dict)  # by place in `decoded`
+    hits: list[CacheEntry] = field(default_factory=list)  # one for each of `fetched`
+    kept: dict[int, CacheEntry] = field(default_factory=dict)  # by place in `decoded`
 
 
-def new_decoding(batch: Batch) -> Decoding:
-    return Decoding(np.zeros(len(batch.items), PICTURE.dtype), _NONE, _NONE, _NONE, _NONE)
+def new_decoding(batch: Batch) -> BatchDecoding:
+    return BatchDecoding(np.zeros(len(batch.items), PICTURE.dtype), _NONE, _NONE, _NONE, _NONE)
 
 
 class DecodeStage:
@@ -47,9 +44,13 @@ class DecodeStage:
     def cached_bytes(self) -> int:
         return self._cache.index.used_bytes if self._cache else 0
 
-    def start(self, batch: Batch, work: Decoding, workspace: Workspace, stream: Stream) -> None:
+    def start(
+        self, batch: Batch, work: BatchDecoding, workspace: Workspace, stream: Stream
+    ) -> None:
         """Fills in `work`, which must then be given to `finish`, even if this raises."""
-        items, addresses = batch.items, _upload(batch, workspace, stream)
+        items = batch.items
+        runs = [PinnedRun(j.payloads_address, len(j.payloads), j.item_count) for j in batch.jobs]
+        addresses = upload(runs, items["offset"], workspace, stream)
         kind = Kind.PROGRESSIVE if is_progressive(batch.work_class) else Kind.SEQUENTIAL
         records = np.frombuffer(batch.records, RECORDS[kind].dtype)
         if len(records) < len(items):
@@ -70,18 +71,17 @@ class DecodeStage:
             return
         whole = len(encoded) == len(items)
         files = addresses if whole else addresses[encoded]
-        decoded = DECODERS[kind](records, files, workspace, stream)
+        decoded = decode_jpegs(kind, records, files, workspace, stream)
         if whole:
             work.pictures = decoded.pictures
         else:
             work.pictures[encoded] = decoded.pictures
-        work.decoded = encoded
-        work.flags = workspace.download(decoded.flags, len(encoded), _INT32, stream)
+        work.decoded, work.flags = encoded, decoded.flags
         if self._cache:
             keys = items["digest"][encoded], items["size"][encoded]
             self._cache.keep(*keys, files, decoded, work.kept, workspace, stream)
 
-    def finish(self, work: Decoding, completed: bool) -> np.ndarray:
+    def finish(self, work: BatchDecoding, completed: bool) -> np.ndarray:
         """Once the GPU has let go of the batch. Gives the items that were flagged."""
         if self._cache:
             for place, entry in enumerate(work.hits):
@@ -99,25 +99,13 @@ class DecodeStage:
         return np.concatenate([flagged, mistaken])
 
 
-def _upload(batch: Batch, workspace: Workspace, stream: Stream) -> np.ndarray:
-    """One copy a job, straight from its front end's arena. Gives each item's device address."""
-    starts = []
-    for job in batch.jobs:
-        size, source = len(job.payloads), job.payloads_address
-        start = workspace.take(size)
-        runtime.memcpyAsync(start, source, size, runtime.memcpyHostToDevice, stream.ptr)
-        starts += [start] * job.item_count
-    return np.array(starts, np.uint64) + batch.items["offset"]
-
-
 def _describe_raw(items: np.ndarray, addresses: np.ndarray, pictures: np.ndarray) -> None:
-    where = np.flatnonzero(items["layout"] != ENCODED)
-    raw = items[where]
-    for name in ("layout", "width", "height"):
-        pictures[name][where] = raw[name]
-    pictures["pitch"][where] = raw["pitch"][:, None]
-    first = np.where(raw["size"], addresses[where], raw["source"])
-    pictures["plane"][where, 0] = first
-    pictures["plane"][where, 1] = first + raw["pitch"].astype(np.uint64) * raw["height"].astype(
-        np.uint64
-    )
+    described = zip(ITEM.flat.iter_unpack(items.data), addresses.tolist(), strict=True)
+    for index, ((source, size, _, _, layout, width, height, pitch, rows_at, *_), at) in enumerate(
+        described
+    ):
+        if layout != ENCODED:
+            first = at + rows_at if size else source
+            planes = first, first + pitch * height, at if rows_at else 0
+            picture = *planes, *[pitch] * 3, width, height, layout, *[0] * 6
+            PICTURE.flat.pack_into(pictures.data, index * PICTURE.size, *picture)

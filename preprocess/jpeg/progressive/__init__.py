@@ -9,7 +9,7 @@ from ssdserve.gpu.kernels import Program, Stream
 from ssdserve.gpu.structs import CStruct
 from ssdserve.gpu.workspace import Workspace
 from ssdserve.preprocess.descriptors import PICTURE
-from ssdserve.preprocess.jpeg.decoder import Decoded
+from ssdserve.preprocess.jpeg.decoder import Planes
 from ssdserve.preprocess.jpeg.progressive_record import (
     PROGRESSIVE_CONSTANTS,
     PROGRESSIVE_JPEG,
@@ -50,14 +50,14 @@ _REPLAY = _stage("replay.cu")
 
 def decode(
     records: np.ndarray, addresses: np.ndarray, workspace: Workspace, stream: Stream
-) -> Decoded:
+) -> Planes:
     """As the sequential `decode`, for contiguous PROGRESSIVE_JPEG records.
 
     A batch takes as long as its longest scan, which is milliseconds, however few images it has.
     """
     count = len(records)
     if not count:
-        return Decoded(np.zeros(0, PICTURE.dtype), np.zeros(0, np.int64), workspace.take(0))
+        return Planes(np.zeros(0, PICTURE.dtype), np.zeros(0, np.int64), workspace.take(0))
     scans = int(records["scan_count"].max())
     record_bytes = (_SCANS_AT + scans * SCAN.size + 7) & ~7
     ends = records["scratch_bytes"].cumsum(dtype=np.uint64)
@@ -80,4 +80,4 @@ def decode(
     pictures = records["picture"].copy()
     pictures[:, :3] += scratch[:, None]
     sizes = records["blocks"].astype(np.int64) * 64
-    return Decoded(pictures.view(PICTURE.dtype)[:, 0], sizes, places[-1])
+    return Planes(pictures.view(PICTURE.dtype)[:, 0], sizes, places[-1])

@@ -13,9 +13,10 @@ from ssdserve.gpu.kernels import Stream
 from ssdserve.gpu.workspace import Workspace
 from ssdserve.limits import MIB, Limits
 from ssdserve.preprocess.cache.gpu import DeviceCache
-from ssdserve.preprocess.cache.index import CacheSettings, Entry
+from ssdserve.preprocess.cache.index import CacheEntry, CacheSettings
 from ssdserve.preprocess.jpeg.decoder import decode
-from ssdserve.preprocess.jpeg.header import JPEG, parse_header
+from ssdserve.preprocess.jpeg.header import parse_header
+from ssdserve.preprocess.jpeg.record import JPEG
 from ssdserve.scripts.bench import gpu_clock
 from ssdserve.scripts.bench.rows import Row, Setup
 from ssdserve.scripts.bench.through_grpc import harness_for, measure, streamed
@@ -47,7 +48,7 @@ def _gpu_rows(files: list[bytes]) -> Iterator[Row]:
 
     for name, batch_copy in (("one kernel", True), ("one copy each", False)):
         cache = DeviceCache(CacheSettings(_CACHE_MIB * MIB, batch_copy=batch_copy))
-        kept: dict[int, Entry] = {}
+        kept: dict[int, CacheEntry] = {}
         keys = np.arange(1, len(files) + 1), np.array(list(map(len, files)))
         cache.keep(*keys, addresses, decoded, kept, workspace, stream)
         hits = list(kept.values())

@@ -9,9 +9,9 @@ from ssdserve.errors import SetupError
 from ssdserve.gpu.workspace import Workspace
 from ssdserve.limits import Limits
 from ssdserve.native.spans import spans_of
+from ssdserve.preprocess.jpeg.driver import KERNELS
 from ssdserve.preprocess.jpeg.header import RECORDS, Kind, header_arrays
 from ssdserve.scripts.bench import gpu_clock
-from ssdserve.server.worker.gpu_decode import DECODERS
 
 
 def scratch_bytes(data: bytes) -> int:
@@ -22,7 +22,7 @@ def gpu_microseconds(files: list[bytes]) -> float:
     """Replayed from a graph, so that no time passes while Python prepares a launch."""
     headers, rows = header_arrays(spans_of(files), Limits())
     kind = Kind(headers["kind"][0])
-    if kind not in DECODERS or (headers["kind"] != kind).any():
+    if kind not in KERNELS or (headers["kind"] != kind).any():
         raise SetupError("the decoder suite needs baseline JPEGs, grey or in colour")
     records = np.frombuffer(rows[:, : RECORDS[kind].size].tobytes(), RECORDS[kind].dtype)
     padded = [data + bytes(16 + -len(data) % 16) for data in files]
@@ -34,7 +34,7 @@ def gpu_microseconds(files: list[bytes]) -> float:
 
     def enqueue() -> int:
         workspace.reset()
-        return DECODERS[kind](records, addresses, workspace, stream).flags
+        return KERNELS[kind](records, addresses, workspace, stream).flags
 
     flags = workspace.download(enqueue(), len(files), np.dtype(np.int32), stream)
     stream.synchronize()

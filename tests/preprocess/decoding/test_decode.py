@@ -130,12 +130,10 @@ def test_bad_arguments_name_themselves(decode, settings, message):
 
 
 @pytest.mark.kernels
-def test_many_files_go_in_rounds_and_parts_and_are_copied_by_several_threads(monkeypatch):
-    from ssdserve.preprocess.decoding import gpu, staging
+def test_many_files_go_in_rounds_and_parts(monkeypatch):
+    from ssdserve.preprocess.decoding import gpu
 
     monkeypatch.setattr(gpu, "_ROUND_FILES", 80)
-    monkeypatch.setattr(staging, "_MOST_HELPERS", 5)
-    monkeypatch.setattr(staging, "_BYTES_A_HELPER", 1000)
     images = [picture(8 + i % 7, 8, i).convert("L") for i in range(90)]
     files = [saved(image, progressive=i % 9 == 4) for i, image in enumerate(images)]
     np.testing.assert_allclose(on_gpu(files, 5, std=1), decode_cpu(files, 5, std=1), atol=1e-3)

@@ -8,13 +8,11 @@ from cupy.cuda import runtime
 
 from ssdserve.gpu.workspace import ALIGNMENT, Workspace
 from ssdserve.limits import Limits
-from ssdserve.preprocess.jpeg import decoder, progressive
-from ssdserve.preprocess.jpeg.header import RECORDS, Kind, parse_header
+from ssdserve.preprocess.jpeg.driver import decode_jpegs
+from ssdserve.preprocess.jpeg.header import RECORDS, parse_header
 from ssdserve.preprocess.network_input.rgb import to_rgb
 from ssdserve.system.free_list import aligned
 from tests.support.image_files import pillow_pixels
-
-DECODERS = {Kind.SEQUENTIAL: decoder.decode, Kind.PROGRESSIVE: progressive.decode}
 
 
 class ScatteredWorkspace(Workspace):
@@ -62,7 +60,7 @@ def kernel_pixels(files, dirt=b"\xa5"):
     """For each file its RGB pixels, or None if the parser or the kernels decline it."""
     headers = {index: parse_header(data, Limits(), RECORDS) for index, data in enumerate(files)}
     results = {}
-    for kind in DECODERS:
+    for kind in RECORDS:
         if alike := {index: each for index, each in headers.items() if each and each.kind == kind}:
             results |= _pixels_of_kind(kind, files, alike, dirt)
     return [results.get(index) for index in range(len(files))]
@@ -71,13 +69,12 @@ def kernel_pixels(files, dirt=b"\xa5"):
 def _pixels_of_kind(kind, files, headers, dirt):
     workspace, stream = ScatteredWorkspace(dirt), cupy.cuda.Stream(non_blocking=True)
     addresses = upload_files([files[index] for index in headers], workspace)
-    records = np.frombuffer(b"".join(h.record for h in headers.values()), RECORDS[kind].dtype)
-    decoded = DECODERS[kind](records, addresses, workspace, stream)
+    records = b"".join(header.record for header in headers.values())
+    decoded = decode_jpegs(kind, records, addresses, workspace, stream)
     assert workspace.used <= sum(header.scratch_bytes for header in headers.values())
     pictures = to_rgb(decoded.pictures, workspace, stream)
-    flags = workspace.download(decoded.flags, len(headers), np.dtype(np.int32), stream)
     stream.synchronize()
-    results = zip(headers, flags, read_back(pictures), strict=True)
+    results = zip(headers, decoded.flags, read_back(pictures), strict=True)
     return {index: pixels for index, flag, pixels in results if not flag}
 
 

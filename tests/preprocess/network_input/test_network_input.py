@@ -1,3 +1,5 @@
+import random
+
 import cv2
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ from PIL import Image, ImageOps
 from ssdserve.errors import SetupError
 from ssdserve.preprocess.descriptors import PICTURE, VIEW, Layout
 from ssdserve.preprocess.network_input.cpu import host_input
+from ssdserve.preprocess.network_input.sampled_rows import sampled_rows, unpacked
 from ssdserve.preprocess.network_input.views import (
     Rect,
     input_scratch_bytes,
@@ -226,3 +229,50 @@ def test_the_largest_pictures(noise, size, antialias):
     np.testing.assert_allclose(
         on_gpu(spec, [image], views), on_cpu(spec, [image], views), atol=1e-3
     )
+
+
+def sparsely_read(seed, noise):
+    """A spec, a frame and views of it, in which many rows are never read."""
+    chance = random.Random(seed)
+    spec = chance.choice(SPECS[:5])
+    image = noise(chance.choice([228, 333, 370, 407]), chance.randint(1, 120), 3)
+    orientation, views = chance.randint(1, 8), []
+    width, height = upright_size(*image.shape[1::-1], orientation)
+    for _ in range(chance.randint(1, 2)):
+        x, y = chance.randrange(width), chance.randrange(height)
+        part = Rect(x, y, chance.randint(1, width - x), chance.randint(1, height - y))
+        flips = chance.random() < 0.5, chance.random() < 0.5
+        views.append(view_of(spec, image, orientation, chance.choice([None, part]), flips))
+    return spec, image, views, sampled_rows(spec, b"".join(views), len(image), image.strides[0])
+
+
+def test_the_sampled_rows_alone_give_the_same_input_on_the_cpu(noise):
+    for seed in range(200):
+        spec, image, views, rows = sparsely_read(seed, noise)
+        packed = memoryview(rows.packed(image.tobytes()))
+        assert len(packed) == rows.size
+        again = np.reshape(
+            unpacked(packed, rows.rows_at, len(image), image.strides[0]), image.shape
+        )
+        assert not np.array_equal(again, image)
+        assert np.array_equal(on_cpu(spec, [again], views), on_cpu(spec, [image], views))
+
+
+@pytest.mark.kernels
+def test_the_sampled_rows_alone_give_the_same_input_on_the_gpu(noise):
+    import cupy
+
+    for seed in range(60):
+        spec, image, views, rows = sparsely_read(seed, noise)
+        packed = cupy.asarray(np.frombuffer(rows.packed(image.tobytes()), np.uint8))
+        picture = picture_of([], Layout.RGB, *image.shape[1::-1])
+        picture["plane"] = packed.data.ptr + rows.rows_at, 0, packed.data.ptr
+        picture["pitch"] = image.strides[0]
+        sampled = write(spec, picture, np.concatenate(views))
+        assert np.array_equal(sampled, on_gpu(spec, [image], views))
+
+
+def test_a_frame_travels_whole_if_most_rows_are_read(noise):
+    image = noise(400, 50, 3)
+    for spec, whole in (SPECS[0], False), (SPECS[6], True), (input_spec(height=200), True):
+        assert (sampled_rows(spec, view_of(spec, image).tobytes(), 400, 150) is None) == whole

@@ -15,7 +15,7 @@ from ssdserve.calls.sources import content_of
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import Limits
 from ssdserve.preprocess.descriptors import Layout
-from ssdserve.preprocess.exif import orientation_of
+from ssdserve.preprocess.jpeg.header import orientation_of
 from ssdserve.preprocess.pillow import jpeg
 from ssdserve.preprocess.pillow.decode import decode_on_host, probe, raw_to_rgb
 from tests.support import image_files as files

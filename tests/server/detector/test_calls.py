@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from ssdserve import DetectError, Detector, Image, Options, RawPixels, SetupError
+from ssdserve.server.frontend import intake
 from ssdserve.server.in_process import pipeline
 from ssdserve.server.in_process.transport import BATCH_BYTES
 from ssdserve.server.worker.cpu import CpuBackend
@@ -199,3 +200,23 @@ def test_on_the_cpu_one_call_uses_every_core(tiny_model, monkeypatch):
     with Detector(tiny_model, use_gpu="no") as detector:
         monkeypatch.setattr(CpuBackend, "launch", lambda *how: (together.wait(), launch(*how))[1])
         assert all(result.detections for result in detector.detect([JPEG] * cores))
+
+
+@pytest.mark.parametrize(
+    "detector", ["no", pytest.param("yes", marks=pytest.mark.kernels)], indirect=True
+)
+def test_only_the_rows_that_are_read_travel_and_the_boxes_are_the_same(detector, monkeypatch):
+    frames = [np.asarray(files.picture(701 + seed, 500 + 77 * seed, seed)) for seed in range(3)]
+    turned = files.saved(files.picture(900, 600), "PNG", exif=files.exif(6))
+    sources = [frames[0], JPEG, frames[1][..., ::-1], frames[2][..., 0], frames[2], turned]
+    options = {"flip_vertical": True, "regions": {"a": (0, 0.1, 1, 0.6), "b": (0.2, 0.5, 1, 1)}}
+    packed, real = [], intake.sampled_rows
+    for given in {}, options:
+        monkeypatch.setattr(intake, "sampled_rows", lambda *_: None)
+        whole = detector.detect(sources, **given, **EVERY_BOX)
+        monkeypatch.setattr(
+            intake, "sampled_rows", lambda *a: packed.append(real(*a)) or packed[-1]
+        )
+        assert detector.detect(iter(sources), **given, **EVERY_BOX) == whole
+        assert all(result.detections for result in whole)
+    assert len(packed) == 8 and all(rows.size < 600_000 for rows in packed)
