@@ -35,16 +35,18 @@ def test_python(run, tiny_server, tiny_model, tmp_path):
     clip.write(cv2.imread(str(tmp_path / "a.jpg")))
     clip.release()
     ours = f"Detector({str(tiny_model)!r}, use_gpu='no')"
-    photos, local, video, later = (
+    photos, local, columns, video, later = (
         run(
             sys.executable,
             "-c",
             code.replace("localhost:50051", tiny_server).replace("Detector()", ours),
         )
         for code in examples("python")
+        if "supervision" not in code  # which test_drawing.py runs
     )
     assert photos.startswith("a.jpg [Detection(") and "cannot read 'absent.jpg'" in photos
     assert local.startswith("a.jpg [[")
+    assert re.fullmatch(r"\[ ?(\d+) +\1\] \(\d+, 4\) \{\}\n", columns)
     assert video.startswith("0 [[")
     assert "dog" in later
 
