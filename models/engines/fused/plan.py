@@ -12,8 +12,10 @@ from ssdserve.models.engines.fused.network import Layer, Step
 from ssdserve.models.engines.fused.passes.fusion import count_readers, drop_unread, fuse_formulas
 from ssdserve.models.engines.fused.passes.heads import make_heads
 from ssdserve.models.engines.fused.passes.int8 import Origins, to_int8
+from ssdserve.models.engines.fused.passes.linear import bypass_linear_layers
 from ssdserve.models.engines.fused.passes.pointwise import absorb_makers
 from ssdserve.models.engines.fused.passes.precision import widen
+from ssdserve.models.engines.fused.passes.siblings import merge_siblings
 from ssdserve.models.engines.fused.passes.weights import fold_into_weights
 from ssdserve.models.engines.fused.reading.reader import read_network
 from ssdserve.models.engines.fused.tensors import (
@@ -51,6 +53,7 @@ def make_plan(bundle: Bundle) -> Plan:
     heads = make_heads(network.scores, network.boxes, layers)
     outputs = set(heads.places)
     layers = absorb_makers(fuse_formulas(layers + heads.layers, outputs), outputs)
+    layers = merge_siblings(bypass_linear_layers(layers, outputs), outputs)
     # A transformer's boxes are whole positions, which halves would round to a 2,000th of the image.
     row_type = FLOAT16 if bundle.anchors.size else FLOAT32
     layers, floats = widen(layers, outputs if row_type is FLOAT32 else set())

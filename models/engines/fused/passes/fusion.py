@@ -67,7 +67,7 @@ def _taking_in(reader: Layer, maker: Map, rearranged: bool) -> Layer | None:
     uses = _uses(reader.formulas, tensor)
     if tensor in reader.inputs or (not is_map and _uses([reader.formula], tensor)):
         return None
-    if not rearranged and not all(use.is_whole for use in uses):
+    if is_map and not rearranged and not all(use.is_whole for use in uses):
         return None
     if widths := [each.width for each in reductions(maker.formula)]:
         if not is_map and max(widths) > _MOST_PROLOGUE_WIDTH:

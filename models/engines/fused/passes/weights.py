@@ -1,11 +1,12 @@
-"""Moves into a convolution's weights what a map after it would do."""
+"""Moves into a convolution's weights the linear work that follows it, before formulas are fused."""
 
 from dataclasses import replace
+from itertools import permutations
 
 import numpy as np
 
 from ssdserve.models.engines.fused.convolution.layers import Conv
-from ssdserve.models.engines.fused.formulas import OWN, SUM, Call, Constant, Formula, operands
+from ssdserve.models.engines.fused.formulas import SUM, Call, Constant, Formula, operands
 from ssdserve.models.engines.fused.layers.map import Map
 from ssdserve.models.engines.fused.network import Layer
 from ssdserve.models.engines.fused.passes.fusion import count_readers
@@ -17,30 +18,55 @@ def fold_into_weights(layers: list[Layer], outputs: set[Tensor]) -> list[Layer]:
     for layer in layers:
         done[layer.target] = layer
         reads = operands(layer.formula) if isinstance(layer, Map) else []
-        if len(reads) != 1 or not isinstance(read := reads[0], Operand) or not read.keeps_pixels:
-            continue
-        conv = done.get(read.tensor)
-        if not isinstance(conv, Conv) or conv.formula != OWN or readers[read.tensor] > 1:
-            continue
-        if (bias := _added(layer.formula, read)) is not None:
-            del done[read.tensor]
-            is_filled = read.channels >= 0
-            done[layer.target] = replace(
-                conv,
-                target=layer.target,
-                weights=conv.weights[read.channels] * is_filled[:, None, None, None],
-                bias=conv.bias[read.channels] * is_filled + bias,
-            )
+        convs = [
+            conv
+            for read in reads
+            if isinstance(conv := done.get(read.tensor), Conv) and readers[read.tensor] == 1
+        ]
+        if len(convs) == len(reads) and (merged := _merged(layer.formula, convs)):
+            done[layer.target] = replace(merged, target=layer.target)
+            for conv in convs:
+                done.pop(conv.target, None)
     return list(done.values())
 
 
-def _added(formula: Formula, read: Operand) -> np.ndarray | float | None:
-    """For each channel, if the formula only adds that to `read`, which may reorder them."""
-    if formula is read:
-        return 0.0
-    if isinstance(formula, Call) and formula.code == SUM and read in formula.arguments:
-        (other,) = (each for each in formula.arguments if each is not read)
-        if isinstance(other, Constant) and other.values.shape[1:] == (1, 1):
-            return other.values.ravel()
-        return other if isinstance(other, float) else None
+def _merged(formula: Formula, convs: list[Conv]) -> Conv | None:
+    terms = (
+        formula.arguments if isinstance(formula, Call) and formula.code == SUM else (formula, 0.0)
+    )
+    for first, second in permutations(terms):
+        if not isinstance(first, Operand) or not first.keeps_pixels or not convs:
+            continue
+        if isinstance(second, float):
+            return _rearranged(convs[0], first.channels, second)
+        if isinstance(second, Constant) and second.values.shape[1:] == (1, 1):
+            return _rearranged(convs[0], first.channels, second.values.ravel())
+        if isinstance(second, Operand) and first.is_whole and second.is_whole:
+            return _summed(*sorted(convs, key=lambda conv: -conv.window.taps))
     return None
+
+
+def _rearranged(conv: Conv, channels: np.ndarray, bias: np.ndarray | float) -> Conv:
+    """With those of its channels, or zeros, and a further bias."""
+    if np.array_equal(channels, range(conv.target.channels)):
+        return replace(conv, bias=conv.bias + bias)
+    weights = conv.weights[channels] * (channels >= 0)[:, None, None, None]
+    return replace(conv, weights=weights, bias=conv.bias[channels] * (channels >= 0) + bias)
+
+
+def _summed(large: Conv, small: Conv) -> Conv | None:
+    """If they read the same pixels, as the branches of a RepVGG block do."""
+    outer, inner = large.window, small.window
+    if large.sources != small.sources or outer.strides != inner.strides:
+        return None
+    taps = [
+        slice(a - b, a - b + n) for a, b, n in zip(outer.pads, inner.pads, inner.size, strict=True)
+    ]
+    is_inside = all(
+        cut.start >= 0 and cut.stop <= n for cut, n in zip(taps, outer.size, strict=True)
+    )
+    if not is_inside or {*outer.dilations, *inner.dilations} != {1}:
+        return None
+    weights = large.weights.copy()
+    weights[:, :, taps[0], taps[1]] += small.weights
+    return replace(large, weights=weights, bias=large.bias + small.bias)

@@ -14,6 +14,7 @@ from ssdserve.models.engines.fused.formulas import (
     GELU,
     MAXIMUM,
     MINIMUM,
+    MIX,
     PRODUCT,
     QUOTIENT,
     SIGMOID,
@@ -70,7 +71,7 @@ _FORMULAS: dict[str, tuple[str, dict[str, float]]] = {
     "HardSigmoid": ("__saturatef({0} * {1} + {2})", {"alpha": 0.2, "beta": 0.5}),
     "HardSwish": ("hard_swish({0})", {}),
 }
-_MIX, _TRUNCATION = "mix({0}, {1}, {2})", "truncf({0})"
+_TRUNCATION = "truncf({0})"
 _TANH_GELU = "({0} * sigmoid({0} * (1.5957691f + 0.0713548f * {0} * {0})))"
 
 
@@ -137,8 +138,8 @@ def read_bilinear(views: Views, node: Node) -> Value:
     (top, bottom, down), (left, right, across) = corners
     at: Callable[..., Operand] = partial(Operand, source, np.arange(source.channels))
     shares = Constant(across[None, None])
-    rows: list[Formula] = [Call(_MIX, (at(y, left), at(y, right), shares)) for y in (top, bottom)]
-    formula = Call(_MIX, (*rows, Constant(down[None, :, None])))
+    rows: list[Formula] = [Call(MIX, (at(y, left), at(y, right), shares)) for y in (top, bottom)]
+    formula = Call(MIX, (*rows, Constant(down[None, :, None])))
     return views.map(formula, (source.channels, len(top), len(left)))
 
 

@@ -12,13 +12,20 @@ import numpy as np
 from ssdserve.models.engines.fused.reading.arithmetic import ELEMENTWISE
 from ssdserve.models.engines.fused.reading.nodes import Node
 from ssdserve.models.engines.fused.reading.selection import take_rows
-from ssdserve.models.engines.fused.reading.views import Value, View, Views, moved, shape_of
+from ssdserve.models.engines.fused.reading.views import (
+    Value,
+    View,
+    Views,
+    fingerprint,
+    moved,
+    shape_of,
+)
 
 
 class Hoister:
     def __init__(self, views: Views, read: Callable[[Node], list[Value]]) -> None:
         self._views, self._read = views, read
-        self._picked: dict[tuple[int, bytes], tuple[Value, Value]] = {}  # a value, and its rows
+        self._picked: dict[tuple[bytes, bytes], np.ndarray] = {}  # by the table and the indices
 
     def gather_elements(self, node: Node) -> Value | None:
         """The result of that node, if it picks whole rows of a [1, tokens, channels]."""
@@ -35,9 +42,11 @@ class Hoister:
 
     def _pick(self, value: Value, maker: Node | None, rows: View, needed: set[Node]) -> Value:
         """What the indices are computed from is `needed` whole in any case."""
-        key, shape = (id(value), rows.numbers.tobytes()), shape_of(value)
+        shape = shape_of(value)
+        table = value if isinstance(value, np.ndarray) else self._views.numbers(value)
+        key = fingerprint(table.reshape(shape[-2:])), fingerprint(rows.numbers)
         if key in self._picked:
-            return self._picked[key][1]
+            return View(self._picked[key].reshape(*shape[:-2], -1, shape[-1]))
         views, inputs = (
             self._views,
             _row_inputs(maker, shape) if maker and maker not in needed else [],
@@ -50,8 +59,8 @@ class Hoister:
             numbers = views.numbers(picked[0] if maker.kind == "Reshape" else self._read(again)[0])
         else:
             numbers = take_rows(views, moved(value, lambda a: a.reshape(shape[-2:]), views), [rows])
-        self._picked[key] = value, View(numbers.reshape(*shape[:-2], -1, shape[-1]))
-        return self._picked[key][1]
+        self._picked[key] = numbers
+        return View(numbers.reshape(*shape[:-2], -1, shape[-1]))
 
 
 def _row_inputs(node: Node, shape: tuple[int, ...]) -> list[int]:

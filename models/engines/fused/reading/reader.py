@@ -23,6 +23,7 @@ from ssdserve.models.engines.fused.reading.attention import (
 )
 from ssdserve.models.engines.fused.reading.constants import fold
 from ssdserve.models.engines.fused.reading.hoisting import Hoister
+from ssdserve.models.engines.fused.reading.layouts import by_rows
 from ssdserve.models.engines.fused.reading.movement import MOVES, split
 from ssdserve.models.engines.fused.reading.nodes import Node, Operator
 from ssdserve.models.engines.fused.reading.origins import find_origins
@@ -48,7 +49,14 @@ def _move(views: Views, node: Node) -> Value:
 
 
 def _concat(views: Views, node: Node) -> Value:
-    return View(np.concatenate(list(map(views.numbers, node.inputs)), node.get("axis")))
+    """Columns that were worked out one by one, as a box's are, are stored together."""
+    numbers = np.concatenate(list(map(views.numbers, node.inputs)), node.get("axis"))
+    is_box = numbers.shape[-1] <= 4 and node.get("axis") in (-1, numbers.ndim - 1)
+    if is_box and all(
+        tensor.width == 1 and tensor.channels <= 2 for tensor in views.locate(numbers)
+    ):
+        numbers = by_rows(views, numbers, views.tensor)
+    return View(numbers)
 
 
 OPERATORS: dict[str, Operator] = {

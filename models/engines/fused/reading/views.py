@@ -35,6 +35,10 @@ def shape_of(value: Value) -> tuple[int, ...]:
     return value.numbers.shape if isinstance(value, View) else value.shape
 
 
+def fingerprint(array: np.ndarray) -> bytes:
+    return f"{array.dtype}{array.shape}".encode() + sha1(np.ascontiguousarray(array).data).digest()
+
+
 def moved(value: Value, move: Callable[[np.ndarray], np.ndarray], views: "Views") -> Value:
     """A constant stays one."""
     return move(value) if isinstance(value, np.ndarray) else View(move(views.numbers(value)))
@@ -49,7 +53,7 @@ class Views:
         self._tensors = [images]
         self._bounds = [0, images.channels * images.pixels]
         self.copies: list[Tensor] = []  # those that only rearrange others, in order
-        self._copies: dict[tuple[tuple[int, ...], bytes], Tensor] = {}
+        self._copies: dict[bytes, Tensor] = {}
 
     def add(self, layer: Layer) -> Tensor:
         target = layer.target
@@ -112,8 +116,7 @@ class Views:
         if isinstance(value, Tensor):
             return value
         planes = self._planes(value)
-        key = planes.shape, sha1(np.ascontiguousarray(planes).data).digest()
-        if key not in self._copies:
+        if (key := fingerprint(planes)) not in self._copies:
             self._copies[key] = self._copy(self.formula(View(planes)), planes.shape)
         return self._copies[key]
 

@@ -3,7 +3,10 @@
 import numpy as np
 
 from ssdserve.models.engines.fused.convolution.layers import Conv, Depthwise, Window
+from ssdserve.models.engines.fused.formulas import MAXIMUM, SUM
+from ssdserve.models.engines.fused.kernel.formula_code import HALF_MAX
 from ssdserve.models.engines.fused.layers.pool import GlobalPool
+from ssdserve.models.engines.fused.reading.arithmetic import apply
 from ssdserve.models.engines.fused.reading.nodes import Node
 from ssdserve.models.engines.fused.reading.views import Value, View, Views
 from ssdserve.models.engines.fused.tensors import NotCovered, Operand, Span, Tensor, ceil_div
@@ -98,8 +101,11 @@ def convolve(
     weights: np.ndarray,
     bias: np.ndarray,
     sides: tuple[int, int],
-) -> Tensor:
+) -> Value:
     pieces = views.pieces(source)
+    coarse = [piece for piece in pieces if _is_upsampled(piece)]
+    if coarse and window == Window() and sides == pieces[0].shape[1:]:
+        return _before_upsampling(views, coarse[0], source, weights, bias)
     if not 0 < len({piece.tensor for piece in pieces}) <= _MOST_SOURCES:
         pieces = [Operand.of(views.tensor(source))]
     if (absorbed := _absorb(pieces, window, sides)) is None:
@@ -126,6 +132,26 @@ def convolve(
     return views.add(Conv(Tensor(*sides, len(weights)), tuple(spans), window, placed, bias))
 
 
+def _is_upsampled(piece: Operand) -> bool:
+    is_full = min(piece.rows.min(), piece.columns.min()) >= 0
+    return is_full and len(piece.rows) * len(piece.columns) >= 2 * piece.tensor.pixels > 2
+
+
+def _before_upsampling(
+    views: Views, piece: Operand, source: Value, weights: np.ndarray, bias: np.ndarray
+) -> Value:
+    """A 1×1 convolution does the upsampled part of its input at the size that it had."""
+    own, tensor, numbers = piece.channels >= 0, piece.tensor, views.numbers(source)
+    small = View(views.numbers(tensor)[:, piece.channels[own]])
+    y = convolve(views, small, Window(), weights[:, own], bias, (tensor.height, tensor.width))
+    upsampled = View(views.numbers(y)[:, :, piece.rows[:, None], piece.columns])
+    if own.all():
+        return upsampled
+    sides = len(piece.rows), len(piece.columns)
+    rest = convolve(views, View(numbers[:, ~own]), Window(), weights[:, ~own], 0 * bias, sides)
+    return apply(views, SUM, rest, upsampled)
+
+
 def read_pool(views: Views, node: Node) -> Value:
     window, sides, overhangs = _window_of(node, node.get("kernel_shape"))
     channels, height, width = node.shape[1:]
@@ -138,7 +164,10 @@ def read_pool(views: Views, node: Node) -> Value:
         filters[-1] = 0
         return _filter(views, node.inputs[0], window, filters, sides)
 
-    source, largest = views.tensor(node.inputs[0]), node.kind == "MaxPool"
+    largest = node.kind == "MaxPool"
+    if largest and window.taps <= 25 and (pooled := _max_of_padded(views, node, window, sides)):
+        return pooled
+    source = views.tensor(node.inputs[0])
     if sides == (1, 1) and window == Window((height, width), window.strides):
         return views.add(GlobalPool(Tensor(1, 1, channels), source, "max" if largest else "mean"))
     passes = [(window, sides)]
@@ -151,6 +180,30 @@ def read_pool(views: Views, node: Node) -> Value:
         layer = Depthwise(Tensor(*size, channels), source, each, "max" if largest else "average")
         source = views.add(layer)
     return source
+
+
+def _max_of_padded(
+    views: Views, node: Node, window: Window, sides: tuple[int, int]
+) -> Value | None:
+    """If a Pad comes first, it pools the tensor itself, and then takes in the zeros at the edges."""
+    pieces = views.pieces_in_place(node.inputs[0])
+    if len(pieces) != 1 or pieces[0].keeps_pixels or any(node.get("pads", ())):
+        return None
+    (piece,), absorbed = pieces, _absorb(pieces, window, sides)
+    if absorbed is None or not np.array_equal(piece.channels, range(piece.tensor.channels)):
+        return None
+    touches = []
+    for table, count, size, stride, _, dilation in zip(
+        piece.tables[1:], sides, *_fields(window), strict=True
+    ):
+        taps = stride * np.arange(count)[:, None] + dilation * np.arange(size)
+        touches.append((np.append(table, 0).take(taps, mode="clip") < 0).any(axis=1))
+    y: Value = views.add(
+        Depthwise(Tensor(*sides, piece.tensor.channels), piece.tensor, absorbed[0], "max")
+    )
+    for edges in (touches[0][:, None], touches[1]):
+        y = apply(views, MAXIMUM, y, np.where(edges, 0, -HALF_MAX))
+    return y
 
 
 def _fields(window: Window) -> tuple[tuple[int, ...], ...]:
