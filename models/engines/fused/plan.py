@@ -53,7 +53,7 @@ def make_plan(bundle: Bundle) -> Plan:
     heads = make_heads(network.scores, network.boxes, layers)
     outputs = set(heads.places)
     layers = absorb_makers(fuse_formulas(layers + heads.layers, outputs), outputs)
-    layers = merge_siblings(bypass_linear_layers(layers, outputs), outputs)
+    layers = merge_siblings(bypass_linear_layers(layers, outputs), outputs, network.origins)
     # A transformer's boxes are whole positions, which halves would round to a 2,000th of the image.
     row_type = FLOAT16 if bundle.anchors.size else FLOAT32
     layers, floats = widen(layers, outputs if row_type is FLOAT32 else set())
@@ -100,6 +100,7 @@ def _can_join(conv: Layer, depthwise: Depthwise, shared: bool) -> bool:
     return (
         isinstance(conv, Conv)
         and depthwise.target.type is FLOAT16
+        and depthwise.chunks is None
         and is_activation(conv.formula)
         and window.dilations == (1, 1)
         and all(

@@ -145,5 +145,15 @@ class Span:
         return cls(tensor, 0, tensor.chunks)
 
 
+def whole_chunks(places: np.ndarray) -> np.ndarray | None:
+    """The chunks that hold these channels along the first axis, if they are in their own lanes."""
+    chunks = places[::8] // 8
+    for lane in range(1, 8):
+        own = places[lane::8]
+        if ((8 * chunks[: len(own)] + lane).clip(-1) != own).any():
+            return None
+    return chunks if ((8 * chunks).clip(-1) == places[::8]).all() else None
+
+
 def _counts_to(table: np.ndarray, size: int) -> bool:
     return len(table) == size and bool((table == np.arange(size)).all())

@@ -12,7 +12,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Filter<CHUNKS> filter(filters + at.chunk);
   await_earlier_kernels();
   if (at.y >= OUT_HEIGHT) return;
-  const int origin = at.image * (HEIGHT * WIDTH * UNFILTERED_PITCH) + at.chunk;
+  const int origin = at.image * (HEIGHT * WIDTH * UNFILTERED_PITCH) + SOURCE_CHUNK;
   filter_strip<WIDTH * UNFILTERED_PITCH, UNFILTERED_PITCH>(
       reinterpret_cast<const UNFILTERED_TYPE*>(inputs.at[0]), origin, filter, at, inputs, output);
 }

@@ -25,7 +25,9 @@ class DepthwiseLauncher(Launcher):
         super().__init__(step)
 
     def formula_macros(self) -> Macros:
-        return depthwise_macros(self._layer, self.code)
+        chunks = self._layer.chunks
+        chunk = "at.chunk" if chunks is None else self.code.index(chunks, "at.chunk")
+        return {"SOURCE_CHUNK": f"({chunk})"} | depthwise_macros(self._layer, self.code)
 
     def arguments(self) -> list[Argument]:
         return [depthwise_filters(self._layer)]

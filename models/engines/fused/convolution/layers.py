@@ -59,6 +59,7 @@ class Depthwise(Layer):
     window: Window
     kind: Literal["filter", "max", "average"]  # pooling leaves the padding out
     filters: np.ndarray | None = None  # [taps + 1, channels]: the last row is the bias
+    chunks: np.ndarray | None = None  # the source's that it filters, unless that is all of them
 
     @property
     def inputs(self) -> list[Tensor]:

@@ -1,4 +1,5 @@
 // A block's matrix product: from global memory, through a pipeline in shared memory, to registers.
+#include "activation.cuh"
 #include "loader.cuh"
 
 // Stores 16 rows of one chunk of fragments, or of two if `paired`, at `results[offset]`.
@@ -12,26 +13,6 @@ __device__ __forceinline__ void store_matrices(const Chunk& four, bool paired, u
 #pragma unroll
   for (int i = 0; i < (paired ? 4 : 2); ++i)
     pairs[4 * (offset + i % 2 * 8 * RESULT_PITCH + i / 2)] = four.pairs[i];
-#endif
-}
-
-__device__ __forceinline__ float activate(float own, int channel, const Inputs& inputs) {
-#ifdef ACTIVATION
-  return ACTIVATION;
-#else
-  if (LOW > -HALF_MAX) own = fmaxf(own, LOW);
-  return HIGH < HALF_MAX ? fminf(own, HIGH) : own;
-#endif
-}
-
-// A clamp is quicker on halves.
-__device__ __forceinline__ __half2 activate_to_halves(float2 pair, int first,
-                                                      const Inputs& inputs) {
-#ifdef ACTIVATION
-  return __floats2half2_rn(activate(pair.x, first, inputs), activate(pair.y, first + 1, inputs));
-#else
-  return LOW == 0 ? clamp_pair(round_relu(pair.x, pair.y), -HALF_MAX, HIGH)
-                  : clamp_pair(__floats2half2_rn(pair.x, pair.y), LOW, HIGH);
 #endif
 }
 

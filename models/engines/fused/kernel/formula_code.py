@@ -22,7 +22,14 @@ from ssdserve.models.engines.fused.formulas import (
     Reduction,
     reductions,
 )
-from ssdserve.models.engines.fused.tensors import Operand, Read, Span, Tensor, ceil_div
+from ssdserve.models.engines.fused.tensors import (
+    Operand,
+    Read,
+    Span,
+    Tensor,
+    ceil_div,
+    whole_chunks,
+)
 
 HALF_MAX = 65504.0  # as a bound of a clamp, no bound
 Macros = dict[str, int | str]
@@ -142,7 +149,7 @@ class FormulaCode:
             index = self._offset
         address = self._address(tensor, Span.of(tensor))
         head = f"<{tensor.type.name}, {shape}>({address}, at.image, {pixel}"
-        if (chunks := _whole_chunks(places)) is not None:
+        if (chunks := whole_chunks(places)) is not None:
             return f"read_chunk{head}, {index(chunks, 'at.chunk')})"
         spare = [(0, -len(places) % 8)] + [(0, 0)] * (places.ndim - 1)
         channel = index(np.pad(places, spare, "edge"), "channel")
@@ -169,16 +176,6 @@ def _arithmetic(table: np.ndarray, variable: str) -> str | None:
     step = table[repeats % len(table)] - first
     fits = (first + places // repeats * step == table).all()
     return f"{first} + int(unsigned({variable}) / {repeats}) * {step}" if fits else None
-
-
-def _whole_chunks(places: np.ndarray) -> np.ndarray | None:
-    """The chunks that hold these channels along the first axis, if they are in their own lanes."""
-    chunks = places[::8] // 8
-    for lane in range(1, 8):
-        own = places[lane::8]
-        if ((8 * chunks[: len(own)] + lane).clip(-1) != own).any():
-            return None
-    return chunks if ((8 * chunks).clip(-1) == places[::8]).all() else None
 
 
 def _expression(formula: Formula, read: Callable[[Formula], str]) -> str:

@@ -9,8 +9,8 @@ __device__ __forceinline__ int output_slot(const Position& at) {
   return at.image * IMAGE_PITCH + pixel * (CHUNKS / RUN * RUN_PITCH) + within_pixel;
 }
 
-__device__ __forceinline__ void finish(Lanes wide, const Position& at, const Inputs& inputs,
-                                       uint4* output) {
+__device__ __forceinline__ Lanes with_formula(Lanes wide, const Position& at,
+                                              const Inputs& inputs) {
 #ifdef FORMULA
   const Lanes terms[] = {TERMS};
 #pragma unroll
@@ -21,7 +21,12 @@ __device__ __forceinline__ void finish(Lanes wide, const Position& at, const Inp
     wide.lanes[lane] = spare ? 0.0f : FORMULA;
   }
 #endif
-  store_chunk(reinterpret_cast<OUT_TYPE*>(output), output_slot(at), wide);
+  return wide;
+}
+
+__device__ __forceinline__ void finish(const Lanes& wide, const Position& at, const Inputs& inputs,
+                                       uint4* output) {
+  store_chunk(reinterpret_cast<OUT_TYPE*>(output), output_slot(at), with_formula(wide, at, inputs));
 }
 
 __device__ __forceinline__ void finish(Chunk value, const Position& at, const Inputs& inputs,

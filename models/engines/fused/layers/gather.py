@@ -22,11 +22,12 @@ class GatherLauncher(Launcher):
         layer = self.step.layer
         assert isinstance(layer, Gather)
         indices, table = layer.prologue
-        return {
+        macros: Macros = {
             "TABLE_ROWS": layer.table_rows,
             "INDEX_OF": self.code.function(indices, 1),
             "ROW_OF": self.code.function(table, layer.target.channels),
-        } | super().formula_macros()
+        }
+        return macros | super().formula_macros()
 
     def kernels(self, images: int, card: Card, most: int = 1) -> list[Kernel]:
         target = self.step.layer.target

@@ -25,7 +25,8 @@ class MapLauncher(Launcher):
         # Without reductions a thread owns one chunk, and with them about two.
         self._team = min(1 << max(chunks.bit_length() - 2, 0), 32) if widths else chunks
         function = self.code.function(layer.formula, layer.target.channels, self._team)
-        return {"PIXEL_OF": function, "TEAM": self._team} | self.code.finish(OWN, layer.target)
+        macros: Macros = {"PIXEL_OF": function, "TEAM": self._team}
+        return macros | self.code.finish(OWN, layer.target)
 
     def kernels(self, images: int, card: Card, most: int = 1) -> list[Kernel]:
         return self.by_image(_SOURCE, {}, self.step.layer.target.pixels * self._team)

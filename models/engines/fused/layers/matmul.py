@@ -23,11 +23,12 @@ class MatMulLauncher(Launcher):
         layer = self.step.layer
         assert isinstance(layer, MatMul)
         left, right = layer.prologue
-        return {
+        macros: Macros = {
             "DEPTH": layer.depth,
             "LEFT_OF": self.code.function(left, layer.depth),
             "RIGHT_OF": self.code.function(right, layer.target.channels),
-        } | super().formula_macros()
+        }
+        return macros | super().formula_macros()
 
     def kernels(self, images: int, card: Card, most: int = 1) -> list[Kernel]:
         target = self.step.layer.target

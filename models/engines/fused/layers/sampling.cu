@@ -7,6 +7,18 @@ struct Map {
 constexpr int HEAD_CHUNKS = CHUNKS / HEADS, POINT_CHUNKS = ceil_div(POINTS, 8);
 constexpr int ALL_HEADS = OUT_HEIGHT * OUT_WIDTH * HEADS;
 
+// It is unrolled so that the formula's tables of channels are looked up by the compiler.
+template <class ChunkOf>
+__device__ __forceinline__ void store_points(ChunkOf chunk_of, float (*points)[OWNED], int own) {
+#pragma unroll
+  for (int chunk = 0; chunk < POINT_CHUNKS; ++chunk) {
+    const Lanes some = chunk_of(chunk);
+#pragma unroll
+    for (int lane = 0; lane < 8; ++lane)
+      if (8 * chunk + lane < POINTS) points[8 * chunk + lane][own] = some.lanes[lane];
+  }
+}
+
 // Adds one point's four neighbours. Those outside the map are read from its edge, with no weight,
 // so that no load waits on a branch.
 __device__ __forceinline__ void add_sample(Lanes& sums, const uint4* pixels, const Map map, float x,
@@ -27,23 +39,21 @@ __device__ __forceinline__ void add_sample(Lanes& sums, const uint4* pixels, con
   }
 }
 
-// A block owns OWNED consecutive heads of the queries of one image. First a thread works out 8
-// points of a head, and then it sums one chunk of a head over all points.
+// A block owns OWNED consecutive heads of the queries of one image. First a thread works out the
+// columns, the rows or the weights of a head's points, and then it sums one chunk of a head.
 extern "C" __global__ void __launch_bounds__(THREADS)
     sampling(const Inputs inputs, uint4* __restrict__ output, int images) {
-  __shared__ float points[3][8 * POINT_CHUNKS][OWNED];
+  __shared__ float points[3][POINTS][OWNED];
   const int image = blockIdx.y, first = blockIdx.x * OWNED;
   admit_next_kernel();
   await_earlier_kernels();
 
-  for (unsigned task = threadIdx.x; task < OWNED * POINT_CHUNKS; task += THREADS) {
-    const int own = task % OWNED, some = POINT_CHUNKS == 1 ? 0 : task / OWNED;
+  for (unsigned task = threadIdx.x; task < 3 * OWNED; task += THREADS) {
+    const int own = task % OWNED, role = task / OWNED;
     const unsigned index = min(first + own, ALL_HEADS - 1), query = index / HEADS;
-    const Lanes found[] = {COLUMNS_OF(image, query, index % HEADS)(some),
-                           ROWS_OF(image, query, index % HEADS)(some),
-                           WEIGHTS_OF(image, query, index % HEADS)(some)};
-#pragma unroll
-    for (int i = 0; i < 24; ++i) points[i / 8][8 * some + i % 8][own] = found[i / 8].lanes[i % 8];
+    if (role == 0) store_points(COLUMNS_OF(image, query, index % HEADS), points[0], own);
+    if (role == 1) store_points(ROWS_OF(image, query, index % HEADS), points[1], own);
+    if (role == 2) store_points(WEIGHTS_OF(image, query, index % HEADS), points[2], own);
   }
   __syncthreads();
 
@@ -59,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       const Map map = maps[level];
       const uint4* pixels =
           inputs.at[level] + ((image * map.image_pixels + map.first_pixel) * map.pitch + chunk);
-#pragma unroll
+#pragma unroll 4
       for (int i = 0; i < map.points; ++i, ++point)
         add_sample(sums, pixels, map, points[0][point][own], points[1][point][own],
                    points[2][point][own]);

@@ -10,7 +10,7 @@ from ssdserve.models.engines.fused.tensors import Span, Tensor, ceil_div
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 MOST_POINTS = 64
-_THREADS = 128
+_OWNED = 32  # heads of a block, so that a warp has one role
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,6 @@ class SamplingLauncher(Launcher):
 
     def kernels(self, images: int, card: Card, most: int = 1) -> list[Kernel]:
         target, heads = self._layer.target, self._layer.heads
-        owned = min(max(_THREADS // (target.chunks // heads), 1), 48)
-        work = ceil_div(target.pixels * heads, owned) * _THREADS
-        return self.by_image(_SOURCE, {"OWNED": owned}, work, _THREADS)
+        threads = 32 * min(max(target.chunks // heads, 3), 8)
+        work = ceil_div(target.pixels * heads, _OWNED) * threads
+        return self.by_image(_SOURCE, {"OWNED": _OWNED}, work, threads)

@@ -72,14 +72,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
 
   if (wanted >= PIXELS) return;
-  float* const row = reinterpret_cast<float*>(output) + 2ll * HALF * (blockIdx.y * PIXELS + pixel);
+  auto* const row = reinterpret_cast<OUT_TYPE*>(output) + 2ll * HALF * (blockIdx.y * PIXELS + pixel);
   const int count = SHORT ? CANDIDATES : counts[KEY_BITS];
   for (int own = member; own < count; own += TEAM) {
     const Key key = finalists[own];
     int place = 0;
 #pragma unroll 8
     for (int other = 0; other < count; ++other) place += finalists[other] > key;
-    if (place < PICKED) row[place] = value_in(key), row[HALF + place] = index_in(key);
+    if (place < PICKED) row[place] = value_in(key), row[HALF + place] = float(index_in(key));
   }
-  for (int spare = PICKED + member; spare < HALF; spare += TEAM) row[spare] = row[HALF + spare] = 0;
+  for (int spare = PICKED + member; spare < HALF; spare += TEAM) row[spare] = row[HALF + spare] = 0.0f;
 }

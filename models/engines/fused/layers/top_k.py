@@ -14,8 +14,8 @@ MOST_CANDIDATES, MOST_PICKED = 65536, 2048  # by registers, and by shared memory
 
 @dataclass(frozen=True, eq=False)
 class TopK(Layer):
-    """Its prologue is the candidates. Its target is floats: the values, and then from the next
-    whole chunk on, their indices."""
+    """Its prologue is the candidates. Its target is the values, and then from the next whole
+    chunk on, their indices."""
 
     candidates: int
     picked: int
@@ -27,14 +27,18 @@ class TopKLauncher(Launcher):
         assert isinstance(layer, TopK)
         chunks = ceil_div(layer.candidates, 8)
         # In a short row each thread ranks a chunk. A long one has a block to itself.
-        self._team = chunks if chunks <= 16 else 32 * ceil_div(chunks, 32 * ceil_div(chunks, 1024))
-        self._threads = self._team * max(128 // self._team, 1) if chunks <= 16 else self._team
-        return {
+        if chunks <= 16:
+            self._team, self._threads = chunks, 128 // chunks * chunks
+        else:
+            wanted = max(chunks, layer.picked + layer.picked // 8)  # a thread for each finalist
+            self._team = self._threads = 32 * ceil_div(wanted, 32 * ceil_div(wanted, 1024))
+        macros: Macros = {
             "CANDIDATES": layer.candidates,
             "PICKED": layer.picked,
             "TEAM": self._team,
             "CANDIDATES_OF": self.code.function(layer.prologue[0], layer.candidates),
-        } | super().formula_macros()
+        }
+        return macros | super().formula_macros()
 
     def kernels(self, images: int, card: Card, most: int = 1) -> list[Kernel]:
         return self.by_image(_SOURCE, {}, self.step.layer.target.pixels * self._team, self._threads)

@@ -95,8 +95,9 @@ def _replaced(formula: Formula, terms: dict[Formula, Formula]) -> Formula:
 
 
 def _into_makers(layers: list[Layer], outputs: set[Tensor]) -> list[Layer]:
-    """A map joins the latest layer whose whole result it alone reads, which takes its place."""
-    readers = count_readers(layers, outputs)
+    """A map joins a layer whose whole result it alone reads, which takes its place. Of several,
+    that is the one at the end of the longest chain, since the others can run beside that chain."""
+    readers, depths = count_readers(layers, outputs), Counter[Tensor]()
     done: dict[Tensor, Layer] = {}
     for layer in layers:
         is_plain = isinstance(layer, Map) and not reductions(layer.formula)
@@ -104,7 +105,11 @@ def _into_makers(layers: list[Layer], outputs: set[Tensor]) -> list[Layer]:
         hosts = {use.tensor for use in uses if readers[use.tensor] == 1}
         hosts -= {use.tensor for use in uses if not use.is_whole}
         found = [done[t] for t in done if t in hosts and not isinstance(done[t], Map | TopK)]
-        done[layer.target] = _joined(done.pop(found[-1].target), layer) if found else layer
+        if found:
+            host = max(reversed(found), key=lambda each: depths[each.target])
+            layer = _joined(done.pop(host.target), layer)
+        done[layer.target] = layer
+        depths[layer.target] = 1 + max((depths[each] for each in layer.reads), default=0)
     return list(done.values())
 
 

@@ -24,6 +24,8 @@ from ssdserve.models.engines.fused.layers.top_k import TopK
 from ssdserve.models.engines.fused.network import Layer
 from ssdserve.models.engines.fused.tensors import FLOAT32, Read, Tensor
 
+_MOST_EXACT_INTEGER = 2048  # in a half
+
 
 def widen(layers: list[Layer], exact: set[Tensor]) -> tuple[list[Layer], dict[Tensor, Tensor]]:
     """Also returns each widened tensor's replacement. `exact` are outputs that must be floats.
@@ -65,11 +67,11 @@ def _gains(layer: Layer) -> bool:
         return bool(operands(layer.formula)) or (
             layer.formula != OWN and layer.target.channels <= 8
         )
-    return isinstance(layer, Map | Gather | MatMul)
+    return isinstance(layer, Map | Gather | MatMul | TopK)
 
 
 def _may_overflow(layer: Layer) -> bool:
-    """Unscaled scores, sums, and constants such as the infinity that marks an invalid anchor."""
+    """Unscaled scores, sums, indices, and constants such as the infinity that marks an invalid anchor."""
     constants = [
         np.abs(leaf.values).max()
         for formula in (layer.formula, *layer.prologue[1:] * isinstance(layer, Gather))
@@ -77,4 +79,6 @@ def _may_overflow(layer: Layer) -> bool:
         if isinstance(leaf, Constant)
     ]
     is_sum = layer.target.channels == 1 and any(e.kind == "sum" for e in reductions(layer.formula))
+    if isinstance(layer, TopK) and layer.candidates > _MOST_EXACT_INTEGER:
+        return True
     return isinstance(layer, MatMul) or is_sum or max(constants, default=0) > HALF_MAX

@@ -30,7 +30,10 @@ from ssdserve.models.engines.fused.tensors import Operand, Read, Scattered, Span
 _MOST_WASTED_PRODUCTS = 50e6
 
 
-def merge_siblings(layers: list[Layer], outputs: set[Tensor]) -> list[Layer]:
+def merge_siblings(
+    layers: list[Layer], outputs: set[Tensor], origins: dict[Tensor, frozenset[str]]
+) -> list[Layer]:
+    """It adds each new tensor to `origins`."""
     whole = outputs | {tensor for layer in layers for tensor in _read_whole(layer)}
     families: dict[Tensor, list[Conv]] = {}  # by the first one's target
     for layer in layers:
@@ -43,6 +46,9 @@ def merge_siblings(layers: list[Layer], outputs: set[Tensor]) -> list[Layer]:
     for first, convs in families.items():
         if len(convs) > 1:
             merged[first] = _side_by_side(convs)
+            if all(conv.target in origins for conv in convs):
+                names = (origins[conv.target] for conv in convs)
+                origins[merged[first].target] = frozenset().union(*names)
             starts = accumulate((conv.target.chunks for conv in convs), initial=0)
             places |= {
                 e.target: (merged[first].target, at) for e, at in zip(convs, starts, strict=False)

@@ -55,8 +55,14 @@ def _rearranged(conv: Conv, channels: np.ndarray, bias: np.ndarray | float) -> C
 
 
 def _summed(large: Conv, small: Conv) -> Conv | None:
-    """If they read the same pixels, as the branches of a RepVGG block do."""
+    """If they read the same pixels, as the branches of a RepVGG block do, or have one window, as
+    the last layer of a ResNet block and the projection beside it do."""
     outer, inner = large.window, small.window
+    sides = {span.tensor.shape[1:] for span in large.sources + small.sources}
+    if large.sources != small.sources and outer == inner and len(sides) == 1:
+        weights = np.concatenate([large.weights, small.weights], axis=1)
+        sources = large.sources + small.sources
+        return replace(large, sources=sources, weights=weights, bias=large.bias + small.bias)
     if large.sources != small.sources or outer.strides != inner.strides:
         return None
     taps = [

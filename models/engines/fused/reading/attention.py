@@ -85,14 +85,18 @@ def follow_scores(views: Views, node: Node, inputs: list[Value | Scores]) -> Sco
             return np.array(False)
         case ("Where", np.ndarray() as condition, _, Scores() as x) if not condition.any():
             return x
-        case ("MatMul", Scores(stage="weights", transposed=False) as x, y) if not isinstance(
-            y, Scores
+        case (
+            "MatMul",
+            Scores(stage="weights", transposed=False) as x,
+            View() | Tensor() | np.ndarray(),
         ):
-            return _attend(views, x, views.numbers(y))
-        case ("MatMul", y, Scores(stage="weights", transposed=True) as x) if not isinstance(
-            y, Scores
+            return _attend(views, x, views.numbers(node.inputs[1]))
+        case (
+            "MatMul",
+            View() | Tensor() | np.ndarray(),
+            Scores(stage="weights", transposed=True) as x,
         ):
-            result = _attend(views, x, views.numbers(y).swapaxes(-1, -2))
+            result = _attend(views, x, views.numbers(node.inputs[0]).swapaxes(-1, -2))
             return result and View(result.numbers.swapaxes(-1, -2))
     return None
 
@@ -168,12 +172,13 @@ def _attend(views: Views, x: Scores, values: np.ndarray) -> View | None:
         return None
     batch = np.broadcast_shapes(x.shape[:-2], values.shape[:-2])
     (queries, a), (keys, b) = _unscaled(views, x.queries), _unscaled(views, x.keys)
-    tokens = [
+    q, k, v = (
         _tokens(views, _in_batch(each, batch).reshape(-1, *each.shape[-2:]))
         for each in (queries, keys, values)
-    ]
-    results = _results(tokens[0], tokens[2].chunks)
-    views.add(Attention(results.tensor, *tokens, results, x.scale * a * b))
+    )
+    maker = views.makers.get(q.tensor)
+    results = _results(q, v.chunks, follow=not maker or bool(maker.reads))
+    views.add(Attention(results.tensor, q, k, v, results, x.scale * a * b))
     numbers = views.numbers(results.tensor).ravel()[_elements(results)[..., : values.shape[-1]]]
     return View(numbers.reshape(batch + numbers.shape[1:]))
 
@@ -228,15 +233,16 @@ def _elements(tokens: Tokens) -> np.ndarray:
     return elements
 
 
-def _results(queries: Tokens, chunks: int) -> Tokens:
-    """In the queries' own pixels, if that fills a tensor."""
+def _results(queries: Tokens, chunks: int, follow: bool) -> Tokens:
+    """To `follow` is to lie in the queries' own pixels, if that fills a tensor. Queries that are
+    constants have no layout worth following."""
     pixels, first_chunks = np.array(queries.starts).T
     columns, slots = np.unique(first_chunks, return_inverse=True)
     target = Tensor(*queries.tensor.shape[1:], 8 * chunks * len(columns))
     starts = tuple(zip(pixels.tolist(), (chunks * slots).tolist(), strict=True))
     results = Tokens(target, starts, queries.step, queries.count, chunks)
     filled = _elements(results)[..., 0]
-    if filled.size == len(np.unique(filled)) == target.pixels * len(columns):
+    if follow and filled.size == len(np.unique(filled)) == target.pixels * len(columns):
         return results
     return _side_by_side(Tensor(queries.count, 1, 8 * chunks * len(starts)), len(starts))
 

@@ -11,7 +11,7 @@ from ssdserve.models.engines.fused.layers.top_k import MOST_CANDIDATES, MOST_PIC
 from ssdserve.models.engines.fused.reading.layouts import by_rows
 from ssdserve.models.engines.fused.reading.nodes import Node
 from ssdserve.models.engines.fused.reading.views import Value, View, Views, moved, shape_of
-from ssdserve.models.engines.fused.tensors import FLOAT32, NotCovered, Tensor, ceil_div
+from ssdserve.models.engines.fused.tensors import NotCovered, Tensor, ceil_div
 
 
 def read_top_k(views: Views, node: Node) -> list[Value]:
@@ -24,10 +24,7 @@ def read_top_k(views: Views, node: Node) -> list[Value]:
 
     def compute(rows: View) -> Value:
         height, width = rows.numbers.shape[2:]
-        target, prologue = (
-            Tensor(height, width, 2 * half, FLOAT32),
-            views.formula(View(rows.numbers[0])),
-        )
+        target, prologue = Tensor(height, width, 2 * half), views.formula(View(rows.numbers[0]))
         return views.add(TopK(target, candidates, picked, prologue=(prologue,)))
 
     both = by_rows(views, np.moveaxis(views.numbers(node.inputs[0]), axis, -1), compute)

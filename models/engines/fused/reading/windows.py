@@ -9,10 +9,18 @@ from ssdserve.models.engines.fused.layers.pool import GlobalPool
 from ssdserve.models.engines.fused.reading.arithmetic import apply
 from ssdserve.models.engines.fused.reading.nodes import Node
 from ssdserve.models.engines.fused.reading.views import Value, View, Views
-from ssdserve.models.engines.fused.tensors import NotCovered, Operand, Span, Tensor, ceil_div
+from ssdserve.models.engines.fused.tensors import (
+    NotCovered,
+    Operand,
+    Span,
+    Tensor,
+    ceil_div,
+    whole_chunks,
+)
 
 _MOST_SOURCES = 12
 _MOST_GROUP_LAYERS = 8
+_MOST_PHASES = 8  # along one axis of a space-to-depth that a window takes in
 _MOST_TAPS = 121  # of a depthwise layer, whose kernel is unrolled
 
 
@@ -185,7 +193,7 @@ def read_pool(views: Views, node: Node) -> Value:
 def _max_of_padded(
     views: Views, node: Node, window: Window, sides: tuple[int, int]
 ) -> Value | None:
-    """If a Pad comes first, it pools the tensor itself, and then takes in the zeros at the edges."""
+    """If a Pad comes first, it pools the tensor itself, and then takes in the edges' zeros."""
     pieces = views.pieces_in_place(node.inputs[0])
     if len(pieces) != 1 or pieces[0].keeps_pixels or any(node.get("pads", ())):
         return None
@@ -216,14 +224,13 @@ def _filter(
     if window.taps > _MOST_TAPS:
         raise NotCovered(f"it is depthwise with over {_MOST_TAPS} taps")
     pieces = views.pieces(source)
-    alone = len(pieces) == 1 and np.array_equal(
-        pieces[0].channels, range(pieces[0].tensor.channels)
-    )
-    if alone and (absorbed := _absorb(pieces, window, sides)):
-        tensor, window = pieces[0].tensor, absorbed[0]
-    else:
-        tensor = views.tensor(source)
-    return views.add(Depthwise(Tensor(*sides, tensor.channels), tensor, window, "filter", filters))
+    target, (piece, *others) = Tensor(*sides, filters.shape[1]), pieces
+    chunks = None if others or piece.channels.min() < 0 else whole_chunks(piece.channels)
+    if chunks is None or not (absorbed := _absorb(pieces, window, sides)):
+        return views.add(Depthwise(target, views.tensor(source), window, "filter", filters))
+    is_all = np.array_equal(piece.channels, range(piece.tensor.channels))
+    picked = None if is_all else chunks
+    return views.add(Depthwise(target, piece.tensor, absorbed[0], "filter", filters, picked))
 
 
 def _window_of(node: Node, size: tuple[int, ...]) -> tuple[Window, tuple[int, int], bool]:
@@ -265,6 +272,8 @@ def _absorb(
             return None
         first, gap = min(offsets), dilation * step
         spread = max(offsets) - first
+        if spread >= _MOST_PHASES:
+            return None
         if spread:
             axes.append(((size - 1) * gap + 1 + spread, stride * step, pad * step - first, 1))
             taps.append([slice(o - first, o - first + (size - 1) * gap + 1, gap) for o in offsets])
