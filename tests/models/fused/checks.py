@@ -25,6 +25,15 @@ def assert_agrees(runner, bundle, images, stream, tolerance=0.005):
         np.testing.assert_allclose(found, wanted, rtol=0, atol=tolerance * np.abs(wanted).max())
 
 
+def assert_same_bits(runner, images, counts, stream):
+    together = run_from_host(runner, images, stream)
+    for count in counts:
+        for whole, last in zip(
+            together, run_from_host(runner, images[-count:], stream), strict=True
+        ):
+            np.testing.assert_array_equal(whole[-count:], last)
+
+
 def in_int8(bundle, images=None):
     """The bundle with all that can be in int8, and a float bundle that simulates that."""
     plan, simulation = make_plan(bundle), Simulation(bundle)

@@ -11,7 +11,8 @@ from ssdserve.schema.model_spec import HeadSpec, InputSpec
 class Builder:
     """Each method adds nodes, and returns the name of a feature map."""
 
-    def __init__(self, height, width, same_padding=True, seed=0):
+    def __init__(self, height, width, same_padding=True, seed=0, opset=17):
+        self.opset = opset
         self.random = np.random.default_rng(seed)
         self.same_padding = same_padding  # TensorFlow's, which leans down and right; else PyTorch's
         self.nodes, self.constants = [], []
@@ -24,7 +25,7 @@ class Builder:
     def node(self, kind, *inputs, shape=None, output=None, **attributes):
         output = output or f"t{len(self.nodes)}"
         self.nodes.append(helper.make_node(kind, inputs, [output], **attributes))
-        self.shapes[output] = shape or self.shapes[inputs[0]]
+        self.shapes[output] = shape or self.shapes.get(inputs[0])
         return output
 
     def conv(self, x, channels, size=1, stride=1, group=1, pads=None, gain=1.0, dilation=1):
@@ -138,7 +139,8 @@ class Builder:
         _, height, width = self.shapes[INPUT]
         images = helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, ["N", 3, height, width])
         graph = helper.make_graph(self.nodes, "generated", [images], outputs, self.constants)
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+        opsets = [helper.make_opsetid("", self.opset)]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
         manifest = Manifest(
             format_version=1,
             name="generated",

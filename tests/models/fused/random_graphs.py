@@ -6,10 +6,7 @@ import numpy as np
 
 from ssdserve.models.bundle import INPUT
 from tests.models.fused.graphs import Builder
-
-
-def scalar(net, value):
-    return net.constant(np.float32(value))
+from tests.models.fused.token_blocks import TOKEN_BLOCKS, scalar
 
 
 def spelt_out_hard_swish(net, x):
@@ -212,3 +209,14 @@ def random_network(seed):
         lambda x, channels: net.concat(net.conv(x, 1), net.conv(net.relu(x), channels - 1)),
     )
     return net.bundle(maps[-1:], pick.randint(2, 13), pick.randint(1, 3), pick.choice(heads))
+
+
+def random_transformer(seed, blocks=None):
+    """By default three blocks. Each run of len(TOKEN_BLOCKS) / 3 seeds uses them all."""
+    lap, place = divmod(3 * seed, len(TOKEN_BLOCKS))
+    order, pick = random.Random(lap).sample(TOKEN_BLOCKS, len(TOKEN_BLOCKS)), random.Random(seed)
+    net = Builder(pick.randint(7, 24), pick.randint(7, 24), seed=seed, opset=pick.choice((17, 23)))
+    x = net.conv(INPUT, pick.choice((16, 20, 32)), 3, 2)
+    for block in blocks or order[place : place + 3]:
+        x = block(net, pick, x)
+    return net.bundle([x], pick.randint(2, 13), 1)

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from ssdserve.models.bundle import INPUT
-from ssdserve.models.engines.choice import run_from_host
 from ssdserve.models.engines.fused import engine
 from ssdserve.models.engines.fused.convolution import conv, cost
 from ssdserve.models.engines.fused.convolution.tiles import Shape, possible_tiles
@@ -15,7 +14,7 @@ from ssdserve.models.engines.fused.engine import FusedRunner
 from ssdserve.models.engines.fused.kernel.launcher import Card
 from ssdserve.models.engines.fused.plan import make_plan
 from tests.conftest import HAS_GPU
-from tests.models.fused.checks import assert_agrees, noise
+from tests.models.fused.checks import assert_agrees, assert_same_bits, noise
 from tests.models.fused.graphs import Builder, small_v1, small_v2
 from tests.models.fused.networks import (
     NETWORKS,
@@ -108,15 +107,6 @@ def test_a_depthwise_layer_ends_in_any_activation(size, stream):
     ends = zip(inputs, ACTIVATIONS * 2, strict=False)
     bundle = net.bundle([net.concat(*(end(net, net.conv(x, 8, size, group=8)) for x, end in ends))])
     assert_agrees(FusedRunner(bundle, stream, max_batch=1), bundle, noise(bundle, 1), stream)
-
-
-def assert_same_bits(runner, images, counts, stream):
-    together = run_from_host(runner, images, stream)
-    for count in counts:
-        for whole, last in zip(
-            together, run_from_host(runner, images[-count:], stream), strict=True
-        ):
-            np.testing.assert_array_equal(whole[-count:], last)
 
 
 @pytest.mark.kernels
