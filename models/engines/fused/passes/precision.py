@@ -71,7 +71,7 @@ def _gains(layer: Layer) -> bool:
 
 
 def _may_overflow(layer: Layer) -> bool:
-    """Unscaled scores, sums, indices, and constants such as the infinity that marks an invalid anchor."""
+    """Unscaled scores, sums, indices, and constants such as the infinity of an invalid anchor."""
     constants = [
         np.abs(leaf.values).max()
         for formula in (layer.formula, *layer.prologue[1:] * isinstance(layer, Gather))
