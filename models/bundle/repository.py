@@ -25,12 +25,12 @@ class NumberedBundle(Bundle):
     digest: str  # the hash of the bundle as it is stored
 
 
-Entry = tuple[Location, Bundle]
+LocatedBundle = tuple[Location, Bundle]
 
 
 @dataclass(frozen=True)
 class ModelSet:
-    entries: tuple[Entry, ...] = ()
+    entries: tuple[LocatedBundle, ...] = ()
     failures: tuple[LoadFailure, ...] = ()
     default_model: str | None = None
     default_was_named: bool = False  # by the user; otherwise it was once the only model
@@ -62,7 +62,9 @@ class ModelSet:
         ]
         return previous.followed_by(entries, [*self.failures, LoadFailure(name, cause)])
 
-    def followed_by(self, entries: Sequence[Entry], failures: Sequence[LoadFailure]) -> "ModelSet":
+    def followed_by(
+        self, entries: Sequence[LocatedBundle], failures: Sequence[LoadFailure]
+    ) -> "ModelSet":
         """A model stays in service if its only remaining version failed to load. So does the
         default model, unless it was the server's only one and was exchanged for one other."""
         for failure in failures:
@@ -107,7 +109,7 @@ def read_in_background(sources: Sequence[Path], previous: ModelSet) -> Future[Mo
 def reload_models(sources: Sequence[Path], previous: ModelSet) -> ModelSet:
     """A bundle that no longer loads keeps its previous content, and is listed as a failure."""
     before = dict(previous.entries)
-    entries: list[Entry] = []
+    entries: list[LocatedBundle] = []
     failures = []
     try:
         found = dict.fromkeys(each for source in sources for each in find_bundles(source, before))
@@ -160,16 +162,16 @@ def _model(bundle: Bundle) -> str:
     return bundle.model if isinstance(bundle, NumberedBundle) else bundle.manifest.name
 
 
-def _models(entries: Sequence[Entry]) -> list[str]:
+def _models(entries: Sequence[LocatedBundle]) -> list[str]:
     return list(dict.fromkeys(_model(bundle) for _, bundle in entries))
 
 
-def _called(name: str, entries: Sequence[Entry]) -> list[Entry]:
+def _called(name: str, entries: Sequence[LocatedBundle]) -> list[LocatedBundle]:
     """`det` selects all of that model's versions, and `det@2` one of them."""
     return [entry for entry in entries if name in (_model(entry[1]), entry[1].manifest.name)]
 
 
-def _rival(location: Location, bundle: Bundle, entries: Sequence[Entry]) -> Location | None:
+def _rival(location: Location, bundle: Bundle, entries: Sequence[LocatedBundle]) -> Location | None:
     """Where a bundle that already has this one's name is. Only a folder's versions share one."""
     same_model = _called(_model(bundle), entries)
     elsewhere = [each for each in same_model if each[0].model_folder != location.model_folder]
@@ -177,6 +179,6 @@ def _rival(location: Location, bundle: Bundle, entries: Sequence[Entry]) -> Loca
     return rivals[0][0] if rivals else None
 
 
-def _with(kept: Sequence[Entry], entries: Sequence[Entry]) -> list[Entry]:
+def _with(kept: Sequence[LocatedBundle], entries: Sequence[LocatedBundle]) -> list[LocatedBundle]:
     """Puts earlier entries back, in place of any that they would clash with."""
     return [*kept, *(e for e in entries if e[0] not in dict(kept) and not _rival(*e, kept))]

@@ -39,7 +39,7 @@ class Truth(msgspec.Struct, frozen=True):
     iscrowd: int | bool = 0
 
 
-class Found(msgspec.Struct, frozen=True):
+class ScoredBox(msgspec.Struct, frozen=True):
     image_id: Id
     category_id: Id
     bbox: Bbox
@@ -55,7 +55,7 @@ class FailedPhoto(msgspec.Struct, frozen=True):
     file_name: str
 
 
-Box = TypeVar("Box", Truth, Found)
+Box = TypeVar("Box", Truth, ScoredBox)
 
 
 class Instances(msgspec.Struct, Generic[Box], frozen=True):
@@ -71,7 +71,7 @@ Annotations = Instances[Truth]
 
 
 @dataclass(frozen=True)
-class Scores:
+class AveragePrecisions:
     """In percent. None where the annotations have no such object."""
 
     summary: dict[str, float | None]
@@ -127,9 +127,9 @@ def match_categories(labels: Sequence[str], categories: Sequence[Category]) -> d
 def score(
     truth: Annotations,
     photos: Sequence[Photo],
-    found: Sequence[Found],
+    found: Sequence[ScoredBox],
     max_detections: int = COCO_MAX_DETECTIONS,
-) -> Scores:
+) -> AveragePrecisions:
     """Only `photos` count, and in each the best `max_detections` boxes of each class."""
     from pycocotools.cocoeval import COCOeval  # not needed to detect and save
 
@@ -148,7 +148,7 @@ def score(
     for area, name in enumerate(("small", "medium", "large"), 1):
         parts[f"AP {name}"] = precision[..., area]
     by_class = {each.name: _percent(any_area[..., k]) for k, each in enumerate(truth.categories)}
-    return Scores({name: _percent(values) for name, values in parts.items()}, by_class)
+    return AveragePrecisions({name: _percent(values) for name, values in parts.items()}, by_class)
 
 
 def _listed(entries: Sequence[Photo | Category], used: list[Id], what: str, path: Path) -> list[Id]:
@@ -167,7 +167,7 @@ def _repeated(values: Iterable[str]) -> str | None:
     return next((value for value, times in Counter(values).items() if times > 1), None)
 
 
-def _index(truth: Annotations, photos: Sequence[Photo], boxes: Sequence[Truth | Found]) -> Any:
+def _index(truth: Annotations, photos: Sequence[Photo], boxes: Sequence[Truth | ScoredBox]) -> Any:
     """Numbers everything afresh: pycocotools takes a box id of 0 for "no match", and cannot mix
     numbers with text."""
     from pycocotools.coco import COCO

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from ssdserve.errors import SetupError
 from ssdserve.scripts.accuracy.coco import (
     Annotations,
-    Found,
     Id,
     Instances,
     Photo,
+    ScoredBox,
     match_categories,
     read_json,
     with_listed_ids,
@@ -25,7 +25,7 @@ from ssdserve.scripts.output.terminal import note
 class Findings:
     """What a model made of the annotated photos, in the annotations' ids."""
 
-    boxes: list[Found] = field(default_factory=list)
+    boxes: list[ScoredBox] = field(default_factory=list)
     seen: set[Id] = field(default_factory=set)  # the photos that it is known to have been given
     failed: set[Id] = field(default_factory=set)
     resized: list[str] = field(default_factory=list)
@@ -38,7 +38,7 @@ class Findings:
 def read_findings(files: Sequence[Path], truth: Annotations) -> Findings:
     findings = Findings()
     for file in files:
-        content = read_json(file, list[Found] | Instances[Found], "results")
+        content = read_json(file, list[ScoredBox] | Instances[ScoredBox], "results")
         before, findings.seen = findings.seen, set()
         if isinstance(content, list):
             findings.boxes += (boxes := with_listed_ids(content, truth, file))
@@ -64,7 +64,9 @@ def categories_for(model: str, labels: Sequence[str], truth: Annotations) -> dic
     return categories
 
 
-def _add_by_name(findings: Findings, own: Instances[Found], truth: Annotations, file: Path) -> None:
+def _add_by_name(
+    findings: Findings, own: Instances[ScoredBox], truth: Annotations, file: Path
+) -> None:
     """The file numbers photos and classes in its own way, so they are matched by name."""
     boxes = with_listed_ids(own.annotations, own, file)
     theirs = {photo.file_name: photo for photo in own.images}

@@ -14,9 +14,9 @@ from ssdserve.errors import SetupError
 from ssdserve.scripts.accuracy.coco import (
     COCO_MAX_DETECTIONS,
     Annotations,
-    Found,
+    AveragePrecisions,
     Photo,
-    Scores,
+    ScoredBox,
     read_annotations,
     score,
 )
@@ -143,7 +143,7 @@ def _detect(
             raise SetupError(f"the server replaced {model.name} during the evaluation")
         else:
             findings.check_size(photo, result.width, result.height)
-            findings.boxes += msgspec.convert(result.to_coco(photo.id, categories), list[Found])
+            findings.boxes += msgspec.convert(result.to_coco(photo.id, categories), list[ScoredBox])
     return findings
 
 
@@ -161,7 +161,7 @@ def _note_doubts(photos: Sequence[Photo], findings: Findings) -> None:
         )
 
 
-def _print(scores: Scores, photos: int, failures: int, most: int, as_json: bool) -> None:
+def _print(scores: AveragePrecisions, photos: int, failures: int, most: int, as_json: bool) -> None:
     if as_json:
         counts = {"photos": photos, "failed": failures, "max_detections": most}
         click.echo(json.dumps({**scores.summary, **counts, "AP by class": scores.by_class}))

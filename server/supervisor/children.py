@@ -90,7 +90,7 @@ class Child:
         self._process.kill()
 
     def reap(self) -> str:
-        """Gives the cause of its end."""
+        """Waits for the process to exit, and returns the cause."""
         self.control.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
@@ -102,7 +102,7 @@ class Child:
 
 
 class Children:
-    """Kills those that fall silent."""
+    """The running children. It kills any that stays silent for too long."""
 
     def __init__(self, hang_timeout: float) -> None:
         self._hang_timeout = hang_timeout
@@ -118,11 +118,11 @@ class Children:
         return child
 
     def listen(self) -> Iterator[tuple[Child, object | None]]:
-        """What they say within a tick. None means that the child has ended, and is to be reaped."""
+        """The messages that arrive within a tick. None means that the child has exited."""
         for key, _ in self._selector.select(_TICK_SECONDS):
             yield key.data, self._read(key.data)
         now = time.monotonic()
-        # Time for which we did not run ourselves, as in a paused container, is no one's silence.
+        # Time in which the supervisor itself did not run, as in a paused container, is not counted.
         watched, self._looked = min(now - self._looked, 2 * _TICK_SECONDS), now
         for child in self._living:
             child.age(watched)

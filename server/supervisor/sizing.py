@@ -31,9 +31,10 @@ class Sizing:
         return max(count, 1)
 
     def budgeted(self) -> ServerSettings:
-        """A front end's share goes half to pixels in Pillow, and a quarter to gRPC messages that
-        are arriving. The rest is its queue, that queue's shared copy, and HTTP uploads with a token
-        and without. The first front end starts before the device is known."""
+        """Half of a front end's share is for pixels in Pillow, and a quarter for gRPC messages
+        that are arriving. A sixteenth each goes to its queue, the queue's copy in shared memory,
+        HTTP uploads with a token, and those without. The first front end starts before the device
+        is known, so the share is the smallest that any possible device would leave."""
         settings, pipeline = self._settings, self._settings.pipeline
         if self._memory is None:
             return settings

@@ -23,7 +23,7 @@ class ProcessSlot:
     start_at: float = 0
 
     def vacate(self) -> None:
-        """One that was up is replaced at once; one that keeps failing to start, ever slower."""
+        """A child that was up is replaced at once. After failed starts, the pause grows."""
         self.failed_starts = 0 if self.up else self.failed_starts + 1
         pause = min(0.25 * (2 ** min(self.failed_starts, 8) - 1), _LONGEST_PAUSE)
         self.child, self.up, self.start_at = None, False, time.monotonic() + pause
@@ -50,7 +50,7 @@ class WorkerGroup:
         self.models = models
         self.slots = slots
         self.settings = settings
-        self.warm: Warm | None = None  # as the first worker to get there told it
+        self.warm: Warm | None = None  # what a worker reported when it had warmed up
 
     @property
     def complete(self) -> bool:

@@ -1,4 +1,4 @@
-"""The metrics port. It lives in the supervisor, whose descriptors no caller may use up."""
+"""The metrics port. Its connections are few and brief, to spare the supervisor's descriptors."""
 
 import socket
 import socketserver
@@ -19,7 +19,7 @@ _MOST_CONNECTIONS = 32
 
 
 def serve_metrics(registry: CollectorRegistry, settings: ServerSettings, port: int) -> int:
-    """On threads of its own. Gives the port."""
+    """Serves on background threads, and returns the port."""
     try:
         server = _Server(registry, settings, port)
     except OSError as error:
@@ -44,7 +44,7 @@ class _Server(socketserver.ThreadingTCPServer):
         super().process_request(request, client_address)
 
     def service_actions(self) -> None:
-        """After each new connection, and twice a second."""
+        """Closes old connections. It is called after each new one, and twice a second."""
         overdue = time.monotonic() - self.settings.read_timeout
         self._opened = {each: since for each, since in self._opened.items() if each.fileno() >= 0}
         for connection, since in list(self._opened.items()):

@@ -149,7 +149,7 @@ class Metrics:
 
 
 class _Histogram(Collector):
-    """Takes samples by the array: one at a time, a busy GPU's would fill the supervisor's core."""
+    """Takes whole arrays of samples. One by one, a busy GPU's would take up a whole core."""
 
     def __init__(self, name: str, bounds: Sequence[float], text: str, labels: list[str]) -> None:
         self._name, self._text, self._labels = f"ssdserve_{name}", text, labels

@@ -18,7 +18,7 @@ class Readings:
     counts: defaultdict[Series, int] = field(default_factory=lambda: defaultdict(int))
     samples: defaultdict[Series, list[float]] = field(default_factory=lambda: defaultdict(list))
     gauges: dict[Series, float] = field(default_factory=dict)
-    # By model, end to end in an array: that crosses to the supervisor, and into NumPy, as bytes.
+    # Each model's answers in one flat array, which is cheap to pickle and to read with NumPy.
     answers: defaultdict[str, array] = field(
         default_factory=lambda: defaultdict(partial(array, "d"))
     )
