@@ -1,6 +1,7 @@
 """Boxes, labels and blurs on a picture."""
 
 import io
+import re
 
 import cv2
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from ssdserve import Box, DetectError, Detection, Image, Point, RawPixels
 from ssdserve.drawing.blurring import blur_boxes
 from ssdserve.drawing.boxes import draw_boxes
+from tests.support.material import ROOT
 from tests.support.results import result_of
 
 
@@ -94,3 +96,23 @@ def test_a_result_draws_on_every_form_of_its_image(tmp_path):
     assert (pixels == untouched).all() and (untouched == picture).all()
     with pytest.raises(DetectError, match="is 160×60, and this result is for one of 160×120"):
         result.draw(pixels[:60])
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_the_manuals_way_to_supervision(count):
+    sv = pytest.importorskip("supervision")
+    found = [
+        Detection("cat", 7, 0.75, Box(1, 2, 30, 40)),
+        Detection("dog", 3, 0.5, Box(5, 6, 7, 8)),
+    ]
+    blocks = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text("utf-8"), re.DOTALL
+    )
+    [recipe] = [block for block in blocks if "sv.Detections(" in block]
+    exec(recipe, names := {"result": result_of("", 64, 48, found[:count])})
+    assert [
+        Detection(data["class_name"], class_id, score, Box(*box))
+        for box, _, score, class_id, _, data in names["detections"]
+    ] == found[:count]
+    scene = sv.LabelAnnotator().annotate(np.zeros((48, 64, 3), np.uint8), names["detections"])
+    assert scene.any() == bool(count)
