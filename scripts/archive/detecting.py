@@ -16,12 +16,12 @@ from ssdserve.limits import MIB
 from ssdserve.options import Options
 from ssdserve.results import ResultBatch
 from ssdserve.scripts.archive.formats.archive import Content
-from ssdserve.scripts.archive.reading import Group
+from ssdserve.scripts.archive.reading import PhotoGroup
 from ssdserve.system.threads import DaemonThreads
 
 T = TypeVar("T")
 
-MOST_BYTES = 384 * MIB  # of the groups that are under way
+_MOST_BYTES = 256 * MIB  # of the groups that are under way
 _GPU_GROUP_PHOTOS = 128
 _CPU_GROUP_PHOTOS = 8  # so that results are still shown and saved as they come
 # Holds the place of a photo that could not be read. A detector would take that photo's own error,
@@ -42,6 +42,7 @@ class Query:
         # As many photos as the detector would keep under way itself, and some that are being read.
         batching = detector.batching()
         self.groups_ahead = batching.ahead * batching.most_images // _GPU_GROUP_PHOTOS + 2
+        self.bytes_ahead = min(_MOST_BYTES, self.server.limits.max_queued_bytes)
 
     def model(self) -> ModelInfo:
         return self.server.model(self.model_name)
@@ -77,15 +78,15 @@ def without_passing_failures(batch: ResultBatch) -> tuple[ResultBatch, list[Dete
 
 
 def each_done(
-    groups: Iterable[Group], work: Callable[[Group], T], ahead: int
-) -> Iterator[tuple[Group, T]]:
-    """In order, with up to `ahead` groups and `MOST_BYTES` under way."""
+    groups: Iterable[PhotoGroup], work: Callable[[PhotoGroup], T], ahead: int, most_bytes: int
+) -> Iterator[tuple[PhotoGroup, T]]:
+    """In order, with up to `ahead` groups and `most_bytes` under way."""
     threads, sizes = DaemonThreads(ahead, "ssdserve-group"), dict[Future[T], int]()
 
-    def start(group: Group) -> Future[T]:
+    def start(group: PhotoGroup) -> Future[T]:
         for done in [each for each in sizes if each.done()]:
             del sizes[done]
-        if sizes and sum(sizes.values()) + group.size > MOST_BYTES:
+        if sizes and sum(sizes.values()) + group.size > most_bytes:
             wait(sizes, return_when=FIRST_COMPLETED)
             return start(group)
         sizes[future := threads.submit(partial(work, group))] = group.size

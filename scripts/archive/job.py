@@ -33,7 +33,7 @@ _OUTAGE = 64  # this many photos in a row that must be tried again end the run
 _AGAIN = "The same command goes on from here."
 
 
-class Job:
+class ArchiveJob:
     def __init__(self, output: Path, force: bool, record_all: bool) -> None:
         """With `record_all`, a failure that might pass is recorded like any other."""
         self._output = output

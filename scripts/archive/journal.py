@@ -4,10 +4,10 @@ Each record has a length and a checksum before it. The first says which job this
 are entries. A record that a kill or a full disk cut short is dropped, with whatever follows it.
 """
 
+import fcntl
 import json
 import os
 import struct
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -37,14 +37,11 @@ class Journal:
         folder.mkdir(exist_ok=True)
         self.path = folder / "journal"
         self._file = self.path.open("ab", buffering=0)
-        if sys.platform != "win32":
-            import fcntl
-
-            try:
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                self._file.close()
-                raise SetupError(f"another run is at work on {folder}") from None
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._file.close()
+            raise SetupError(f"another run is at work on {folder}") from None
         first = list(islice(self._records(), 2))
         self._has_entries = len(first) == 2
         self.job: dict[str, Any] | None = json.loads(first[0][0]) if self._has_entries else None

@@ -61,7 +61,7 @@ class Pictures:
         """For any thread to call. A photo that failed gets none."""
         made: list[Made] = []
         for content, result in zip(contents, batch, strict=True):
-            if isinstance(content, bytes | memoryview) and result.error is None:
+            if not isinstance(content, DetectError) and result.error is None:
                 try:
                     made.append((result.id, list(self._of_one(content, result))))
                 except DetectError as error:

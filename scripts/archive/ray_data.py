@@ -9,7 +9,7 @@ from ssdserve.gpu.device import UseGpu
 from ssdserve.options import Options
 from ssdserve.results import ResultBatch
 from ssdserve.scripts.archive.detecting import Query, each_done, without_passing_failures
-from ssdserve.scripts.archive.reading import Reader
+from ssdserve.scripts.archive.reading import PhotoReader
 from ssdserve.scripts.data.photos import LeftOut
 from ssdserve.scripts.output.parquet import SCHEMA, pa, record_batch
 from ssdserve.scripts.output.terminal import note
@@ -60,11 +60,12 @@ class DetectBatch:
             yield results.take([index for index, id in enumerate(results.ids) if id not in done])
             return
         left_out, max_bytes = LeftOut(), query.server.limits.max_image_bytes
-        reader = Reader(left_out, max_bytes, query.group_photos, False, lambda id: id not in done)
+        reader = PhotoReader(left_out, max_bytes, query.group_photos, lambda id: id not in done)
         for _, results in each_done(
             reader.groups(paths),
             lambda each: query.results(each.ids, each.read()),
             query.groups_ahead,
+            query.bytes_ahead,
         ):
             yield results
         if summary := str(left_out):

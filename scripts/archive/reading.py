@@ -1,45 +1,40 @@
-"""From names to groups of photos: opens archives, and fetches what a detector cannot read."""
+"""Reads the photos that a list of names stands for, in groups of bounded size."""
 
 import os
-import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
-from itertools import groupby, islice
-from typing import NamedTuple
+from itertools import groupby, islice, starmap
+from typing import Any, NamedTuple
 
 from ssdserve.calls.batching import in_order
-from ssdserve.calls.sources import content_of, size_of
+from ssdserve.calls.sources import size_of
 from ssdserve.errors import DetectError, ErrorCode
+from ssdserve.limits import MIB
+from ssdserve.native.read_files import read_files
 from ssdserve.scripts.archive import remote
 from ssdserve.scripts.archive.formats import stored_file
 from ssdserve.scripts.archive.formats.archive import Archive, Content, unreadable
-from ssdserve.scripts.archive.formats.members import Member
+from ssdserve.scripts.archive.formats.members import ArchiveMember
+from ssdserve.scripts.archive.one_photo import fetch, too_large
 from ssdserve.scripts.data.photos import LeftOut
 from ssdserve.scripts.sources.names import (
     MEMBER,
     PHOTO_SUFFIXES,
     is_archive,
-    is_photo,
     is_url,
-    is_video,
     is_zip,
     reason_to_leave_out,
 )
 from ssdserve.scripts.sources.urls import public_name
 from ssdserve.system.threads import DaemonThreads
 
-_ARCHIVES_AHEAD = 3
+_ARCHIVES_AHEAD = 6  # listing so many tars at once keeps up with a GPU
+_BLOCKS_AHEAD = 8
+_SMALL_BYTES = 16 * MIB
 _GROUP_SECONDS = 0.2  # a slow site's photos are still shown and saved as they come
-# MP4 and QuickTime but for the brands of photos, Matroska, AVI, and a camera's multipart reply
-_VIDEO = re.compile(
-    rb".{4}ftyp(?!avi|he|m[is]f1|crx)|\x1a\x45\xdf\xa3|RIFF.{4}AVI "
-    rb"|\s*--[^\n]*\n(?:[^\n]+\n){0,8}(?i:content-type: *image/jpeg)",
-    re.DOTALL,
-)
-_NEXT_FRAME = re.compile(rb"\xff\xd9[\0\r\n\xff]{0,16}\xff\xd8\xff")
 
 
 class ReadArchive(NamedTuple):
@@ -50,38 +45,36 @@ class ReadArchive(NamedTuple):
     left_out: dict[str, tuple[int, str]]
 
 
-class Group(NamedTuple):
+class PhotoGroup(NamedTuple):
     """Photos that are read and detected in together."""
 
     ids: list[str]
-    read: Callable[[], list[Content]]  # for any thread to call
+    read: Callable[[], list[Content]]  # for any thread to call, once
     size: int = 0  # the bytes that reading takes, at most
     ends: ReadArchive | None = None  # the archive whose photos have now all been given
 
 
-class Reader:
+class PhotoReader:
     """`is_wanted` is asked once about each row's id, and about `ARCHIVE::` before that is opened.
-    With `load`, a file on disk is read here too, and not left as a path."""
+    An archive in `finished` is passed over unless it has changed."""
 
     def __init__(
         self,
         left_out: LeftOut,
         max_bytes: int,
         group_photos: int,
-        load: bool = False,
         is_wanted: Callable[[str], bool] = lambda _: True,
         finished: Mapping[str, ReadArchive] = {},
     ) -> None:
         self._left_out = left_out
         self._max_bytes = max_bytes
-        self._group_photos = group_photos
-        self._load = load
+        self._group_photos = self._files_a_block = group_photos
         self._is_wanted = is_wanted
         self._finished = finished
         self._threads = DaemonThreads(remote.THREADS, "ssdserve-read")
         self._members = self._photos_skipped = self._archives_read = self._archives_skipped = 0
 
-    def groups(self, names: Iterable[str]) -> Iterator[Group]:
+    def groups(self, names: Iterable[str]) -> Iterator[PhotoGroup]:
         """In the order of the names."""
         with closing(self._threads):
             for read, run in groupby(names, self._way_to_read):
@@ -94,47 +87,71 @@ class Reader:
         members = round(self._members * archives / self._archives_read) if archives else 0
         return photos + members - self._photos_skipped
 
-    def _way_to_read(self, name: str) -> Callable[[Iterator[str]], Iterator[Group]]:
-        if not self._load and "://" not in name and name.lower().endswith(PHOTO_SUFFIXES):
-            return self._paths
-        return self._archives if is_archive(name) else self._fetched
+    def _way_to_read(self, name: str) -> Callable[[Iterator[str]], Iterator[PhotoGroup]]:
+        if "://" not in name and name.lower().endswith(PHOTO_SUFFIXES):
+            return self._files
+        return self._archives if is_archive(name) else self._others
 
     def _is_wanted_photo(self, id: str) -> bool:
         self._photos_skipped += not (wanted := self._is_wanted(id))
         return wanted
 
-    def _paths(self, names: Iterator[str]) -> Iterator[Group]:
-        names = filter(self._is_wanted_photo, names)
-        while paths := list(islice(names, self._group_photos)):
-            yield _at_hand(paths, list(paths))
+    def _files(self, names: Iterator[str]) -> Iterator[PhotoGroup]:
+        return self._in_blocks(filter(self._is_wanted_photo, names))
 
-    def _fetched(self, names: Iterator[str]) -> Iterator[Group]:
-        """Many at once, but for large files, which would fill the memory."""
+    def _in_blocks(self, names: Iterator[str]) -> Iterator[PhotoGroup]:
+        """Sizes are known only once files are read, so each read stops when its block is full."""
+
+        def start(paths: list[str]) -> Future[list[memoryview | None]]:
+            block = stored_file.memory(stored_file.BLOCK_BYTES)
+            return self._threads.submit(partial(read_files, paths, block, self._max_bytes))
+
+        chunks = iter(lambda: list(islice(names, self._files_a_block)), [])
+        for paths, reading in in_order(chunks, start, _BLOCKS_AHEAD):
+            files: list[Any] = reading.result()
+            if all(files):
+                size = sum(map(len, files))
+                likely_to_fit = len(files) * stored_file.BLOCK_BYTES * 7 // (8 * size)
+                self._files_a_block = min(max(likely_to_fit, 1), self._group_photos)
+                yield _at_hand(paths[: len(files)], files, size)
+            else:
+                pairs = zip(paths, files, strict=False)
+                yield from self._grouped((p, f or fetch(p, self._max_bytes)) for p, f in pairs)
+            if rest := paths[len(files) :]:
+                yield from self._in_blocks(iter(rest))
+
+    def _others(self, names: Iterator[str]) -> Iterator[PhotoGroup]:
+        """URLs, and files without a photo's suffix. Many are fetched at once, but large ones one
+        at a time, since they would fill the memory."""
         wanted = (name for name in names if self._is_wanted_photo(public_name(name)))
-        most = min(stored_file.BLOCK_BYTES, self._max_bytes)
+        small = min(_SMALL_BYTES, self._max_bytes)
 
         def start(name: str) -> Future[Content]:
             # A pipe can be read only once.
             again = is_url(name) or os.path.isfile(name)  # noqa: PTH113
-            return self._threads.submit(partial(_fetch, name, most if again else self._max_bytes))
+            return self._threads.submit(partial(fetch, name, small if again else self._max_bytes))
 
-        ids: list[str] = []
-        contents: list[Content] = []
-        size, due = 0, 0.0
-        for name, fetching in in_order(wanted, start, 2 * remote.THREADS):
+        def whole(name: str, fetching: Future[Content]) -> tuple[str, Content]:
             content = fetching.result()
-            if isinstance(content, DetectError) and content.code == ErrorCode.TOO_LARGE:
-                content = _fetch(name, self._max_bytes)
-            ids.append(public_name(name))
+            is_large = isinstance(content, DetectError) and content.code == ErrorCode.TOO_LARGE
+            return public_name(name), fetch(name, self._max_bytes) if is_large else content
+
+        return self._grouped(starmap(whole, in_order(wanted, start, 2 * remote.THREADS)))
+
+    def _grouped(self, photos: Iterable[tuple[str, Content]]) -> Iterator[PhotoGroup]:
+        ids, contents, size, due = [], [], 0, 0.0
+        for id, content in photos:
+            ids.append(id)
             contents.append(content)
             size += size_of(content)
-            if size >= most or len(ids) == self._group_photos or time.monotonic() > due:
+            is_full = size >= stored_file.BLOCK_BYTES or len(ids) == self._group_photos
+            if is_full or time.monotonic() > due:
                 yield _at_hand(ids, contents, size)
                 ids, contents, size, due = [], [], 0, time.monotonic() + _GROUP_SECONDS
         if ids:
             yield _at_hand(ids, contents, size)
 
-    def _archives(self, names: Iterator[str]) -> Iterator[Group]:
+    def _archives(self, names: Iterator[str]) -> Iterator[PhotoGroup]:
         """A damaged archive gives the photos before the damage, and then itself as a failure."""
         wanted = (name for name in names if self._is_wanted(public_name(name) + MEMBER))
         for name, opening in in_order(wanted, self._start_opening, _ARCHIVES_AHEAD):
@@ -165,7 +182,7 @@ class Reader:
         except Exception as error:  # a damaged list of members raises errors of many types
             return "", unreadable("archive", error)
 
-    def _in_archive(self, archive: Archive, prefix: str, left_out: LeftOut) -> Iterator[Group]:
+    def _in_archive(self, archive: Archive, prefix: str, left_out: LeftOut) -> Iterator[PhotoGroup]:
         readable, failed = [], {}
         for member in archive.members:
             id = prefix + member.name
@@ -178,25 +195,31 @@ class Reader:
             if not self._is_wanted_photo(id):
                 continue
             if member.size > self._max_bytes:
-                failed[id] = _too_large(self._max_bytes)
+                failed[id] = too_large(self._max_bytes)
             elif member.fault:
                 failed[id] = unreadable("member", member.fault)
             else:
                 readable.append(member)
         for members, size in _neighbours(readable, self._group_photos):
             ids, read = [prefix + each.name for each in members], partial(archive.read, members)
-            yield _at_hand(ids, read(), size) if archive.is_sequential else Group(ids, read, size)
+            if archive.is_sequential:
+                yield _at_hand(ids, read(), size)
+            else:
+                yield PhotoGroup(ids, read, size)
         if failed:
             yield _at_hand(list(failed), list(failed.values()))
 
 
-def _at_hand(ids: list[str], contents: list[Content], size: int = 0) -> Group:
-    return Group(ids, lambda: contents, size)
+def _at_hand(ids: list[str], contents: list[Content], size: int = 0) -> PhotoGroup:
+    """The group lets go of its contents once they are read, since it may wait long for its turn."""
+    return PhotoGroup(ids, [contents].pop, size)
 
 
-def _neighbours(members: list[Member], most: int) -> Iterator[tuple[list[Member], int]]:
+def _neighbours(
+    members: list[ArchiveMember], most: int
+) -> Iterator[tuple[list[ArchiveMember], int]]:
     """Runs that fit in a block, packed and unpacked, each with the larger of those two sizes."""
-    run: list[Member] = []
+    run: list[ArchiveMember] = []
     size = 0
     for member in members:
         is_full = run and (
@@ -211,32 +234,3 @@ def _neighbours(members: list[Member], most: int) -> Iterator[tuple[list[Member]
         size += member.size
     if run:
         yield run, max(run[-1].end - run[0].start, size)
-
-
-def _fetch(name: str, max_bytes: int) -> Content:
-    if is_video(name):
-        return remote.video_error()
-    try:
-        if is_url(name):
-            data = remote.read(name, 0, max_bytes + 1)
-        else:
-            data = bytes(content_of(name, max_bytes))  # type: ignore[arg-type]
-    except DetectError as error:
-        return error
-    if not is_photo(name) and _holds_video(data):
-        return remote.video_error()
-    return _too_large(max_bytes) if len(data) > max_bytes else data
-
-
-def _too_large(max_bytes: int) -> DetectError:
-    message = f"the image is larger than the limit of {max_bytes:,} bytes"
-    return DetectError(ErrorCode.TOO_LARGE, message)
-
-
-def _holds_video(data: bytes) -> bool:
-    """Motion-JPEG is JPEGs end to end. So is a phone's photo with a gain or depth map, but that
-    announces them in its metadata."""
-    if not data.startswith(b"\xff\xd8"):
-        return _VIDEO.match(data[:1024]) is not None
-    second = _NEXT_FRAME.search(data)
-    return bool(second) and not re.search(rb"MPF\0|ns\.adobe\.com/xap", data[: 1 << 18])

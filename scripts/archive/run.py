@@ -10,7 +10,7 @@ from ssdserve.results import ResultBatch
 from ssdserve.scripts.archive import redaction
 from ssdserve.scripts.archive.detecting import Query, each_done
 from ssdserve.scripts.archive.listing import Listing, no_photo
-from ssdserve.scripts.archive.reading import Group, ReadArchive, Reader
+from ssdserve.scripts.archive.reading import PhotoGroup, PhotoReader, ReadArchive
 from ssdserve.scripts.output.json_lines import lines_of
 from ssdserve.scripts.output.signed_pictures import Kind
 from ssdserve.scripts.output.terminal import TABLE_HEADER, note, table_rows
@@ -47,7 +47,7 @@ class Run:
         progress: bool = True,
         is_wanted: Callable[[str], bool] = lambda _: True,
         finished: Mapping[str, ReadArchive] = {},
-    ) -> Iterator[tuple[Group, ResultBatch]]:
+    ) -> Iterator[tuple[PhotoGroup, ResultBatch]]:
         """In order. A group's pictures have been saved by the time it is given."""
         listing, pictures, limits = self.listing, None, query.server.limits
         size, ahead = query.group_photos, query.groups_ahead
@@ -56,19 +56,17 @@ class Run:
 
             pictures = Pictures(self.folders, self.sources, limits)
             size, ahead = pictures.group_photos, pictures.groups_ahead
-        reader = Reader(
-            listing.left_out, limits.max_image_bytes, size, bool(pictures), is_wanted, finished
-        )
+        reader = PhotoReader(listing.left_out, limits.max_image_bytes, size, is_wanted, finished)
         detect = redaction.search if "redacted" in self.folders else Query.results
 
-        def work(group: Group) -> tuple[ResultBatch, list["Made"]]:
+        def work(group: PhotoGroup) -> tuple[ResultBatch, list["Made"]]:
             batch = detect(query, group.ids, contents := group.read())
             return batch, pictures.make(contents, batch) if pictures else []
 
         def total() -> int | None:
             return reader.expected(listing.photos, listing.archives) if listing.complete else None
 
-        done = each_done(reader.groups(listing), work, ahead)
+        done = each_done(reader.groups(listing), work, ahead, query.bytes_ahead)
         for group, (batch, made) in with_progress(
             done, total, progress, size=lambda d: len(d[0].ids)
         ):

@@ -9,7 +9,7 @@ import click
 
 from ssdserve.errors import SetupError
 from ssdserve.scripts.archive.detecting import Query
-from ssdserve.scripts.archive.job import FORMATS, Job
+from ssdserve.scripts.archive.job import FORMATS, ArchiveJob
 from ssdserve.scripts.archive.run import Run
 from ssdserve.scripts.flags.folder import Folder
 from ssdserve.scripts.flags.options import option_flags
@@ -69,7 +69,7 @@ def command(
     others = [folder.resolve() for folder in (draw, crops) if folder]
     if redact and any(other.is_relative_to(redact.resolve()) for other in others):
         raise click.UsageError("--redact needs a folder of its own: other pictures hide nothing")
-    job = Job(out, force, record_all) if out else None
+    job = ArchiveJob(out, force, record_all) if out else None
     for source in sources if job else ():  # a disk that is not mounted must not finish the job
         if not (source == STDIN or is_url(source) or os.path.lexists(source)):
             raise SetupError(f"{source} does not exist")

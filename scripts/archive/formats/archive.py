@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from typing import IO
 
 from ssdserve.errors import DetectError, ErrorCode, SetupError
+from ssdserve.limits import MIB
 from ssdserve.scripts.archive.formats import tar_file, zip_file
-from ssdserve.scripts.archive.formats.members import Member
-from ssdserve.scripts.archive.formats.stored_file import StoredFile
+from ssdserve.scripts.archive.formats.members import ArchiveMember
+from ssdserve.scripts.archive.formats.stored_file import DiskFile, StoredFile
 from ssdserve.scripts.output.terminal import plain
 
-Content = str | bytes | memoryview | DetectError  # a path, the file, or why there is none
+Content = bytes | memoryview | DetectError  # a photo's file, or why there is none
 
+MOST_LISTED_HERE = 8 * MIB  # a smaller tar is listed sooner than a process starts
 _DAMAGE = (OSError, ValueError, EOFError, struct.error, zlib.error, lzma.LZMAError)
 _REFUSED = {
     b"\x28\xb5\x2f\xfd": "it is compressed with Zstandard; undo that with `zstd -d`",
@@ -37,11 +39,12 @@ class Archive:
             raise ValueError(_REFUSED[head[:4]])
         if not tar_file.has_header(head) and (is_zip or head.startswith(zip_file.MAGIC)):
             members = zip_file.list_members(file.stream(), head)
-        elif decompress := tar_file.decompressor(head):
-            members, damage = tar_file.list_members(decompress(file.stream()))
-            self._decompressed = decompress(file.stream())
         else:
-            members, damage = tar_file.list_members(file.stream())
+            in_child = isinstance(file, DiskFile) and file.size > MOST_LISTED_HERE
+            list_members = tar_file.list_in_child if in_child else tar_file.list_members
+            members, damage = list_members(file.stream())
+            if decompress := tar_file.decompressor(head):
+                self._decompressed = decompress(file.stream())
         self.members = sorted(members, key=lambda each: each.start)
         self.error = unreadable("archive", damage) if damage else None  # it follows the members
 
@@ -50,7 +53,7 @@ class Archive:
         """Whether it must be read in order, by one thread."""
         return self._decompressed is not None
 
-    def read(self, members: Sequence[Member]) -> list[Content]:
+    def read(self, members: Sequence[ArchiveMember]) -> list[Content]:
         """Neighbours, in order, by one read. A damaged one fails alone."""
         first, last = members[0].start, max(each.end for each in members)
         try:
@@ -73,7 +76,7 @@ def unreadable(what: str, cause: object) -> DetectError:
     return DetectError(ErrorCode.UNREADABLE_FILE, plain(f"cannot read the {what}: {cause}"))
 
 
-def _unpacked(member: Member, data: memoryview) -> Content:
+def _unpacked(member: ArchiveMember, data: memoryview) -> Content:
     try:
         return member.unpack(data) if member.unpack else data
     except _DAMAGE as error:

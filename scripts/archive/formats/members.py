@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 
-class Member(NamedTuple):
+class ArchiveMember(NamedTuple):
     """Its data lie from `start` to `end`; in a compressed tar, of the decompressed whole."""
 
     start: int

@@ -3,7 +3,6 @@
 import io
 import os
 import shutil
-import threading
 import weakref
 from collections import deque
 from concurrent.futures import Future
@@ -20,12 +19,12 @@ from ssdserve.scripts.archive import remote
 from ssdserve.scripts.sources.names import is_url, is_zip
 from ssdserve.system.threads import DaemonThreads
 
-BLOCK_BYTES = 16 * MIB
+BLOCK_BYTES = 24 * MIB
 MOST_COPIED_BYTES = 2048 * MIB
 _BLOCKS_AHEAD = 4
 
 # Mapping and unmapping fresh memory for each read would cost several times the reading.
-_free_buffers: deque[np.ndarray] = deque(maxlen=16)
+_free_buffers: deque[np.ndarray] = deque(maxlen=20)
 
 
 class DiskFile:
@@ -35,22 +34,15 @@ class DiskFile:
         weakref.finalize(self, file.close)
         self.size = os.fstat(file.fileno()).st_size
         self._file = file
-        self._turn = threading.Lock()
 
     def stream(self) -> IO[bytes]:
-        """For one thread at a time, and not while `read` is in use."""
+        """For one thread at a time."""
         self._file.seek(0)
         return self._file
 
     def read(self, start: int, end: int) -> memoryview:
-        block = _memory(end - start)
-        if hasattr(os, "preadv"):
-            size = os.preadv(self._file.fileno(), [block.data], start)
-        else:  # Windows
-            with self._turn:
-                self._file.seek(start)
-                size = self._file.readinto(block.data)  # type: ignore[attr-defined]
-        block.flags.writeable = False  # or a Detector would copy each photo
+        block = memory(end - start)
+        size = os.preadv(self._file.fileno(), [block.data], start)
         return _whole(block.data[:size], end - start)
 
 
@@ -82,7 +74,7 @@ def opened(name: str, size: int | None, threads: DaemonThreads) -> StoredFile:
     """A tar is read twice, so one at a URL is copied to a temporary file if there is ample room."""
     if not is_url(name):
         return DiskFile(Path(name).open("rb"))
-    room = min(MOST_COPIED_BYTES, shutil.disk_usage(gettempdir()).free // 8)
+    room = min(MOST_COPIED_BYTES, shutil.disk_usage(gettempdir()).free // 16)
     if size is not None and (is_zip(name) or size > room):
         return UrlFile(name, size, threads)
     copy = DiskFile(TemporaryFile())  # noqa: SIM115
@@ -137,7 +129,8 @@ class _Blocks(io.RawIOBase):
         }
 
 
-def _memory(size: int) -> np.ndarray:
+def memory(size: int) -> np.ndarray:
+    """To read into. It is used again once no view of it is left."""
     if size > BLOCK_BYTES:
         return np.empty(size, np.uint8)
     try:
@@ -145,7 +138,7 @@ def _memory(size: int) -> np.ndarray:
     except IndexError:
         buffer = np.empty(BLOCK_BYTES, np.uint8)
     block = buffer[:size]
-    weakref.finalize(block, _free_buffers.append, buffer)  # once no photo in it is held
+    weakref.finalize(block, _free_buffers.append, buffer)
     return block
 
 

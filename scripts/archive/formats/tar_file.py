@@ -1,15 +1,19 @@
-"""Lists a tar file's members, by `tarfile`."""
+"""Lists a tar file's members, by `tarfile`. A process that does only that imports little."""
 
 import bz2
 import gzip
 import lzma
+import os
+import pickle
+import subprocess
+import sys
 import tarfile
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import IO, Any, Self
 
-from ssdserve.limits import MIB
-from ssdserve.scripts.archive.formats.members import Member, path_of
+from ssdserve.errors import DetectError, ErrorCode
+from ssdserve.scripts.archive.formats.members import ArchiveMember, path_of
 
 CUT_SHORT = "it is cut short"
 _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
@@ -18,6 +22,11 @@ _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     b"\xfd7zXZ\0": lzma.open,
 }
 _EXTENSIONS = b"xXgLK"  # the header types whose data `tarfile` reads whole
+_MOST_EXTENSION_BYTES = 1 << 20
+_LISTER = f"from {__name__} import list_standard_input; list_standard_input()"
+
+# The members before any damage, and the damage.
+Contents = tuple[list[ArchiveMember], Exception | None]
 
 
 def decompressor(head: bytes) -> Callable[[IO[bytes]], IO[bytes]] | None:
@@ -30,13 +39,31 @@ def has_header(head: bytes) -> bool:
     return head[257:262] == b"ustar"
 
 
-def list_members(stream: IO[bytes]) -> tuple[list[Member], Exception | None]:
-    """Those before any damage, and the damage. It reads on past an end marker, as in archives that
-    were joined with `cat`."""
-    members: dict[str, Member] = {}
+def list_in_child(file: IO[bytes]) -> Contents:
+    """`tarfile` holds the GIL for longer over a header than all else does over the photo."""
+    command = sys.executable, "-P", "-c", _LISTER
+    child = subprocess.run(command, stdin=file, capture_output=True, check=False)
+    file.seek(0, os.SEEK_END)  # or its buffer would not know that the child has moved it
+    if child.returncode:
+        said = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        cause = said or f"status {child.returncode}"
+        raise DetectError(ErrorCode.UNAVAILABLE, f"the process that lists it failed: {cause}")
+    return pickle.loads(child.stdout)
+
+
+def list_standard_input() -> None:
+    sys.stdin.buffer.seek(0)
+    pickle.dump(list_members(sys.stdin.buffer), sys.stdout.buffer)
+
+
+def list_members(stream: IO[bytes]) -> Contents:
+    """It reads on past an end marker, as in archives that were joined with `cat`."""
+    decompress = decompressor(stream.read(tarfile.BLOCKSIZE))
+    stream.seek(0)
+    members: dict[str, ArchiveMember] = {}
     archive, damage = None, None
     try:
-        archive = _Tar(fileobj=stream, ignore_zeros=True)
+        archive = _Tar(fileobj=decompress(stream) if decompress else stream, ignore_zeros=True)
         while header := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
             if member := _member(header, members):
@@ -53,17 +80,17 @@ def list_members(stream: IO[bytes]) -> tuple[list[Member], Exception | None]:
     ], damage
 
 
-def _member(header: tarfile.TarInfo, earlier: dict[str, Member]) -> Member | None:
+def _member(header: tarfile.TarInfo, earlier: dict[str, ArchiveMember]) -> ArchiveMember | None:
     name, start, size = header.name, header.offset_data, header.size
     if header.issparse():
         pieces: Any = header.sparse
         end = start + sum(abs(length) for _, length in pieces)
-        return Member(start, end, name, size, partial(_with_holes, pieces, size))
+        return ArchiveMember(start, end, name, size, partial(_with_holes, pieces, size))
     if header.isreg():
-        return Member(start, start + size, name, size)
+        return ArchiveMember(start, start + size, name, size)
     if header.islnk() and (target := earlier.get(path_of(header.linkname))):
         return target._replace(name=name)
-    return Member(0, 0, name, 0, is_link=True) if header.islnk() or header.issym() else None
+    return ArchiveMember(0, 0, name, 0, is_link=True) if header.islnk() or header.issym() else None
 
 
 def _with_holes(pieces: Sequence[tuple[int, int]], size: int, data: memoryview) -> bytes:
@@ -95,7 +122,7 @@ class _Header(tarfile.TarInfo):
         return header
 
     def _proc_member(self, archive: Any) -> Any:
-        if self.type in _EXTENSIONS and not 0 <= self.size <= MIB:
+        if self.type in _EXTENSIONS and not 0 <= self.size <= _MOST_EXTENSION_BYTES:
             raise ValueError(f"the header at byte {self.offset:,} is too long")
         return super()._proc_member(archive)  # type: ignore[misc]
 

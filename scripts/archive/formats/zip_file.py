@@ -14,7 +14,7 @@ from functools import partial
 from typing import IO, Any
 from zipfile import BadZipFile, ZipFile, ZipInfo
 
-from ssdserve.scripts.archive.formats.members import Member, path_of
+from ssdserve.scripts.archive.formats.members import ArchiveMember, path_of
 
 MAGIC = b"PK\3\4"
 SPLIT = "it is one part of a split zip; join the parts with `zip -s 0 NAME.zip --out WHOLE.zip`"
@@ -27,8 +27,10 @@ _OTHER_METHODS = {9: "Deflate64", 93: "Zstandard", 95: "XZ", 98: "PPMd"}
 
 
 def _lzma(data: memoryview, most: int) -> bytes:
-    """Zip's header holds the five bytes of settings that begin an .lzma file, and no size."""
-    as_file = b"".join([data[4:9], b"\xff" * 8, data[9:]])
+    """Zip's header holds the settings that begin an .lzma file, and no size. The dictionary that
+    it asks for can be 4 GiB, and none need be larger than the member."""
+    dictionary = min(int.from_bytes(data[5:9], "little"), 1 << most.bit_length())
+    as_file = b"".join([data[4:5], struct.pack("<Iq", dictionary, -1), data[9:]])
     return lzma.LZMADecompressor(lzma.FORMAT_ALONE).decompress(as_file, most)
 
 
@@ -40,7 +42,7 @@ _METHODS: dict[int, Callable[[memoryview, int], Any]] = {
 }
 
 
-def list_members(stream: IO[bytes], head: bytes) -> list[Member]:
+def list_members(stream: IO[bytes], head: bytes) -> list[ArchiveMember]:
     size = stream.seek(0, os.SEEK_END)
     stream.seek(max(0, size - 0x10020))
     _, has_end, end_record = stream.read().rpartition(b"PK\5\6")
@@ -59,7 +61,7 @@ def list_members(stream: IO[bytes], head: bytes) -> list[Member]:
     return list({path_of(each.name): each for each in members if each.name[-1:] != "/"}.values())
 
 
-def _member(entry: ZipInfo, next_start: int) -> Member:
+def _member(entry: ZipInfo, next_start: int) -> ArchiveMember:
     start, method, fault = entry.header_offset, entry.compress_type, ""
     end = min(next_start, start + _MOST_HEADER_BYTES + entry.compress_size)
     if entry.flag_bits & _ENCRYPTED:
@@ -72,7 +74,7 @@ def _member(entry: ZipInfo, next_start: int) -> Member:
     is_link = entry.create_system == _UNIX and stat.S_ISLNK(entry.external_attr >> 16)
     unpack = partial(_unpacked, method, entry.compress_size, entry.file_size, entry.CRC)
     size = max(entry.file_size, entry.compress_size)
-    return Member(start, end, _name(entry), size, unpack, fault, is_link)
+    return ArchiveMember(start, end, _name(entry), size, unpack, fault, is_link)
 
 
 def _name(entry: ZipInfo) -> str:

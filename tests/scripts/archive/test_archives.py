@@ -18,12 +18,12 @@ from pathlib import Path
 import pytest
 
 from ssdserve.scripts.archive import detecting, reading
-from ssdserve.scripts.archive.formats import stored_file
+from ssdserve.scripts.archive.formats import stored_file, tar_file
 from ssdserve.scripts.data.photos import LeftOut
 from tests.support.material import shared
 
 NAMES = ["in/a.jpg", "in/é 猫.png", f"in/{'deep/' * 25}b.jpg", f"in/z/{'long' * 40}.jpg"]
-
+LISTED_HERE = "ssdserve.scripts.archive.formats.archive.MOST_LISTED_HERE"
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
@@ -38,7 +38,7 @@ def loose(photo, table, tmp_path):
 
 
 def photos_in(name):
-    groups = reading.Reader(LeftOut(), 1 << 20, 8).groups([str(name)])
+    groups = reading.PhotoReader(LeftOut(), 1 << 20, 8).groups([str(name)])
     return [photo for group in groups for photo in zip(group.ids, group.read(), strict=True)]
 
 
@@ -91,8 +91,10 @@ def test_gnu_tars_formats_links_and_sparse_files(loose, table, detect, flag):
 
 @needs("tar")
 @pytest.mark.parametrize("seed", range(12))
-def test_a_tar_holds_what_extracting_it_leaves(seed, tmp_path):
+def test_a_tar_holds_what_extracting_it_leaves(seed, tmp_path, monkeypatch):
     """Two that are joined, with hard links, and with names that come again in other spellings."""
+    if seed < 4:
+        monkeypatch.setattr(LISTED_HERE, 0)
     rng, parts, names = random.Random(seed), [], []
     stems = ["a", "é猫 =\n\udcff", "long" * 40, *map(str, range(9))]
     for _ in range(2):
@@ -191,6 +193,18 @@ def test_what_cannot_be_read_is_refused_by_name(tmp_path, name, command, cause):
     assert {cause in message for message in members_of(tmp_path / name).values()} == {True}
 
 
+def test_a_child_lists_as_this_process_does_and_its_death_may_pass(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    sparse = shared("odd-files/archives/sparse.tar")
+    Path("cut.tgz").write_bytes(gzip.compress(sparse.read_bytes())[:-999])
+    wanted = members_of(sparse), members_of("cut.tgz")
+    monkeypatch.setattr(LISTED_HERE, 0)
+    assert (members_of(sparse), members_of("cut.tgz")) == wanted
+    monkeypatch.setattr(tar_file, "_LISTER", "import os; os.kill(os.getpid(), 9)")
+    [(_, error)] = photos_in(sparse)
+    assert error.retryable and "status -9" in error.message
+
+
 def test_a_tar_header_cannot_fill_the_memory(tmp_path):
     header = tarfile.TarInfo("x")
     header.type, header.size = tarfile.XHDTYPE, 1 << 32
@@ -207,11 +221,11 @@ def test_archives_that_a_release_misread(table):
     assert "s/z.jpg" in rows("sparse.tar") and len(rows("empty_name.zip")) == 4
     updated = rows("updated.tar")
     assert (len(updated), updated["t/a.jpg"]["width"], "t/link.jpg" in updated) == (3, 320, True)
+    assert "cut short" in members_of(shared("odd-files/archives/cut.zip"))[""]
 
 
 @pytest.mark.parametrize("kind", ["zip", "gztar", "files"])
 def test_large_photos_after_many_small_ones_are_not_all_held(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(detecting, "MOST_BYTES", 25_000)
     (folder := tmp_path / "in").mkdir()
     for number, size in enumerate([1] * 300 + [10_000] * 12):
         (folder / f"{number:03}.jpg").write_bytes(bytes(size))
@@ -231,8 +245,9 @@ def test_large_photos_after_many_small_ones_are_not_all_held(tmp_path, monkeypat
             held.remove(size)
 
     monkeypatch.setattr(detecting, "wait", lambda *a, **k: (full.set(), wait(*a, **k)))
-    groups = reading.Reader(LeftOut(), 1 << 20, 128, load=True).groups(names)
-    assert sum(len(group.ids) for group, _ in detecting.each_done(groups, work, 400)) == 312
+    groups = reading.PhotoReader(LeftOut(), 1 << 20, 128).groups(names)
+    done = detecting.each_done(groups, work, 400, 25_000)
+    assert sum(len(group.ids) for group, _ in done) == 312
     assert max(peaks) <= 25_000
 
 
@@ -256,10 +271,27 @@ def test_a_cut_or_damaged_archive_never_passes_for_a_smaller_one(photo, tmp_path
             assert failed or (len(contents) == 3 and not trial % 2), trial
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_files_of_any_sizes_come_in_order_and_in_bounded_groups(tmp_path, seed):
+    rng, wanted = random.Random(seed), {}
+    for number in range(300):
+        size = rng.choice([1, 1, 1, 200, 900, 2999, 3000, 7000, 0, None][: 2 * seed + 2])
+        wanted[name := f"{tmp_path}/{number}.jpg"] = None
+        if size is not None:
+            wanted[name] = rng.randbytes(size)
+            Path(name).write_bytes(wanted[name])
+    groups = reading.PhotoReader(LeftOut(), 1 << 20, 32).groups(wanted)
+    found = [(id, each, g.size) for g in groups for id, each in zip(g.ids, g.read(), strict=True)]
+    assert [id for id, _, _ in found] == list(wanted)
+    for id, content, group_size in found:
+        assert (None if isinstance(content, Exception) else content) == wanted[id]
+        assert group_size < stored_file.BLOCK_BYTES + 7000
+
+
 def test_members_outlast_later_reads(tmp_path):
     contents = [random.Random(seed).randbytes(400) for seed in range(200)]
     (tmp_path / "a.zip").write_bytes(zipped({f"{n}.jpg": data for n, data in enumerate(contents)}))
-    groups = reading.Reader(LeftOut(), 1000, 1).groups([str(tmp_path / "a.zip")])
+    groups = reading.PhotoReader(LeftOut(), 1000, 1).groups([str(tmp_path / "a.zip")])
     held = [read[0] for n, group in enumerate(groups) if (read := group.read()) and n % 25 == 0]
     assert held == contents[::25] and stored_file._free_buffers
 

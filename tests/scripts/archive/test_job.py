@@ -296,6 +296,7 @@ def test_a_missing_extra_is_named(detect, photo, monkeypatch):
 
 
 @pytest.mark.parametrize("flags", [[], ["--out", "out.jsonl"]])
+@pytest.mark.usefixtures("small_blocks")
 def test_a_long_run_shows_progress_and_keeps_no_result(detect, monkeypatch, flags):
     def results(query, ids, _):
         batch = batch_of(version=query.model().version).take([0] * len(ids))

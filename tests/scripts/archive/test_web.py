@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from ssdserve.scripts.archive import remote
+from ssdserve.scripts.archive import reading, remote
 from ssdserve.scripts.archive.formats import stored_file
 from ssdserve.scripts.sources.urls import public_name
 
@@ -112,9 +112,8 @@ def test_an_archive_with_and_without_ranges(one, table, publisher, ranged_site, 
         assert table(url := f"{ranged_site}/{path.name}") == [{"id": f"{url}::a.jpg", **one[1]}]
 
 
-@pytest.mark.usefixtures("small_blocks")
-def test_a_photo_larger_than_a_block_is_fetched_whole(one, table, ranged_site):
-    assert len(one[0]) > stored_file.BLOCK_BYTES
+def test_a_large_photo_is_fetched_whole(one, table, ranged_site, monkeypatch):
+    monkeypatch.setattr(reading, "_SMALL_BYTES", len(one[0]) // 2)
     assert table(url := f"{ranged_site}/in/a.jpg") == [{"id": url, **one[1]}]
 
 
