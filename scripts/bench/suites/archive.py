@@ -1,4 +1,4 @@
-"""`ssdserve detect` on a folder and on tar shards, beside `Detector`; and its memory.
+"""`ssdserve detect` on a folder and on tar shards, beside `Detector` and `Client`; and its memory.
 
 The files are hard links, so that they fit in the page cache. Every row of every output is checked.
 """
@@ -17,46 +17,62 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import psutil
 
+from ssdserve.calls.methods import Caller
+from ssdserve.client.sync import Client
 from ssdserve.errors import SetupError
-from ssdserve.results import Result
 from ssdserve.scripts.bench.one_caller import large_call, rate_of
 from ssdserve.scripts.bench.rows import Row, Setup
-from ssdserve.scripts.bench.workloads import PHOTOS
+from ssdserve.scripts.bench.workloads import OPTIONS
+from ssdserve.scripts.local_server import local_server
 from ssdserve.scripts.output.parquet import pq
 from ssdserve.server.detector import Detector
 
-_FILES_A_SECOND = 40_000  # of --seconds, whose default so gives 200,000 files
+# Of --seconds, whose default so gives 150,000 and 75,000 files.
+_FILES_A_SECOND, _SERVED_A_SECOND = 30_000, 15_000
 _FEW_IDS, _MANY_IDS = 10_000, 1_000_000
 _MEMORY_SECONDS = 5  # a shorter run leaves out the million ids, which take half a minute
-_SHARD_PHOTOS = 20 * PHOTOS
+_SHARD_ROUNDS = 20  # times that a shard holds each photo
 _DISTINCT_SHARDS = 4  # together far larger than a processor's cache
 
 
 def run(setup: Setup) -> Iterator[Row]:
+    photos, seconds, call = setup.standard, setup.seconds / 3, large_call(setup)
+    scale = setup.seconds if setup.on_gpu else setup.seconds / 100
+    count, served = (max(round(n * scale), call) for n in (_FILES_A_SECOND, _SERVED_A_SECOND))
     with TemporaryDirectory(prefix="ssdserve-bench-") as name:
-        folder, count = Path(name), max(round(_FILES_A_SECOND * setup.seconds), _FEW_IDS)
-        photos = list(islice(cycle(setup.standard), PHOTOS))
-        with Detector(setup.model, use_gpu="yes") as detector:
-            peer = rate_of(detector.detect, photos, setup.seconds / 2, large_call(setup))
-            command = Command(setup.model, folder, detector.detect(photos))
-        files, shards = make_files(photos, folder, count), make_shards(photos, folder, count)
+        folder = Path(name)
+        make_files(photos, folder / "served", served)
+        with local_server(*setup.server_flags) as server, Client(server.address) as client:
+            peer = "Client.detect", rate_of(client.detect, photos, seconds, call)
+            command = DetectCommand(folder, client, photos, "--server", server.address)
+            rate = command.to_json("served", served)
+        yield Row("detect --server, folder to JSON", "images/s", rate, *peer, f"{served:,} files")
 
-        rate = command.to_json("photos", len(files))
-        yield Row("detect, folder to JSON", "images/s", rate, "Detector", peer, f"{count:,} files")
-        rate, _ = command.to_parquet(shards, len(shards) * _SHARD_PHOTOS)
-        note = f"{len(shards)} shards of {_SHARD_PHOTOS:,}"
-        yield Row("detect, tar shards to Parquet", "images/s", rate, "Detector", peer, note)
+        with Detector(setup.model, use_gpu=setup.use_gpu) as detector:
+            peer = "Detector", rate_of(detector.detect, photos, seconds, call)
+            flags = "--server", "", "--model", str(setup.model.resolve())
+            command = DetectCommand(folder, detector, photos, *flags, "--use-gpu", setup.use_gpu)
+        files, note = make_files(photos, folder / "photos", count), f"{count:,} files"
+        rate = command.to_json("photos", count)
+        yield Row("detect, folder to JSON", "images/s", rate, *peer, note)
+        rate, _ = command.to_parquet(["photos"], count)
+        yield Row("detect, folder to Parquet", "images/s", rate, *peer, note)
 
-        if setup.seconds < _MEMORY_SECONDS:
+        shards, each = make_shards(photos, folder, count), _SHARD_ROUNDS * len(photos)
+        rate, _ = command.to_parquet(shards, len(shards) * each)
+        note = f"{len(shards)} shards of {each:,}"
+        yield Row("detect, tar shards to Parquet", "images/s", rate, *peer, note)
+
+        if setup.seconds < _MEMORY_SECONDS or not setup.on_gpu:
             return
-        ids = make_ids(files, folder)
+        ids = make_ids(files[: count - count % len(photos)], folder)
         few, many = (command.to_parquet(["-"], n, ids[:n])[1] for n in (_FEW_IDS, len(ids)))
         yield Row(f"detect, peak memory, {len(ids):,} ids", "MB", many, f"{_FEW_IDS:,} ids", few)
 
 
-def make_files(photos: Sequence[Path], folder: Path, count: int) -> list[str]:
-    """Their names in `folder`/photos. In that order they go round the photos."""
-    (files := folder / "photos").mkdir()
+def make_files(photos: Sequence[Path], files: Path, count: int) -> list[str]:
+    """Their names in the new folder `files`. In that order they go round the photos."""
+    files.mkdir()
     names = [f"{number:07}.jpg" for number in range(count)]
     for number, name in enumerate(names):
         if number < len(photos):
@@ -67,42 +83,36 @@ def make_files(photos: Sequence[Path], folder: Path, count: int) -> list[str]:
 
 
 def make_shards(photos: Sequence[Path], folder: Path, count: int) -> list[str]:
-    names = [f"shard-{number:04}.tar" for number in range(-(-count // _SHARD_PHOTOS))]
+    each = _SHARD_ROUNDS * len(photos)
+    names = [f"shard-{number:04}.tar" for number in range(-(-count // each))]
     for number, name in enumerate(names):
         if number >= _DISTINCT_SHARDS:
             (folder / name).hardlink_to(folder / names[number % _DISTINCT_SHARDS])
             continue
         with tarfile.open(folder / name, "w", dereference=True) as shard:
-            for place, photo in enumerate(islice(cycle(photos), _SHARD_PHOTOS)):
+            for place, photo in enumerate(islice(cycle(photos), each)):
                 shard.add(photo, f"{place:06}.jpg")
     return names
 
 
 def make_ids(files: Sequence[str], folder: Path) -> list[str]:
     """More paths to the same files, in an order that still goes round the photos."""
-    rounds = files[: len(files) - len(files) % PHOTOS]
     ids = []
-    for number in range(-(-_MANY_IDS // len(rounds))):
+    for number in range(-(-_MANY_IDS // len(files))):
         (link := folder / f"disk-{number}").symlink_to("photos")
-        ids += [f"{link}/{name}" for name in rounds]
+        ids += [f"{link}/{name}" for name in files]
     return ids[:_MANY_IDS]
 
 
-class Command:
+class DetectCommand:
     """Runs `detect` as a user would. Its rates leave out the start and the exit."""
 
-    def __init__(self, model: Path, folder: Path, known: Sequence[Result]) -> None:
-        self._command = [
-            sys.executable,
-            "-m",
-            "ssdserve",
-            "detect",
-            "--model",
-            str(model.resolve()),
-        ]
-        self._command += ["--use-gpu", "yes", "--server", ""]
+    def __init__(self, folder: Path, peer: Caller, photos: Sequence[Path], *flags: str) -> None:
+        """The command must give the boxes that `peer` gives for the photos."""
+        options = [f"--{name.replace('_', '-')}={value}" for name, value in OPTIONS.items()]
+        self._command = [sys.executable, "-m", "ssdserve", "detect", *flags, *options]
         self._folder = folder
-        self._known = known
+        self._known = peer.detect(photos, **OPTIONS)
 
     def to_json(self, source: str, count: int) -> float:
         command = [*self._command, source, "--json"]
@@ -113,7 +123,8 @@ class Command:
         lines = b"".join(part for _, part in parts).splitlines()
         wanted = islice(cycle([each.to_dict()["detections"] for each in self._known]), count)
         _check(process, [json.loads(line).get("detections") for line in lines] == list(wanted))
-        return (count - parts[0][1].count(b"\n")) / (parts[-1][0] - parts[0][0])
+        seconds = parts[-1][0] - parts[0][0]
+        return (count - parts[0][1].count(b"\n")) / seconds if seconds else 0
 
     def to_parquet(
         self, sources: Sequence[str], count: int, ids: Sequence[str] = ()
@@ -148,4 +159,4 @@ def _check(process: subprocess.Popen[bytes], is_right: bool) -> None:
     if process.returncode:
         raise SetupError(f"detect ended with status {process.returncode}; any error is above")
     if not is_right:
-        raise SetupError("detect gave other boxes than Detector did")
+        raise SetupError("detect gave other boxes than its peer did")
