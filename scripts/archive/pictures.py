@@ -100,9 +100,6 @@ class Pictures:
         origin = digest.hexdigest()
         upright = _upright(bytes(content), self._limits)
         for kind, folder in self._folders.items():
-            copy = str((folder / place).with_suffix(".jpg"))
-            if kind != "redacted" and signed_pictures.kind_of(copy) == "redacted":
-                raise SetupError(f"{folder} holds redacted copies, and other pictures hide nothing")
             if kind == "cropped":
                 for index, each in enumerate(found):
                     crop = upright.crop(pixels_of(each.box, upright.size))

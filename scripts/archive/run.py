@@ -23,8 +23,7 @@ if TYPE_CHECKING:
 class Run:
     def __init__(self, sources: Sequence[str], folders: Mapping[Kind, Path]) -> None:
         """Starts to list, and raises if there is nothing to read. `folders` are for pictures."""
-        if "redacted" in folders:
-            redaction.check_folder(folders["redacted"])
+        redaction.check_folders(folders)
         self.sources = sources
         self.folders = folders
         self.listing = Listing(sources, list(folders.values()))

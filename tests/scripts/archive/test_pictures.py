@@ -114,8 +114,15 @@ def test_redacted_copies_and_other_pictures_never_mix_whichever_came_first(detec
         for _ in range(2):
             detect(photo("a.jpg"), first, folder := f"pub{first}")
         before = files(folder)
-        assert "redacted cop" in detect("a.jpg", second, folder, status=1).stderr
+        for name in ("a.jpg", photo("b.jpg", 1)):
+            assert "redacted cop" in detect(name, second, folder, status=1).stderr
         assert files(folder) == before
+
+
+def test_a_drawing_that_a_killed_run_left_counts_too(detect, photo):
+    detect(photo("a.jpg"), "--draw", "pub")
+    Path("pub/a.jpg").rename("pub/.partial-0")
+    assert "not a redacted copy" in detect("a.jpg", "--redact", "pub", status=1).stderr
 
 
 def test_redacted_copies_are_not_saved_among_photos(detect, photo):

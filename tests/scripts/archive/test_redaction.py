@@ -68,7 +68,8 @@ def test_the_users_own_search_stands(table, photo, flags):
 
 def test_tiles_stay_within_the_limit_and_the_networks_shape():
     rng, model = random.Random(0), ModelInfo("m", "v", (), (), 320, 240, Options(), "cpu")
-    assert tiles_for(0, 0, model, 64)[:2] == tiles_for(320, 240, model, 64)[:2] == (1, 1)
+    assert tiles_for(0, 0, model, 64)[:2] == tiles_for(160, 120, model, 64)[:2] == (1, 1)
+    assert tiles_for(320, 240, model, 64)[:2] == tiles_for(500, 400, model, 64)[:2] == (2, 2)
     assert tiles_for(2400, 1600, model, 0)[:2] == (1, 1)
     for _ in range(300):
         width, height = (round(2 ** rng.uniform(0, 16)) for _ in "wh")
