@@ -15,7 +15,7 @@ class Constant:
 
 
 @dataclass(frozen=True)
-class Call:
+class Operation:
     code: str  # a C expression of floats, with {0}, {1}, ... for the arguments
     arguments: tuple["Formula", ...]
 
@@ -36,7 +36,7 @@ class Own:
 
 
 OWN = Own()
-Formula: TypeAlias = Call | Reduction | Read | Constant | Own | float
+Formula: TypeAlias = Operation | Reduction | Read | Constant | Own | float
 MAXIMUM, MINIMUM, SUM, PRODUCT = "fmaxf({0}, {1})", "fminf({0}, {1})", "({0} + {1})", "({0} * {1})"
 DIFFERENCE, QUOTIENT, CHOICE = "({0} - {1})", "__fdividef({0}, {1})", "({0} != 0 ? {1} : {2})"
 MIX = "mix({0}, {1}, {2})"  # from the first to the second, by a share
@@ -53,7 +53,7 @@ def call(code: str, *arguments: Formula) -> Formula:
     neutral = {SUM: 0, PRODUCT: 1, MAXIMUM: -np.inf, MINIMUM: np.inf}.get(code)
     if last == neutral or first == neutral:
         return first if last == neutral else last
-    return Call(code, arguments)
+    return Operation(code, arguments)
 
 
 def constant(values: np.ndarray) -> Constant | float:
@@ -69,7 +69,7 @@ def constant(values: np.ndarray) -> Constant | float:
 def parts(formula: Formula, seen: set[Reduction] | None = None) -> Iterator[Formula]:
     """Its leaves and reductions. A reduction comes once, after its own parts."""
     seen = set() if seen is None else seen
-    if isinstance(formula, Call):
+    if isinstance(formula, Operation):
         for argument in formula.arguments:
             yield from parts(argument, seen)
     elif not isinstance(formula, Reduction):
@@ -101,8 +101,8 @@ def substitute(formula: Formula, change: Callable[[Formula], Formula | None]) ->
         if id(part) not in done:
             if (changed := change(part)) is not None:
                 done[id(part)] = changed
-            elif isinstance(part, Call):
-                done[id(part)] = Call(part.code, tuple(map(visit, part.arguments)))
+            elif isinstance(part, Operation):
+                done[id(part)] = Operation(part.code, tuple(map(visit, part.arguments)))
             elif isinstance(part, Reduction):
                 done[id(part)] = replace(part, argument=visit(part.argument))
         return done.get(id(part), part)
@@ -111,7 +111,7 @@ def substitute(formula: Formula, change: Callable[[Formula], Formula | None]) ->
 
 
 def total(terms: Sequence[Formula]) -> Formula:
-    return Call(SUM, (total(terms[:-1]), terms[-1])) if len(terms) > 1 else (terms or [0.0])[0]
+    return Operation(SUM, (total(terms[:-1]), terms[-1])) if len(terms) > 1 else (terms or [0.0])[0]
 
 
 def is_activation(formula: Formula) -> bool:
@@ -121,6 +121,6 @@ def is_activation(formula: Formula) -> bool:
 
 
 def calls(formula: Formula, code: str) -> bool:
-    return isinstance(formula, Call) and (
+    return isinstance(formula, Operation) and (
         formula.code == code or any(calls(each, code) for each in formula.arguments)
     )

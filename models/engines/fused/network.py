@@ -56,7 +56,7 @@ class Network:
 
 
 @dataclass(frozen=True)
-class Place:
+class Destination:
     """Where a head writes: `run` chunks in each of its anchors' rows."""
 
     offset: int  # of its first chunk, within an image
@@ -72,7 +72,7 @@ class Step:
     layer: Layer
     then: Layer | None = None
     stores_both: bool = False  # where others read the convolution too
-    place: Place | None = None  # of a head
+    place: Destination | None = None  # of a head
 
     @property
     def last(self) -> Layer:

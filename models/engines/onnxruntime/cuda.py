@@ -40,7 +40,7 @@ class OnnxRuntimeRunner:
         network = with_even_pads(bundle.network)
         self.precision = "fp16" if dtype is np.float16 else "fp32"
         self._network = to_half(network) if dtype is np.float16 else network
-        self._planned: list[_Graph] = []  # by rising size
+        self._planned: list[_CapturedRun] = []  # by rising size
         onnxruntime.preload_dlls()
         # It logs an error for each cuDNN plan that it tries and drops. Real ones are raised.
         onnxruntime.set_default_logger_severity(_FATAL)
@@ -58,8 +58,8 @@ class OnnxRuntimeRunner:
         try:
             with cupy.cuda.Device(self._device):
                 stream = cupy.cuda.Stream(non_blocking=True)
-                session = _open(self._bundle, self._network, self._device, stream, self._fuse_bias)
-                graph = _Graph(session, stream, self._arrays, images)
+                session = _open(self._bundle, self._network, images, stream, self._fuse_bias)
+                graph = _CapturedRun(session, stream, self._arrays, images)
         except Exception as error:  # ONNX Runtime's exceptions share no narrower base
             missing = missing_from_onnxruntime()
             if isinstance(error, SetupError) and not missing:
@@ -74,7 +74,7 @@ class OnnxRuntimeRunner:
         next(graph for graph in self._planned if graph.images >= count).launch(self._stream)
 
 
-class _Graph:
+class _CapturedRun:
     """Captured here, since ONNX Runtime's own graphs belong to one thread and one stream."""
 
     def __init__(
@@ -116,13 +116,15 @@ def _enqueue(
 
 
 def _open(
-    bundle: Bundle, network: bytes, device: int, stream: Stream, fuse_bias: bool
+    bundle: Bundle, network: bytes, images: int, stream: Stream, fuse_bias: bool
 ) -> onnxruntime.InferenceSession:
     options = session_options(threads=1)
     options.log_severity_level = _FATAL
     options.enable_mem_pattern = False  # it would hold a second copy of the activations
+    # Shapes are then constants. Worked out at each run, they could not be in a CUDA graph.
+    options.add_free_dimension_override_by_name("N", images)
     provider = {
-        "device_id": device,
+        "device_id": cupy.cuda.Device().id,
         "user_compute_stream": str(stream.ptr),
         "enable_cuda_graph": "1",  # refuses a network with work left on the CPU
         "prefer_nhwc": "1",
@@ -135,6 +137,6 @@ def _open(
     if session.get_providers()[0] != _PROVIDER:  # a provider that fails to load is only logged
         raise SetupError(
             "ONNX Runtime cannot load its CUDA provider, which needs CUDA 13 and cuDNN 9: "
-            "pip install 'ssdserve[cuda]'"
+            "pip install '.[cuda]' in the checkout"
         )
     return session

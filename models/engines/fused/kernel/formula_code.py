@@ -15,9 +15,9 @@ from ssdserve.models.engines.fused.formulas import (
     PRODUCT,
     SIGMOID,
     SUM,
-    Call,
     Constant,
     Formula,
+    Operation,
     Own,
     Reduction,
     reductions,
@@ -39,7 +39,7 @@ def as_clamp(formula: Formula) -> tuple[float, float] | None:
     """The bounds, if it only clamps its layer's result, which is quickest done on halves."""
     if formula == OWN:
         return -HALF_MAX, HALF_MAX
-    if not isinstance(formula, Call) or formula.code not in (MAXIMUM, MINIMUM):
+    if not isinstance(formula, Operation) or formula.code not in (MAXIMUM, MINIMUM):
         return None
     inner, bound = as_clamp(formula.arguments[0]), formula.arguments[1]
     if inner is None or not isinstance(bound, float):
@@ -183,7 +183,7 @@ def _expression(formula: Formula, read: Callable[[Formula], str]) -> str:
         return _literal(formula)
     if isinstance(formula, Own):
         return "own"
-    if not isinstance(formula, Call):
+    if not isinstance(formula, Operation):
         return read(formula)
     if formula.code == PRODUCT and (code := _as_gelu(formula, read)):
         return code
@@ -200,7 +200,10 @@ def _as_gelu(product: Formula, read: Callable[[Formula], str]) -> str | None:
     scale, factors = _factors(product)
     for x, gate in permutations(factors) if len(factors) == 2 else ():
         match gate:
-            case Call(code, (1.0, Call() as erf) | (Call() as erf, 1.0)) if (code, erf.code) == (
+            case Operation(code, (1.0, Operation() as erf) | (Operation() as erf, 1.0)) if (
+                code,
+                erf.code,
+            ) == (
                 SUM,
                 ERF,
             ):
@@ -215,7 +218,7 @@ def _as_gelu(product: Formula, read: Callable[[Formula], str]) -> str | None:
 
 def _factors(formula: Formula) -> tuple[float, list[Formula]]:
     """The product of those that are numbers, and the others."""
-    if isinstance(formula, Call) and formula.code == PRODUCT:
+    if isinstance(formula, Operation) and formula.code == PRODUCT:
         (a, left), (b, right) = map(_factors, formula.arguments)
         return a * b, left + right
     return (formula, []) if isinstance(formula, float) else (1.0, [formula])

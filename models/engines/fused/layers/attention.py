@@ -17,7 +17,7 @@ _SHARED_BYTES = 48 * 1024  # which every card gives without being asked
 
 
 @dataclass(frozen=True)
-class Tokens:
+class TokenRows:
     """Where each head's queries, keys, values or results lie. A token is a run of whole chunks."""
 
     tensor: Tensor
@@ -31,10 +31,10 @@ class Tokens:
 class Attention(Layer):
     """A window or an area counts as another head."""
 
-    queries: Tokens
-    keys: Tokens
-    values: Tokens
-    results: Tokens  # in a tensor of the target's shape
+    queries: TokenRows
+    keys: TokenRows
+    values: TokenRows
+    results: TokenRows  # in a tensor of the target's shape
     scale: float  # positive
 
     @property

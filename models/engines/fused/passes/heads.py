@@ -7,19 +7,19 @@ import numpy as np
 from ssdserve.models.engines.fused.convolution.layers import Conv
 from ssdserve.models.engines.fused.formulas import Constant, leaves, total
 from ssdserve.models.engines.fused.layers.map import Map
-from ssdserve.models.engines.fused.network import Layer, Level, Place
+from ssdserve.models.engines.fused.network import Destination, Layer, Level
 from ssdserve.models.engines.fused.tensors import Operand, Tensor, ceil_div
 
 
 @dataclass(frozen=True)
-class Heads:
+class FusedHeads:
     layers: list[Layer]
-    places: dict[Tensor, Place]
+    places: dict[Tensor, Destination]
     row_chunks: int
     box_column: int
 
 
-def make_heads(scores: list[Level], boxes: list[Level], layers: list[Layer]) -> Heads:
+def make_heads(scores: list[Level], boxes: list[Level], layers: list[Layer]) -> FusedHeads:
     makers = {layer.target: layer for layer in layers}
     columns, box_columns = _columns(scores[0]), _columns(boxes[0])
     # Where each level's two heads can share a kernel, a box fits in the slack after its scores.
@@ -32,7 +32,7 @@ def make_heads(scores: list[Level], boxes: list[Level], layers: list[Layer]) -> 
     parts = [(scores, 0), (boxes, box_column)]
     anchors = sum(int(np.prod(_cells(level))) for level in scores)
 
-    heads = Heads([], {}, row_chunks, box_column)
+    heads = FusedHeads([], {}, row_chunks, box_column)
     for group in [parts] if merged else [parts[:1], parts[1:]]:
         start, row = group[0][1], 0
         width = group[-1][1] + _columns(group[-1][0][0]) - start
@@ -47,7 +47,7 @@ def make_heads(scores: list[Level], boxes: list[Level], layers: list[Layer]) -> 
             target = Tensor(level.height, level.width, channels)
             heads.layers.append(_head(target, pieces, makers))
             offset = row * row_chunks + start // 8
-            heads.places[target] = Place(offset, run, row_chunks, anchors * row_chunks)
+            heads.places[target] = Destination(offset, run, row_chunks, anchors * row_chunks)
             row += int(np.prod(_cells(level)))
     return heads
 

@@ -11,9 +11,9 @@ from ssdserve.models.engines.fused.formulas import (
     OWN,
     PRODUCT,
     SUM,
-    Call,
     Constant,
     Formula,
+    Operation,
     Own,
     call,
     constant,
@@ -74,7 +74,7 @@ def _after_product(maker: Layer, convs: list[Conv]) -> list[Conv]:
 
 def _after_map(maker: Layer, convs: list[Conv]) -> list[Conv]:
     """If `maker` adds two tensors, such as tokens and their positions, or masks pixels."""
-    if not isinstance(maker, Map) or not isinstance(formula := maker.formula, Call):
+    if not isinstance(maker, Map) or not isinstance(formula := maker.formula, Operation):
         return []
     is_cheap = sum(conv.target.channels for conv in convs) <= _MOST_DOUBLED_CHANNELS
     for x, y in permutations(formula.arguments) if formula.code in (SUM, PRODUCT) else ():

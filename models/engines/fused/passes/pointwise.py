@@ -6,7 +6,7 @@ from itertools import permutations
 import numpy as np
 
 from ssdserve.models.engines.fused.convolution.layers import Conv, Window
-from ssdserve.models.engines.fused.formulas import OWN, PRODUCT, SUM, Call, Formula
+from ssdserve.models.engines.fused.formulas import OWN, PRODUCT, SUM, Formula, Operation
 from ssdserve.models.engines.fused.layers.map import Map
 from ssdserve.models.engines.fused.network import Layer
 from ssdserve.models.engines.fused.passes.fusion import count_readers
@@ -67,6 +67,6 @@ def _is_pointwise(conv: Conv) -> bool:
 
 def _arguments(formula: Formula, code: str) -> list[tuple[Formula, ...]]:
     """In both orders, if it is that call."""
-    if isinstance(formula, Call) and formula.code == code:
+    if isinstance(formula, Operation) and formula.code == code:
         return list(permutations(formula.arguments))
     return []

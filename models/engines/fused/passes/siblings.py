@@ -11,9 +11,9 @@ from ssdserve.models.engines.fused.convolution.layers import Conv
 from ssdserve.models.engines.fused.formulas import (
     OWN,
     SUM,
-    Call,
     Constant,
     Formula,
+    Operation,
     Own,
     call,
     constant,
@@ -21,7 +21,7 @@ from ssdserve.models.engines.fused.formulas import (
     operands,
     substitute,
 )
-from ssdserve.models.engines.fused.layers.attention import Attention, Tokens
+from ssdserve.models.engines.fused.layers.attention import Attention, TokenRows
 from ssdserve.models.engines.fused.layers.sampling import Sampling
 from ssdserve.models.engines.fused.network import Layer
 from ssdserve.models.engines.fused.tensors import Operand, Read, Scattered, Span, Tensor
@@ -80,7 +80,7 @@ def _offset(conv: Conv) -> np.ndarray | None:
     match conv.formula:
         case Own():
             return np.zeros((conv.target.channels, 1, 1), np.float32)
-        case Call(code, (Own(), Constant(values))) if code == SUM:
+        case Operation(code, (Own(), Constant(values))) if code == SUM:
             return values
     return None
 
@@ -129,7 +129,7 @@ def _redirected(layer: Layer, places: dict[Tensor, tuple[Tensor, int]]) -> Layer
         tensor, first = places.get(old.tensor, (old.tensor, 0))
         return Span(tensor, first + old.first, old.chunks)
 
-    def tokens(old: Tokens) -> Tokens:
+    def tokens(old: TokenRows) -> TokenRows:
         tensor, first = places.get(old.tensor, (old.tensor, 0))
         return replace(
             old, tensor=tensor, starts=tuple((p, first + chunk) for p, chunk in old.starts)

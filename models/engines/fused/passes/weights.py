@@ -6,7 +6,7 @@ from itertools import permutations
 import numpy as np
 
 from ssdserve.models.engines.fused.convolution.layers import Conv
-from ssdserve.models.engines.fused.formulas import SUM, Call, Constant, Formula, operands
+from ssdserve.models.engines.fused.formulas import SUM, Constant, Formula, Operation, operands
 from ssdserve.models.engines.fused.layers.map import Map
 from ssdserve.models.engines.fused.network import Layer
 from ssdserve.models.engines.fused.passes.fusion import count_readers
@@ -32,7 +32,9 @@ def fold_into_weights(layers: list[Layer], outputs: set[Tensor]) -> list[Layer]:
 
 def _merged(formula: Formula, convs: list[Conv]) -> Conv | None:
     terms = (
-        formula.arguments if isinstance(formula, Call) and formula.code == SUM else (formula, 0.0)
+        formula.arguments
+        if isinstance(formula, Operation) and formula.code == SUM
+        else (formula, 0.0)
     )
     for first, second in permutations(terms):
         if not isinstance(first, Operand) or not first.keeps_pixels or not convs:

@@ -19,9 +19,9 @@ from ssdserve.models.engines.fused.formulas import (
     QUOTIENT,
     SIGMOID,
     SUM,
-    Call,
     Constant,
     Formula,
+    Operation,
     call,
 )
 from ssdserve.models.engines.fused.reading.layouts import elementwise
@@ -138,8 +138,10 @@ def read_bilinear(views: Views, node: Node) -> Value:
     (top, bottom, down), (left, right, across) = corners
     at: Callable[..., Operand] = partial(Operand, source, np.arange(source.channels))
     shares = Constant(across[None, None])
-    rows: list[Formula] = [Call(MIX, (at(y, left), at(y, right), shares)) for y in (top, bottom)]
-    formula = Call(MIX, (*rows, Constant(down[None, :, None])))
+    rows: list[Formula] = [
+        Operation(MIX, (at(y, left), at(y, right), shares)) for y in (top, bottom)
+    ]
+    formula = Operation(MIX, (*rows, Constant(down[None, :, None])))
     return views.map(formula, (source.channels, len(top), len(left)))
 
 

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 from onnx import TensorProto
 
-from ssdserve.models.engines.fused.formulas import PRODUCT, Call
-from ssdserve.models.engines.fused.layers.attention import MOST_HEAD_CHUNKS, Attention, Tokens
+from ssdserve.models.engines.fused.formulas import PRODUCT, Operation
+from ssdserve.models.engines.fused.layers.attention import MOST_HEAD_CHUNKS, Attention, TokenRows
 from ssdserve.models.engines.fused.layers.map import Map
 from ssdserve.models.engines.fused.reading.layouts import by_rows
 from ssdserve.models.engines.fused.reading.movement import MOVES
@@ -21,7 +21,7 @@ from ssdserve.models.engines.fused.tensors import NotCovered, Operand, Tensor
 
 
 @dataclass(frozen=True, eq=False)
-class Scores:
+class AttentionScores:
     """What the nodes so far make of `scale · queries @ keysᵀ`, which have the same batch axes."""
 
     queries: np.ndarray
@@ -39,62 +39,76 @@ class Scores:
         return *self.queries.shape[:-2], *((columns, rows) if self.transposed else (rows, columns))
 
 
-def start_scores(views: Views, node: Node) -> Scores | None:
+def start_scores(views: Views, node: Node) -> AttentionScores | None:
     """If the node is a product that may begin an attention."""
     left, right = node.inputs
     if isinstance(right, np.ndarray) or min(len(shape_of(left)), len(shape_of(right))) < 2:
         return None
     batch = np.broadcast_shapes(shape_of(left)[:-2], shape_of(right)[:-2])
     queries, keys = views.numbers(left), views.numbers(right).swapaxes(-1, -2)
-    return Scores(_in_batch(queries, batch), _in_batch(keys, batch))
+    return AttentionScores(_in_batch(queries, batch), _in_batch(keys, batch))
 
 
-def follow_scores(views: Views, node: Node, inputs: list[Value | Scores]) -> Scores | Value | None:
+def follow_scores(
+    views: Views, node: Node, inputs: list[Value | AttentionScores]
+) -> AttentionScores | Value | None:
     """The node's result, or None if it is no part of an attention. The node's own inputs are only
     right in their shapes, where `inputs` has scores."""
     match node.kind, *inputs:
-        case ("Identity" | "Dropout", Scores() as x, *_):
+        case ("Identity" | "Dropout", AttentionScores() as x, *_):
             return x
-        case ("Cast", Scores() as x) if node.get("to") in (TensorProto.FLOAT, TensorProto.FLOAT16):
+        case ("Cast", AttentionScores() as x) if node.get("to") in (
+            TensorProto.FLOAT,
+            TensorProto.FLOAT16,
+        ):
             return x
-        case ("Transpose" | "Reshape", Scores() as x, *_):
+        case ("Transpose" | "Reshape", AttentionScores() as x, *_):
             return _rearranged(x, node)
-        case ("Mul" | "Div" | "Add", Scores(stage="scores") as x, np.ndarray() as y) | (
+        case ("Mul" | "Div" | "Add", AttentionScores(stage="scores") as x, np.ndarray() as y) | (
             "Mul" | "Add",
             np.ndarray() as y,
-            Scores(stage="scores") as x,
+            AttentionScores(stage="scores") as x,
         ) if (y == y.flat[0]).all() and np.broadcast_shapes(y.shape, x.shape) == x.shape:
             value = float(y.flat[0])
             if node.kind == "Add":  # softmax ignores a constant, such as an empty mask
                 return x if value == 0 else None
             scale = x.scale * value if node.kind == "Mul" else x.scale / (value or np.nan)
             return replace(x, scale=scale) if scale > 0 else None
-        case ("Softmax", Scores(stage="scores") as x):
+        case ("Softmax", AttentionScores(stage="scores") as x):
             return _along(x, softmax_axes(node), "weights")
-        case ("ReduceMax", Scores(stage="scores") as x, *_) if node.get("keepdims", 1):
+        case ("ReduceMax", AttentionScores(stage="scores") as x, *_) if node.get("keepdims", 1):
             return _along(x, reduced_axes(node), "maxima")
-        case ("Sub", Scores(stage="scores") as x, Scores(stage="maxima") as y) if _are_of(x, y):
+        case (
+            "Sub",
+            AttentionScores(stage="scores") as x,
+            AttentionScores(stage="maxima") as y,
+        ) if _are_of(x, y):
             return replace(y, stage="scores", is_shifted=True)
-        case ("Exp", Scores(stage="scores") as x):
+        case ("Exp", AttentionScores(stage="scores") as x):
             return replace(x, stage="powers")
-        case ("ReduceSum", Scores(stage="powers") as x, *_) if node.get("keepdims", 1):
+        case ("ReduceSum", AttentionScores(stage="powers") as x, *_) if node.get("keepdims", 1):
             return _along(x, reduced_axes(node), "sums")
-        case ("Div", Scores(stage="powers") as x, Scores(stage="sums") as y) if _are_of(x, y):
+        case ("Div", AttentionScores(stage="powers") as x, AttentionScores(stage="sums") as y) if (
+            _are_of(x, y)
+        ):
             return replace(y, stage="weights")
-        case ("IsNaN", Scores(stage="weights")):  # a guard against rows that are all masked
+        case (
+            "IsNaN",
+            AttentionScores(stage="weights"),
+        ):  # a guard against rows that are all masked
             return np.array(False)
-        case ("Where", np.ndarray() as condition, _, Scores() as x) if not condition.any():
+        case ("Where", np.ndarray() as condition, _, AttentionScores() as x) if not condition.any():
             return x
         case (
             "MatMul",
-            Scores(stage="weights", transposed=False) as x,
+            AttentionScores(stage="weights", transposed=False) as x,
             View() | Tensor() | np.ndarray(),
         ):
             return _attend(views, x, views.numbers(node.inputs[1]))
         case (
             "MatMul",
             View() | Tensor() | np.ndarray(),
-            Scores(stage="weights", transposed=True) as x,
+            AttentionScores(stage="weights", transposed=True) as x,
         ):
             result = _attend(views, x, views.numbers(node.inputs[0]).swapaxes(-1, -2))
             return result and View(result.numbers.swapaxes(-1, -2))
@@ -115,7 +129,7 @@ def read_attention(views: Views, node: Node) -> Value:
         ]
     queries, keys, values = (a.repeat(arrays[0].shape[1] // a.shape[1], 1) for a in arrays)
     result = _attend(
-        views, Scores(queries, keys, node.get("scale", keys.shape[-1] ** -0.5)), values
+        views, AttentionScores(queries, keys, node.get("scale", keys.shape[-1] ** -0.5)), values
     )
     if result is None:
         raise NotCovered(f"its heads have over {8 * MOST_HEAD_CHUNKS} channels")
@@ -130,7 +144,7 @@ def _in_batch(matrices: np.ndarray, batch: tuple[int, ...]) -> np.ndarray:
     return np.broadcast_to(matrices, batch + matrices.shape[-2:])
 
 
-def _are_of(x: Scores, y: Scores) -> bool:
+def _are_of(x: AttentionScores, y: AttentionScores) -> bool:
     return x.scale == y.scale and any(
         x.queries is queries and x.keys is keys and x.transposed == transposed
         for queries, keys, transposed in (
@@ -140,17 +154,17 @@ def _are_of(x: Scores, y: Scores) -> bool:
     )
 
 
-def _along(x: Scores, axes: tuple[int, ...], stage: Any) -> Scores | None:
+def _along(x: AttentionScores, axes: tuple[int, ...], stage: Any) -> AttentionScores | None:
     """Whichever side is normalised over is the keys."""
     last = len(x.shape) - 1
     if axes == (last - x.transposed,):
         return replace(x, stage=stage)
     if axes == (last - 1 + x.transposed,) and not x.is_shifted:
-        return Scores(x.keys, x.queries, x.scale, stage, not x.transposed)
+        return AttentionScores(x.keys, x.queries, x.scale, stage, not x.transposed)
     return None
 
 
-def _rearranged(x: Scores, node: Node) -> Scores | None:
+def _rearranged(x: AttentionScores, node: Node) -> AttentionScores | None:
     """If it moves only the batch axes, and perhaps swaps the other two."""
     if x.stage in ("maxima", "sums"):
         return None
@@ -167,7 +181,7 @@ def _rearranged(x: Scores, node: Node) -> Scores | None:
     return replace(x, queries=queries, keys=keys, transposed=x.transposed != (rows > columns))
 
 
-def _attend(views: Views, x: Scores, values: np.ndarray) -> View | None:
+def _attend(views: Views, x: AttentionScores, values: np.ndarray) -> View | None:
     if values.ndim < 2 or max(x.keys.shape[-1], values.shape[-1]) > 8 * MOST_HEAD_CHUNKS:
         return None
     batch = np.broadcast_shapes(x.shape[:-2], values.shape[:-2])
@@ -190,14 +204,16 @@ def _unscaled(views: Views, numbers: np.ndarray) -> tuple[np.ndarray, float]:
         ((tensor, elements),) = located.items()
         match views.makers.get(tensor):
             case Map(
-                formula=Call(code, (Operand() as x, float(scale)) | (float(scale), Operand() as x))
+                formula=Operation(
+                    code, (Operand() as x, float(scale)) | (float(scale), Operand() as x)
+                )
             ):
                 if code == PRODUCT and scale > 0 and (places := x.elements.ravel()).min() >= 0:
                     return views.numbers(x.tensor).ravel()[places[elements]], scale
     return numbers, 1.0
 
 
-def _tokens(views: Views, numbers: np.ndarray) -> Tokens:
+def _tokens(views: Views, numbers: np.ndarray) -> TokenRows:
     """From [heads, tokens, channels]. Those that do not lie in whole chunks at even steps are
     copied, with zeros that fill each head's last chunk."""
     if found := _tokens_in_place(views, numbers):
@@ -211,7 +227,7 @@ def _tokens(views: Views, numbers: np.ndarray) -> Tokens:
     return _side_by_side(views.tensor(View(rows.T[None, :, :, None])), heads)
 
 
-def _tokens_in_place(views: Views, numbers: np.ndarray) -> Tokens | None:
+def _tokens_in_place(views: Views, numbers: np.ndarray) -> TokenRows | None:
     located = views.locate(numbers)
     if len(located) != 1 or numbers.min() < 0:
         return None
@@ -220,12 +236,12 @@ def _tokens_in_place(views: Views, numbers: np.ndarray) -> Tokens | None:
     _, count, depth = numbers.shape
     step = int(elements[0, 1 % count, 0] - elements[0, 0, 0])
     starts = tuple(zip(pixels.tolist(), (channels // 8).tolist(), strict=True))
-    tokens = Tokens(tensor, starts, step, count, depth // 8)
+    tokens = TokenRows(tensor, starts, step, count, depth // 8)
     is_inside = step >= 0 and pixels.max() + (count - 1) * step < tensor.pixels
     return tokens if is_inside and np.array_equal(_elements(tokens), elements) else None
 
 
-def _elements(tokens: Tokens) -> np.ndarray:
+def _elements(tokens: TokenRows) -> np.ndarray:
     pixels, chunks = np.array(tokens.starts, np.int32).T[:, :, None, None]
     channels = 8 * chunks + np.arange(8 * tokens.chunks, dtype=np.int32)
     pixels = pixels + tokens.step * np.arange(tokens.count, dtype=np.int32)[:, None]
@@ -233,22 +249,22 @@ def _elements(tokens: Tokens) -> np.ndarray:
     return elements
 
 
-def _results(queries: Tokens, chunks: int, follow: bool) -> Tokens:
+def _results(queries: TokenRows, chunks: int, follow: bool) -> TokenRows:
     """To `follow` is to lie in the queries' own pixels, if that fills a tensor. Queries that are
     constants have no layout worth following."""
     pixels, first_chunks = np.array(queries.starts).T
     columns, slots = np.unique(first_chunks, return_inverse=True)
     target = Tensor(*queries.tensor.shape[1:], 8 * chunks * len(columns))
     starts = tuple(zip(pixels.tolist(), (chunks * slots).tolist(), strict=True))
-    results = Tokens(target, starts, queries.step, queries.count, chunks)
+    results = TokenRows(target, starts, queries.step, queries.count, chunks)
     filled = _elements(results)[..., 0]
     if follow and filled.size == len(np.unique(filled)) == target.pixels * len(columns):
         return results
     return _side_by_side(Tensor(queries.count, 1, 8 * chunks * len(starts)), len(starts))
 
 
-def _side_by_side(tensor: Tensor, heads: int) -> Tokens:
+def _side_by_side(tensor: Tensor, heads: int) -> TokenRows:
     chunks = tensor.chunks // heads
-    return Tokens(
+    return TokenRows(
         tensor, tuple((0, head * chunks) for head in range(heads)), 1, tensor.pixels, chunks
     )

@@ -16,7 +16,7 @@ from ssdserve.models.engines.fused.reading.arithmetic import (
     read_bilinear,
 )
 from ssdserve.models.engines.fused.reading.attention import (
-    Scores,
+    AttentionScores,
     follow_scores,
     read_attention,
     start_scores,
@@ -84,7 +84,7 @@ OPERATORS: dict[str, Operator] = {
 def read_network(network: bytes, height: int, width: int) -> Network:
     images = Tensor(height, width, 3)
     model = onnx.load_model_from_string(network)
-    reader = _Reader(model, images)
+    reader = _GraphReader(model, images)
     for proto in model.graph.node:
         reader.read(proto)
     boxes, scores = (read_levels(reader.views, reader.value(name)) for name in (BOXES, SCORES))
@@ -92,7 +92,7 @@ def read_network(network: bytes, height: int, width: int) -> Network:
     return Network(images, list(reader.views.makers.values()), boxes, scores, origins)
 
 
-class _Reader:
+class _GraphReader:
     def __init__(self, model: onnx.ModelProto, images: Tensor) -> None:
         self.views = Views(images)
         self._opset = max(e.version for e in model.opset_import if e.domain in ("", "ai.onnx"))
@@ -100,7 +100,7 @@ class _Reader:
         self.values |= {each.name: numpy_helper.to_array(each) for each in model.graph.initializer}
         self._makers: dict[str, Node] = {}
         # Values that may be part of an attention, and the nodes that make them if they are not.
-        self._scores: dict[str, tuple[Scores, onnx.NodeProto]] = {}
+        self._scores: dict[str, tuple[AttentionScores, onnx.NodeProto]] = {}
         self._hoister = Hoister(self.views, self._compute)
 
     def value(self, name: str) -> Value:
@@ -126,18 +126,19 @@ class _Reader:
         """Reads it, if it needs only a shape or is a step of an attention."""
         inputs = [self._scores[n][0] if n in self._scores else self.values[n] for n in proto.input]
         stand_ins = [
-            View(np.broadcast_to(0, e.shape)) if isinstance(e, Scores) else e for e in inputs
+            View(np.broadcast_to(0, e.shape)) if isinstance(e, AttentionScores) else e
+            for e in inputs
         ]
         node = self._node(proto, stand_ins)
-        result: Scores | Value | None = None
+        result: AttentionScores | Value | None = None
         with _naming(proto):
             if node.kind == "Shape":
                 result = np.array(node.shape[node.get("start") : node.get("end")], np.int64)
-            elif any(isinstance(each, Scores) for each in inputs):
+            elif any(isinstance(each, AttentionScores) for each in inputs):
                 result = follow_scores(self.views, node, inputs)
             elif node.kind == "MatMul":
                 result = start_scores(self.views, node)
-        if isinstance(result, Scores):
+        if isinstance(result, AttentionScores):
             self._scores[proto.output[0]] = result, proto
         elif result is not None:
             self.values[proto.output[0]] = result
