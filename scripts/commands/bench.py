@@ -36,6 +36,7 @@ END_TO_END = (
     "cost",
     "detector",
     "client",
+    "models",
     "inputs",
     "archive",
     "progressive",
@@ -53,7 +54,7 @@ _NEED_TORCH = ("serving", "detector", "decoder", "multibox", "operators")
     "--model",
     "models",
     multiple=True,
-    help="A bundle or a catalogue name; the network suite takes several. [the default model]",
+    help="A bundle or a catalogue name; `network` and `models` take several. [the default model]",
 )
 @click.option(
     "--photos",

@@ -1,82 +1,95 @@
-"""The network alone: the engine that the server would use, beside ONNX Runtime."""
+"""The network alone: the engine that the server would use, beside the best of its peers."""
 
 import statistics
-from collections.abc import Iterator
-from functools import partial
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import cupy
-import numpy as np
-from PIL import Image
 
 from ssdserve.errors import SetupError
-from ssdserve.gpu.kernels import Stream
 from ssdserve.models.bundle.store import load_bundle
-from ssdserve.models.engines.choice import GpuRunner, open_runner, run_from_host
-from ssdserve.models.engines.onnxruntime.cuda import OnnxRuntimeRunner
-from ssdserve.schema.model_spec import InputSpec
-from ssdserve.scripts.bench import gpu_clock
+from ssdserve.models.engines.choice import open_runner, plan_smaller_batches
+from ssdserve.scripts.bench.baselines.best import BATCH
+from ssdserve.scripts.bench.baselines.networks import RUNS_A_STEP, peers_of, steps_of
+from ssdserve.scripts.bench.baselines.pool import PeerPool
 from ssdserve.scripts.bench.rows import Row, Setup
+from ssdserve.system.cpu_limit import cpu_limit
 
-BATCH = 64
-PEER = "ONNX Runtime (fp16, NHWC, CUDA graph)"
-_ROUNDS, _RUNS_A_ROUND = 7, 10
+_CORES_A_NETWORK = 4  # whose peers take up to minutes to compile, each in its own process
+_Started = tuple[str, Sequence[int], PeerPool]
 
 
 def run(setup: Setup) -> Iterator[Row]:
     """A bundle that fails costs only its own rows."""
     paths, faults = setup.networks or (setup.model,), []
-    for path in paths:
-        try:
-            yield from _measure(setup, path, named=len(paths) > 1)
-        except (SetupError, MemoryError) as error:
-            faults.append(f"{path.name}: {error}")
-        cupy.get_default_memory_pool().free_all_blocks()
+    at_once = max(cpu_limit() // _CORES_A_NETWORK, 1)
+    for first in range(0, len(paths), at_once):
+        with ExitStack() as stack:
+            started = {path: _start_peers(setup, path, stack) for path in paths[first:][:at_once]}
+            # Nothing is timed until the last of them has stopped using the GPU.
+            ready = {path: list(filter(_is_ready, peers)) for path, peers in started.items()}
+            for path, peers in ready.items():
+                failed = [peer[0] for peer in started[path] if peer not in peers]
+                try:
+                    yield from _measure(setup, path, peers, failed)
+                except (SetupError, MemoryError) as error:
+                    faults.append(f"{path.name}: {error}")
+                cupy.get_default_memory_pool().free_all_blocks()
     if faults:
         raise SetupError("; ".join(faults))
 
 
-def _measure(setup: Setup, path: Path, named: bool) -> list[Row]:
+def _start_peers(setup: Setup, path: Path, stack: ExitStack) -> list[_Started]:
+    peers = peers_of(path, load_bundle(path).manifest, setup.standard)
+    return [(name, sizes, stack.enter_context(PeerPool([build]))) for name, sizes, build in peers]
+
+
+def _is_ready(peer: _Started) -> bool:
+    try:
+        peer[2].wait_until_ready()
+    except SetupError:
+        return False
+    return True
+
+
+def _measure(setup: Setup, path: Path, peers: list[_Started], failed: list[str]) -> Iterator[Row]:
     bundle, stream = load_bundle(path), cupy.cuda.Stream(non_blocking=True)
-    images = _inputs(setup, bundle.manifest.input)
-
-    def timed(runner: GpuRunner) -> tuple[np.ndarray, list[float]]:
-        if isinstance(runner, OnnxRuntimeRunner):
-            runner.plan(1)
-        scores = run_from_host(runner, images, stream)[1]
-        return scores, [_seconds(runner, count, stream) for count in (BATCH, 1)]
-
-    runner = open_runner(bundle, "auto", stream, BATCH)
-    scores, ours = timed(runner)
-    # The peer's figure for each size is the better of its two ways to add a bias.
-    peers = [
-        timed(OnnxRuntimeRunner(bundle, np.float16, stream, BATCH, fuse_bias))
-        for fuse_bias in (False, True)
-    ]
-    peer = np.min([seconds for _, seconds in peers], axis=0).tolist()
-    difference = np.abs(scores - peers[0][0]).mean()
-    note = f"{runner.engine} engine; raw scores differ by {difference:.2g} on average"
-    case = path.name if named else "Network alone"
-    return [
-        Row(f"{case}, batch {BATCH}", "images/s", BATCH / ours[0], PEER, BATCH / peer[0], note),
-        Row(f"{case}, batch 1", "µs", 1e6 * ours[1], PEER, 1e6 * peer[1]),
-    ]
-
-
-def _inputs(setup: Setup, spec: InputSpec) -> np.ndarray:
-    """Real photos, because tensor cores run faster on zeros."""
-    pictures = []
-    for index in range(BATCH):
-        with Image.open(setup.standard[index % len(setup.standard)]) as photo:
-            resized = photo.convert("RGB").resize(
-                (spec.width, spec.height), Image.Resampling.BILINEAR
-            )
-        pictures.append((np.asarray(resized) - np.array(spec.mean)) / np.array(spec.std))
-    return np.stack(pictures).transpose(0, 3, 1, 2)
+    runner, seconds = open_runner(bundle, "auto", stream, BATCH), setup.seconds / 8
+    plan_smaller_batches([runner], while_serving=False)
+    steps = steps_of(runner, bundle.manifest.input, setup.standard, stream)
+    for batch, runs in RUNS_A_STEP.items():
+        times = {
+            name: statistics.median(pool.times(str(batch), slice(1), seconds / 4, seconds)[0])
+            / runs
+            for name, sizes, pool in peers
+            if batch in sizes
+        }
+        ours = _median_seconds(steps[str(batch)], seconds) / runs
+        figures = {name: _figure(batch, took) for name, took in times.items()}
+        best = min(times, key=times.__getitem__, default="")
+        notes = [f"{name}: {figure:,.0f}" for name, figure in figures.items() if name != best]
+        notes += [f"{name} failed" for name in dict.fromkeys(failed)]
+        yield Row(
+            f"{bundle.manifest.name} alone, batch {batch}",
+            "images/s" if batch > 1 else "µs",
+            _figure(batch, ours),
+            best,
+            figures.get(best),
+            "; ".join([f"{runner.engine} engine", *notes]),
+        )
 
 
-def _seconds(runner: GpuRunner, count: int, stream: Stream) -> float:
-    """The median time of one run among others back to back, by the GPU's clock."""
-    run = partial(runner.run, count)
-    rounds = [gpu_clock.microseconds(run, stream, _RUNS_A_ROUND) for _ in range(_ROUNDS)]
-    return statistics.median(rounds) / 1e6
+def _figure(batch: int, seconds: float) -> float:
+    return batch / seconds if batch > 1 else 1e6 * seconds
+
+
+def _median_seconds(step: Callable[[], object], seconds: float) -> float:
+    step()
+    times: list[float] = []
+    while sum(times) < seconds:
+        started = time.monotonic()
+        step()
+        times.append(time.monotonic() - started)
+    return statistics.median(times)
