@@ -19,7 +19,7 @@ _first_process = cache(os.getpid)  # to use CUDA, which does not survive a fork
 
 
 @dataclass(frozen=True)
-class Batch:
+class DeviceImages:
     """Dense images on the current device. Make one with the caller's stream current."""
 
     arrays: Images
@@ -27,14 +27,14 @@ class Batch:
     addresses: np.ndarray
 
     @classmethod
-    def of(cls, images: Images) -> "Batch":
+    def of(cls, images: Images) -> "DeviceImages":
         arrays = _as_cupy(images, "images")
         form = form_of(arrays)
         if isinstance(arrays, list):
             return cls._locate([cupy.ascontiguousarray(array) for array in arrays], form)
         return cls._locate(cupy.ascontiguousarray(arrays), form)
 
-    def results(self, form: Form, out: Images | None) -> "Batch":
+    def results(self, form: Form, out: Images | None) -> "DeviceImages":
         """Where this batch's results go: `out` once checked, or new arrays."""
         if out is None:
             return self._locate(allocate(form, cupy.empty), form)
@@ -57,12 +57,12 @@ class Batch:
         return results
 
     @classmethod
-    def _locate(cls, arrays: Images, form: Form) -> "Batch":
+    def _locate(cls, arrays: Images, form: Form) -> "DeviceImages":
         if isinstance(arrays, list):
             return cls(arrays, form, np.array([array.data.ptr for array in arrays], np.int64))
         return cls(arrays, form, arrays.data.ptr + np.arange(len(form)) * _image_bytes(form))
 
-    def _overlaps(self, other: "Batch") -> bool:
+    def _overlaps(self, other: "DeviceImages") -> bool:
         # Two runs of bytes meet unless one ends before the other starts.
         starts, ends = np.sort(other.addresses), np.sort(other.addresses + _image_bytes(other.form))
         started = starts.searchsorted(self.addresses + _image_bytes(self.form))

@@ -9,7 +9,7 @@ from ssdserve.gpu.kernels import Program
 from ssdserve.gpu.structs import CStruct
 from ssdserve.preprocess.operators import arguments
 from ssdserve.preprocess.operators.arguments import Form, Images, PerAxis, PerImage
-from ssdserve.preprocess.operators.batch import Batch, cupy_stream, upload
+from ssdserve.preprocess.operators.batch import DeviceImages, cupy_stream, upload
 from ssdserve.preprocess.operators.filters import Gaussian
 from ssdserve.preprocess.operators.launch_cache import Repeater, one_launch
 from ssdserve.preprocess.operators.resize import Resampler
@@ -50,7 +50,7 @@ def gaussian_blur(
     if repeated is not None:
         return repeated
     with cupy_stream(stream, "gaussian_blur") as stream:
-        batch = Batch.of(images)
+        batch = DeviceImages.of(images)
         form = batch.form
         blurs = arguments.blurs_of(form, sigma, window)
         results = batch.results(arguments.result_form(form, dtype), out)

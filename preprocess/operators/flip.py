@@ -8,7 +8,7 @@ import numpy as np
 from ssdserve.gpu.kernels import Program
 from ssdserve.gpu.structs import CStruct
 from ssdserve.preprocess.operators.arguments import Form, Images, PerImage, flips_of
-from ssdserve.preprocess.operators.batch import Batch, cupy_stream, upload
+from ssdserve.preprocess.operators.batch import DeviceImages, cupy_stream, upload
 from ssdserve.preprocess.operators.launch_cache import Repeater, one_launch
 
 _FLIP = CStruct(
@@ -40,7 +40,7 @@ def flip(
     if repeated is not None:
         return repeated
     with cupy_stream(stream, "flip") as stream:
-        batch = Batch.of(images)
+        batch = DeviceImages.of(images)
         flips = flips_of(batch.form, horizontal, vertical)
         results = batch.results(batch.form, out)
         if not len(batch.form):

@@ -8,7 +8,7 @@ import numpy as np
 from ssdserve.gpu.kernels import Stream
 from ssdserve.preprocess.operators import arguments
 from ssdserve.preprocess.operators.arguments import Images, PerAxis, PerImage
-from ssdserve.preprocess.operators.batch import Batch, cupy_stream, upload
+from ssdserve.preprocess.operators.batch import DeviceImages, cupy_stream, upload
 from ssdserve.preprocess.operators.filters import NO_BLUR, Gaussian
 from ssdserve.preprocess.operators.launch_cache import Repeater
 from ssdserve.preprocess.operators.resample import OUTPUT, RESAMPLING, plan_windows, resample
@@ -38,7 +38,7 @@ def resize(
     if repeated is not None:
         return repeated
     with cupy_stream(stream, "resize") as stream:
-        batch = Batch.of(images)
+        batch = DeviceImages.of(images)
         methods = arguments.methods_of(batch.form, filter, antialias, centres, fit)
         results = batch.results(arguments.resized_form(batch.form, dtype, size), out)
         if not len(batch.form):
@@ -56,8 +56,8 @@ class Resampler:
 
     def __init__(
         self,
-        batch: Batch,
-        results: Batch,
+        batch: DeviceImages,
+        results: DeviceImages,
         methods: list[ResizeSpec],
         blurs: list[tuple[Gaussian, Gaussian]],
     ) -> None:
