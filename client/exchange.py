@@ -1,6 +1,7 @@
 """The requests that it takes to answer one batch. It does no I/O on the network itself."""
 
 from collections.abc import Callable
+from importlib.resources import files
 from itertools import chain
 
 import grpc
@@ -17,6 +18,8 @@ from ssdserve.proto.detector_pb2 import DetectResponse
 from ssdserve.results import ResultBatch
 
 _MOST_OPTIONS_BYTES = ENVELOPE_BYTES // 2  # of the images' own, in one request
+# The light client, which is pure Python, reads one file at a time.
+_HAS_C = (files("ssdserve.native") / "read_files.c").is_file()
 
 
 class Exchange:
@@ -44,6 +47,7 @@ class Exchange:
 
     def next_request(self) -> bytes | None:
         most = min(self._batching.most_bytes, self._retries.pool.proxy_bytes)
+        self._read_many(most)
         self._sent, size, options_size = [], len(self._head), 0
         for index in self._unanswered.copy():
             if len(self._sent) == self._most_images:
@@ -88,6 +92,18 @@ class Exchange:
             return self._answered[0][1]
         indexes, parts = zip(*self._answered or [([], ResultBatch.failed([], []))], strict=True)
         return ResultBatch.join(parts).take(np.argsort([*chain(*indexes)]).tolist())
+
+    def _read_many(self, most_bytes: int) -> None:
+        """In one release of the GIL, which Python would pass around four times for each file."""
+        contents = self._images.contents
+        unread = [index for index in self._unanswered if type(contents[index]) is str]
+        if _HAS_C and len(unread) > 1:
+            from ssdserve.native.read_files import read_files
+
+            paths, buffer = [contents[index] for index in unread], np.empty(most_bytes, np.uint8)
+            read = read_files(paths, buffer, self._batching.max_image_bytes)
+            for index, file in zip(unread, read, strict=False):
+                contents[index] = file or contents[index]
 
     def _read(self, index: int) -> object:
         contents = self._images.contents

@@ -21,6 +21,7 @@ from ssdserve.client.streams import Streams
 from ssdserve.info import ServerInfo
 from ssdserve.limits import MIB
 from ssdserve.results import ResultBatch
+from ssdserve.system.malloc import raise_trim_threshold
 from ssdserve.system.threads import DaemonThreads, settle
 
 # Several small requests at once beat one large one: reading, sending and detecting overlap.
@@ -41,6 +42,7 @@ class GrpcTransport:
         connections: int,
         retry_seconds: float,
     ) -> None:
+        raise_trim_threshold()
         security = security or Security()
         self._metadata = security.metadata
         self._pool = Pool(address, connections, security.channel)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _SCORE_DIGITS, _PIXEL_DIGITS = 5, 2  # in JSON
 _tuple_of_kind: Any = tuple.__new__  # makes a named tuple without running any Python
-_each_box = Struct("4f").iter_unpack
+_each_box, _OPAQUE_BOX = Struct("4f").iter_unpack, np.dtype("V16")
 
 
 class Box(NamedTuple):
@@ -56,8 +56,8 @@ class Detection(_DetectionFields, frozen=True):
     three times as long to scan them as it takes to make them. It scans every named tuple but lets
     go of plain ones, so the box is stored as a plain tuple."""
 
-    @property
-    def box(self) -> Box:  # type: ignore[misc, override]
+    @property  # type: ignore[misc]
+    def box(self) -> Box:
         return _tuple_of_kind(Box, _stored_box(self))
 
     def to_dict(self) -> dict[str, Any]:
@@ -172,7 +172,8 @@ class ResultBatch:
 
     @cached_property
     def boxes(self) -> np.ndarray:
-        return self.rows["box"].copy()
+        # As 16 opaque bytes, which NumPy copies several times as fast as four floats.
+        return self.rows.getfield(_OPAQUE_BOX).copy().view(np.float32).reshape(-1, 4)
 
     @cached_property
     def scores(self) -> np.ndarray:
@@ -198,9 +199,8 @@ class ResultBatch:
         return self._dicts(0, len(self))
 
     def _dicts(self, first: int, end: int) -> list[dict[str, Any]]:
-        spans = self._spans[first:end]
-        base, stop = (spans[0].start, spans[-1].stop) if spans else (0, 0)
-        rows = slice(base, stop)
+        edges = self._edges[first : end + 1]
+        base, rows = edges[0], slice(edges[0], edges[-1])
         found = list(
             map(
                 _detection_json,
@@ -212,7 +212,9 @@ class ResultBatch:
                 _rounded(self.keypoints[rows], _PIXEL_DIGITS) if self.keypoints.size else repeat(0),
             )
         )
-        images = zip(range(first, end), self.sizes[first:end].tolist(), spans, strict=True)
+        images = zip(
+            range(first, end), self.sizes[first:end].tolist(), pairwise(edges), strict=True
+        )
         return [
             {"id": self.ids[index], "error": self.errors[index].to_dict()}
             if index in self.errors
@@ -223,15 +225,14 @@ class ResultBatch:
                 "model": self.models[index][0],
                 "model_version": self.models[index][1],
                 "partial": index in self.partial,
-                "detections": found[span.start - base : span.stop - base],
+                "detections": found[start - base : stop - base],
             }
-            for index, (width, height), span in images
+            for index, (width, height), (start, stop) in images
         ]
 
     @cached_property
-    def _spans(self) -> list[slice]:
-        edges = self.offsets.tolist()
-        return list(map(slice, edges, edges[1:]))
+    def _edges(self) -> list[int]:
+        return list(self.offsets.tolist())
 
     @cached_property
     def _detections(self) -> list[Detection]:
@@ -269,15 +270,12 @@ def _joined_rows(batches: Sequence[ResultBatch]) -> tuple[np.ndarray, Classes]:
 _DESCRIPTION = "id", "width", "height", "partial", "model", "model_version"
 
 
-class Result:
+class Result(msgspec.Struct, frozen=True, eq=False, gc=False):
     """One image's answer. `detections` and the arrays raise its `error`, if it has one, so that a
     failure never passes for an empty scene."""
 
-    __slots__ = ("_batch", "_index")
-
-    def __init__(self, batch: ResultBatch, index: int) -> None:
-        self._batch = batch
-        self._index = index
+    _batch: ResultBatch
+    _index: int
 
     @property
     def id(self) -> str:
@@ -315,8 +313,7 @@ class Result:
     @property
     def boxes(self) -> np.ndarray:
         """float32 [n, 4]: x1, y1, x2, y2."""
-        batch = self._batch
-        return batch.boxes[self._rows() if batch.errors else batch._spans[self._index]].copy()
+        return self._batch.boxes[self._rows()].copy()
 
     @property
     def scores(self) -> np.ndarray:
@@ -361,11 +358,11 @@ class Result:
         return drawn(image, self)
 
     def _rows(self) -> slice:
-        batch = self._batch
-        if self._index in batch.errors:
-            error = batch.errors[self._index]
-            raise DetectError(error.code, error.message)
-        return batch._spans[self._index]
+        batch, index = self._batch, self._index
+        if index in batch.errors:
+            raise DetectError(batch.errors[index].code, batch.errors[index].message)
+        edges = batch._edges
+        return slice(edges[index], edges[index + 1])
 
     def _value(self) -> tuple[object, ...]:
         outcome = (self.error.code, self.error.message) if self.error else self.detections

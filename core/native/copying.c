@@ -88,8 +88,7 @@ Copy* start_copy(const Span* spans, const long long* offsets, long long count, c
   const long long chunks = (offsets[count] + CHUNK - 1) / CHUNK;
   Copy* copy = calloc(1, sizeof(Copy) + chunks);
   if (!copy) return NULL;
-  copy->spans = spans, copy->offsets = offsets, copy->count = count, copy->chunks = chunks;
-  copy->target = target, copy->helpers_wanted = helpers, copy->users = 1;
+  *copy = (Copy){spans, offsets, count, chunks, target, .helpers_wanted = helpers, .users = 1};
   start_helper(copy), start_helper(copy);
   return copy;
 }

@@ -14,8 +14,8 @@ from ssdserve.native.library import Library
 from ssdserve.native.spans import SPAN
 from ssdserve.system.cpu_limit import cpu_limit
 
-BYTES_A_HELPER = 400_000  # less is copied before a thread has started
-_MOST_HELPERS = min(cpu_limit() - 1, 7)  # more are limited by the memory's speed
+BYTES_A_HELPER = 1_000_000  # less is copied before a thread has started
+_MOST_HELPERS = min(cpu_limit() * 3 // 4, 11)  # more are limited by the memory's speed
 _BRIEF_BYTES = 1 << 20
 
 _LIBRARY = Library(Path(__file__).with_suffix(".c"), [SPAN])

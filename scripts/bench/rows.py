@@ -43,7 +43,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Curve:
+class LatencyCurve:
     """A sweep of load for the plot, and the peer's throughput to mark on it."""
 
     name: str

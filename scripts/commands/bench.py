@@ -23,7 +23,7 @@ from ssdserve import __version__
 from ssdserve.errors import DetectError, SetupError
 from ssdserve.gpu.device import UseGpu, gpu_count
 from ssdserve.scripts.bench import workloads
-from ssdserve.scripts.bench.rows import Curve, Row, Setup
+from ssdserve.scripts.bench.rows import LatencyCurve, Row, Setup
 from ssdserve.scripts.bench.through_grpc import MAX_P99_MS
 from ssdserve.scripts.flags.types import Output, Positive
 from ssdserve.scripts.loadtest.report import record, write_plot
@@ -91,7 +91,7 @@ def command(
     bundles = tuple(map(resolve_model, models or [None]))
     machine = f"{card or 'no GPU'}, {cpu_limit()} cores"
     rows: list[tuple[str, Row]] = []
-    curves: list[Curve] = []
+    curves: list[LatencyCurve] = []
     failures: dict[str, str] = {}
 
     with TemporaryDirectory(prefix="ssdserve-bench-") as name:
@@ -109,7 +109,7 @@ def command(
                 if isinstance(result, Row):
                     rows.append((suite, result))
                     note(f"{result.case}: " + ", ".join(filter(None, _figures(result))))
-                elif isinstance(result, Curve):
+                elif isinstance(result, LatencyCurve):
                     curves.append(result)
                 else:
                     failures[suite] = result
@@ -127,7 +127,7 @@ def command(
         raise SetupError(plain(f"not every suite finished. {causes}"))
 
 
-def run_suite(module: str, setup: Setup) -> Iterator[Row | Curve | str]:
+def run_suite(module: str, setup: Setup) -> Iterator[Row | LatencyCurve | str]:
     """In a process of its own, which takes its GPU memory and its faults with it. A string, last,
     says why it failed."""
     context = multiprocessing.get_context("spawn")
@@ -136,7 +136,7 @@ def run_suite(module: str, setup: Setup) -> Iterator[Row | Curve | str]:
     process.start()
     theirs.close()
     try:
-        while isinstance(result := ours.recv(), Row | Curve):
+        while isinstance(result := ours.recv(), Row | LatencyCurve):
             yield result
         if result is not None:
             yield result
@@ -203,7 +203,7 @@ def _write_json(
     path: Path,
     about: dict[str, Any],
     rows: Sequence[tuple[str, Row]],
-    curves: Sequence[Curve],
+    curves: Sequence[LatencyCurve],
     failures: dict[str, str],
 ) -> None:
     document = about | {

@@ -63,9 +63,10 @@ class Service:
         self.tracer: Tracer | None = None
         sizes = _Sizes(64 * MIB, 12 * MIB, 16 * MIB, THREADS, 4 * MIB)
         if in_process:
-            sizes = _Sizes(256 * MIB, 24 * MIB, 1 * MIB, max(THREADS, cpu_limit()), BYTES_A_HELPER)
+            sizes = _Sizes(320 * MIB, 48 * MIB, 1 * MIB, max(THREADS, cpu_limit()), BYTES_A_HELPER)
         self._arena = SharedArena(sizes.arena_bytes)
-        self.threads = DaemonThreads(cpu_limit() + 4, "ssdserve copier")
+        self.threads = DaemonThreads(cpu_limit() + 4, "ssdserve service")
+        self._copier = DaemonThreads(1, "ssdserve copier")
         self._awake = KeepAwake()
         if self._awake.timer is not None:
             asyncio.get_running_loop().add_reader(self._awake.timer, self._awake.tick)
@@ -74,7 +75,7 @@ class Service:
             self.admission,
             self._worker_lost,
             sizes.threaded_copy_bytes,
-            self.threads,
+            self._copier,
             self._awake,
             sizes.bytes_a_helper,
         )
@@ -109,6 +110,7 @@ class Service:
     def close(self) -> None:
         self._host_decoder.close()
         self.threads.close()
+        self._copier.close()
         if self._awake.timer is not None:
             asyncio.get_running_loop().remove_reader(self._awake.timer)
         self._awake.close()

@@ -21,6 +21,7 @@ from ssdserve.system.threads import DaemonThreads
 _MAX_JOBS = 192
 # The worker takes its queues in turn, so no one of them may fill the way there.
 _MAX_JOBS_A_QUEUE = 64
+_LONE_COPY_BYTES = 16 << 20
 _QUICK_SECONDS = 0.001  # beside a longer job, such as any on the CPU, waking up costs nothing
 
 _generations = itertools.count(1)
@@ -49,7 +50,7 @@ class LinkShares:
     # ran solo: also of those whose callers have left, since no caller outwaits a hang.
     on_lost: Callable[[list[tuple[list[bytes], bool]]], None]
     threaded_copy_bytes: int  # a larger job is written off the event loop
-    copiers: DaemonThreads
+    copier: DaemonThreads  # one, so that jobs keep their order and few threads want the GIL
     awake: KeepAwake
     bytes_a_helper: int  # of a job, for each further thread that copies it
 
@@ -107,16 +108,11 @@ class WorkerLink:
             return
         self._queues[job.queue] += 1
         generation = next(_generations)
-        write = partial(
-            job.write,
-            slot.memory,
-            slot.address,
-            generation,
-            time.monotonic(),
-            self._shares.bytes_a_helper,
-        )
-        if job.size > self._shares.threaded_copy_bytes:
-            writing = asyncio.wrap_future(self._shares.copiers.submit(write))
+        now, share = time.monotonic(), self._shares.bytes_a_helper
+        write = partial(job.write, slot.memory, slot.address, generation, now, share)
+        alone = len(self._slots) == 1  # then its caller waits, and another thread would only delay
+        if job.size > (_LONE_COPY_BYTES if alone else self._shares.threaded_copy_bytes):
+            writing = asyncio.wrap_future(self._shares.copier.submit(write))
             writing.add_done_callback(partial(self._written, job, generation))
         else:
             write()

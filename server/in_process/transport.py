@@ -28,16 +28,18 @@ from ssdserve.results import ResultBatch
 from ssdserve.server.frontend.call import Call, DevicePixels
 from ssdserve.server.in_process.device_arrays import device_pixels, is_on_device, wait_for_writers
 from ssdserve.server.in_process.pipeline import LocalPipeline
+from ssdserve.system.malloc import raise_trim_threshold
 
 T = TypeVar("T")
 
-BATCH_BYTES = 24 * MIB
-_BATCH_IMAGES = 128
-_BATCHES_AHEAD = 8  # reading files, copying them, the GPU's two stages and the caller all overlap
+BATCH_BYTES = 48 * MIB
+_BATCH_IMAGES = 256
+_BATCHES_AHEAD = 6  # reading files, copying them, the GPU's two stages and the caller all overlap
 
 
 class LocalTransport:
     def __init__(self, pipeline: LocalPipeline) -> None:
+        raise_trim_threshold()
         self._gpu = pipeline.device.index
         self._process = os.getpid()
         self._buffers: list[np.ndarray] = []  # for reading files, and free

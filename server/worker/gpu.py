@@ -104,7 +104,7 @@ class _Model:
         return workspace.download(counts, items, _INT32, stream), host_rows.reshape(items, -1)
 
 
-class _PendingBatch:
+class _GpuBatch:
     def __init__(
         self,
         batch: Batch,
@@ -224,14 +224,14 @@ class GpuBackend:
             size -= sum(lane.size for lane in lanes if lane.batch)
         return views, min(size, self._free.largest()) - self._slack
 
-    def launch(self, batch: Batch) -> _PendingBatch:
+    def launch(self, batch: Batch) -> _GpuBatch:
         size = aligned(batch.cost + self._slack - ALIGNMENT, ALIGNMENT)
         if (start := self._free.take(size)) is None:
             raise MemoryError(f"the pool has no {size:,} bytes free")
         lane = next(lane for lane in self._lanes_for(batch.work_class) if not lane.batch)
         lane.batch, lane.start, lane.size = batch, start, size
         lane.workspace.reset(start, size)
-        return _PendingBatch(batch, lane, self._models[batch.model], self._decoder, self._release)
+        return _GpuBatch(batch, lane, self._models[batch.model], self._decoder, self._release)
 
     def _lanes_for(self, work_class: int) -> list[_Lane]:
         return self._progressive if is_progressive(work_class) else self._sequential

@@ -13,14 +13,15 @@ from ssdserve.proto import detector_pb2 as pb
 from ssdserve.proto.options import options_message
 from ssdserve.proto.wire import delimited
 from ssdserve.scripts.bench.workloads import OPTIONS
+from ssdserve.system.malloc import raise_trim_threshold
 
 THREADS, IMAGES = 8, 12
 NAME = f"{THREADS} bare threads, each with a channel, {IMAGES} images a call"
 _OWN_CONNECTION = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
-_WARM_UP = 0.2
 
 
 def bare_rate(address: str, files: Sequence[bytes], seconds: float) -> float:
+    raise_trim_threshold()  # as ours does
     head = pb.DetectRequest(options=options_message(Options(**OPTIONS))).SerializeToString()
     fields = [
         delimited(pb.DetectRequest.IMAGES_FIELD_NUMBER, *body)
@@ -31,7 +32,7 @@ def bare_rate(address: str, files: Sequence[bytes], seconds: float) -> float:
         turns = itertools.cycle(fields[first:] + fields[:first])
         with grpc.insecure_channel(address, _OWN_CONNECTION) as channel:
             detect = channel.unary_unary("/ssdserve.v1.Detector/Detect")
-            for length in _WARM_UP, seconds:
+            for length in seconds / 3, seconds:  # the first warms up
                 calls, started = 0, time.monotonic()
                 while (spent := time.monotonic() - started) < length or not calls:
                     images = itertools.chain.from_iterable(itertools.islice(turns, IMAGES))

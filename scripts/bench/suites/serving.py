@@ -9,7 +9,7 @@ from ssdserve.errors import SetupError
 from ssdserve.limits import MIB
 from ssdserve.scripts.bench.baselines import best as peer_figures
 from ssdserve.scripts.bench.baselines.best import PeerFigure
-from ssdserve.scripts.bench.rows import Curve, Row, Setup
+from ssdserve.scripts.bench.rows import LatencyCurve, Row, Setup
 from ssdserve.scripts.bench.suites.cost import median_ms
 from ssdserve.scripts.bench.through_grpc import (
     best_throughput,
@@ -23,7 +23,7 @@ from ssdserve.scripts.local_server import local_server
 _LATENCY = "latency"
 
 
-def run(setup: Setup) -> Iterator[Row | Curve]:
+def run(setup: Setup) -> Iterator[Row | LatencyCurve]:
     peers: dict[str, PeerFigure] = {}
     peer_failure = None
     with peer_figures.start_peer(setup) as pool:
@@ -39,7 +39,7 @@ def run(setup: Setup) -> Iterator[Row | Curve]:
         raise peer_failure
 
 
-def _server_rows(setup: Setup, peers: dict[str, PeerFigure]) -> Iterator[Row | Curve]:
+def _server_rows(setup: Setup, peers: dict[str, PeerFigure]) -> Iterator[Row | LatencyCurve]:
     free, started = _free_gpu_bytes(), time.monotonic()
     with local_server("--model", str(setup.model), "--use-gpu", "yes") as server:
         ready_seconds = time.monotonic() - started
@@ -60,7 +60,7 @@ def _server_rows(setup: Setup, peers: dict[str, PeerFigure]) -> Iterator[Row | C
             yield _row(
                 "The same, unary", "images/s", unary.images_per_second, peer, describe(unary)
             )
-            yield Curve(workload, tuple(sweep), peer.value if peer else None)
+            yield LatencyCurve(workload, tuple(sweep), peer.value if peer else None)
         used = (free - _free_gpu_bytes()) / MIB
         yield Row("Server's GPU memory", "MiB", used, note="after the load; CUDA context included")
 

@@ -159,7 +159,8 @@ def test_an_endless_source_is_read_only_as_needed(detector):
     results = detector.detect_iter(b"" for _ in taken)
     assert [result.id for result in itertools.islice(results, 1000)] == list(map(str, range(1000)))
     results.close()
-    assert next(taken) < 2000
+    sizes = detector.batching()
+    assert next(taken) <= 1000 + (sizes.ahead + 1) * sizes.most_images
     assert detector.detect(JPEG)[0].detections
 
 
