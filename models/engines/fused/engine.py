@@ -37,7 +37,7 @@ class FusedRunner:
             raise NotCovered(f"a batch of {max_batch} is past its kernels' 32-bit offsets")
 
         self.max_batch = max_batch
-        self.precision: str = manifest.precision
+        self.precision: str = "int8" if manifest.precision == "int8" else "fp16"
         # Only these sizes get tiles of their own, since every tile is a kernel to compile.
         self.tuned_batches = sorted({1, min(_MIDDLING_BATCH, max_batch), max_batch})
         sizes = [len(_parts(batch)[-1]) for batch in self.tuned_batches]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
 from ssdserve.models.engines.fused.formulas import OWN, Formula, operands
@@ -22,7 +23,7 @@ class Layer:
         """What it reads apart from its formulas, which must be halves."""
         return []
 
-    @property
+    @cached_property
     def reads(self) -> list[Tensor]:
         return self.inputs + [read.tensor for each in self.formulas for read in operands(each)]
 

@@ -8,11 +8,13 @@ import numpy as np
 from ssdserve.models.bundle import Bundle
 from ssdserve.models.engines.fused.convolution.layers import Conv, Depthwise, Window
 from ssdserve.models.engines.fused.formulas import is_activation
-from ssdserve.models.engines.fused.network import Layer, Step
+from ssdserve.models.engines.fused.layers.map import Map
+from ssdserve.models.engines.fused.network import Layer, Network, Step
 from ssdserve.models.engines.fused.passes.fusion import count_readers, drop_unread, fuse_formulas
-from ssdserve.models.engines.fused.passes.heads import make_heads
+from ssdserve.models.engines.fused.passes.heads import FusedHeads, make_heads
 from ssdserve.models.engines.fused.passes.int8 import Origins, to_int8
 from ssdserve.models.engines.fused.passes.linear import bypass_linear_layers
+from ssdserve.models.engines.fused.passes.overflow import large_tensors, shrink_inputs
 from ssdserve.models.engines.fused.passes.pointwise import absorb_makers
 from ssdserve.models.engines.fused.passes.precision import widen
 from ssdserve.models.engines.fused.passes.siblings import merge_siblings
@@ -27,6 +29,7 @@ from ssdserve.models.engines.fused.tensors import (
     Tensor,
     ceil_div,
 )
+from ssdserve.models.engines.large_values import large_values_of
 from ssdserve.models.quantisation.scales import scales_of
 
 
@@ -43,21 +46,17 @@ class Plan:
 
 
 def make_plan(bundle: Bundle) -> Plan:
-    manifest = bundle.manifest
-    if manifest.precision == "fp32":
+    manifest, peaks = bundle.manifest, large_values_of(bundle)
+    if manifest.precision == "fp32" and not peaks:
         raise NotCovered(f"the bundle asks for {manifest.precision}")
     network = read_network(bundle.network, manifest.input.height, manifest.input.width)
-    outputs = {piece.tensor for level in network.scores + network.boxes for piece in level.pieces}
-    layers = fold_into_weights(drop_unread(network.layers, outputs), outputs)
-    layers = fuse_formulas(layers, outputs)
-    heads = make_heads(network.scores, network.boxes, layers)
-    outputs = set(heads.places)
-    layers = absorb_makers(fuse_formulas(layers + heads.layers, outputs), outputs)
-    layers = merge_siblings(bypass_linear_layers(layers, outputs), outputs, network.origins)
+    large = large_tensors(network.origins, peaks)
+    layers, heads = _fuse(network, set(large))
     # A transformer's boxes are whole positions, which halves would round to a 2,000th of the image.
     row_type = FLOAT16 if bundle.anchors.size else FLOAT32
-    layers, floats = widen(layers, outputs if row_type is FLOAT32 else set())
-    places = {(floats[t] if row_type is FLOAT32 else t): place for t, place in heads.places.items()}
+    exact = {*large, *(heads.places if row_type is FLOAT32 else ())}
+    layers, floats = widen(shrink_inputs(layers, large), exact)
+    places = {(floats[t] if t in exact else t): place for t, place in heads.places.items()}
     layers = drop_unread(layers, set(places))
     readers = count_readers(layers, set())
     packing, images, layers = _pack_input(network.input, layers, readers)
@@ -75,6 +74,22 @@ def describe_engine(bundle: Bundle) -> str:
     except NotCovered as reason:
         return f"ONNX Runtime, not the fused engine: {reason}"
     return "fused"
+
+
+def _fuse(network: Network, large: set[Tensor]) -> tuple[list[Layer], FusedHeads]:
+    """The passes that remove layers. A convolution's sum is rounded to a half before its formula,
+    so one whose sums are `large` takes none."""
+    outputs = {piece.tensor for level in network.scores + network.boxes for piece in level.pieces}
+    if outputs & large:
+        raise NotCovered("its outputs pass fp16's range")
+    layers = fold_into_weights(drop_unread(network.layers, outputs), outputs)
+    sums = {layer.target for layer in layers if not isinstance(layer, Map)} & large
+    layers = fuse_formulas(layers, outputs | sums)
+    heads = make_heads(network.scores, network.boxes, layers)
+    layers = fuse_formulas(layers + heads.layers, {*heads.places, *sums})
+    kept = {*heads.places, *large}
+    layers = bypass_linear_layers(absorb_makers(layers, kept), kept)
+    return merge_siblings(layers, kept, network.origins), heads
 
 
 def _join(layers: list[Layer], readers: Counter[Tensor]) -> list[Step]:

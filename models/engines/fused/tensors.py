@@ -114,6 +114,10 @@ class Scattered:
     elements: np.ndarray
     is_whole = False
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.elements.shape
+
 
 Read: TypeAlias = Operand | Scattered
 

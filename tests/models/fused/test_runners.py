@@ -1,6 +1,7 @@
 """Which engine a bundle gets, and what the user is told."""
 
 import logging
+import random
 import threading
 from dataclasses import replace
 
@@ -15,10 +16,14 @@ from ssdserve.models.bundle import INPUT
 from ssdserve.models.engines.choice import open_runner, plan_smaller_batches
 from ssdserve.models.engines.cpu import CpuRunner
 from ssdserve.models.engines.fused.convolution import conv
+from ssdserve.models.engines.fused.engine import FusedRunner
+from ssdserve.models.engines.fused.plan import describe_engine, make_plan
+from ssdserve.models.engines.large_values import with_large_values
 from ssdserve.models.engines.onnxruntime.even_pads import with_even_pads
 from ssdserve.models.engines.onnxruntime.half import to_half
 from ssdserve.models.engines.sample import Sample
 from tests.conftest import HAS_GPU
+from tests.models.fused import token_blocks as blocks
 from tests.models.fused.checks import assert_agrees, noise
 from tests.models.fused.graphs import Builder, small_v1, small_v2
 
@@ -122,6 +127,42 @@ def test_a_covered_network_gets_the_fused_engine(stream):
 def test_insisting_on_the_fused_engine_fails_with_the_reason(make, reason, stream):
     with pytest.raises(SetupError, match=reason):
         open_runner(make(), "fused", stream, 1)
+
+
+def noting_large_values(bundle):
+    model = onnx.load_model_from_string(bundle.network)
+    names = [name for node in model.graph.node for name in node.output]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name[0] == "t")
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    values = session.run(names, {INPUT: noise(bundle, 2)})
+    peaks = {name: float(np.abs(value).max()) for name, value in zip(names, values, strict=True)}
+    return with_large_values(bundle, peaks)
+
+
+def with_a_huge_residual():
+    """As in large vision transformers: only norms and sums read what overflows."""
+    net, pick = Builder(8, 8), random.Random(0)
+    x = blocks.as_tokens(net, net.conv(INPUT, 16, 3, 2))
+    for gain in (3e4, 1):
+        y = net.relu(blocks.linear(net, blocks.layer_norm(net, pick, x, 16), 16, 32, gain=9))
+        x = net.node("Add", x, blocks.linear(net, y, 32, 16, gain))
+    return net.bundle([blocks.as_map(net, blocks.layer_norm(net, pick, x, 16), 16, 4, 4)])
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("make", [overflowing, with_a_huge_residual])
+def test_only_the_values_that_overflow_are_kept_in_fp32(make, stream):
+    bundle = noting_large_values(make())
+    types = {step.last.target.type.name for step in make_plan(bundle).steps}
+    assert types == {"float", "__half"}
+    assert_agrees(FusedRunner(bundle, stream, 2), bundle, noise(bundle, 2), stream)
+
+
+def test_a_layer_that_needs_halves_is_refused_values_that_overflow():
+    net = Builder(8, 8)
+    x = net.pool(net.conv(net.conv(INPUT, 8, gain=1e3), 8, gain=1e3), "MaxPool", 2, 2)
+    bundle = noting_large_values(net.bundle([net.conv(x, 8, gain=1e-3)]))
+    assert "Depthwise layer's values pass fp16's range" in describe_engine(bundle)
 
 
 @pytest.mark.kernels

@@ -1,10 +1,14 @@
 """The layers of detection transformers: that they are recognised, and that they are right."""
 
+import random
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from ssdserve.models.bundle import INPUT
 from ssdserve.models.engines.choice import run_from_host
+from ssdserve.models.engines.fused import engine
 from ssdserve.models.engines.fused.engine import FusedRunner
 from ssdserve.models.engines.fused.plan import describe_engine, make_plan
 from tests.conftest import HAS_GPU
@@ -41,6 +45,22 @@ def test_random_transformers_agree_with_onnx_runtime(seed, stream):
     bundle = random_transformer(seed)
     runner, images = FusedRunner(bundle, stream, max_batch=2), noise(bundle, 2)
     assert_agrees(runner, bundle, images, stream, tolerance=0.01)
+    assert_same_bits(runner, images, [1], stream)
+
+
+@pytest.mark.kernels
+def test_attention_gives_the_same_bits_with_the_taller_warps_of_a_busy_card(stream, monkeypatch):
+    """With one multiprocessor, two images keep the card busy and one does not."""
+    real = engine.current_card()
+    monkeypatch.setattr(engine, "current_card", lambda: replace(real, multiprocessors=1))
+    monkeypatch.setattr(engine, "_TRIAL_TILES", 1)
+    net = Builder(9, 11)
+    tokens = blocks.as_tokens(net, net.conv(INPUT, 8))
+    parts = [blocks.heads_of(net, tokens, 8, 1, 24) for _ in range(3)]
+    y = blocks.joined_heads(net, blocks.attend(net, random.Random(0), *parts, 24), 24)
+    bundle = net.bundle([blocks.as_map(net, y, 24, 9, 11)])
+    runner, images = FusedRunner(bundle, stream, max_batch=2), noise(bundle, 2)
+    assert_agrees(runner, bundle, images, stream)
     assert_same_bits(runner, images, [1], stream)
 
 

@@ -39,7 +39,7 @@ __device__ __forceinline__ unsigned pack(float low, float high) {
   return chunk.bits.x;
 }
 
-// One warp's 16 queries, as tensor-core fragments. A lane holds parts of two rows, 8 apart.
+// 16 queries, as tensor-core fragments. A lane holds parts of two rows, 8 apart.
 struct Queries {
   const int lane = threadIdx.x % 32;
   unsigned fragments[KEY_STEPS][4];
@@ -52,41 +52,6 @@ struct Queries {
       const int token = min(first + lane / 4 + i % 2 * 8, QUERIES - 1);
       const auto* pairs = reinterpret_cast<const unsigned*>(tokens + (token * QUERY_PITCH + i / 2));
       fragments[i / 4][i % 4] = i / 2 < KEY_CHUNKS ? pairs[lane % 4] : 0;
-    }
-  }
-
-  // Takes in the first COUNT keys and values of a stage.
-  template <int COUNT>
-  __device__ __forceinline__ void attend(const uint4* stage) {
-    constexpr int GROUPS = ceil_div(COUNT, 16);
-    float scores[2 * GROUPS][4] = {};
-    const uint4* keys = stage + ((lane % 8 + lane / 16 * 8) * KEY_ROW + lane / 8 % 2);
-#pragma unroll
-    for (int step = 0; step < KEY_STEPS; ++step) {
-#pragma unroll
-      for (int group = 0; group < GROUPS; ++group) {
-        unsigned b[4];
-        load_matrices(b, keys, 16 * group * KEY_ROW + 2 * step);
-        multiply_add(scores[2 * group], fragments[step], b[0], b[1]);
-        multiply_add(scores[2 * group + 1], fragments[step], b[2], b[3]);
-      }
-    }
-    to_powers<COUNT>(scores, 0);
-    to_powers<COUNT>(scores, 1);
-
-    const uint4* values = stage + (TILE * KEY_ROW + lane % 16 * VALUE_ROW + lane / 16);
-#pragma unroll
-    for (int group = 0; group < GROUPS; ++group) {
-      const float *low = scores[2 * group], *high = scores[2 * group + 1];
-      const unsigned weights[4] = {pack(low[0], low[1]), pack(low[2], low[3]),
-                                   pack(high[0], high[1]), pack(high[2], high[3])};
-#pragma unroll
-      for (int step = 0; step < VALUE_STEPS; ++step) {
-        unsigned b[4];
-        load_matrices_transposed(b, values, 16 * group * VALUE_ROW + 2 * step);
-        multiply_add(sums[2 * step], weights, b[0], b[1]);
-        multiply_add(sums[2 * step + 1], weights, b[2], b[3]);
-      }
     }
   }
 
@@ -104,14 +69,15 @@ struct Queries {
     best = fmaxf(across_quad<true>(best) * LOG2_SCALE, largest[row]);
     const float shrink = quick_exp2(largest[row] - best);
     largest[row] = best;
-    totals[row] *= shrink;
+    float total = 0;
 #pragma unroll
     for (int i = 0; i < 4 * VALUE_STEPS; ++i) sums[i / 2][2 * row + i % 2] *= shrink;
 #pragma unroll
     for (int i = 0; i < 2 * N; ++i) {
       float& score = scores[i / 2][2 * row + i % 2];
-      totals[row] += score = quick_exp2(fmaf(score, LOG2_SCALE, -best));
+      total += score = quick_exp2(fmaf(score, LOG2_SCALE, -best));
     }
+    totals[row] = fmaf(totals[row], shrink, total);
   }
 
   __device__ __forceinline__ void store(uint4* rows) const {
@@ -126,14 +92,60 @@ struct Queries {
   }
 };
 
-// A warp owns 16 queries. A block owns WARPS of those, of one head of one image, and shares the
-// keys and values, which pass through two stages of shared memory.
-extern "C" __global__ void __launch_bounds__(THREADS)
+// Takes in the first COUNT keys and values of a stage. Each is loaded once for all of the warp's
+// queries, since shared memory is slower than the tensor cores.
+template <int COUNT>
+__device__ __forceinline__ void attend(Queries (&queries)[TALL], const uint4* stage) {
+  constexpr int GROUPS = ceil_div(COUNT, 16);
+  const int lane = threadIdx.x % 32;
+  float scores[TALL][2 * GROUPS][4] = {};
+  const uint4* keys = stage + ((lane % 8 + lane / 16 * 8) * KEY_ROW + lane / 8 % 2);
+#pragma unroll
+  for (int step = 0; step < KEY_STEPS; ++step) {
+#pragma unroll
+    for (int group = 0; group < GROUPS; ++group) {
+      unsigned b[4];
+      load_matrices(b, keys, 16 * group * KEY_ROW + 2 * step);
+#pragma unroll
+      for (int m = 0; m < TALL; ++m) {
+        multiply_add(scores[m][2 * group], queries[m].fragments[step], b[0], b[1]);
+        multiply_add(scores[m][2 * group + 1], queries[m].fragments[step], b[2], b[3]);
+      }
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 2 * TALL; ++i) queries[i / 2].template to_powers<COUNT>(scores[i / 2], i % 2);
+
+  const uint4* values = stage + (TILE * KEY_ROW + lane % 16 * VALUE_ROW + lane / 16);
+#pragma unroll
+  for (int group = 0; group < GROUPS; ++group) {
+    unsigned weights[TALL][4];
+#pragma unroll
+    for (int i = 0; i < 4 * TALL; ++i) {
+      const float* pair = scores[i / 4][2 * group + i / 2 % 2] + i % 2 * 2;
+      weights[i / 4][i % 4] = pack(pair[0], pair[1]);
+    }
+#pragma unroll
+    for (int step = 0; step < VALUE_STEPS; ++step) {
+      unsigned b[4];
+      load_matrices_transposed(b, values, 16 * group * VALUE_ROW + 2 * step);
+#pragma unroll
+      for (int m = 0; m < TALL; ++m) {
+        multiply_add(queries[m].sums[2 * step], weights[m], b[0], b[1]);
+        multiply_add(queries[m].sums[2 * step + 1], weights[m], b[2], b[3]);
+      }
+    }
+  }
+}
+
+// A warp owns TALL × 16 queries. A block owns WARPS of those, of one head of one image, and shares
+// the keys and values, which pass through two stages of shared memory.
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     attention(const Inputs inputs, uint4* __restrict__ output, int images) {
-  constexpr int RESULTS = 16 * WARPS * VALUE_ROW;
+  constexpr int ROWS = 16 * TALL, RESULTS = ROWS * WARPS * VALUE_ROW;
   __shared__ uint4 shared[2 * STAGE > RESULTS ? 2 * STAGE : RESULTS];
   const int head = blockIdx.y, image = blockIdx.z, warp = threadIdx.x / 32;
-  const int first = 16 * (blockIdx.x * WARPS + warp);
+  const int first = ROWS * (blockIdx.x * WARPS + warp);
   const uint4* keys = inputs.at[1] + (image * KEY_IMAGE + KEY_START);
   const uint4* values = inputs.at[2] + (image * VALUE_IMAGE + VALUE_START);
   const auto start = [&](int tile) {
@@ -146,29 +158,33 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   await_earlier_kernels();
 
   start(0);
-  Queries queries;
-  queries.load(inputs.at[0] + (image * QUERY_IMAGE + QUERY_START), first);
+  Queries queries[TALL];
+#pragma unroll
+  for (int m = 0; m < TALL; ++m)
+    queries[m].load(inputs.at[0] + (image * QUERY_IMAGE + QUERY_START), first + 16 * m);
 #pragma unroll 1
   for (int tile = 0; tile < TILES - 1; ++tile) {
     await_copies<0>();
     __syncthreads();  // this tile has landed, and every warp has left the other stage
     start(tile + 1);
-    if (first < QUERIES) queries.attend<TILE>(shared + tile % 2 * STAGE);
+    if (first < QUERIES) attend<TILE>(queries, shared + tile % 2 * STAGE);
   }
   await_copies<0>();
   __syncthreads();
-  if (first < QUERIES) queries.attend<KEYS - (TILES - 1) * TILE>(shared + (TILES - 1) % 2 * STAGE);
+  if (first < QUERIES)
+    attend<KEYS - (TILES - 1) * TILE>(queries, shared + (TILES - 1) % 2 * STAGE);
   __syncthreads();
   if (first >= QUERIES) return;
 
-  uint4* const rows = shared + 16 * warp * VALUE_ROW;
-  queries.store(rows);
+  uint4* const rows = shared + ROWS * warp * VALUE_ROW;
+#pragma unroll
+  for (int m = 0; m < TALL; ++m) queries[m].store(rows + 16 * m * VALUE_ROW);
   __syncwarp();
 #pragma unroll
-  for (int turn = 0; turn < VALUE_STEPS; ++turn) {
-    const unsigned index = 32 * turn + queries.lane;
+  for (int turn = 0; turn < TALL * VALUE_STEPS; ++turn) {
+    const unsigned index = 32 * turn + threadIdx.x % 32;
     const int row = index / VALUE_CHUNKS, chunk = index % VALUE_CHUNKS;
-    if (row >= 16 || first + row >= QUERIES) break;
+    if (row >= ROWS || first + row >= QUERIES) break;
     const unsigned slot = RESULT_START + (first + row) * RESULT_PITCH + chunk, pixel = slot / CHUNKS;
     const Position at{image, int(pixel / OUT_WIDTH), int(pixel % OUT_WIDTH), int(slot % CHUNKS)};
     finish(rows[row * VALUE_ROW + chunk], at, inputs, output);

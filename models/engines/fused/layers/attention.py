@@ -8,7 +8,7 @@ import numpy as np
 from ssdserve.models.engines.fused.kernel.formula_code import Macros
 from ssdserve.models.engines.fused.kernel.instructions import warp_macros
 from ssdserve.models.engines.fused.kernel.launcher import Card, Kernel, Launcher
-from ssdserve.models.engines.fused.network import Layer
+from ssdserve.models.engines.fused.network import Layer, Step
 from ssdserve.models.engines.fused.tensors import Tensor, ceil_div
 
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -43,9 +43,13 @@ class Attention(Layer):
 
 
 class AttentionLauncher(Launcher):
+    def __init__(self, step: Step) -> None:
+        assert isinstance(step.layer, Attention)
+        self._layer = step.layer
+        super().__init__(step)
+
     def formula_macros(self) -> Macros:
-        layer = self.step.layer
-        assert isinstance(layer, Attention)
+        layer = self._layer
         macros: Macros = {
             "QUERIES": layer.queries.count,
             "KEYS": layer.keys.count,
@@ -63,22 +67,24 @@ class AttentionLauncher(Launcher):
         return macros | super().formula_macros()
 
     def kernels(self, images: int, card: Card, most: int = 1) -> list[Kernel]:
-        """The keys in a tile bear on the bits, so only the warps follow the batch."""
-        layer = self.step.layer
-        assert isinstance(layer, Attention)
-        heads, keys, warps_a_head = (
-            len(layer.keys.starts),
-            layer.keys,
-            ceil_div(layer.queries.count, 16),
-        )
-        row_bytes = 16 * sum(each.chunks + each.chunks % 2 + 1 for each in (keys, layer.values))
+        layer = self._layer
+        fragments = images * len(layer.keys.starts) * ceil_div(layer.queries.count, 16)
+        if fragments <= 8 * card.multiprocessors or layer.values.chunks + layer.keys.chunks > 16:
+            return [self._kernel(card, 1, [4])]
+        return [self._kernel(card, 2, [5, 4, 3]), self._kernel(card, 1, [8, 7, 6, 5, 4])][:most]
+
+    def _kernel(self, card: Card, tall: int, choices: list[int]) -> Kernel:
+        """A warp has `tall` fragments of 16 queries, and `choices` are for the warps of a block.
+        The keys in a tile bear on the bits, so they do not follow the batch."""
+        keys, values = self._layer.keys, self._layer.values
+        row_bytes = 16 * sum(each.chunks + each.chunks % 2 + 1 for each in (keys, values))
         tiles = [tile for tile in (80, 64, 48, 32, 16) if 2 * tile * row_bytes <= _SHARED_BYTES]
         tile = min(tiles, key=lambda tile: ceil_div(keys.count, tile) * (tile + 12))
-        is_busy = images * heads * warps_a_head > 8 * card.multiprocessors
-        choices = (8, 7, 6, 5, 4) if is_busy and layer.values.chunks <= 8 else (4,)
+        warps_a_head = ceil_div(self._layer.queries.count, 16 * tall)
         warps = min(choices, key=lambda warps: ceil_div(warps_a_head, warps) * (warps + 1))
-        program = self.program(
-            _SOURCE, {"TILE": tile, "WARPS": warps} | warp_macros("fp16", card.capability)
-        )
-        blocks = ceil_div(warps_a_head, warps)
-        return [Kernel(program, lambda images: (blocks, heads, images), 32 * warps)]
+        registers = min(tall * (tile // 2 + 4 * values.chunks + 2 * keys.chunks) + 40, 255)
+        resident = max(512 // registers * 4 // warps, 1)
+        macros: Macros = {"TILE": tile, "TALL": tall, "WARPS": warps, "RESIDENT_BLOCKS": resident}
+        program = self.program(_SOURCE, macros | warp_macros("fp16", card.capability))
+        blocks, heads = ceil_div(warps_a_head, warps), len(keys.starts)
+        return Kernel(program, lambda images: (blocks, heads, images), 32 * warps)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from math import prod
 
 from ssdserve.models.engines.fused.formulas import Formula, leaves, operands, reductions, substitute
 from ssdserve.models.engines.fused.layers.map import Map
@@ -40,8 +41,8 @@ def drop_unread(layers: list[Layer], outputs: set[Tensor]) -> list[Layer]:
 
 
 def _into_readers(layers: list[Layer], outputs: set[Tensor], rearranged: bool) -> list[Layer]:
-    """A map becomes a term of the one formula that reads it. A narrow one, such as a box, is cheap
-    enough to repeat in several."""
+    """A map becomes a term of the one formula that reads it. It goes into several if it is narrow,
+    as a box is, or if each reads its own part."""
     by_target = {layer.target: layer for layer in layers}
     readers: dict[Tensor, set[Tensor]] = {}
     for layer in layers:
@@ -51,14 +52,22 @@ def _into_readers(layers: list[Layer], outputs: set[Tensor], rearranged: bool) -
         maker = by_target[tensor]
         if not isinstance(maker, Map) or tensor in outputs:
             continue
-        if len(readers[tensor]) > 1 and not (rearranged and tensor.channels <= _NARROW):
+        takers = [by_target[each] for each in readers[tensor]]
+        if len(takers) > 1 and not (rearranged and _is_cheap_to_repeat(maker, takers)):
             continue
-        merged = [_taking_in(by_target[each], maker, rearranged) for each in readers[tensor]]
+        merged = [_taking_in(each, maker, rearranged) for each in takers]
         if all(merged):
             by_target |= {layer.target: layer for layer in merged if layer}
             for source in by_target.pop(tensor).reads:
                 readers[source] = readers[source] - {tensor} | readers[tensor]
     return list(by_target.values())
+
+
+def _is_cheap_to_repeat(maker: Map, readers: list[Layer]) -> bool:
+    tensor = maker.target
+    read = sum(prod(use.shape) for each in readers for use in _uses(each.formulas, tensor))
+    in_parts = read <= prod(tensor.shape) and not reductions(maker.formula)
+    return in_parts or tensor.channels <= _NARROW
 
 
 def _taking_in(reader: Layer, maker: Map, rearranged: bool) -> Layer | None:
@@ -85,9 +94,8 @@ def _uses(formulas: Sequence[Formula], tensor: Tensor) -> set[Read]:
 
 def _keeps_reductions(use: Read) -> bool:
     """Whether the reader can do them for itself, and no more often than their own layer would."""
-    shape = use.shape if isinstance(use, Operand) else use.elements.shape
     by_pixel = isinstance(use, Operand) or source_pixels(use) is not None
-    return by_pixel and shape[1] * shape[2] <= use.tensor.pixels
+    return by_pixel and prod(use.shape[1:]) <= use.tensor.pixels
 
 
 def _replaced(formula: Formula, terms: dict[Formula, Formula]) -> Formula:

@@ -27,6 +27,8 @@ def elementwise(views: Views, build: Callable[..., Formula], values: Sequence[Va
             for each in values
         ]
         return views.map(build(*terms), shape[1:])
+    if result := _on_whole_tensors(views, build, values, shape):
+        return result
 
     def formula_at(places: np.ndarray) -> Formula:
         def take(array: np.ndarray) -> np.ndarray:
@@ -66,6 +68,27 @@ def by_rows(views: Views, rows: np.ndarray, compute: Callable[[View], Value]) ->
     for places, part in zip(layout, parts, strict=True):
         results[places[0]] = part.transpose(1, 2, 0)
     return results.reshape(*rows.shape[:-1], -1)
+
+
+def _on_whole_tensors(
+    views: Views, build: Callable[..., Formula], values: Sequence[Value], shape: tuple[int, ...]
+) -> View | None:
+    """A short cut, where all but the scalars are tensors of one shape, rearranged alike."""
+    terms, lead = list[Formula](), None
+    for value in values:
+        if _is_scalar(value):
+            terms.append(views.formula(value))
+            continue
+        if not isinstance(value, View) or value.numbers.shape != shape:
+            return None
+        tensor = views.owner(value.numbers.max())
+        elements = value.numbers - views.start(tensor)
+        lead = lead or (tensor.shape, elements)
+        is_alike = tensor.shape == lead[0] and np.array_equal(elements, lead[1])
+        if not is_alike or elements.size != prod(tensor.shape) or elements.min() < 0:
+            return None
+        terms.append(Operand.of(tensor))
+    return lead and View(lead[1] + views.start(views.map(build(*terms), lead[0])))
 
 
 def _is_scalar(value: Value) -> bool:
