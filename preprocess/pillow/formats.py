@@ -20,11 +20,11 @@ from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import Limits, check_pixels, check_sides
 from ssdserve.preprocess.jpeg.header import orientation_of
 from ssdserve.preprocess.pillow.image import HostImage, corrupt, truncated
+from ssdserve.preprocess.pillow.plain import PNG_BITS_AT, plain_pixels
 from ssdserve.preprocess.pillow.sniff import Format
 from ssdserve.preprocess.pillow.tiff import open_tiff
 
 _MAX_PNG_CHUNKS = 1 << 18  # a 100 MiB file in libpng's 8 kB chunks has 12,800
-_PNG_BITS_AT = 24
 _PNG_END = b"\0\0\0\0IEND\xae\x42\x60\x82"
 _AVIF_EXIF_ITEM = re.compile(rb"(?<=infe\x02.{7})Exif", re.DOTALL)
 _AVIF_INDEX_BYTES = 1 << 16  # the list of items is at the start
@@ -41,9 +41,12 @@ def decode_format(data: bytes, kind: Format, limits: Limits, allow_partial: bool
     with _verdict(data, kind):
         image = _open(data, kind, limits)
         exif = b"" if kind in _TURNED_BY_PLUGIN else image.info.get("exif") or b""
+        orientation = orientation_of(exif.removeprefix(b"Exif\0\0"))
+        if (pixels := plain_pixels(image, data, kind)) is not None:
+            return HostImage(pixels, orientation, False)
         partial = _load(image, len(data), kind, allow_partial)
-        pixels = rgb_pixels(image, bits=data[_PNG_BITS_AT] if kind is Format.PNG else 8)
-        return HostImage(pixels, orientation_of(exif.removeprefix(b"Exif\0\0")), partial)
+        pixels = rgb_pixels(image, bits=data[PNG_BITS_AT] if kind is Format.PNG else 8)
+        return HostImage(pixels, orientation, partial)
 
 
 def _open(data: bytes, kind: Format, limits: Limits) -> ImageFile:
@@ -175,7 +178,7 @@ def _open_heic(file: BytesIO) -> ImageFile:
     except ImportError as error:
         raise DetectError(
             ErrorCode.UNSUPPORTED_IMAGE,
-            "this is a HEIC image; the server reads those after `pip install 'ssdserve[heic]'`",
+            'this is a HEIC image; the server reads those after `pip install ".[heic]"`',
         ) from error
     return HeifImageFile(file)
 

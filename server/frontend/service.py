@@ -17,7 +17,7 @@ from ssdserve.server.frontend.admission import Admission
 from ssdserve.server.frontend.call import Call, Reply, drop_frames
 from ssdserve.server.frontend.dispatch import Dispatch, Stages
 from ssdserve.server.frontend.gatherer import Gatherer
-from ssdserve.server.frontend.host_decoder import THREADS, HostDecoder
+from ssdserve.server.frontend.host_decoder import HostDecoder
 from ssdserve.server.frontend.intake import Intake
 from ssdserve.server.frontend.pending_call import PendingCall
 from ssdserve.server.frontend.worker_link import LinkShares
@@ -41,7 +41,7 @@ class _Sizes(NamedTuple):
     arena_bytes: int
     job_bytes: int
     threaded_copy_bytes: int
-    threads: int
+    decoders: int  # processes, for files that the kernels do not take
     bytes_a_helper: int
 
 
@@ -61,9 +61,10 @@ class Service:
         self.limits = settings.limits
         self.admission = Admission(settings.limits)
         self.tracer: Tracer | None = None
-        sizes = _Sizes(64 * MIB, 12 * MIB, 16 * MIB, THREADS, 4 * MIB)
+        cores = max(2, cpu_limit())
+        sizes = _Sizes(64 * MIB, 12 * MIB, 16 * MIB, min(cores, 4), 4 * MIB)
         if in_process:
-            sizes = _Sizes(320 * MIB, 48 * MIB, 1 * MIB, max(THREADS, cpu_limit()), BYTES_A_HELPER)
+            sizes = _Sizes(320 * MIB, 48 * MIB, 1 * MIB, cores + cores // 4, BYTES_A_HELPER)
         self._arena = SharedArena(sizes.arena_bytes)
         self.threads = DaemonThreads(cpu_limit() + 4, "ssdserve service")
         self._copier = DaemonThreads(1, "ssdserve copier")
@@ -81,14 +82,14 @@ class Service:
         )
         self.pools = WorkerPools(shares, on_change)
         self._on_change = on_change
-        self._host_decoder = host_decoder = HostDecoder(settings, quarantine, sizes.threads)
+        self._host_decoder = host_decoder = HostDecoder(settings, sizes.decoders)
         self._stages = stages = Stages(
             Intake(settings),
             host_decoder,
             quarantine,
             recorder,
             self.threads,
-            sizes.threads,
+            max(4, 2 * sizes.decoders),
             sizes.job_bytes,
         )
         self._gatherer = Gatherer(lambda calls: Dispatch(calls, stages).start())

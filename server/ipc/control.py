@@ -10,7 +10,7 @@ from typing import Any
 from ssdserve.gpu.device import Device, UseGpu
 from ssdserve.models.bundle import Bundle
 from ssdserve.server.ipc.pool_state import Capacity, PoolState
-from ssdserve.server.ipc.quarantine import Files, Strikes
+from ssdserve.server.ipc.quarantine import Strikes
 from ssdserve.server.settings import ServerSettings
 from ssdserve.server.system.credentials import Credentials
 from ssdserve.server.telemetry.recorder import Readings
@@ -53,13 +53,6 @@ class Suspects:
     """From a front end, and on to the others."""
 
     changes: Strikes
-
-
-@dataclass(frozen=True)
-class Decoding:
-    """From a front end: the files that become suspects if it dies now."""
-
-    files: Files
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,10 @@
-"""Finds and refuses an image that kills a process again and again.
+"""Finds and refuses an image that kills a worker again and again.
 
-Every image that a dying worker had started, or that a dying front end had in Pillow, becomes a
-suspect, and a suspect runs alone. If it then succeeds it is cleared; after two more deaths it is
-refused.
+Every image that a dying worker had started becomes a suspect, and a suspect runs alone. If it then
+succeeds it is cleared; after two more deaths it is refused.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 
 from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
@@ -15,7 +13,6 @@ from ssdserve.errors import DetectError, ErrorCode
 Payload = bytes | memoryview
 Fingerprint = tuple[int, int, int]  # a payload's size, the hash of its middle, and of all of it
 Strikes = Mapping[Fingerprint, int]  # 0 clears
-Files = Mapping[Fingerprint, bool]  # whether each runs alone
 
 _REFUSED_AT = 3
 _MOST_REMEMBERED = 4096
@@ -23,19 +20,12 @@ _MIDDLE_BYTES = 4096
 
 
 class Quarantine:
-    def __init__(
-        self,
-        publish: Callable[[Strikes], None] = lambda changes: None,
-        announce: Callable[[Files], None] | None = None,
-    ) -> None:
-        """`publish` tells the other front ends, which `learn`. `announce` tells the supervisor
-        what to `strike` if this process dies."""
+    def __init__(self, publish: Callable[[Strikes], None] = lambda changes: None) -> None:
+        """`publish` tells the other front ends, which `learn`."""
         self.strikes: dict[Fingerprint, int] = {}
         self._sizes: set[int] = set()  # so that an ordinary image is never hashed
         self._middles: set[int] = set()  # nor a camera's raw frames, which have one size
         self._publish = publish
-        self._announce = announce
-        self._in_hand: list[tuple[Fingerprint, bool]] = []
 
     def is_suspect(self, payload: Payload) -> bool:
         if len(payload) not in self._sizes or _middle(payload) not in self._middles:
@@ -47,31 +37,13 @@ class Quarantine:
         return strikes > 0
 
     def accuse(self, payloads: Iterable[Payload], ran_alone: bool) -> None:
-        self._publish(self.strike(dict.fromkeys(map(_fingerprint, payloads), ran_alone)))
-
-    def strike(self, files: Files) -> Strikes:
-        known = {key: self.strikes.get(key, 0) for key in files}
-        changes = {key: n + 1 if files[key] else max(n, 1) for key, n in known.items()}
-        self.learn(changes)
-        return changes
+        known = {key: self.strikes.get(key, 0) for key in map(_fingerprint, payloads)}
+        self.learn(changes := {key: n + 1 if ran_alone else max(n, 1) for key, n in known.items()})
+        self._publish(changes)
 
     def clear(self, payload: Payload) -> None:
         self.learn(changes := {_fingerprint(payload): 0})
         self._publish(changes)
-
-    @contextmanager
-    def handling(self, payload: Payload, alone: bool) -> Iterator[None]:
-        """Around work on a file that could crash this process."""
-        if self._announce is None:
-            yield
-            return
-        self._in_hand.append(entry := (_fingerprint(payload), alone))
-        self._announce(dict(self._in_hand))
-        try:
-            yield
-        finally:
-            self._in_hand.remove(entry)
-            self._announce(dict(self._in_hand))
 
     def learn(self, changes: Strikes) -> None:
         kept = [

@@ -15,7 +15,6 @@ from ssdserve.server.frontend.service import Service
 from ssdserve.server.ipc.control import (
     HEARTBEAT_SECONDS,
     Control,
-    Decoding,
     Drained,
     Failed,
     FrontendConfig,
@@ -54,10 +53,7 @@ class _Frontend:
         self._recorder = MetricsRecorder()
         self._changed = asyncio.Event()
         self._stop = asyncio.Event()
-        self._quarantine = Quarantine(
-            lambda changes: control.send(Suspects(changes)),
-            lambda files: control.send(Decoding(files)),
-        )
+        self._quarantine = Quarantine(lambda changes: control.send(Suspects(changes)))
         self._service = Service(
             settings.pipeline,
             self._recorder,

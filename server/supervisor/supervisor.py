@@ -13,7 +13,7 @@ from ssdserve.gpu.device import Device
 from ssdserve.info import LoadFailure
 from ssdserve.models.bundle.repository import ModelSet, read_in_background
 from ssdserve.server.ipc import control
-from ssdserve.server.ipc.quarantine import Files, Quarantine
+from ssdserve.server.ipc.quarantine import Quarantine
 from ssdserve.server.settings import ServerSettings
 from ssdserve.server.supervisor.access import reread_credentials
 from ssdserve.server.supervisor.children import Child, Children
@@ -50,7 +50,6 @@ class Supervisor:
         self._next: WorkerGroup | None = first_group(models, settings, cores)  # the one warming
         self._reading: Future[ModelSet] | None = None  # the bundles for a reload
         self._quarantine = Quarantine()
-        self._decoding: dict[Child, Files] = {}
         self._started = self._stopping = self._hung_up = self._reload_asked = False
 
     def run(self, on_ready: Callable[[str], None]) -> None:
@@ -114,8 +113,6 @@ class Supervisor:
                 self._serving.add(child)
             case control.Drained():
                 child.drained = True
-            case control.Decoding(files):
-                self._decoding[child] = files
             case control.Suspects(changes):
                 self._quarantine.learn(changes)
                 self._tell_frontends(message, but=child)
@@ -214,8 +211,6 @@ class Supervisor:
         self._linked.pop(child, None)
         self._metrics.forget(child)
         cause = child.reap()
-        if files := self._decoding.pop(child, None):
-            self._tell_frontends(control.Suspects(self._quarantine.strike(files)), but=child)
         slots = [*self._frontends, *(slot for group in self._groups() for slot in group.slots)]
         slot = next((slot for slot in slots if slot.child is child), None)
         if slot is None or self._stopping:

@@ -141,7 +141,7 @@ def test_heic_without_its_extra_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     error = refusal(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(64))
     assert error.code == ErrorCode.UNSUPPORTED_IMAGE
-    assert "ssdserve[heic]" in error.message
+    assert ".[heic]" in error.message
 
 
 @pytest.mark.parametrize("kind", JPEG_KINDS)

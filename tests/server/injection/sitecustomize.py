@@ -14,10 +14,11 @@ tag (see `rig.tagged`) is one of these words does this to its batch:
 While warming, a worker crashes on a model named `crasher`, fails on one named `unrunnable`, and
 waits for as long as the folder has a file named `cold`.
 With FAULTS_NO_PINNING, CUDA refuses to pin shared memory.
-A front end's event loop stands still for 1 ms on each image tagged `heavy`. Its Pillow thread
-waits for the file `hold` to go on one tagged `stall`; on `hoard` it first takes 1 GiB and touches
-the file `hoarding`; on `fatal` it crashes.
-On SIGUSR1 it writes the size of its heap to the file `heap`.
+A front end's event loop waits for the file `hold` to go on an image tagged `block`, and stands
+still for 1 ms on each one tagged `heavy`. The process that decodes a file on the host waits
+likewise on `stall`, and crashes on `fatal`. On a large file tagged `hoard`, the front end's thread
+takes 1 GiB, touches the file `hoarding`, and waits.
+On SIGUSR1 a front end writes the size of its heap to the file `heap`.
 A process whose arguments include the word in FAULTS_LOADING touches the file `loading` as it
 imports NumPy, and waits for that file to go.
 FAULTS_START_SECONDS is the time allowed for warming.
@@ -124,30 +125,46 @@ def _patch_worker(folder):
 
 
 def _patch_frontend(folder):
-    from ssdserve.server.frontend import host_decoder, intake
+    from ssdserve.preprocess.pillow.decoder_process import DecoderProcess
+    from ssdserve.server.frontend.intake import Intake
     from ssdserve.server.system.malloc import heap_bytes
 
     signal.signal(signal.SIGUSR1, lambda *_: (folder / "heap").write_text(str(heap_bytes())))
-    items, decode_on_host = intake.Intake.items, host_decoder.decode_on_host
+    items, decode = Intake.items, DecoderProcess.decode
 
     def slow_items(self, contents, plans):
-        files = [file for file in contents if isinstance(file, bytes | memoryview)]
-        time.sleep(0.001 * sum(b"<tag heavy>" in bytes(file[:96]) for file in files))
+        heads = [bytes(file[:96]) for file in contents if isinstance(file, bytes | memoryview)]
+        if any(b"<tag block>" in head for head in heads):
+            (folder / "blocked").touch()
+            _wait_while(folder / "hold")
+        time.sleep(0.001 * sum(b"<tag heavy>" in head for head in heads))
         return items(self, contents, plans)
 
-    def slow_decode_on_host(data, *rest):
-        if b"<tag stall>" in data[:96]:
-            _wait_while(folder / "hold")
-        if b"<tag fatal>" in data[:96]:
-            _crash()
+    def hoarding_decode(self, data, *rest):
         if b"<tag hoard>" in data[:96]:
             hoard = bytes(1 << 30)
             (folder / "hoarding").touch()
             _wait_while(folder / "hold")
             raise MemoryError(len(hoard))
-        return decode_on_host(data, *rest)
+        return decode(self, data, *rest)
 
-    intake.Intake.items, host_decoder.decode_on_host = slow_items, slow_decode_on_host
+    Intake.items, DecoderProcess.decode = slow_items, hoarding_decode
+
+
+def _patch_decoder(folder):
+    from ssdserve.preprocess.pillow import decode
+
+    decode_on_host = decode.decode_on_host
+
+    def faulty_decode_on_host(data, limits, allow_partial):
+        if b"<tag stall>" in data[:96]:
+            decode.probe(data, limits)  # a file that is too large for this process moves on
+            _wait_while(folder / "hold")
+        if b"<tag fatal>" in data[:96]:
+            _crash()
+        return decode_on_host(data, limits, allow_partial)
+
+    decode.decode_on_host = faulty_decode_on_host
 
 
 def _pause_in_imports(event, arguments):
@@ -160,6 +177,8 @@ if os.environ.get("FAULTS_LOADING") in sys.orig_argv:
     sys.addaudithook(_pause_in_imports)
 if "FAULTS_FOLDER" in os.environ and "frontend" in sys.orig_argv:
     _patch_frontend(Path(os.environ["FAULTS_FOLDER"]))
+if "FAULTS_FOLDER" in os.environ and "ssdserve.preprocess.pillow.decoder_process" in sys.orig_argv:
+    _patch_decoder(Path(os.environ["FAULTS_FOLDER"]))
 if "FAULTS_START_SECONDS" in os.environ and "serve" in sys.orig_argv:
     from ssdserve.server.supervisor import children
 

@@ -1,4 +1,4 @@
-"""AVIFs that understate their size, and the process that bounds what they cost."""
+"""The processes that decode on the host, and AVIFs that understate their size."""
 
 import os
 import signal
@@ -14,8 +14,10 @@ from PIL import Image
 
 from ssdserve import DetectError, Detector
 from ssdserve.limits import Limits
-from ssdserve.preprocess.pillow.avif_process import AvifProcess
 from ssdserve.preprocess.pillow.decode import decode_on_host
+from ssdserve.preprocess.pillow.decoder_process import DecoderProcess
+from ssdserve.server.ipc.shared_memory import nameless_file
+from tests.server.protocols.scene import tagged_png
 from tests.server.rig import children, faulty_environment, is_gone, wait_until
 from tests.support import image_files as files
 
@@ -30,13 +32,14 @@ def understated(format, side, **settings):
 
 
 def helpers():
-    return children(os.getpid(), AvifProcess.__module__)
+    return children(os.getpid(), DecoderProcess.__module__)
 
 
 @pytest.fixture
 def decoder():
-    with closing(AvifProcess()) as process:
-        yield lambda data: process.decode(data, Limits(), False)
+    with closing(DecoderProcess(Limits(), shared := nameless_file(1))) as process:
+        yield lambda data: process.decode(data, False)
+    os.close(shared)
     assert not helpers()
 
 
@@ -66,6 +69,27 @@ def test_an_understated_avif_is_refused_and_its_neighbours_answered(tiny_model):
     assert not helpers()
 
 
+def test_a_file_that_crashes_pillow_ends_no_detector(tiny_model, tmp_path, monkeypatch):
+    for name, value in faulty_environment(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    with Detector(tiny_model, use_gpu="no") as detector:
+        before, bad, after = detector.detect(map(tagged_png, ["before", "fatal", "after"]))
+    assert (bad.error.code, "crashed" in bad.error.message) == ("corrupt_image", True)
+    assert before.detections == after.detections != []
+
+
+def test_files_that_take_turns_in_the_shared_memory_keep_their_own_pixels(tiny_model):
+    sizes = [(96, 64), (640, 480), (1483, 1483), (1484, 1483), (33, 700)]  # about a slot's size
+    pictures = [files.picture(seed=n).resize(size) for n, size in enumerate(sizes)]
+    saved = [files.saved(each, "BMP" if n % 2 else "TIFF") for n, each in enumerate(pictures)]
+    order = np.random.default_rng(0).choice(5, 60, p=[0.45, 0.25, 0.05, 0.05, 0.2])
+    with Detector(tiny_model, use_gpu="no") as detector:
+        expected = [result.detections for result in detector.detect(pictures, min_score=0.05)]
+        results = detector.detect([saved[n] for n in order], min_score=0.05)
+    assert len({tuple(found) for found in expected}) == 5
+    assert [result.detections for result in results] == [expected[n] for n in order]
+
+
 def test_libheif_itself_refuses_an_understated_heic():
     pytest.importorskip("pillow_heif").register_heif_opener()
     with pytest.raises(DetectError, match="Security limit"):
@@ -81,16 +105,16 @@ def test_libheif_itself_refuses_an_understated_heic():
     ],
 )
 def test_a_death_fails_one_image_only(decoder, number, code, words):
-    class Fatal:
+    class Fatal(bytes):
         """In place of a file, has the helper signal itself as it reads the order."""
 
-        def __reduce__(self):
+        def __reduce_ex__(self, protocol):
             return signal.raise_signal, (number,)
 
     expected = decoder(AVIF).pixels
     helpers()[0].rlimit(psutil.RLIMIT_CORE, (0, 0))
     with pytest.raises(DetectError, match=words) as caught:
-        decoder(Fatal())
+        decoder(Fatal(AVIF))
     assert caught.value.code == code
     assert np.array_equal(decoder(AVIF).pixels, expected)
 
@@ -109,7 +133,7 @@ def test_it_outlasts_sigterm_and_a_death_between_images_costs_none(decoder):
 def test_sigterm_does_no_harm_while_it_loads(decoder, tmp_path, monkeypatch):
     for name, value in faulty_environment(tmp_path).items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setenv("FAULTS_LOADING", AvifProcess.__module__)
+    monkeypatch.setenv("FAULTS_LOADING", DecoderProcess.__module__)
     with ThreadPoolExecutor(1) as thread:
         decoding = thread.submit(decoder, AVIF)
         wait_until((tmp_path / "loading").exists)
