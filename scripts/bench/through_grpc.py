@@ -38,6 +38,15 @@ def streamed(photos: Sequence[Path], concurrency: int, seconds: float) -> Load:
     return Load(concurrency, None, min(max(batch, 1), 32), True, seconds, _WARMUP)
 
 
+def in_flight(setup: Setup) -> int:
+    """Requests enough to keep a server busy."""
+    return 72 if setup.on_gpu else 4
+
+
+def unary(setup: Setup, batch: int, seconds: float) -> Load:
+    return Load(in_flight(setup), None, batch, False, seconds, 2 * _WARMUP)
+
+
 def measure(
     harness: Harness, load: Load, watch: Callable[[Progress], None] = lambda _: None
 ) -> Measurement:

@@ -47,6 +47,11 @@ def as_progressive(
     return _converted(photos, folder / f"progressive-{size}", size, quality=90, progressive=True)
 
 
+def as_format(photos: Sequence[Path], folder: Path, format: str) -> tuple[Path, ...]:
+    """PNG, or WebP at quality 80."""
+    return _converted(photos, folder / format, None, f".{format.lower()}", quality=80)
+
+
 def as_arrays(photos: Sequence[Path]) -> list[np.ndarray]:
     def decode(path: Path) -> np.ndarray:
         with Image.open(path) as photo:
@@ -62,10 +67,14 @@ def web_mix(standard: Sequence[Path], progressive: Sequence[Path]) -> tuple[Path
 
 
 def _converted(
-    photos: Sequence[Path], folder: Path, size: tuple[int, int] | None, **settings: Any
+    photos: Sequence[Path],
+    folder: Path,
+    size: tuple[int, int] | None,
+    suffix: str = ".jpg",
+    **settings: Any,
 ) -> tuple[Path, ...]:
     def convert(index: int) -> Path:
-        path = folder / f"{index:02}.jpg"
+        path = folder / f"{index:02}{suffix}"
         try:
             with Image.open(photos[index]) as photo:
                 frame = photo.convert("RGB").resize(size or photo.size)

@@ -41,6 +41,7 @@ END_TO_END = (
     "archive",
     "progressive",
     "transports",
+    "formats",
     "overload",
     "video",
     "cpu",

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ssdserve.proto import detector_pb2 as pb
+from ssdserve.scripts.loadtest.protocols import WireFormat
 
 # What only a faulty server can cause, as opposed to a busy one.
 WRONG_KINDS = ("wrong_id", "wrong_count", "wrong_size", "wrong_boxes", "unparsable_reply")
@@ -38,7 +39,7 @@ class Request:
     right_replies: set[bytes]  # without their timing
 
 
-def requests_for(reference: Reference, batch: int) -> list[Request]:
+def requests_for(reference: Reference, batch: int, wire: WireFormat) -> list[Request]:
     """Enough full batches to carry every photo."""
     count = len(reference.photos)
     requests = []
@@ -48,23 +49,23 @@ def requests_for(reference: Reference, batch: int) -> list[Request]:
         message.id = f"loadtest-{first}+{batch}"
         for index in photos:
             message.images.add(id=str(index), encoded=reference.photos[index].read_bytes())
-        requests.append(Request(message.id, photos, message.SerializeToString(), set()))
+        requests.append(Request(message.id, photos, wire.payload(message), set()))
     return requests
 
 
 class Checker:
     """Bytes once found right are remembered, so that most replies cost one comparison."""
 
-    def __init__(self, reference: Reference) -> None:
-        self._reference = reference
+    def __init__(self, reference: Reference, wire: WireFormat) -> None:
+        self._reference, self._wire = reference, wire
         self._expected = [pb.Result.FromString(result) for result in reference.results]
         self._right = [{result} for result in reference.results]
 
-    def faults(self, request: Request, reply: pb.DetectResponse) -> list[str]:
-        """The kind of each failed image. The reply's timing must have been cleared."""
-        body = reply.SerializeToString()
+    def faults(self, request: Request, body: bytes) -> list[str]:
+        """The kind of each failed image. `body` is a reply without its timing."""
         if body in request.right_replies:
             return []
+        reply = self._wire.response(body, list(map(str, request.photos)))
         if fault := self._fault_of_reply(request, reply):
             return [fault] * len(request.photos)
         found = map(self._fault_of_result, request.photos, reply.results)

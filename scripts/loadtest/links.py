@@ -1,6 +1,8 @@
 """One connection, used for unary calls or as one stream. Bytes in, bytes out."""
 
 import asyncio
+import json
+import warnings
 from collections import deque
 from collections.abc import AsyncIterator
 
@@ -9,20 +11,24 @@ import grpc
 from ssdserve.client.messages import error_of_call
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.scripts.loadtest.plan import Target
+from ssdserve.scripts.loadtest.protocols import HttpFormat
 
-_SERVICE = "/ssdserve.v1.Detector/"
+_STREAM = "/ssdserve.v1.Detector/DetectStream"
 
 
-class Link:
+class GrpcLink:
     """Each call gives the serialised reply, or raises a DetectError. Nothing is retried."""
 
-    def __init__(self, target: Target, address: str) -> None:
+    def __init__(self, target: Target, address: str, path: str) -> None:
         self.in_flight = 0
         self.channel = target.security.aio_channel(address)
         self._address, self._timeout = address, target.timeout
         self._metadata = target.security.metadata
-        self._detect = self.channel.unary_unary(_SERVICE + "Detect")
+        self._detect = self.channel.unary_unary(path)
         self._stream: _Stream | None = None
+
+    async def connect(self) -> None:
+        await self.channel.channel_ready()
 
     async def call(self, payload: bytes) -> bytes:
         try:
@@ -47,6 +53,41 @@ class Link:
             self._stream = None
 
 
+class HttpLink:
+    """The same for HTTP, which opens a connection for each request that is in flight."""
+
+    def __init__(self, target: Target, address: str, path: str) -> None:
+        import aiohttp  # slow to load
+
+        self.in_flight = 0
+        self._failures = aiohttp.ClientError, TimeoutError
+        self._url = f"http://{address}{path}"
+        self._session = aiohttp.ClientSession(
+            headers={"Content-Type": HttpFormat.content_type},
+            timeout=aiohttp.ClientTimeout(target.timeout),
+        )
+        warnings.filterwarnings("ignore", "Sending a large body")
+
+    async def connect(self) -> None:
+        pass
+
+    async def call(self, payload: bytes) -> bytes:
+        try:
+            async with self._session.post(self._url, data=payload) as reply:
+                body = await reply.read()
+        except self._failures as failure:
+            raise DetectError(ErrorCode.UNAVAILABLE, str(failure)) from None
+        if not reply.ok:
+            error = json.loads(body)["error"]
+            raise DetectError(ErrorCode(error["code"]), error["message"])
+        return body
+
+    call_on_stream = call
+
+    async def end_stream(self) -> None:
+        pass
+
+
 class _Stream:
     """Requests do not wait for earlier replies; replies come in order."""
 
@@ -55,7 +96,7 @@ class _Stream:
     ) -> None:
         self._unsent: asyncio.Queue[bytes] = asyncio.Queue()
         self._unanswered: deque[asyncio.Future[bytes]] = deque()
-        method = channel.stream_stream(_SERVICE + "DetectStream")
+        method = channel.stream_stream(_STREAM)
         self.call = method(self._payloads(), metadata=metadata)
         self.reader = asyncio.create_task(self._read(address))
 

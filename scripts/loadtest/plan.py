@@ -1,7 +1,7 @@
 """What to send, where, and how hard."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from ssdserve.client.connection import Security
 
@@ -13,6 +13,7 @@ class Target:
     model: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
     timeout: float = 10.0  # seconds a request
+    protocol: Literal["grpc", "open inference", "http"] = "grpc"  # only the first has streams
 
 
 @dataclass(frozen=True)

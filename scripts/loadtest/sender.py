@@ -7,7 +7,7 @@ import os
 import random
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import cycle
 from multiprocessing.connection import Connection
@@ -19,19 +19,17 @@ from google.protobuf.message import DecodeError
 from ssdserve.client.connection import addresses_of
 from ssdserve.errors import DetectError
 from ssdserve.limits import MIB
-from ssdserve.proto import detector_pb2 as pb
 from ssdserve.scripts.loadtest.checks import WRONG_KINDS, Checker, Reference, Request, requests_for
-from ssdserve.scripts.loadtest.links import Link
+from ssdserve.scripts.loadtest.links import GrpcLink, HttpLink
 from ssdserve.scripts.loadtest.measurement import NOT_SENT, Progress, Samples
 from ssdserve.scripts.loadtest.plan import Load, Target
+from ssdserve.scripts.loadtest.protocols import FORMATS, WireFormat
 from ssdserve.server.system.malloc import keep_freed_memory
-from ssdserve.server.telemetry.recorder import STAGES
 
 _PROGRESS_SECONDS = 0.25
 _CONNECT_SECONDS = 5.0
 _PAUSE_AFTER_FAILURE = 0.005  # a closed loop would otherwise spin on a dead server
 _MAX_IN_FLIGHT, _MAX_BYTES_IN_FLIGHT = 10_000, 512 * MIB  # an open loop has no bound of its own
-_stage_times = attrgetter(*(f"{stage}_ms" for stage in STAGES))
 _in_flight = attrgetter("in_flight")
 
 
@@ -48,33 +46,45 @@ async def _serve(
     pipe: Connection, target: Target, reference: Reference, connections: range
 ) -> None:
     addresses = addresses_of(target.address)
-    links = [Link(target, addresses[number % len(addresses)]) for number in connections]
+    wire = FORMATS[target.protocol](target.options, target.model)
+    link = HttpLink if target.protocol == "http" else GrpcLink
+    links = [link(target, addresses[number % len(addresses)], wire.path) for number in connections]
     await asyncio.wait(
-        [asyncio.create_task(link.channel.channel_ready()) for link in links],
+        [asyncio.create_task(link.connect()) for link in links],
         timeout=_CONNECT_SECONDS,
     )
-    checker = Checker(reference)
+    checker = Checker(reference, wire)
     requests: list[Request] = []
     while True:
         load = await asyncio.to_thread(pipe.recv)
         if not requests or len(requests[0].photos) != load.batch:
-            requests = requests_for(reference, load.batch)
+            requests = requests_for(reference, load.batch, wire)
             random.shuffle(requests)  # or every process would send the same photo at once
         gc.collect()
         gc.freeze()  # a full collection would show in the tail as the server's
         pipe.send(None)
-        step = _Step(load, pipe.recv(), links, requests, checker)
+        step = _Step(load, pipe.recv(), links, requests, checker, wire)
         pipe.send(await step.run(pipe.send))
+
+
+def poisson_times(rate: float, start: float, end: float) -> Iterator[float]:
+    while (start := start + random.expovariate(rate)) < end:
+        yield start
 
 
 class _Step:
     def __init__(
-        self, load: Load, start: float, links: list[Link], requests: list[Request], checker: Checker
+        self,
+        load: Load,
+        start: float,
+        links: list[GrpcLink | HttpLink],
+        requests: list[Request],
+        checker: Checker,
+        wire: WireFormat,
     ) -> None:
-        self._load, self._links, self._checker = load, links, checker
+        self._load, self._links, self._checker, self._wire = load, links, checker, wire
         self._requests = cycle(requests)
         self._room = min(_MAX_IN_FLIGHT, _MAX_BYTES_IN_FLIGHT // len(requests[0].payload) + 1)
-        self._call = Link.call_on_stream if load.stream else Link.call
         # time.monotonic is one clock for every process of a machine.
         self._start = start
         self._first = start + load.warmup
@@ -95,17 +105,18 @@ class _Step:
         return self._samples
 
     async def _closed_loop(self) -> None:
-        while (now := time.monotonic()) < self._last:
-            if not await self._send(now):
+        while True:
+            if not await self._send(time.monotonic()):
                 await asyncio.sleep(_PAUSE_AFTER_FAILURE)
+            if time.monotonic() >= self._last:
+                return
 
     async def _open_loop(self, requests_a_second: float, tasks: asyncio.TaskGroup) -> None:
         """Arrivals are timed by a thread, since the event loop's timers round to a millisecond."""
         loop = asyncio.get_running_loop()
 
         def pace() -> None:
-            due = self._start
-            while (due := due + random.expovariate(requests_a_second)) < self._last:
+            for due in poisson_times(requests_a_second, self._start, self._last):
                 if (wait := due - time.monotonic()) > 0:
                     time.sleep(wait)
                 elif wait < -self._load.seconds:
@@ -133,18 +144,18 @@ class _Step:
         link = min(self._links, key=_in_flight)
         link.in_flight += 1
         try:
-            payload = await self._call(link, request.payload)
+            payload = await (link.call_on_stream if self._load.stream else link.call)(
+                request.payload
+            )
             done = time.monotonic()
-            reply = pb.DetectResponse.FromString(payload)
-        except (DetectError, DecodeError) as error:
+            body, stages = self._wire.split(payload)
+            faults = self._checker.faults(request, body)
+        except (DetectError, DecodeError, ValueError, KeyError) as error:
             kind = error.code.value if isinstance(error, DetectError) else "unparsable_reply"
             self._record(due, time.monotonic(), [kind] * self._load.batch)
             return False
         finally:
             link.in_flight -= 1
-        stages = _stage_times(reply.timing)
-        reply.ClearField("timing")
-        faults = self._checker.faults(request, reply)
         if not faults and due >= self._first:
             self._samples.stages.extend(stages)
         self._record(due, done, faults)

@@ -16,19 +16,24 @@ from ssdserve.proto.detector_pb2_grpc import DetectorStub
 from ssdserve.proto.options import options_message
 from ssdserve.scripts.bench.baselines.idle_server import idle_server
 from ssdserve.scripts.bench.rows import Row, Setup
-from ssdserve.scripts.bench.through_grpc import cpu_seconds, harness_for, measure_cpu, streamed
+from ssdserve.scripts.bench.through_grpc import (
+    cpu_seconds,
+    harness_for,
+    in_flight,
+    measure_cpu,
+    streamed,
+    unary,
+)
 from ssdserve.scripts.bench.workloads import OPTIONS
-from ssdserve.scripts.loadtest.plan import Load
 from ssdserve.scripts.local_server import local_server
 
-_IN_FLIGHT = 72
 _WARMUP = 0.4
 
 Figures = dict[tuple[str, str], float]  # by case and unit
 
 
 def run(setup: Setup) -> Iterator[Row]:
-    with local_server("--model", str(setup.model), "--use-gpu", "yes") as server:
+    with local_server(*setup.server_flags) as server:
         supervisor = psutil.Process(server.pid)
         processes = [supervisor, *supervisor.children()]
         frontends = sum("frontend" in process.cmdline() for process in processes)
@@ -42,12 +47,14 @@ def run(setup: Setup) -> Iterator[Row]:
 def figures_of(address: str, processes: Sequence[psutil.Process], setup: Setup) -> Figures:
     seconds, figures = setup.seconds / 2, {}
     loads = {
-        "Streams, standard": streamed(setup.standard, _IN_FLIGHT, seconds),
-        "Unary, 12 images a call": Load(_IN_FLIGHT, None, 12, False, seconds, _WARMUP),
-        "Unary, 1 image a call": Load(_IN_FLIGHT, None, 1, False, seconds, _WARMUP),
+        "Streams, standard": streamed(setup.standard, in_flight(setup), seconds),
+        "Unary, 12 images a call": unary(setup, 12, seconds),
+        "Unary, 1 image a call": unary(setup, 1, seconds),
     }
     with harness_for(address, setup.standard) as harness:
-        harness.run(streamed(setup.standard, _IN_FLIGHT, _WARMUP))  # the processes' heaps grow
+        harness.run(
+            streamed(setup.standard, in_flight(setup), _WARMUP)
+        )  # the processes' heaps grow
         for case, load in loads.items():
             step, cores = measure_cpu(harness, load, processes)
             figures[case, "images/s"] = step.images_per_second

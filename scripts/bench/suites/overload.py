@@ -25,18 +25,21 @@ _CASES = (
     ("the front end", OPTIONS, ((1, 32), (4, 24), (16, 16), (64, 6))),
     ("the GPU", _TILED, ((8, 8),)),
 )
+_CPU_CASES = (("the workers", OPTIONS, ((4, 8),)),)
 
 
 def run(setup: Setup) -> Iterator[Row]:
     senders = max(1, cpu_limit() // 2)
-    with local_server("--model", str(setup.model), "--use-gpu", "yes", "--frontends", "1") as up:
+    with local_server(*setup.server_flags, "--frontends", "1") as up:
         processes = psutil.Process(up.pid).children()
-        for limit, options, loads in _CASES:
+        for limit, options, loads in _CASES if setup.on_gpu else _CPU_CASES:
             target = Target(up.address, options=options)
             reference = take_reference(target, setup.standard, note)
             with Harness(target, reference, senders, 2 * senders) as harness:
                 for batch, concurrency in loads:
-                    load = Load(concurrency, None, batch, False, setup.seconds, _WARMUP)
+                    load = Load(
+                        concurrency, None, batch, False, setup.seconds, min(setup.seconds, _WARMUP)
+                    )
                     case = f"At {_TIMES}× the peak, batch {batch}, bound by {limit}"
                     yield overload_row(case, harness, load, processes)
 

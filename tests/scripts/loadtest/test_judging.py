@@ -1,15 +1,19 @@
 """The checks, the percentiles and the search, without a server."""
 
 import math
+import random
 from array import array
 
+import numpy as np
 import pytest
 
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.scripts.loadtest.checks import Checker, Reference, Request
 from ssdserve.scripts.loadtest.measurement import Measurement, Samples
 from ssdserve.scripts.loadtest.plan import Load
+from ssdserve.scripts.loadtest.protocols import OwnFormat
 from ssdserve.scripts.loadtest.search import highest_rate
+from ssdserve.scripts.loadtest.sender import _Step, poisson_times
 
 # (class, score, left edge) of boxes 100 wide
 KNOWN = [(1, 0.9, 0), (2, 0.6, 300), (1, 0.31, 600)]
@@ -45,11 +49,36 @@ def result(boxes=KNOWN, **fields):
 )
 def test_rounding_passes_and_wrong_answers_do_not(fields, fault):
     known = (result().SerializeToString(),)
-    checker = Checker(Reference((), known, b"", "model", "", "cpu", 0.3, 0.6, 10, False))
+    checker = Checker(
+        Reference((), known, b"", "model", "", "cpu", 0.3, 0.6, 10, False), OwnFormat({}, None)
+    )
     request = Request("r", (0,), b"", set())
     reply = pb.DetectResponse(**{"id": "r", "results": [result()], **fields})
     for _ in range(2):  # the second time from memory
-        assert checker.faults(request, reply) == ([fault] if fault else [])
+        assert checker.faults(request, reply.SerializeToString()) == ([fault] if fault else [])
+
+
+def test_arrivals_are_poisson():
+    random.seed(0)
+    gaps = np.diff([5, *poisson_times(200, 5, 55)])
+    assert (len(gaps), gaps.sum()) == pytest.approx((10_000, 50), rel=0.03)
+    assert gaps.std() / gaps.mean() == pytest.approx(1, rel=0.05)  # even gaps would give 0
+
+
+def test_the_warm_up_is_left_out_but_for_wrong_answers():
+    step = _Step(Load(batch=2, seconds=5, warmup=1), 100, [], [Request("", (), b"x", set())], *"  ")
+    for due, done, faults in (
+        (100.1, 100.2, []),
+        (100.2, 100.3, ["overloaded", "wrong_boxes"]),
+        (100.9, 101.1, []),  # counts for the rate only
+        (102, 102.5, []),
+        (103, 103.5, ["overloaded"]),
+        (105.75, 106.75, []),  # and this for the latency only
+    ):
+        step._record(due, done, faults)
+    samples = step._samples
+    assert (samples.images, list(samples.latencies)) == (5, [0.5, math.inf, 1])
+    assert samples.errors == {"wrong_boxes": 1, "overloaded": 1}
 
 
 def measured(load, seconds, images=0):

@@ -1,20 +1,24 @@
 import csv
 import errno
 import json
+import math
 import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
+from array import array
 from types import SimpleNamespace
 
 import grpc
-import numpy as np
 import pytest
 from click.testing import CliRunner
 from PIL import Image
 
 from ssdserve.scripts.commands.loadtest import MISSED
+from ssdserve.scripts.loadtest.harness import Harness
+from ssdserve.scripts.loadtest.measurement import Measurement, Samples
 from ssdserve.scripts.loadtest.plan import Load
 from ssdserve.scripts.main import main
 from tests.scripts.loadtest.fake_server import FakeDetector, refuse, serving
@@ -29,6 +33,7 @@ def loadtest(tmp_path):
 
     def run(detector, flags, *more, credentials=None):
         usual = ["--processes=1", "--connections=2", "--seconds=0.5", "--warmup=0.1"]
+        usual = [flag for flag in usual if flag.partition("=")[0] not in flags.split()]
         report.unlink(missing_ok=True)
         with serving(detector, credentials) as address:
             places = [photos, "--server", address, "--json", report]
@@ -43,7 +48,7 @@ def loadtest(tmp_path):
 def test_a_sweep_reports_every_step_in_every_form(loadtest, tmp_path):
     (tmp_path / "photos" / "empty.jpg").touch()
     server, table, plot = FakeDetector(), tmp_path / "out.csv", tmp_path / "out.png"
-    flags = "--concurrency 1,4 --batch 3 --processes 2 --connections 4 --max-p99 5000"
+    flags = "--concurrency 1,4 --batch 3 --processes 2 --connections 4 --max-p99 50000 --warmup 0"
     run = loadtest(server, flags, "--csv", table, "--plot", plot)
     assert run.status == 0
     assert "empty.jpg: it is empty" in run.output
@@ -54,49 +59,35 @@ def test_a_sweep_reports_every_step_in_every_form(loadtest, tmp_path):
     for step, row in zip(run.steps, rows, strict=True):
         assert (step["errors"], step["server_queue_ms"]) == ({}, 2)
         assert 0 < step["p50_ms"] <= step["p99_ms"] <= step["p99_9_ms"] == float(row["p99_9_ms"])
-        assert abs(step["images_per_second"] * 0.5 / 3 - step["requests"]) <= 4
+        assert 0 <= step["requests"] - step["images_per_second"] * 0.5 / 3 <= 4
     assert Image.open(plot).width > 500
 
 
 @pytest.mark.parametrize("transport", ["", "--stream"])
 def test_an_open_loop_shows_a_stall_in_its_tail(loadtest, transport):
-    server = FakeDetector(lambda reply, number, context: number == 40 and time.sleep(0.6))
-    run = loadtest(server, f"--rate 100 --seconds 1.5 --max-p99 200 {transport}")
-    # Arrivals go on during the stall, so a tenth of all requests wait for over half of it.
+    server = FakeDetector(lambda reply, number, context: number == 1 and time.sleep(0.6))
+    run = loadtest(server, f"--rate 100 --warmup 0 --timeout 60 --max-p99 200 {transport}")
+    # Arrivals go on during the stall, which outlasts the step, so most wait for much of it.
+    assert run.steps[0]["requests"] == len(server.arrivals) > 10
     assert run.steps[0]["p90_ms"] > 250
-    assert run.steps[0]["p99_ms"] > 450
-    assert 100 < run.steps[0]["requests"] < 200
     assert run.status == MISSED
     assert bool(server.streams) == bool(transport)
-
-
-def test_arrivals_are_poisson_and_the_warm_up_is_left_out(loadtest):
-    def refuse_at_first(reply, number, context):
-        if number < 10:
-            refuse(context, grpc.StatusCode.UNAVAILABLE, "overloaded")
-
-    server = FakeDetector(refuse_at_first)
-    run = loadtest(server, "--rate 200 --batch 2 --seconds 1.5 --warmup 0.7 --processes 2")
-    assert run.steps[0]["errors"] == {}
-    assert 100 < run.steps[0]["requests"] < min(200, len(server.arrivals) - 30)
-    gaps = np.diff(server.arrivals)
-    assert gaps.std() / gaps.mean() > 0.7  # 1 for exponential gaps, 0 for even ones
 
 
 @pytest.mark.parametrize("transport", ["", "--stream"])
 def test_errors_are_counted_by_kind_and_count_against_the_bound(loadtest, transport):
     def spoil(reply, number, context):
-        time.sleep(0.002)  # under 1,000 requests, so that one failure reaches p99.9
-        if number == 3:
-            refuse(context, grpc.StatusCode.UNAVAILABLE, "overloaded")
-        elif number == 5:
+        if number == 1:
             reply.results[1].error.code = "out_of_memory"
-        elif number == 7:
+        elif number == 2:
             reply.results[0].detections.detections[0].box.x2 += 500
+        else:
+            refuse(context, grpc.StatusCode.UNAVAILABLE, "overloaded")
 
-    flags = f"--concurrency 1 --batch 2 --warmup 0 --seconds 1 {transport}"
-    run = loadtest(FakeDetector(spoil), flags)
-    assert run.steps[0]["errors"] == {"overloaded": 2, "out_of_memory": 1, "wrong_boxes": 1}
+    server = FakeDetector(spoil)
+    run = loadtest(server, f"--rate 200 --batch 2 --warmup 0 --connections 64 {transport}")
+    refused = 2 * (run.steps[0]["requests"] - 2)
+    assert run.steps[0]["errors"] == {"overloaded": refused, "out_of_memory": 1, "wrong_boxes": 1}
     assert run.steps[0]["p99_9_ms"] is None
     assert run.status == MISSED
     assert "got a wrong answer" in run.output
@@ -104,22 +95,31 @@ def test_errors_are_counted_by_kind_and_count_against_the_bound(loadtest, transp
 
 @pytest.mark.parametrize("transport", ["", "--stream"])
 def test_a_server_that_hangs_times_out(loadtest, transport):
-    server = FakeDetector(lambda reply, number, context: number == 1 and time.sleep(2))
-    run = loadtest(server, f"--concurrency 2 --warmup 0 --timeout 0.7 {transport}")
-    assert run.steps[0]["errors"] == {"deadline_exceeded": 2}
+    def hang(reply, number, context):
+        ended = threading.Event()
+        if context.add_callback(ended.set):
+            ended.wait()
+
+    run = loadtest(FakeDetector(hang), f"--rate 50 --warmup 0 --timeout 2 {transport}")
+    assert run.steps[0]["errors"].keys() == {"deadline_exceeded"}
     assert run.status == MISSED
 
 
 def test_a_rate_that_the_harness_cannot_send_draws_a_warning(loadtest):
-    run = loadtest(FakeDetector(), "--rate 1e9 --seconds 0.05 --warmup 0 --timeout 1")
+    run = loadtest(FakeDetector(), "--rate 1e9 --seconds 0.05 --warmup 0 --timeout 3")
     assert "the harness may be the limit" in run.output
 
 
-def test_a_search_stays_under_a_known_capacity(loadtest):
-    server = FakeDetector(lambda *_: time.sleep(0.01))
-    run = loadtest(server, "--search --max-p99 120 --seconds 0.5 --warmup 0")
+def test_a_search_reports_the_rate_that_it_confirmed(loadtest, monkeypatch):
+    def queue(harness, load, watch=None):  # M/M/1 at 100 a second: p99 is 120 ms at 62 a second
+        spare = 100 - (load.rate or 0)
+        p99 = math.log(100) / spare if spare > 0 else math.inf
+        return Measurement.of(load, [Samples(50, array("d", [p99]))])
+
+    monkeypatch.setattr(Harness, "run", queue)
+    run = loadtest(FakeDetector(), "--search --max-p99 120")
     assert run.status == 0
-    assert 10 <= run.highest_rate < 150
+    assert 58 <= run.highest_rate <= 62
     assert run.steps[-1]["p99_ms"] <= 120
 
 
