@@ -1,4 +1,7 @@
-"""OpenTelemetry traces: a span for each request, and within it one for each stage."""
+"""OpenTelemetry traces: a span for each request, and within it one for each stage.
+
+Attributes outside `ssdserve.` are those that the semantic conventions for gRPC and HTTP require.
+"""
 
 import os
 import threading
@@ -13,7 +16,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from ssdserve import __version__
-from ssdserve.errors import ErrorCode, http_status
+from ssdserve.errors import ErrorCode, grpc_status, http_status
 from ssdserve.server.telemetry.logs import LOGGED_ID
 from ssdserve.server.telemetry.recorder import STAGES
 
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
     from ssdserve.server.frontend.call import Reply
 
 _SERVERS_FAULTS = {code for code in ErrorCode if http_status(code) >= 500}
+_GRPC_ENDS = {"ok": "OK", "cancelled": "CANCELLED"}
 _CLOSING_SECONDS = 2
 _OTLP = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
@@ -37,12 +41,22 @@ class Tracer:
             self._provider.add_span_processor(BatchSpanProcessor(_exporter(name.strip())))
         self._tracer = self._provider.get_tracer("ssdserve", __version__)
 
-    def begin(self, protocol: str, headers: Mapping[str, Any]) -> "Span | None":
-        """None if the request is not sampled."""
-        caller = propagate.extract(headers)
-        attributes = {"ssdserve.protocol": protocol}
+    def begin_grpc(self, method: str, headers: Mapping[str, Any]) -> "Span | None":
+        """None if the request is not sampled. `method` is as in `package.Service/Method`."""
+        return self._begin("grpc", headers, {"rpc.system.name": "grpc", "rpc.method": method})
+
+    def begin_http(
+        self, scheme: str, path: str, route: str, headers: Mapping[str, Any]
+    ) -> "Span | None":
+        facts = {"url.scheme": scheme, "url.path": path[:LOGGED_ID], "http.route": route}
+        return self._begin("http", headers, facts | {"http.request.method": "POST"})
+
+    def _begin(
+        self, protocol: str, headers: Mapping[str, Any], facts: dict[str, str]
+    ) -> "Span | None":
+        caller, attributes = propagate.extract(headers), facts | {"ssdserve.protocol": protocol}
         span = self._tracer.start_span("detect", caller, trace.SpanKind.SERVER, attributes)
-        return Span(self._tracer, span) if span.is_recording() else None
+        return Span(self._tracer, span, protocol) if span.is_recording() else None
 
     def close(self) -> None:
         """Sends what is left, unless the collector keeps us waiting."""
@@ -52,7 +66,9 @@ class Tracer:
 
 
 class Span:
-    def __init__(self, tracer: trace.Tracer, span: trace.Span) -> None:
+    def __init__(self, tracer: trace.Tracer, span: trace.Span, protocol: str) -> None:
+        self.http_status: int | None = None  # of a reply; a refusal's follows from its code
+        self._protocol = protocol
         self._tracer = tracer
         self._span = span
         self._began = time.time_ns()
@@ -66,6 +82,10 @@ class Span:
             "ssdserve.images": len(reply.results) if reply else 0,
             "ssdserve.failed_images": len(reply.results.errors) if reply else 0,
         }
+        if self._protocol == "grpc":
+            facts["rpc.status_code"] = _GRPC_ENDS.get(code) or grpc_status(ErrorCode(code))
+        elif code != "cancelled":  # a caller that has hung up gets no status
+            facts["http.response.status_code"] = self.http_status or http_status(ErrorCode(code))
         span.set_attributes({name: value for name, value in facts.items() if value})
         if code in _SERVERS_FAULTS:
             span.set_attribute("error.type", str(code))

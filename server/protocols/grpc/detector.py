@@ -22,8 +22,8 @@ def detector_handler(service: Service, methods: Methods) -> grpc.GenericRpcHandl
         return call, partial(response_of, call.id, packed)
 
     handlers = {
-        "Detect": methods.unary(translate),
-        "DetectStream": methods.stream(translate, failure_of),
+        "Detect": methods.unary(f"{SERVICE_NAME}/Detect", translate),
+        "DetectStream": methods.stream(f"{SERVICE_NAME}/DetectStream", translate, failure_of),
         "ListModels": methods.question(lambda _: models_of(service.info)),
     }
     return grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)

@@ -41,11 +41,11 @@ class Methods:
         self._backlog = backlog
         self._reader = reader
 
-    def unary(self, translate: Translate) -> grpc.RpcMethodHandler:
+    def unary(self, name: str, translate: Translate) -> grpc.RpcMethodHandler:
         async def handle(_: object, context: Context) -> Message | bytes:
             try:
                 with self._service.request() as request:
-                    self._trace(request, context)
+                    self._trace(name, request, context)
                     self._authenticate(context)
                     self._backlog.check()
                     self._reader.check()
@@ -63,11 +63,11 @@ class Methods:
 
         return grpc.stream_unary_rpc_method_handler(handle, None, _serialise)
 
-    def stream(self, translate: Translate, failure: Failure) -> grpc.RpcMethodHandler:
+    def stream(self, name: str, translate: Translate, failure: Failure) -> grpc.RpcMethodHandler:
         def begin(data: bytes, context: Context) -> _Answer:
             answer = _Answer(self._service.request(), failure)
             try:
-                self._trace(answer.request, context)
+                self._trace(name, answer.request, context)
                 call, answer.respond = translate(data, answer.request, context.time_remaining())
                 answer.reply = self._service.submit(call, answer.request)
             except Exception as error:
@@ -115,9 +115,9 @@ class Methods:
         except DetectError as error:
             await self._refuse(context, error)
 
-    def _trace(self, request: Request, context: Context) -> None:
+    def _trace(self, method: str, request: Request, context: Context) -> None:
         if tracer := self._service.tracer:
-            request.span = tracer.begin("grpc", dict(context.invocation_metadata() or ()))
+            request.span = tracer.begin_grpc(method, dict(context.invocation_metadata() or ()))
 
     def _authenticate(self, context: Context) -> None:
         if self._mutual_tls and context.peer().startswith(MARKER_PEER):  # that socket has no TLS

@@ -4,7 +4,7 @@ import asyncio
 import json
 from contextlib import suppress
 from importlib.resources import files
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
@@ -19,6 +19,9 @@ from ssdserve.server.protocols.kserve import metadata
 from ssdserve.server.settings import ServerSettings
 from ssdserve.server.system.credentials import Certificates
 from ssdserve.server.system.origins import foreign_caller
+
+if TYPE_CHECKING:
+    from ssdserve.server.telemetry.traces import Span
 
 _PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _PAGE_HEADERS = {
@@ -134,18 +137,26 @@ class HttpServer:
                 self._check_caller(request)
                 if (unrouted := request.match_info.http_exception) is not None:
                     return _no_route(request, unrouted)
-                tracer = self._service.tracer
-                if tracer and request.match_info.handler in self._traced:
-                    request[detect.REQUEST].span = tracer.begin("http", request.headers)
+                span = request[detect.REQUEST].span = self._span(request)
                 if self._draining and request.path not in _PROBES:
                     raise DetectError(ErrorCode.UNAVAILABLE, "the server is stopping")
                 try:
-                    return await handler(request)
+                    response = await handler(request)
                 except ConnectionError:
                     raise asyncio.CancelledError from None  # the caller has hung up
+                if span is not None:
+                    span.http_status = response.status
+                return response
         except DetectError as error:
             foreign = error.code == ErrorCode.UNAUTHENTICATED and not self._tokens
             return _failure(request, error, 403 if foreign else http_status(error.code))
+
+    def _span(self, request: web.Request) -> "Span | None":
+        tracer, match = self._service.tracer, request.match_info
+        if tracer is None or match.handler not in self._traced:
+            return None
+        route = cast(web.AbstractResource, match.route.resource).canonical
+        return tracer.begin_http(request.scheme, request.path, route, request.headers)
 
     def _check_caller(self, request: web.Request) -> None:
         host, origin = request.headers.get(hdrs.HOST), request.headers.get(hdrs.ORIGIN)

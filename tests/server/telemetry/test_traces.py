@@ -54,6 +54,8 @@ def exported(tiny_model):
             requests.post(f"{url}?model=absent", JPEG, headers=dict([traceparent(5)]))
             stub.Detect(request(JPEG), metadata=[traceparent(6, sampled=False)])
             requests.get(f"{url}/v1/models", headers=dict([traceparent(7)]))
+            stub.Detect.future(request(JPEG, model="absent"), metadata=[traceparent(8)]).exception()
+            requests.post(f"{url}/v2/models/tiny/infer", "{", headers=dict([traceparent(9)]))
             assert requests.post(url, JPEG, headers={"traceparent": "nonsense"}).ok
         collector.shutdown()  # the server has sent them all by the time it ends
     traces = {}
@@ -90,10 +92,28 @@ def test_what_a_span_says(exported):
     assert outcomes == [("deadline_exceeded", 2), ("unknown_model", 0)]
 
 
+def test_spans_follow_the_semantic_conventions(exported):
+    from opentelemetry.semconv.attributes import http_attributes as http
+    from opentelemetry.semconv.attributes import rpc_attributes as rpc
+    from opentelemetry.semconv.attributes import url_attributes as url
+
+    def values(number, *names):
+        return [attributes(exported[1][number][-1])[name] for name in names]
+
+    for number, method in (1, "Detect"), (2, "DetectStream"):
+        found = values(number, rpc.RPC_SYSTEM_NAME, rpc.RPC_METHOD, rpc.RPC_STATUS_CODE)
+        assert found == ["grpc", f"ssdserve.v1.Detector/{method}", "OK"]
+    names = http.HTTP_REQUEST_METHOD, url.URL_SCHEME, url.URL_PATH, http.HTTP_RESPONSE_STATUS_CODE
+    for number, status in (3, 200), (4, 504), (5, 404):
+        assert values(number, *names) == ["POST", "http", "/", status]
+    assert values(8, rpc.RPC_STATUS_CODE) == ["NOT_FOUND"]
+    assert values(9, http.HTTP_ROUTE, names[-1]) == ["/v2/models/{model}/infer", 400]
+
+
 def test_which_requests_have_spans(exported):
     _, traces = exported
     assert [span.name for span in traces[2]].count("detect") == 2
-    assert len(traces) == 6 and not {6, 7} & traces.keys()  # a bad traceparent starts a new trace
+    assert len(traces) == 8 and not {6, 7} & traces.keys()  # a bad traceparent starts a new trace
 
 
 @pytest.mark.parametrize(
