@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, fields
+from itertools import islice
 from numbers import Real
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -106,10 +107,18 @@ def _parse_labels(text: str) -> Any:
 
 
 def _label_scores(value: Any) -> tuple[tuple[str, float], ...]:
-    return tuple(
-        (_text(label), _SHARE.read(f"the min_score of {quoted(label)}", score))
-        for label, score in sorted(_few("labels", dict(value).items(), _MOST_LABELS))
-    )
+    pairs = _few("labels", value.items() if isinstance(value, Mapping) else value, _MOST_LABELS)
+    scores = []
+    for label, score in sorted(dict(pairs).items()):
+        if not _is_share(score):
+            score = _SHARE.read(f"the min_score of {quoted(label)}", score)
+        scores.append((_text(label), score))
+    return tuple(scores)
+
+
+def _is_share(value: Any) -> bool:
+    """A quick look that spares most values the full check."""
+    return type(value) is float and 0 <= value <= 1
 
 
 def _regions(value: Any) -> tuple[Region, ...]:
@@ -119,13 +128,13 @@ def _regions(value: Any) -> tuple[Region, ...]:
 
 
 def _region(given: Region) -> Region:
-    name, edges = f"region {quoted(given.name)}", zip(Region._fields[1:], given[1:], strict=True)
-    region = Region(
-        _name(given.name, "region"), *(_SHARE.read(f"{e} of {name}", at) for e, at in edges)
-    )
-    if region.x1 >= region.x2 or region.y1 >= region.y2:
-        raise invalid(f"{name} is empty; it needs x1 < x2 and y1 < y2")
-    return region
+    name, (x1, y1, x2, y2) = _name(given.name, "region"), given[1:]
+    if not all(map(_is_share, given[1:])):
+        edges = zip(Region._fields[1:], given[1:], strict=True)
+        x1, y1, x2, y2 = (_SHARE.read(f"{e} of region {quoted(name)}", at) for e, at in edges)
+    if x1 >= x2 or y1 >= y2:
+        raise invalid(f"region {quoted(name)} is empty; it needs x1 < x2 and y1 < y2")
+    return Region(name, x1, y1, x2, y2)
 
 
 def _name(name: Any, owner: str) -> str:
@@ -136,15 +145,16 @@ def _name(name: Any, owner: str) -> str:
 
 def _polygon(name: str, corners: Any) -> Polygon:
     """From (x, y) pairs, or from x, y, x, y and so on."""
-    corners = list(corners)
+    corners = list(islice(corners, 2 * _MOST_CORNERS + 2))
     if all(isinstance(each, Real) for each in corners):
         corners = list(zip(corners[::2], corners[1::2], strict=True))
     if not 3 <= len(corners) <= _MOST_CORNERS:
-        raise invalid(f"{name} has {len(corners)} corners; a polygon has 3 to {_MOST_CORNERS}")
+        count = len(corners) if len(corners) < 3 else "too many"
+        raise invalid(f"{name} has {count} corners; a polygon has 3 to {_MOST_CORNERS}")
     return tuple(
         [
             (x, y)
-            if type(x) is type(y) is float and 0 <= x <= 1 and 0 <= y <= 1  # the quick way
+            if _is_share(x) and _is_share(y)
             else (_SHARE.read(f"x in {name}", x), _SHARE.read(f"y in {name}", y))
             for x, y in corners
         ]
@@ -152,15 +162,10 @@ def _polygon(name: str, corners: Any) -> Polygon:
 
 
 def _few(name: str, entries: Any, most: int) -> list[Any]:
-    if len(entries := list(entries)) > most:
-        raise invalid(f"too many {name}: {len(entries):,}; the limit is {most:,}")
-    return entries
-
-
-def _few_polygons(name: str, polygons: Any) -> list[Any]:
-    if len(polygons := list(polygons)) > MOST_POLYGONS:
-        raise invalid(f"{name} has {len(polygons)} polygons; the limit is {MOST_POLYGONS}")
-    return polygons
+    """Takes no more than it must from a lazy iterable."""
+    if len(taken := list(islice(entries, most + 1))) > most:
+        raise invalid(f"too many {name}; the limit is {most:,}")
+    return taken
 
 
 def _zones(value: Any) -> tuple[Zone, ...]:
@@ -169,15 +174,16 @@ def _zones(value: Any) -> tuple[Zone, ...]:
             _name(name, "zone"),
             _polygon(f"zone {quoted(name)}", rest[0] if len(rest) == 1 else rest),
         )
-        for name, *rest in _few_polygons(
-            "zones", value.items() if isinstance(value, Mapping) else value
+        for name, *rest in _few(
+            "zones", value.items() if isinstance(value, Mapping) else value, MOST_POLYGONS
         )
     )
 
 
 def _ignored(value: Any) -> tuple[Polygon, ...]:
     return tuple(
-        _polygon("a polygon to ignore", corners) for corners in _few_polygons("ignore", value)
+        _polygon("a polygon to ignore", corners)
+        for corners in _few("polygons to ignore", value, MOST_POLYGONS)
     )
 
 

@@ -1,6 +1,6 @@
 """Between `Options` and its message. Only a field that is not a plain value needs an entry."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ssdserve.options import Options, Polygon, Tiles
@@ -19,11 +19,11 @@ def _polygon(corners: Polygon) -> pb.Polygon:
     return pb.Polygon(points=[pb.Point(x=x, y=y) for x, y in corners])
 
 
-def _corners(message: pb.Polygon) -> Polygon:
-    return tuple((point.x, point.y) for point in message.points)
+def _corners(message: pb.Polygon) -> Iterator[tuple[float, float]]:
+    return ((point.x, point.y) for point in message.points)
 
 
-# How a field is written, and how it is read.
+# How a field is written, and how it is read: lazily, since too many entries are refused.
 _FIELDS: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     "nms": (lambda mode: _MODE_PREFIX + mode.upper(), lambda n: _MODES.get(n, n) or None),
     "labels": (lambda labels: {"labels": labels}, lambda message: message.labels),
@@ -34,16 +34,16 @@ _FIELDS: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
                 {"name": r.name, "box": pb.Box(x1=r.x1, y1=r.y1, x2=r.x2, y2=r.y2)} for r in regions
             ]
         },
-        lambda message: [(r.name, r.box.x1, r.box.y1, r.box.x2, r.box.y2) for r in message.regions],
+        lambda message: ((r.name, r.box.x1, r.box.y1, r.box.x2, r.box.y2) for r in message.regions),
     ),
     "tiles": (Tiles._asdict, _tiles),
     "zones": (
         lambda zones: {"zones": [{"name": z.name, "polygon": _polygon(z.polygon)} for z in zones]},
-        lambda message: [(zone.name, _corners(zone.polygon)) for zone in message.zones],
+        lambda message: ((zone.name, _corners(zone.polygon)) for zone in message.zones),
     ),
     "ignore": (
         lambda polygons: {"polygons": list(map(_polygon, polygons))},
-        lambda message: list(map(_corners, message.polygons)),
+        lambda message: map(_corners, message.polygons),
     ),
 }
 

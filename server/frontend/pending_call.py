@@ -36,7 +36,7 @@ class PendingCall:
         self.views, self.placed = plan.views * count, plan.placed
         for index, options in images.options.items():
             try:
-                self.plans[index] = own = planner.plan(call.options, options)
+                self.plans[index] = own = planner.image_plan(plan, options)
             except DetectError as error:
                 self.contents[index] = DetectError(error.code, error.message)
             else:

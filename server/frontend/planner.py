@@ -45,6 +45,7 @@ class ViewPlans(dict[Shape, ViewPlan]):
 class Plan:
     """Checked options, with the model's defaults filled in."""
 
+    given: Options  # without those defaults
     options: Options
     views: int  # network inputs for each image
     placed: bool  # it has regions, zones or polygons to ignore
@@ -76,17 +77,24 @@ class Planner:
         self.classes = Classes((c.label, c.id) if c else ("", -1) for c in manifest.classes)
         self.row_dtype = row_dtype(manifest.head.keypoints)
         self.name_and_version = manifest.name, model.version
-        self._plans: SizedCache[tuple[Options, Options | None], Plan] = SizedCache(_CACHE_BYTES)
+        self._plans: SizedCache[Options | tuple[Plan, Options], Plan] = SizedCache(_CACHE_BYTES)
 
-    def plan(self, request: Options, image: Options | None = None) -> Plan:
-        """`image` has the options of one image, which override the request's."""
-        if (plan := self._plans.get(key := (request, image))) is None:
-            plan = self._plan(request if image is None else image.over(request))
-            size = _BYTES_A_PICKLED_BYTE * len(pickle.dumps(key)) + 4 * len(self.classes.pairs)
-            self._plans.keep(key, plan, 4 * _ENTRY_BYTES + size)
+    def plan(self, options: Options) -> Plan:
+        return self._plans.get(options) or self._keep(options, options, self._plan(options))
+
+    def image_plan(self, request: Plan, own: Options) -> Plan:
+        """For an image whose own options override the request's."""
+        if (plan := self._plans.get(key := (request, own))) is None:
+            same_polygons = own.zones is None and own.ignore is None
+            plan = self._plan(own.over(request.given), request.edges if same_polygons else None)
+            self._keep(key, own, plan)
         return plan
 
-    def _plan(self, given: Options) -> Plan:
+    def _keep(self, key: Options | tuple[Plan, Options], held: Options, plan: Plan) -> Plan:
+        size = _BYTES_A_PICKLED_BYTE * len(pickle.dumps(held)) + 4 * len(self.classes.pairs)
+        return self._plans.keep(key, plan, 4 * _ENTRY_BYTES + size + plan.edges.nbytes)
+
+    def _plan(self, given: Options, edges: np.ndarray | None = None) -> Plan:
         options = given.over(self.info.defaults)
         check_options(options, self._labels, self._limits)
         views, most = len(crops_of(options, 1, 1)), options.max_detections
@@ -105,7 +113,8 @@ class Planner:
             partial(view_plan_of, spec, options, packed, stride), self._plans.grow
         )
         placed = bool(options.regions or options.zones or options.ignore)
-        return Plan(options, views, placed, _edges_of(options), view_plans, spec)
+        edges = _edges_of(options) if edges is None else edges
+        return Plan(given, options, views, placed, edges, view_plans, spec)
 
 
 def _edges_of(options: Options) -> np.ndarray:

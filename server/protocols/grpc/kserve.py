@@ -16,7 +16,7 @@ from ssdserve.server.frontend.service import Request, Service
 from ssdserve.server.protocols.grpc.requests import fields_of, tags_of
 from ssdserve.server.protocols.grpc.rpc import Methods
 from ssdserve.server.protocols.kserve import metadata
-from ssdserve.server.protocols.kserve.inputs import call_of, check_inputs, images_of
+from ssdserve.server.protocols.kserve.inputs import call_of, check_request, images_of
 from ssdserve.server.protocols.kserve.outputs import Outputs, described, wanted_outputs
 
 SERVICE_NAME = "inference.GRPCInferenceService"
@@ -49,8 +49,10 @@ class InferenceApi:
             "ModelReady": self._about_model(metadata.model_ready, _ready),
             "ModelMetadata": self._about_model(metadata.model_metadata, pb.ModelMetadataResponse),
             "ModelConfig": self._about_model(metadata.model_config, _config),
-            "ModelInfer": self._methods.unary(self._translate),
-            "ModelStreamInfer": self._methods.stream(self._translate_for_stream, _failure),
+            "ModelInfer": self._methods.unary(f"{SERVICE_NAME}/ModelInfer", self._translate),
+            "ModelStreamInfer": self._methods.stream(
+                f"{SERVICE_NAME}/ModelStreamInfer", self._translate_for_stream, _failure
+            ),
         }
         return grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)
 
@@ -83,8 +85,8 @@ class InferenceApi:
         request.id = message.id
         model = metadata.versioned(self._service, message.model_name, message.model_version)
         metadata.find_model(self._service, model)
+        check_request(message)
         wanted = wanted_outputs((output.name, output.parameters) for output in message.outputs)
-        check_inputs(message.inputs)
         images = images_of(message.inputs[0], _data(message, raw), self._service.admission)
         parameters = {
             name: getattr(value, value.WhichOneof("choice") or "string_param")

@@ -14,7 +14,7 @@ from ssdserve.server.protocols.http.detect import REQUEST, json_response
 from ssdserve.server.protocols.http.json_body import from_base64, parse_json
 from ssdserve.server.protocols.http.uploads import Uploads
 from ssdserve.server.protocols.kserve import metadata, outputs
-from ssdserve.server.protocols.kserve.inputs import INPUT, call_of, check_inputs, images_of
+from ssdserve.server.protocols.kserve.inputs import INPUT, call_of, check_request, images_of
 
 PREFIX = "/v2"
 NOT_READY = 400  # the protocol's status for "false"
@@ -63,8 +63,8 @@ class InferenceApi:
         request[REQUEST].id = message.id
         model = metadata.versioned(self._service, **request.match_info)
         metadata.find_model(self._service, model)
+        check_request(message)
         wanted = outputs.wanted_outputs((each.name, each.parameters) for each in message.outputs)
-        check_inputs(message.inputs)
         tensor, admission = message.inputs.pop(), self._service.admission
         data = _data(tensor, raw, admission.limits.max_request_images + 1)
         images = images_of(tensor, data, admission)

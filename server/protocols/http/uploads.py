@@ -1,7 +1,7 @@
 """Reads a request's images and fields, and refuses it as early as it can be refused."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +14,7 @@ from ssdserve.inputs import Image
 from ssdserve.limits import ENVELOPE_BYTES, MIB
 from ssdserve.server.frontend.admission import Admission, too_many_uploads
 from ssdserve.server.protocols.auth import Tokens, bearer_token
+from ssdserve.server.protocols.http.encodings import decoded
 
 _IMAGE = "image"
 _KEY = "api_key"
@@ -70,8 +71,6 @@ class Uploads:
             self.authenticate(request)
         self._check_length(request.content_length or 0)
         self._admission.check_room()
-        if request.headers.get(hdrs.CONTENT_ENCODING, "identity").lower() != "identity":
-            raise invalid("send the body as it is, with no Content-Encoding")
 
     async def _read_form(
         self, form: "_Form", chunks: AsyncIterator[bytes], awaits_key: bool
@@ -90,13 +89,15 @@ class Uploads:
         return form.finish()
 
     async def _chunks(self, request: web.Request, stranger: bool) -> AsyncGenerator[bytes, None]:
+        arrival = _Arrival(request.content, self._patience, self._check_length)
+        read = decoded(arrival.read, request.headers.get(hdrs.CONTENT_ENCODING, ""))
         if request.version == HttpVersion11 and hdrs.EXPECT in request.headers:
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             request.writer.output_size = 0  # else aiohttp takes the reply to have begun
-        room, arrival = self._admission.uploads[stranger], _Arrival(request.content, self._patience)
+        room, size = self._admission.uploads[stranger], 0
         try:
-            while chunk := await arrival.read():
-                self._check_length(arrival.size)
+            while chunk := await read():
+                self._check_length(size := size + len(chunk))
                 room.grow(arrival.give_up, len(chunk))
                 yield chunk
         except web.RequestPayloadError:
@@ -112,8 +113,10 @@ class Uploads:
 class _Arrival:
     """One body, which has to keep making headway."""
 
-    def __init__(self, body: StreamReader, patience: float) -> None:
+    def __init__(self, body: StreamReader, patience: float, check: Callable[[int], None]) -> None:
+        """`check` is given the size so far."""
         self.size = 0
+        self._check = check
         self._body = body
         self._patience = patience
         self._due = 0  # the size that has to be reached by `_deadline`
@@ -138,6 +141,7 @@ class _Arrival:
         if self._given_up:
             raise too_many_uploads()
         self.size += len(chunk)
+        self._check(self.size)
         return chunk
 
     def give_up(self) -> None:

@@ -15,12 +15,18 @@ from ssdserve.server.protocols.parameters import Value, amount_of, options_of
 INPUT = "images"
 
 _HINTS = "sequence_id", "sequence_start", "sequence_end", "priority", "binary_data_output"
+_MOST_ENTRIES = 256
 _JPEG_START = b"\xff\xd8"
 
 Tensor = Any  # a message or a struct, with a name, a datatype, a shape and parameters
 
 
-def check_inputs(inputs: Sequence[Tensor]) -> None:
+def check_request(request: Any) -> None:
+    """Of a message or a struct, before anything is made for each of its entries."""
+    for name, entries in ("parameters", request.parameters), ("outputs", request.outputs):
+        if len(entries) > _MOST_ENTRIES:
+            raise invalid(f"the request has {len(entries):,} {name}; the limit is {_MOST_ENTRIES}")
+    inputs = request.inputs
     if len(inputs) != 1 or inputs[0].name != INPUT or inputs[0].datatype not in ("BYTES", "UINT8"):
         given = [f"{tensor.name}: {tensor.datatype}" for tensor in inputs[:8]]
         raise invalid(f"send one input, {INPUT!r}, of datatype BYTES or UINT8; not {quoted(given)}")

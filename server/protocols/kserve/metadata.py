@@ -56,10 +56,8 @@ def model_metadata(service: Service, model: str, version: str = "") -> dict[str,
 
 def model_config(service: Service, model: str, version: str = "") -> dict[str, Any]:
     """Given a batch size, Triton leaves the batch axis out of `dims`."""
-    name, most = (
-        find_model(service, model, version).manifest.name,
-        service.limits.max_request_images,
-    )
+    name = find_model(service, model, version).manifest.name
+    most = service.limits.max_request_images
     return {"name": name, "platform": _PLATFORM, "max_batch_size": most} | {
         side: [
             {"name": n, "data_type": "TYPE_" + kind.replace("BYTES", "STRING"), "dims": shape[1:]}

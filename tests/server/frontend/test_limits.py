@@ -111,7 +111,7 @@ def test_queued_bytes_are_bounded(strict, fields):
     with strict.held():
         accepted = [strict.stub.Detect.future(message) for _ in range(2)]
         strict.wait_for("queued_images", 3)
-        assert refusal(strict.stub.Detect.future(message, timeout=5))[1] == "overloaded"
+        assert refusal(strict.stub.Detect.future(message, timeout=PATIENCE))[1] == "overloaded"
     assert all(call.result().results for call in accepted)
 
 
@@ -150,7 +150,7 @@ def test_a_full_queue_refuses_a_request_unread(strict):
         strict.wait_for("queued_images", 5 + rest)
         unfinished = threading.Event()
         method = strict.channel.stream_unary("/ssdserve.v1.Detector/Detect")
-        call = method.future(iter(unfinished.wait, True), timeout=10)
+        call = method.future(iter(unfinished.wait, True), timeout=PATIENCE)
         assert refusal(call)[1] == "overloaded"
         unfinished.set()
     assert len(accepted.result().results) == 4

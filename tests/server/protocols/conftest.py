@@ -36,6 +36,7 @@ def locked_server(http_packages, tiny_model):
     with local_server(
         *CPU,
         *("--model", tiny_model, "--token-file", tokens, "--frontends", "1"),
+        *("--read-timeout", "100"),
         *("--http-port", "0", "--metrics-port", "0", "--max-queued-bytes", scene.QUEUE_BYTES),
     ) as running:
         yield running

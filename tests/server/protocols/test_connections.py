@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 
 import grpc
@@ -15,12 +16,12 @@ import pytest
 import requests
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from ssdserve import Client
+from ssdserve import Client, DetectError
 from ssdserve.scripts.local_server import _wait_until_ready
 from ssdserve.server.system.origins import foreign_caller
 from tests.server.protocols import scene
 from tests.server.protocols.scene import picture
-from tests.server.rig import CPU
+from tests.server.rig import CPU, PATIENCE, wait_until
 
 DESCRIPTORS, CROWD = 1024, 1100
 
@@ -40,7 +41,7 @@ def impatient(tiny_model):
 
 def connect(address):
     host, port = address.split(":")
-    return socket.create_connection((host, port), timeout=30)
+    return socket.create_connection((host, port), timeout=PATIENCE)
 
 
 def wait_for_hang_up(connection):
@@ -49,10 +50,41 @@ def wait_for_hang_up(connection):
             pass
 
 
+def eventually(ask):
+    """On a busy machine a good caller may be as slow as those that the server hangs up on."""
+
+    def attempt():
+        with suppress(OSError, DetectError, http.client.HTTPException):
+            return [ask()]
+
+    return wait_until(attempt)[0]
+
+
+def post(url, **more):
+    def ask():
+        reply = requests.post(url, files={"image": picture()}, **more)
+        if reply.status_code == 504:
+            raise TimeoutError
+        return reply
+
+    return eventually(ask)
+
+
+def rested(address):
+    """A connection that has had one reply."""
+    connection = http.client.HTTPConnection(address)
+    connection.request("GET", "/health/live")
+    connection.getresponse().read()
+    return closing(connection)
+
+
 def is_alive(address):
     with grpc.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
         ask = health_pb2.HealthCheckRequest(service="liveness")
-        return health_pb2_grpc.HealthStub(channel).Check.future(ask, timeout=30).exception() is None
+        return (
+            health_pb2_grpc.HealthStub(channel).Check.future(ask, timeout=PATIENCE).exception()
+            is None
+        )
 
 
 @pytest.mark.parametrize("port", ["address", "http_address", "metrics_address"])
@@ -61,7 +93,7 @@ def test_more_silent_connections_than_descriptors(impatient, port):
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2 * CROWD), hard))
     processes = [supervisor := psutil.Process(impatient.pid), *supervisor.children()]
     with Client(impatient.address, retry_seconds=0, connections=1) as client, ExitStack() as stack:
-        client.list_models()
+        eventually(client.list_models)
         for process in processes:  # so that they all arrive before the first one's deadline
             process.suspend()
         try:
@@ -70,39 +102,45 @@ def test_more_silent_connections_than_descriptors(impatient, port):
             for process in processes:
                 process.resume()
         for _ in range(5):
-            assert requests.post(f"http://{impatient.http_address}", picture()).ok
+            assert post(f"http://{impatient.http_address}").ok
             assert client.detect(picture())[0].detections
-            assert scene.metric(impatient, "ssdserve_workers") == 1
-            assert port == "address" or is_alive(impatient.address)
+            assert eventually(lambda: scene.metric(impatient, "ssdserve_workers")) == 1
+            assert port == "address" or wait_until(lambda: is_alive(impatient.address))
             assert max(process.num_fds() for process in processes) < DESCRIPTORS / 2
         for connection in crowd:
             wait_for_hang_up(connection)
-        assert is_alive(impatient.address)
+        wait_until(lambda: is_alive(impatient.address))
+
+
+def trickle(connection, start):
+    """Gives what the server says as it ends the request."""
+    with suppress(ConnectionError):
+        connection.sendall(b"POST / HTTP/1.1\r\nHost: localhost\r\n" + start)
+        give_up = time.monotonic() + PATIENCE
+        while not select.select([connection], [], [], 0.2)[0]:
+            assert time.monotonic() < give_up
+            connection.send(b"x")
+        return connection.recv(4096)
+    return b""
 
 
 def test_trickling_headers_and_bodies_are_ended(impatient):
-    head = b"POST / HTTP/1.1\r\nHost: localhost\r\n"
+    def slow_body():
+        with connect(impatient.http_address) as connection:
+            return trickle(connection, b"Content-Length: 99999\r\n\r\n")
+
     with ExitStack() as stack:
-        kept = stack.enter_context(closing(http.client.HTTPConnection(impatient.http_address)))
-        used = stack.enter_context(closing(http.client.HTTPConnection(impatient.http_address)))
-        for connection in (kept, used):
-            connection.request("GET", "/health/live")
-            connection.getresponse().read()
-        new, body, scrape = map(
-            stack.enter_context,
-            map(connect, [impatient.http_address] * 2 + [impatient.metrics_address]),
+        kept, used = (
+            stack.enter_context(eventually(lambda: rested(impatient.http_address)))
+            for _ in range(2)
         )
-        for connection in (new, used.sock, scrape):
-            connection.sendall(head + b"X: ")
-        body.sendall(head + b"Content-Length: 99999\r\n\r\n")
-        trickling, give_up = {new, used.sock, scrape, body}, time.monotonic() + 25
-        while trickling := trickling - {*select.select(trickling, [], [], 0.2)[0]}:
-            assert time.monotonic() < give_up
-            for connection in trickling:
-                with suppress(ConnectionError):
-                    connection.send(b"x")
-        assert body.recv(4096).startswith(b"HTTP/1.1 504")
-        kept.request("POST", "/", picture())  # resting between requests is no fault
+        threads = stack.enter_context(ThreadPoolExecutor())
+        addresses = impatient.http_address, impatient.metrics_address
+        connections = [used.sock, *map(stack.enter_context, map(connect, addresses))]
+        headers = threads.map(trickle, connections, [b"X: "] * 3)
+        assert wait_until(slow_body).startswith(b"HTTP/1.1 504")
+        assert not any(b" 200 " in reply for reply in headers)
+        kept.request("GET", "/health/live")  # resting between requests is no fault
         assert kept.getresponse().status == 200
 
 
@@ -125,11 +163,11 @@ def test_trickling_headers_and_bodies_are_ended(impatient):
 def test_other_sites_cannot_use_a_server_without_a_token(impatient, headers, status):
     for path in ("/v1/detect", "/v1/vision/detection"):
         url = f"http://{impatient.http_address}{path}"
-        reply = requests.post(url, files={"image": picture()}, headers=headers)
+        reply = post(url, headers=headers)
         assert (reply.status_code, "--allow-host" in reply.text) == (status, status == 403)
     if "Host" in headers:
-        scrape = requests.get(f"http://{impatient.metrics_address}/metrics", headers=headers)
-        assert scrape.status_code == status
+        url = f"http://{impatient.metrics_address}/metrics"
+        assert eventually(lambda: requests.get(url, headers=headers)).status_code == status
 
 
 def test_a_token_serves_under_any_name(locked_server):

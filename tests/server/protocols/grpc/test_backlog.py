@@ -1,24 +1,43 @@
 """Overload of a front end itself, where calls wait inside gRPC and its own queue stays short."""
 
 from collections import Counter
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 from ssdserve import DetectError
 from ssdserve.limits import Limits
-from ssdserve.proto import inference_pb2
 from ssdserve.server.protocols.grpc import backlog as grpc_backlog
 from tests.server.protocols.grpc.uploader import Uploader, framed
-from tests.server.rig import PATIENCE, refusal, request, tagged, wait_until
+from tests.server.rig import request, tagged, wait_until
 
 # Slow to take in, and then refused, so that the worker and its queue play no part.
 HEAVY = tagged("heavy", b"\xff\xd8\xff\xc0\x00\x0b\x08\xff\xff\xff\xff\x01\x01\x11\x00")
+PROBES = "/grpc.health.v1.Health/Check", "/inference.GRPCInferenceService/ServerLive"
+
+
+@contextmanager
+def piling_up(rig):
+    """A connection whose front end takes no call until the block is left, and its outcomes."""
+    rig.wait_for("queued_images", 0)
+    (blocked := rig.folder / "blocked").unlink(missing_ok=True)
+    with Uploader(rig.address) as uploader:
+        with rig.flag("hold"):
+            uploader.burst(framed(request(tagged("block")).SerializeToString()), 1)
+            wait_until(blocked.exists)
+            yield uploader, (calls := [])
+            uploader.wait_until_received()
+        wait_until(lambda: all(map(uploader.outcome, calls)))
+
+
+def heavy(images):
+    return framed(request(*[HEAVY] * images).SerializeToString())
 
 
 def test_calls_that_pile_up_before_the_front_end_are_refused(cpu):
-    calls = [cpu.send(*[HEAVY] * 16) for _ in range(400)]
-    assert cpu.health() == "SERVING"
-    outcomes = Counter(refusal(call)[:2] if call.exception(PATIENCE) else "ok" for call in calls)
-    assert outcomes.keys() == {"ok", ("UNAVAILABLE", "overloaded")}
+    with piling_up(cpu) as (uploader, calls):
+        calls += uploader.burst(heavy(16), 400)
+    outcomes = Counter(map(uploader.outcome, calls))
+    assert outcomes.keys() == {"ok", "overloaded"}
     assert 32 < outcomes["ok"] < 300
     assert cpu.client.detect(HEAVY)[0].error.code == "too_large"
 
@@ -42,16 +61,17 @@ def test_a_burst_that_fits_the_queue_is_answered_whole(cpu):
 
 
 def test_a_flood_meets_a_line_of_bounded_length_and_probes_do_not_wait_in_it(cpu):
-    ask = cpu.channel.unary_unary("/inference.GRPCInferenceService/ServerLive")
-    calls = [cpu.send(*[HEAVY] * 64) for _ in range(1000)]
-    for _ in range(3):
-        assert cpu.health("liveness") == "SERVING"
-        assert inference_pb2.ServerLiveResponse.FromString(ask(b"", timeout=PATIENCE)).live
-    assert not all(call.done() for call in calls)
-    outcomes = Counter(refusal(call)[0] if call.exception(PATIENCE) else "OK" for call in calls)
-    assert outcomes.keys() == {"OK", "UNAVAILABLE", "CANCELLED"}
-    assert outcomes["CANCELLED"] <= 1000 - 640
-    assert outcomes["OK"] < 200
+    with piling_up(cpu) as (uploader, calls):
+        flood = uploader.burst(heavy(32), 1000)
+        probes = [uploader.burst(framed(b""), 1, path)[0] for path in PROBES]
+        calls += flood + probes
+    assert set(map(uploader.outcome, probes)) == {"ok"}
+    in_line = [call for call in uploader.ended if uploader.outcome(call) != "ended by gRPC"]
+    assert max(map(in_line.index, probes)) < 100
+    outcomes = Counter(map(uploader.outcome, flood))
+    assert outcomes.keys() == {"ok", "overloaded", "ended by gRPC"}
+    assert outcomes["ended by gRPC"] <= 1000 - 640
+    assert outcomes["ok"] < 200
 
 
 def test_refusals_take_turns_with_work(monkeypatch):

@@ -3,7 +3,6 @@
 import asyncio
 import ctypes
 import signal
-import time
 from contextlib import suppress
 
 import grpc
@@ -47,6 +46,14 @@ def stalled(uploader, message, path=DETECT):
     return call
 
 
+def wait_for_the_watcher(rig):
+    """It looks at the heap more often than heartbeats are sent, on the same event loop."""
+    for _ in range(3):
+        refused = rig.metric("requests_total", code="unknown_model")
+        assert refusal(rig.send(JPEG, model="absent"))[1] == "unknown_model"
+        rig.wait_for("requests_total", refused + 1, code="unknown_model")
+
+
 def test_stalled_uploads_shut_no_caller_out(rig):
     with Uploader(rig.address) as uploader:
         calls = [stalled(uploader, FOUR) for _ in range(6)]
@@ -68,7 +75,7 @@ def test_a_call_that_fits_is_taken_after_a_larger_one_was_refused(rig):
 def test_slow_uploads_within_the_bound_are_left_alone(rig):
     with Uploader(rig.address) as uploader:
         calls = [stalled(uploader, LARGE) for _ in range(6)]
-        time.sleep(0.5)
+        wait_for_the_watcher(rig)
         assert [uploader.finish(call, LARGE[-1:]) for call in calls] == ["ok"] * 6
 
 
@@ -112,7 +119,7 @@ def test_a_huge_photo_in_pillow_is_not_taken_for_uploads_even_after_its_caller_l
             wait_until((rig.folder / "hoarding").exists)
             assert call.cancel()
             rig.wait_for("queued_images", 0)
-            time.sleep(0.5)
+            wait_for_the_watcher(rig)
         assert uploader.finish(slow, ONE[-1:]) == "ok"
 
 
@@ -137,12 +144,14 @@ def test_calls_that_end_before_their_message_leave_no_memory_behind(rig):
 @needs_heap_size
 def test_a_message_that_arrives_after_its_read_was_cancelled_is_freed():
     reader, size = Reader(Limits(), lambda: 0), 16 * MIB
+    written = asyncio.Queue()
 
     async def impatient(_, context):
         with suppress(TimeoutError):
             await asyncio.wait_for(reader.read(context), 0.01)
         await context.write(b"gave up")
-        await asyncio.sleep(0.3)  # in which the message arrives
+        await written.get()
+        await asyncio.sleep(0.05)  # if the message has not arrived by then, it leaks nothing
 
     async def growth():
         method = {"Read": grpc.stream_stream_rpc_method_handler(impatient)}
@@ -156,6 +165,7 @@ def test_a_message_that_arrives_after_its_read_was_cancelled_is_freed():
                 call = channel.stream_stream("/test/Read")()
                 assert await call.read() == b"gave up"
                 await call.write(bytes(size))
+                written.put_nowait(None)
                 assert await call.code() == grpc.StatusCode.OK
         await server.stop(None)
         return heap_bytes() - before
@@ -168,8 +178,11 @@ def test_a_front_end_whose_memory_cannot_be_won_back_is_replaced(rig):
     with Uploader(rig.address, deaf=True) as uploader:
         streams = [uploader.begin(STREAM) for _ in range(13)]
         for stream in streams:
-            uploader.send(stream, FOUR)
-            rig.wait_for("queued_images", 0)
+            batches = len(rig.batches())
+            uploader.send(stream, ONE)
+            wait_until(lambda: len(rig.batches()) > batches)  # noqa: B023
+        rig.wait_for("queued_images", 0)
+        assert uploader.outcome(streams[-1]) is None
         for stream in streams:
             uploader.send(stream, memoryview(LARGE)[:-1])
         rig.wait_for("restarts_total", 1, process="frontend")

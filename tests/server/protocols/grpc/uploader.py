@@ -6,7 +6,7 @@ import threading
 from contextlib import suppress
 
 from h2.connection import H2Connection
-from h2.events import StreamEnded
+from h2.events import PingAckReceived, StreamEnded, StreamReset
 from h2.exceptions import StreamClosedError
 from h2.settings import SettingCodes
 
@@ -27,7 +27,8 @@ class Uploader:
         host, _, port = address.rpartition(":")
         self._socket = socket.create_connection((host, int(port)), PATIENCE)
         self._changed = threading.Condition()
-        self._headers, self._ended, self._open = {}, set(), True
+        self._headers, self._open, self._pongs = {}, True, 0
+        self.ended = {}  # the calls, in the order of their ends
         self._h2 = H2Connection()
         self._h2.initiate_connection()
         self._h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 0 if deaf else 1 << 20})
@@ -49,20 +50,28 @@ class Uploader:
             self._flush()
         return call
 
-    def burst(self, message, count):
+    def burst(self, message, count, path=DETECT):
         """Whole calls, all in one write."""
         calls = []
         with self._changed:
             for _ in range(count):
-                calls.append(self._headers_for(DETECT))
+                calls.append(self._headers_for(path))
                 self._h2.send_data(calls[-1], message, end_stream=True)
             self._flush()
         return calls
 
+    def wait_until_received(self):
+        """gRPC answers a ping on its own threads, once it has read all that came before."""
+        with self._changed:
+            before = self._pongs
+            self._h2.ping(bytes(8))
+            self._flush()
+            assert self._changed.wait_for(lambda: self._pongs > before, PATIENCE)
+
     def send(self, call, data):
         """As much as the server takes before it ends the call."""
         data = memoryview(data)
-        while data and self._open and call not in self._ended:
+        while data and self._open and call not in self.ended:
             with self._changed, suppress(StreamClosedError, ConnectionError):
                 window = self._h2.local_flow_control_window(call)
                 if room := min(window, self._h2.max_outbound_frame_size, 1 << 18):
@@ -80,13 +89,12 @@ class Uploader:
         return wait_until(lambda: self.outcome(call))
 
     def outcome(self, call):
-        """`ok`, our error code, or None while the call is open."""
-        if call in self._ended:
-            headers = self._headers[call]
-            return (
-                "ok" if headers[b"grpc-status"] == b"0" else headers[CODE_TRAILER.encode()].decode()
-            )
-        return None
+        """`ok`, our error code, `ended by gRPC`, or None while the call is open."""
+        if call not in self.ended:
+            return None
+        if (headers := self._headers[call]).get(b"grpc-status") == b"0":
+            return "ok"
+        return headers.get(CODE_TRAILER.encode(), b"ended by gRPC").decode()
 
     def _headers_for(self, path):
         request = {":method": "POST", ":scheme": "http", ":path": path, ":authority": "test"}
@@ -103,8 +111,9 @@ class Uploader:
                     for event in self._h2.receive_data(data):
                         if headers := getattr(event, "headers", None):
                             self._headers[event.stream_id] |= dict(headers)
-                        elif isinstance(event, StreamEnded):
-                            self._ended.add(event.stream_id)
+                        elif isinstance(event, StreamEnded | StreamReset):
+                            self.ended.setdefault(event.stream_id)
+                        self._pongs += isinstance(event, PingAckReceived)
                     self._flush()
                     self._changed.notify_all()
         with self._changed:

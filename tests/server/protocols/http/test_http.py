@@ -168,7 +168,7 @@ def test_a_bad_image_fails_alone_and_only_failures_fail_the_status(url, client):
         ({"params": {"model": "absent"}}, 404, "tiny"),
         ({"params": {"timeout_ms": "-1"}}, 400, "timeout_ms"),
         ({"params": {"timeout_ms": "0"}}, 504, "deadline"),
-        ({"headers": {"Content-Encoding": "gzip"}}, 400, "Content-Encoding"),
+        ({"headers": {"Content-Encoding": "br"}}, 400, "use gzip"),
         ({"headers": {"Content-Type": "multipart/form-data"}}, 400, "boundary"),
         ({"headers": {"Content-Type": "multipart/form-data; boundary=other"}}, 400, "multipart"),
     ],

@@ -5,7 +5,6 @@ import json
 import select
 import socket
 import ssl
-import time
 from contextlib import ExitStack, closing
 
 import pytest
@@ -69,9 +68,8 @@ def test_slow_uploads_give_way_when_their_memory_is_full(locked_server):
         slow = [stack.enter_context(begin(locked_server, 1 << 22, BEARER)) for _ in range(4)]
         for connection in slow:
             connection.send(bytes(scene.QUEUE_BYTES // 4))
-        time.sleep(1.5)
-        scene.wait_for(lambda: detect().ok, seconds=15)  # before their own deadline
-        (ended,), _, _ = select.select([connection.sock for connection in slow], [], [], 60)
+        sockets = [connection.sock for connection in slow]
+        ended, *_ = scene.wait_for(lambda: detect().ok and select.select(sockets, [], [], 0)[0])
         reply = next(connection for connection in slow if connection.sock is ended).getresponse()
         assert (reply.status, reply.headers["Retry-After"]) == (503, "1")
         assert json.load(reply)["error"]["code"] == "overloaded"

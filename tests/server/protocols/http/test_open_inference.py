@@ -29,6 +29,21 @@ def inputs(array, binary=True):
     return [tensor.set_data_from_numpy(array, binary)]
 
 
+@pytest.mark.parametrize("algorithm", ["gzip", "deflate"])
+def test_tritonclients_compression(connection, client, algorithm):
+    both = {f"{way}_compression_algorithm": algorithm for way in ("request", "response")}
+    answer = connection.infer("tiny", inputs(np.array(FILES, object)), **both)
+    assert_same(answer, client.detect(FILES))
+
+
+def test_the_model_ready_reply_has_the_models_name(url):
+    for name, ready in ("tiny", True), ("absent", False):
+        assert requests.get(f"{url}/v2/models/{name}/ready").json() == {
+            "name": name,
+            "ready": ready,
+        }
+
+
 def test_health_and_metadata(connection, client):
     (version,) = [model.version for model in client.list_models().models if model.name == "tiny"]
     assert connection.is_server_live() and connection.is_server_ready()
