@@ -6,7 +6,7 @@ judges them all.
 
 import json
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, Protocol
 from urllib.parse import urlencode
@@ -62,7 +62,9 @@ class OpenInferenceFormat:
     path = "/inference.GRPCInferenceService/ModelInfer"
 
     def __init__(self, options: dict[str, Any], model: str | None) -> None:
-        self._parameters = {name: {"string_param": text} for name, text in _as_text(options)}
+        self._parameters = {
+            n: inference_pb2.Parameter(string_param=v) for n, v in _as_text(options)
+        }
 
     def payload(self, request: pb.DetectRequest) -> bytes:
         files = [image.encoded for image in request.images]
@@ -88,7 +90,7 @@ class OpenInferenceFormat:
         names = "counts", "sizes", "classes", "scores", "boxes"
         for id_, count, size, *columns in zip(ids, *map(tensors.__getitem__, names), strict=True):
             found = list(zip(*columns, strict=True))[:count]
-            response.results.append(_result(id_, *size, found) if count >= 0 else pb.Result(id=id_))
+            response.results.append(_result(id_, size, found) if count >= 0 else pb.Result(id=id_))
         return response
 
 
@@ -121,18 +123,23 @@ class HttpFormat:
             else:
                 found = [(d["class_id"], d["score"], d["box"]) for d in result["detections"]]
                 size = result["width"], result["height"]
-                response.results.append(_result(result["id"], *size, found))
+                response.results.append(_result(result["id"], size, found))
         return response
 
 
-FORMATS = {"grpc": OwnFormat, "open inference": OpenInferenceFormat, "http": HttpFormat}
+FORMATS: dict[str, Callable[..., WireFormat]] = {
+    "grpc": OwnFormat,
+    "open inference": OpenInferenceFormat,
+    "http": HttpFormat,
+}
 
 
 def _as_text(options: dict[str, Any]) -> list[tuple[str, str]]:
     return [(name, v if isinstance(v, str) else json.dumps(v)) for name, v in options.items()]
 
 
-def _result(id_: str, width: int, height: int, found: list[Any]) -> pb.Result:
+def _result(id_: str, size: Sequence[int], found: list[Any]) -> pb.Result:
+    width, height = size
     detections = [
         pb.Detection(class_id=class_id, score=score, box=dict(zip(_EDGES, box, strict=True)))
         for class_id, score, box in found
