@@ -69,7 +69,10 @@ def _is_there(bundle: Bundle, path: Path) -> bool:
         obstacle = f"{path} already holds a different bundle"
     except SetupError:
         obstacle = f"{path / present[0]} is in the way"
-    raise SetupError(f"{obstacle}. Choose another folder with --out, or replace it with --force.")
+    raise SetupError(
+        f"{obstacle}. Choose another folder with --out, or replace it with --force. To keep "
+        "both as versions of one model, give each a numbered folder, such as NAME/1 and NAME/2."
+    )
 
 
 def _replace(bundle: Bundle, path: Path) -> None:

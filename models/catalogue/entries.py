@@ -19,6 +19,8 @@ class Entry:
     labels: File | tuple[str, ...] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)  # other fields of ImportSettings
     graph: File | None = None
+    beside: tuple[File, ...] = ()  # that the import finds in the source's folder
+    extra: str = ""  # that the import needs, named for its package
 
 
 _MOBILENET_ZIP = Download(
@@ -42,6 +44,12 @@ def _yolox(size: str, accuracy: str, sha256: str) -> Entry:
     source = Download(f"{release}/yolox_{size}.onnx", sha256)
     pixels = {"mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0), "bgr": True}
     return Entry("80 COCO classes", "Apache-2.0", accuracy, source, COCO_LABELS, pixels)
+
+
+def _detr(file: str, sha256: str) -> Download:
+    revision = "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b"
+    url = f"https://huggingface.co/facebook/detr-resnet-50/resolve/{revision}/{file}"
+    return Download(url, sha256, saved_as=f"detr-resnet-50/{file}")
 
 
 CATALOGUE = {
@@ -69,6 +77,25 @@ CATALOGUE = {
     "yolox_s": _yolox(
         "s", "40.5 mAP†", "c5c2d13e59ae883e6af3b45daea64af4833a4951c92d116ec270d9ddbe998063"
     ),
+    "detr_resnet50": Entry(
+        "80 COCO classes",
+        "Apache-2.0",
+        "42.0 mAP†",
+        _detr(
+            "model.safetensors", "830f5e2eeaada8c8c8281779dcc8ab12833972eb8514ed0a35be6c1d4420ad81"
+        ),
+        COCO_LABELS,
+        beside=(
+            _detr(
+                "config.json", "e7bcf3992363f27717a863f14b193140ad2e41d4338ee012730e58a92cae17e6"
+            ),
+            _detr(
+                "preprocessor_config.json",
+                "0673fea2a6d3cf92cdbab3c7426c0ecdf8a4729a2a4d5199033dcd66a2b8759b",
+            ),
+        ),
+        extra="transformers",
+    ),
     "ssd_mobilenet_v1_12": Entry(
         "80 COCO classes",
         "see its model card",
@@ -81,14 +108,15 @@ CATALOGUE = {
         COCO_LABELS,
     ),
     "ssd300_vgg16": Entry(
-        "80 COCO classes; needs torch",
+        "80 COCO classes",
         "see torchvision",
         "25.1 mAP†",
         Download("https://download.pytorch.org/models/ssd300_vgg16_coco-b556d3b4.pth", "b556d3b4"),
         COCO_LABELS,
+        extra="torch",
     ),
     "ssdlite320_mobilenet_v3_large": Entry(
-        "80 COCO classes; needs torch",
+        "80 COCO classes",
         "see torchvision",
         "21.3 mAP†",
         Download(
@@ -96,15 +124,16 @@ CATALOGUE = {
             "a79551df",
         ),
         COCO_LABELS,
+        extra="torch",
     ),
     "mobilenet_ssd": Entry(
         "20 VOC classes",
         "MIT",
         "72.7 VOC†",
         Download(
-            "https://drive.google.com/uc?export=download&id=0B3gersZ2cHIxRm5PMWRoTkdHdHc",
+            "https://storage.openvinotoolkit.org/repositories/open_model_zoo/public/2021.4/"
+            "mobilenet-ssd/MobileNetSSD_deploy.caffemodel",
             "761c86fbae3d8361dd454f7c740a964f62975ed32f4324b8b85994edec30f6af",
-            saved_as="MobileNetSSD_deploy.caffemodel",
         ),
         _VOC_LABELS,
         {"mean": (127.5, 127.5, 127.5), "std": (127.5, 127.5, 127.5)},
@@ -138,7 +167,7 @@ CATALOGUE = {
         "MIT",
         "86.6 WIDER†",
         Download(
-            "https://github.com/opencv/opencv_zoo/raw/main/models/face_detection_yunet/"
+            "https://huggingface.co/opencv/face_detection_yunet/resolve/main/"
             "face_detection_yunet_2023mar.onnx",
             "8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4",
         ),
@@ -173,6 +202,7 @@ SPEEDS: dict[str, tuple[int, float]] = {
     "yolox_nano": (58_000, 24),
     "yolox_tiny": (33_000, 110),
     "yolox_s": (11_000, 380),
+    "detr_resnet50": (2_200, 1400),
     "ssd_mobilenet_v1_12": (110_000, 43),
     "ssd300_vgg16": (7_800, 920),
     "ssdlite320_mobilenet_v3_large": (57_000, 20),

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 class Download:
     url: str
     sha256: str  # or as much of its start as the publisher states
-    saved_as: str = ""  # where the address does not end in the file's name
+    saved_as: str = ""  # its path in the cache, if not the end of its address
 
     @property
     def name(self) -> str:

@@ -63,14 +63,15 @@ def _list() -> None:
     for name, entry in catalogue.CATALOGUE.items():
         mark = "*" if catalogue.is_installed(name) else " "
         default = "; the default" if name == catalogue.DEFAULT_MODEL else ""
-        about = f"{entry.summary}{default} ({entry.licence})"
+        needs = f"; needs {entry.extra}" if entry.extra else ""
+        about = f"{entry.summary}{default}{needs} ({entry.licence})"
         gpu_rate, cpu_ms = SPEEDS[name]
         click.echo(row(mark, name, entry.accuracy or "-", f"{gpu_rate:,}", cpu_ms, about))
     click.echo(
         "\n  mAP is COCO's, VOC is mAP at IoU 0.5, and WIDER is AP on WIDER FACE's medium set.\n"
         "  † The publisher's figure. Speeds are the network's alone: images a second on an H100,\n"
         "  and milliseconds an image on one AMD EPYC core.\n"
-        "  Of these downloads, only the two BlazeFace models' have been tried at their source."
+        "  Of these downloads, only DETR's and the two BlazeFace models' have been tried."
     )
     click.echo("\nPhotos")
     for name, summary in _DATASETS.items():
