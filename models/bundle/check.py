@@ -53,14 +53,14 @@ def _parsed(network: bytes) -> onnx.ModelProto:
 
 def check_self_contained(model: onnx.ModelProto) -> None:
     """External tensors name other files, and vendors' operators can load native code."""
-    for part in _parts(model):
+    for part in messages_in(model):
         if isinstance(part, onnx.TensorProto) and (part.external_data or part.data_location):
             raise SetupError(f"the network keeps the tensor {part.name!r} in another file")
         if isinstance(part, onnx.NodeProto) and part.domain not in ("", "ai.onnx"):
             raise SetupError(f"unsupported operator {part.domain}.{part.op_type}")
 
 
-def _parts(message: Message) -> Iterator[Message]:
+def messages_in(message: Message) -> Iterator[Message]:
     """Every message within, however nested: subgraphs, functions, attributes."""
     yield message
     for field in message.DESCRIPTOR.fields:
@@ -69,9 +69,9 @@ def _parts(message: Message) -> Iterator[Message]:
         value = getattr(message, field.name)
         if not isinstance(value, Message):
             for item in value:
-                yield from _parts(item)
+                yield from messages_in(item)
         elif message.HasField(field.name):
-            yield from _parts(value)
+            yield from messages_in(value)
 
 
 def _shape(value: onnx.ValueInfoProto) -> list[int | str]:

@@ -24,6 +24,8 @@ FLOAT = Tolerance(iou=0.95, score=0.02, least_score=0.0, expected=0.98)
 # A bundle computes in floats what the source rounds to 8 bits at every layer. Among weak boxes
 # that noise decides which survives NMS.
 QUANTISED = Tolerance(iou=0.6, score=0.15, least_score=0.4, expected=0.8)
+# A quantised file that is run in floats. The constants of its box decoder are still rounded.
+UNROUNDED = Tolerance(iou=0.85, score=0.02, least_score=0.0, expected=0.9)
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,10 @@ class Agreement:
     @property
     def share(self) -> float:
         return self.matched / self.boxes if self.boxes else 1.0
+
+    @property
+    def passes(self) -> bool:
+        return self.share >= self.tolerance.expected
 
 
 def compare(

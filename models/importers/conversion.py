@@ -1,7 +1,7 @@
 """From a model file and the user's settings to a bundle."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,7 +16,7 @@ from ssdserve.models.importers import graph
 from ssdserve.models.importers.labels.files import LabelFile, label_rows, read_labels
 from ssdserve.models.importers.labels.fitting import fit_labels
 from ssdserve.models.importers.network.finishing import finish_network
-from ssdserve.models.importers.network.precision import obstacle_to_fp16
+from ssdserve.models.importers.network.precision import with_precision
 from ssdserve.models.importers.recognise import default_name, read_source
 from ssdserve.models.importers.settings import ASK_LABELS, ImportSettings, ask_for
 from ssdserve.models.importers.source import Reference, Source
@@ -79,9 +79,9 @@ def convert(
     anchors = np.ascontiguousarray(source.anchors, np.float32)
     bundle = Bundle(_with(manifest, precision=precision), anchors, network.SerializeToString())
     check_bundle(bundle)
-    if not precision and (obstacle := obstacle_to_fp16(bundle, photos(manifest.input))):
-        notes += (f"{obstacle}, so it will run in fp32.",)
-        bundle = replace(bundle, manifest=_with(manifest, precision="fp32"))
+    if not precision:
+        bundle, note = with_precision(bundle, lambda: photos(manifest.input))
+        notes += (note,) if note else ()
     background = source.background_column if source.background else None
     return Conversion(bundle, source.kind, notes, source.reference, background, source.bgr)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ssdserve.errors import SetupError
 
-_KINDS = "ssdserve imports TFLite, ONNX, Caffe, MXNet, OpenVINO and torchvision files"
+_KINDS = "ssdserve imports ONNX, TFLite, OpenVINO, Caffe, MXNet, torchvision and transformers"
 _TO_ONNX = "Export it to ONNX, and import that."
 _FROM_ORIGINAL = "Import the model that it was made from."
 _FROM_KERAS = "Export it to TFLite or ONNX, and import that."
@@ -54,6 +54,8 @@ _TF_OUTPUTS = "detection_boxes", "detection_scores", "detection_classes", "num_d
 
 
 def about_folder(folder: Path) -> SetupError:
+    if inside := sorted(each.name for each in folder.glob("*.tflite")):
+        return SetupError(f"{folder} is a folder: name one of its files, such as {inside[0]}")
     for saved in (folder, folder / "saved_model"):
         if (saved / "saved_model.pb").exists():
             return _convert_first(f"{saved} is a SavedModel", "--saved-model", str(saved))
@@ -70,6 +72,22 @@ def about_archive(path: Path, names: list[str]) -> SetupError:
     if "model.weights.h5" in names:
         return _unsupported(path, "a Keras file", _FROM_KERAS)
     return SetupError(f"{path} is an archive: unpack it, and import the model inside")
+
+
+def about_checkpoint(path: Path, pickle: bytes) -> SetupError | None:
+    """From the modules that the start of its pickle names. Nothing in it is run."""
+    if b"ultralytics." in pickle:
+        maker, export = "Ultralytics'", ["yolo", "export", f"model={path}", "format=onnx"]
+    elif b"models.yolo" in pickle:
+        maker = "YOLOv5's or a relative's"
+        export = ["python", "export.py", "--weights", str(path), "--include", "onnx"]
+    else:
+        return None
+    return SetupError(
+        f"{path} is a checkpoint of {maker}, which only that code can load. Export it there, "
+        f"and import the result:\n  {shlex.join(export)}\n"
+        f"  {shlex.join(['ssdserve', 'import', str(path.with_suffix('.onnx'))])}"
+    )
 
 
 def about_file(path: Path, data: bytes) -> SetupError:

@@ -34,8 +34,9 @@ class Heads:
 
 # Takes a photo (uint8 [H, W, 3]), for sources that resize, and the same photo as the network's
 # input (normalised float32 [3, h, w]), for those that do not; both in the source's channel order.
-# A Network's may give the file's own outputs: floats, ordered and shaped as its model's are.
-RunSource = Callable[[np.ndarray, np.ndarray], Found | Heads | list[np.ndarray]]
+# That of a SourceNetwork may instead give the file's own outputs, as floats in its model's order
+# and shapes, or one table with a row a detection: its corners, score, class and any keypoints.
+RunSource = Callable[[np.ndarray, np.ndarray], Found | Heads | list[np.ndarray] | np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,12 @@ class Reference:
     start: Callable[[], RunSource]  # raises ModuleNotFoundError where the runtime is missing
     defaults: Defaults  # the options built into its NMS
     quantised: bool = False
+    start_in_floats: Callable[[], RunSource] | None = None  # a quantised one, without its rounding
+    rounded_anchors: np.ndarray | None = None  # the file's own, where the bundle's are exact
 
 
 @dataclass(frozen=True)
-class Network:
+class SourceNetwork:
     """A model file as one ONNX graph, with whatever else the file states. None: it does not say.
 
     `heads.find_heads` works out or asks for the rest, and lets the user's settings override this.

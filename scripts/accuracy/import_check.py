@@ -29,7 +29,10 @@ _WHOLE_INPUT = (0, 0), (1, 1), (0, 0, 1, 1)  # a rule's origin, scale and window
 
 
 def check_import(
-    conversion: Conversion, run_source: RunSource, pictures: Iterable[np.ndarray]
+    conversion: Conversion,
+    run_source: RunSource,
+    pictures: Iterable[np.ndarray],
+    tolerance: agreement.Tolerance,
 ) -> agreement.Agreement:
     bundle, reference = conversion.bundle, conversion.reference
     options, runner = reference.defaults, CpuRunner(bundle, threads=0)
@@ -42,7 +45,7 @@ def check_import(
         if conversion.bgr:
             picture, image = picture[..., ::-1], image[::-1]
         theirs = run_source(picture, image)
-        assert not isinstance(theirs, list)
+        assert isinstance(theirs, Found | Heads)
         # A source with its own NMS knows no labels, so there placeholders compete too.
         barred = np.array([entry is None for entry in bundle.manifest.classes])
         if isinstance(theirs, Found):
@@ -50,12 +53,12 @@ def check_import(
         else:
             options = msgspec.structs.replace(options, min_score=_LEAST_SCORE)
         thresholds = np.where(barred, np.inf, options.min_score).astype(np.float32)
-        return (
-            _detections(theirs, bundle.anchors, options, thresholds),
-            _detections(ours, bundle.anchors, options, thresholds),
-        )
+        rounded = reference.rounded_anchors
+        anchors = bundle.anchors if rounded is None else rounded
+        expected, found = (_detections(x, anchors, options, thresholds) for x in (theirs, ours))
+        # The file rounds its keypoints' anchors apart from those of its boxes.
+        return expected if rounded is None else replace(expected, keypoints=None), found
 
-    tolerance = agreement.QUANTISED if reference.quantised else agreement.FLOAT
     pairs, failure = [], None
     for picture in pictures:
         try:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ssdserve.errors import SetupError
 from ssdserve.schema.model_spec import NO_NMS, Defaults, ResizeSpec
 from ssdserve.scripts.data.photos import find_photos
 from ssdserve.scripts.flags.importing import import_flags
@@ -16,7 +15,6 @@ if TYPE_CHECKING:
     from ssdserve.models.importers import Conversion
 
 _MOST_PHOTOS = 50
-_ENOUGH_BOXES = 10  # fewer neither pass an import nor refuse it
 
 
 @click.command()
@@ -52,6 +50,7 @@ def command(
     from ssdserve.models.bundle.store import save_bundle
     from ssdserve.models.importers import ImportSettings, convert
     from ssdserve.models.importers.recognise import default_name
+    from ssdserve.scripts.accuracy.import_verdict import verdict
 
     if photos and no_check:
         raise click.UsageError("--photos are for the check, and --no-check skips it")
@@ -62,7 +61,7 @@ def command(
     flags["name"] = flags["name"] or name
     conversion = convert(source, ImportSettings(**flags), _inputs_of(paths))
     _show(*_describe(conversion))
-    _show("Not checked against the source." if no_check else _check(conversion, paths))
+    _show(*["Not checked against the source."] if no_check else verdict(conversion, paths))
     save_bundle(conversion.bundle, out, force)
     _show(f"Wrote {out}. Next: ssdserve detect PHOTOS --model {shlex.quote(str(out))} --draw drawn")
 
@@ -73,44 +72,14 @@ def _inputs_of(paths: list[str]) -> Any:
     return lambda spec: (network_input(spec, picture) for picture in read_pictures(paths))
 
 
-def _check(conversion: "Conversion", paths: list[str]) -> str:
-    from ssdserve.scripts.accuracy.import_check import check_import, read_pictures, sample_pictures
-
-    runtime = conversion.reference.runtime
-    try:
-        run_source = conversion.reference.start()
-    except ModuleNotFoundError:
-        return f"Not checked against the source: that needs {runtime}."
-    found = check_import(
-        conversion, run_source, read_pictures(paths) if paths else sample_pictures()
-    )
-    pictures = f"{found.pictures} {'of your photos' if paths else 'sample pictures'}"
-    if not found.boxes:
-        return (
-            f"Not checked: in {pictures}, neither {runtime} nor the bundle has a box that stands "
-            "clear of the threshold and of the rest. "
-            "Give --photos that show its classes."
-        )
-    figures = (
-        f"{found.matched} of {found.boxes} boxes ({found.share:.1%}) agree with {runtime} on "
-        f"{pictures}, at IoU {found.tolerance.iou} and within {found.tolerance.score} in score."
-    )
-    enough = found.boxes >= _ENOUGH_BOXES
-    if found.share >= found.tolerance.expected:
-        if enough:
-            return f"Checked: {figures}"
-        return f"Not checked, for want of boxes: {figures} Give --photos that show its classes."
-    if enough and found.share < 0.5:
-        raise SetupError(f"only {figures} Nothing was written; --no-check writes it all the same.")
-    return f"WARNING: only {figures} Look at its boxes before you rely on them."
-
-
 def _describe(conversion: "Conversion") -> list[str]:
     from ssdserve.models.engines.fused.plan import describe_engine
+    from ssdserve.models.engines.large_values import large_values_of
 
     manifest, anchors = conversion.bundle.manifest, conversion.bundle.anchors
     spec, defaults = manifest.input, manifest.defaults
     classes = [f"{entry.id} {entry.label}" for entry in manifest.classes if entry]
+    precision = "fp16 and fp32" if large_values_of(conversion.bundle) else manifest.precision
     listed = classes if len(classes) <= 5 else [*classes[:3], "...", classes[-1]]
     return [
         f"{manifest.name}: {conversion.kind}",
@@ -121,7 +90,7 @@ def _describe(conversion: "Conversion") -> list[str]:
         *[f"  keypoints  {manifest.head.keypoints}"] * bool(manifest.head.keypoints),
         f"  defaults   score {defaults.min_score:g}, {_nms(defaults)}, "
         f"{defaults.max_detections} boxes",
-        f"  precision  {manifest.precision} on the GPU",
+        f"  precision  {precision} on the GPU",
         f"  engine     {describe_engine(conversion.bundle)}",
         *conversion.notes,
         "Requests can override the defaults; --max-detections, --min-score and --nms set others.",

@@ -16,9 +16,11 @@ from ssdserve.models.importers.anchors.table import EXPECTED, parse_table, read_
 from ssdserve.schema.model_spec import Positive, Side, Spec
 
 SWAP_AXES = [1, 0, 3, 2]
+_MOST_ANCHORS = 2**21
+_MOST_OFF_CENTRE = 0.1  # of the input, beyond the width of a cell
 
 
-class Layer(Spec, frozen=True):
+class AnchorLayer(Spec, frozen=True):
     """One feature map. Lengths are in input pixels; either of grid and step implies the other."""
 
     min_sizes: Annotated[tuple[Positive, ...], Meta(min_length=1)]
@@ -34,15 +36,24 @@ class Layer(Spec, frozen=True):
         if self.max_sizes and len(self.max_sizes) != len(self.min_sizes):
             raise ValueError("`max_sizes` needs one entry for each of `min_sizes`")
 
+    @property
+    def anchors_a_cell(self) -> int:
+        return len(self.min_sizes) * (1 + bool(self.max_sizes) + 2 * len(self.aspect_ratios))
+
 
 class PriorBoxes(Spec, frozen=True):
-    layers: Annotated[tuple[Layer, ...], Meta(min_length=1)]
+    layers: Annotated[tuple[AnchorLayer, ...], Meta(min_length=1)]
     offset: float = 0.5
     clip: bool = False  # centres and sizes, to 0 to 1
 
 
-def read_anchors(path: Path, width: int, height: int) -> tuple[np.ndarray, str]:
-    """[anchors, 4] as cx, cy, w, h in 0 to 1, and in words how the file was read."""
+def read_anchors(
+    path: Path, width: int, height: int, most: int = _MOST_ANCHORS
+) -> tuple[np.ndarray, str]:
+    """[anchors, 4] as cx, cy, w, h in 0 to 1, and in words how the file was read.
+
+    A short specification can ask for any number of anchors, so more than `most` is refused.
+    """
     try:
         data = path.read_bytes()
         if data.startswith(np.lib.format.MAGIC_PREFIX):
@@ -50,7 +61,7 @@ def read_anchors(path: Path, width: int, height: int) -> tuple[np.ndarray, str]:
         text = data.decode("utf-8-sig")
         if text.lstrip().startswith("{"):
             priors = msgspec.json.decode(text, type=PriorBoxes)
-            return _generate(priors, width, height), "a prior-box specification"
+            return _generate(priors, width, height, most), "a prior-box specification"
         rows, names = _from_json(text) if text.lstrip().startswith("[") else parse_table(text)
         return _from_table(rows, names, width, height)
     except UnicodeDecodeError as error:
@@ -72,6 +83,19 @@ def has_y_first(anchors: np.ndarray) -> bool:
 
 def in_pixels(anchors: np.ndarray) -> bool:
     return bool(anchors[:, :2].max() > 2)
+
+
+def check_spread(anchors: np.ndarray, origin: str) -> None:
+    """A detector's anchors lie evenly over its input. Those of another size or unit do not."""
+    centres = np.sort(anchors[:, :2], axis=0)
+    low, high = centres[[0, -1]]
+    cell = np.diff(centres, axis=0, prepend=centres[:1]).max(axis=0)
+    if (np.abs(low + high - 1) > cell + _MOST_OFF_CENTRE).any() or (high - low > 1.5).any():
+        raise SetupError(
+            f"{origin} do not cover the model's input: their centres span {low[0]:.0%} to "
+            f"{high[0]:.0%} of its width and {low[1]:.0%} to {high[1]:.0%} of its height. "
+            "They may be for another input size."
+        )
 
 
 def _from_json(text: str) -> tuple[list, list[str] | None]:
@@ -114,12 +138,15 @@ def _guess_columns(table: np.ndarray) -> list[str]:
     return [names[at] for at in SWAP_AXES] if has_y_first(table) else names
 
 
-def _generate(priors: PriorBoxes, width: int, height: int) -> np.ndarray:
+def _generate(priors: PriorBoxes, width: int, height: int, most: int) -> np.ndarray:
     size, layers = np.array([width, height]), []
-    for layer in priors.layers:
-        grid = np.array(layer.grid or np.ceil(size / (layer.step or 1)), int)
-        if (grid > size).any():
-            raise ValueError(f"the grid {grid.tolist()} is finer than the input's pixels")
+    grids = [np.array(each.grid or np.ceil(size / (each.step or 1)), int) for each in priors.layers]
+    for grid in (each for each in grids if (each > size).any()):
+        raise ValueError(f"the grid {grid.tolist()} is finer than the input's pixels")
+    pairs = list(zip(priors.layers, grids, strict=True))
+    if (count := sum(layer.anchors_a_cell * int(grid.prod()) for layer, grid in pairs)) > most:
+        raise ValueError(f"it describes {count:,} anchors, far more than the model has")
+    for layer, grid in pairs:
         cells = np.stack(np.meshgrid(*map(np.arange, grid)), axis=-1).reshape(-1, 1, 2)
         centres = (cells + priors.offset) * (layer.step or size / grid)
         parts = np.broadcast_arrays(centres, np.array(list(_shapes(layer))))
@@ -128,7 +155,7 @@ def _generate(priors: PriorBoxes, width: int, height: int) -> np.ndarray:
     return anchors.clip(0, 1) if priors.clip else anchors
 
 
-def _shapes(layer: Layer) -> Iterator[tuple[float, float]]:
+def _shapes(layer: AnchorLayer) -> Iterator[tuple[float, float]]:
     for index, side in enumerate(layer.min_sizes):
         yield side, side
         if layer.max_sizes:

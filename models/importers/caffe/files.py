@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from google.protobuf import descriptor_pb2, message, message_factory
 
-from ssdserve.models.importers.translation.nodes import Node, Port
+from ssdserve.models.importers.translation.nodes import Port, SourceNode
 
 # The few fields of caffe.proto that we read, all as repeated. Packed numbers are taken as bytes.
 _SCHEMA = {
@@ -37,7 +37,7 @@ class Weights:
 
 @dataclass(frozen=True)
 class Prototxt:
-    nodes: dict[int, Node]
+    nodes: dict[int, SourceNode]
     shape: list[int]  # of the image
     outputs: dict[str, Port]
 
@@ -64,7 +64,7 @@ def read_prototxt(text: str) -> Prototxt:
     shapes = [each["dim"] for each in net.get("input_shape", [])] or [net.get("input_dim", [])]
     layers = [{"type": ["Input"], "top": [name]} for name in net.get("input", [])]
     layers += filter(_is_deployed, net.get("layer", []))
-    nodes: dict[int, Node] = {}
+    nodes: dict[int, SourceNode] = {}
     latest: dict[str, Port] = {}  # a layer may work in place, under its input's name
     for key, layer in enumerate(layers):
         kind, name = layer["type"][0], layer.get("name", [""])[0]
@@ -73,7 +73,7 @@ def read_prototxt(text: str) -> Prototxt:
         if missing := [each for each in layer.get("bottom", []) if each not in latest]:
             raise ValueError(f"no layer makes {missing[0]!r}, which {name!r} takes")
         inputs = tuple(latest[each] for each in layer.get("bottom", []))
-        nodes[key] = Node(kind, name, inputs, _attributes(layer))
+        nodes[key] = SourceNode(kind, name, inputs, _attributes(layer))
         latest |= {top: (key, port) for port, top in enumerate(layer.get("top", []))}
     images = [node for node in nodes.values() if node.kind == "Input"]
     if len(images) != 1:

@@ -8,15 +8,15 @@ import numpy as np
 
 from ssdserve.errors import SetupError
 from ssdserve.models.importers.translation import layers, priors
-from ssdserve.models.importers.translation.layers import Window, by_channel
+from ssdserve.models.importers.translation.layers import SlidingWindow, by_channel
 from ssdserve.models.importers.translation.nodes import (
-    Node,
+    SourceNode,
     Translate,
     direct,
     unchanged,
     unsupported,
 )
-from ssdserve.models.importers.translation.tracer import Operand, Tracer, check_size
+from ssdserve.models.importers.translation.tracer import GraphTracer, Operand, check_size
 
 # Takes the size of each blob that a layer must have, and gives the blobs.
 Blobs = Callable[..., list[np.ndarray]]
@@ -27,7 +27,7 @@ class Mismatch(SetupError):
 
 
 def operators(weights: Mapping[str, list[np.ndarray]]) -> dict[str, Translate]:
-    def blobs(node: Node, *sizes: int) -> list[np.ndarray]:
+    def blobs(node: SourceNode, *sizes: int) -> list[np.ndarray]:
         found = weights.get(node.name, [])
         if (stored := [blob.size for blob in found]) != list(sizes):
             raise Mismatch(
@@ -42,18 +42,18 @@ def operators(weights: Mapping[str, list[np.ndarray]]) -> dict[str, Translate]:
     return _PLAIN | {kind: weighted(translate) for kind, translate in _WEIGHTED.items()}
 
 
-def _pair(node: Node, name: str, default: int, stem: str = "") -> list[int]:
+def _pair(node: SourceNode, name: str, default: int, stem: str = "") -> list[int]:
     both = (node.integers(name, default) * 2)[:2]
     sides = (f"{stem or name}_{side}" for side in "hw")
     return [node.integer(side, each) for side, each in zip(sides, both, strict=True)]
 
 
-def _window(node: Node) -> Window:
+def _window(node: SourceNode) -> SlidingWindow:
     pads, kernel = _pair(node, "pad", 0), _pair(node, "kernel_size", 0, "kernel")
-    return Window(kernel, _pair(node, "stride", 1), pads, pads, _pair(node, "dilation", 1))
+    return SlidingWindow(kernel, _pair(node, "stride", 1), pads, pads, _pair(node, "dilation", 1))
 
 
-def _convolution(t: Tracer, node: Node, blobs: Blobs, x: Operand) -> Operand:
+def _convolution(t: GraphTracer, node: SourceNode, blobs: Blobs, x: Operand) -> Operand:
     at, outputs = _window(node), node.integer("num_output")
     groups = node.integer("group", x.shape[1] if "Depthwise" in node.kind else 1)
     shape = outputs, x.shape[1] // groups, *at.kernel
@@ -64,7 +64,7 @@ def _convolution(t: Tracer, node: Node, blobs: Blobs, x: Operand) -> Operand:
     return t.op("Add", y, by_channel(y, bias[0])) if bias else y
 
 
-def _inner_product(t: Tracer, node: Node, blobs: Blobs, x: Operand) -> Operand:
+def _inner_product(t: GraphTracer, node: SourceNode, blobs: Blobs, x: Operand) -> Operand:
     x = layers.reshape(t, x, [*x.shape[: node.integer("axis", 1)], -1])
     outputs = node.integer("num_output")
     weights, *bias = blobs(outputs * x.shape[-1], *[outputs] * node.flag("bias_term", True))
@@ -72,7 +72,7 @@ def _inner_product(t: Tracer, node: Node, blobs: Blobs, x: Operand) -> Operand:
     return layers.dense(t, x, matrix.reshape(outputs, -1), bias[0] if bias else None)
 
 
-def _batch_norm(t: Tracer, node: Node, blobs: Blobs, x: Operand) -> Operand:
+def _batch_norm(t: GraphTracer, node: SourceNode, blobs: Blobs, x: Operand) -> Operand:
     if not node.flag("use_global_stats", True):
         raise unsupported(node, "use_global_stats: false, which is for training")
     mean, variance, (count,) = blobs(x.shape[1], x.shape[1], 1)
@@ -81,7 +81,9 @@ def _batch_norm(t: Tracer, node: Node, blobs: Blobs, x: Operand) -> Operand:
     return layers.batch_norm(t, x, parts, node.number("eps", 1e-5))
 
 
-def _scale(t: Tracer, node: Node, blobs: Blobs, x: Operand, by: Operand | None = None) -> Operand:
+def _scale(
+    t: GraphTracer, node: SourceNode, blobs: Blobs, x: Operand, by: Operand | None = None
+) -> Operand:
     axis, biased = node.integer("axis", 1), node.flag("bias_term")
     if by is not None and not biased:  # a squeeze-and-excite gate
         rest = len(x.shape) - axis - len(by.shape)
@@ -92,7 +94,7 @@ def _scale(t: Tracer, node: Node, blobs: Blobs, x: Operand, by: Operand | None =
     return layers.affine(t, x, scale, shift[0] if shift else 0 * scale)
 
 
-def _normalize(t: Tracer, node: Node, blobs: Blobs, x: Operand) -> Operand:
+def _normalize(t: GraphTracer, node: SourceNode, blobs: Blobs, x: Operand) -> Operand:
     (scale,) = blobs(1 if node.flag("channel_shared", True) else x.shape[1])
     axes = [1, 2, 3] if node.flag("across_spatial", True) else [1]
     return t.op(
@@ -100,12 +102,12 @@ def _normalize(t: Tracer, node: Node, blobs: Blobs, x: Operand) -> Operand:
     )
 
 
-def _prelu(t: Tracer, node: Node, blobs: Blobs, x: Operand) -> Operand:
+def _prelu(t: GraphTracer, node: SourceNode, blobs: Blobs, x: Operand) -> Operand:
     (slopes,) = blobs(1 if node.flag("channel_shared") else x.shape[1])
     return layers.leaky(t, x, by_channel(x, slopes))
 
 
-def _pooling(t: Tracer, node: Node, x: Operand) -> Operand:
+def _pooling(t: GraphTracer, node: SourceNode, x: Operand) -> Operand:
     if (method := node.text("pool", "MAX")) not in ("MAX", "0", "AVE", "1"):
         raise unsupported(node, f"the method {method}")
     kind = "MaxPool" if method in ("MAX", "0") else "AveragePool"
@@ -115,13 +117,15 @@ def _pooling(t: Tracer, node: Node, x: Operand) -> Operand:
     return layers.pool(t, x, kind, _window(node), round_up, count_pads=True)
 
 
-def _local_response(t: Tracer, node: Node, x: Operand) -> Operand:
+def _local_response(t: GraphTracer, node: SourceNode, x: Operand) -> Operand:
     across = node.text("norm_region") not in ("WITHIN_CHANNEL", "1")
     curve = node.number("alpha", 1), node.number("beta", 0.75), node.number("k", 1) if across else 1
     return layers.local_response(t, x, node.integer("local_size", 5), *curve, across)
 
 
-def _interpolate(t: Tracer, node: Node, x: Operand, like: Operand | None = None) -> Operand:
+def _interpolate(
+    t: GraphTracer, node: SourceNode, x: Operand, like: Operand | None = None
+) -> Operand:
     if any(map(node.text, ("zoom_factor", "shrink_factor"))):
         zoom, shrink = node.integer("zoom_factor", 1), node.integer("shrink_factor", 1)
         size = [(side - 1) // shrink * zoom + 1 for side in x.shape[2:]]
@@ -132,29 +136,29 @@ def _interpolate(t: Tracer, node: Node, x: Operand, like: Operand | None = None)
     return layers.resize(t, x, size, "linear", "align_corners")
 
 
-def _eltwise(t: Tracer, node: Node, *inputs: Operand) -> Operand:
+def _eltwise(t: GraphTracer, node: SourceNode, *inputs: Operand) -> Operand:
     kinds = {"PROD": "Mul", "0": "Mul", "SUM": "Add", "1": "Add", "MAX": "Max", "2": "Max"}
     factors = node.numbers("coeff", *[1] * len(inputs))
     terms = [x if by == 1 else t.op("Mul", x, by) for x, by in zip(inputs, factors, strict=True)]
     return reduce(partial(t.op, kinds[node.text("operation", "SUM")]), terms)
 
 
-def _power(t: Tracer, node: Node, x: Operand) -> Operand:
+def _power(t: GraphTracer, node: SourceNode, x: Operand) -> Operand:
     y = layers.affine(t, x, node.number("scale", 1), node.number("shift", 0))
     return y if node.number("power", 1) == 1 else t.op("Pow", y, node.number("power"))
 
 
-def _permute(t: Tracer, node: Node, x: Operand) -> Operand:
+def _permute(t: GraphTracer, node: SourceNode, x: Operand) -> Operand:
     order = node.integers("order")
     return t.op("Transpose", x, perm=order + [at for at in range(len(x.shape)) if at not in order])
 
 
-def _flatten(t: Tracer, node: Node, x: Operand) -> Operand:
+def _flatten(t: GraphTracer, node: SourceNode, x: Operand) -> Operand:
     after = x.shape[node.integer("end_axis", -1) :][1:]
     return layers.reshape(t, x, [*x.shape[: node.integer("axis", 1)], -1, *after])
 
 
-def _reshape(t: Tracer, node: Node, x: Operand) -> Operand:
+def _reshape(t: GraphTracer, node: SourceNode, x: Operand) -> Operand:
     axis, count = node.integer("axis", 0), node.integer("num_axes", -1)
     axis += len(x.shape) + 1 if axis < 0 else 0
     after = x.shape[axis + count :] if count >= 0 else ()
@@ -162,21 +166,21 @@ def _reshape(t: Tracer, node: Node, x: Operand) -> Operand:
     return layers.reshape(t, x, shape)
 
 
-def _slice(t: Tracer, node: Node, x: Operand) -> list[Operand]:
+def _slice(t: GraphTracer, node: SourceNode, x: Operand) -> list[Operand]:
     axis = node.integer("axis", node.integer("slice_dim", 1))
     if points := node.integers("slice_point"):
         return layers.split(t, x, axis, np.diff([0, *points, x.shape[axis]]).tolist())
     return layers.split_evenly(t, x, axis, node.integer("tops"))
 
 
-def _crop(t: Tracer, node: Node, x: Operand, like: Operand) -> Operand:
+def _crop(t: GraphTracer, node: SourceNode, x: Operand, like: Operand) -> Operand:
     axis = node.integer("axis", 2) % len(x.shape)
     starts = np.broadcast_to(node.integers("offset", 0), len(x.shape) - axis).tolist()
     spans = (slice(at, at + side) for at, side in zip(starts, like.shape[axis:], strict=True))
     return layers.index(t, x, [*[slice(None)] * axis, *spans])
 
 
-def _prior_box(_t: Tracer, node: Node, cells: Operand, image: Operand) -> Operand:
+def _prior_box(_t: GraphTracer, node: SourceNode, cells: Operand, image: Operand) -> Operand:
     grid = cells.shape[:1:-1]
     sides = [node.integer(f"img_{side}", node.integer("img_size", 0)) for side in "wh"]
     size = sides if all(sides) else list(image.shape[:1:-1])

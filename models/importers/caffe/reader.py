@@ -11,11 +11,11 @@ from ssdserve.errors import SetupError
 from ssdserve.models.importers.caffe.files import Prototxt, Weights, read_prototxt, read_weights
 from ssdserve.models.importers.caffe.operators import Mismatch, operators
 from ssdserve.models.importers.settings import ASK_LABELS, ImportSettings, ask_for
-from ssdserve.models.importers.source import Found, Network, Reference, RunSource, Source
+from ssdserve.models.importers.source import Found, Reference, RunSource, Source, SourceNetwork
 from ssdserve.models.importers.translation import priors
 from ssdserve.models.importers.translation.handover import to_source
 from ssdserve.models.importers.translation.nodes import Translation, explained, read_companion
-from ssdserve.models.importers.translation.tracer import Tracer
+from ssdserve.models.importers.translation.tracer import GraphTracer
 from ssdserve.schema.model_spec import Defaults
 
 _LAYER = b"\xa2\x06"  # the tag of a net's field 100
@@ -78,7 +78,7 @@ def _graphs_beside(path: Path) -> list[Path]:
     return [each for each in graphs if each.name.startswith(f"{path.stem}.prototxt")][:1] or graphs
 
 
-def _network(path: Path, weights: Weights, graph: Path, settings: ImportSettings) -> Network:
+def _network(path: Path, weights: Weights, graph: Path, settings: ImportSettings) -> SourceNetwork:
     text = read_companion(graph)
     try:
         with explained(f"cannot use the graph {graph}"):
@@ -86,7 +86,7 @@ def _network(path: Path, weights: Weights, graph: Path, settings: ImportSettings
                 raise ValueError("it is no Caffe .prototxt in UTF-8")
             prototxt = read_prototxt(text.decode("utf-8-sig", errors="replace"))
             shape = [1, 3, *settings.size[::-1]] if settings.size else prototxt.shape
-            fields, ends = _translate(prototxt, Tracer(shape), weights)
+            fields, ends = _translate(prototxt, GraphTracer(shape), weights)
     except Mismatch as error:
         raise SetupError(f"{graph} is not the graph of {path.name}: {error}") from error
     notes = [f"The graph is {graph.name}."]
@@ -103,11 +103,13 @@ def _network(path: Path, weights: Weights, graph: Path, settings: ImportSettings
         notes.append("Mean and std are those of its training, which the weights' file records.")
     start = partial(_start_opencv, graph, path, ends, "anchors" in fields)
     reference = Reference("OpenCV 4", start, fields.get("defaults", Defaults()))
-    return Network("Caffe SSD", reference=reference, notes=tuple(notes), **fields)
+    return SourceNetwork("Caffe SSD", reference=reference, notes=tuple(notes), **fields)
 
 
-def _translate(prototxt: Prototxt, t: Tracer, weights: Weights) -> tuple[dict[str, Any], list[str]]:
-    """A Network's fields, and the names of the last layers."""
+def _translate(
+    prototxt: Prototxt, t: GraphTracer, weights: Weights
+) -> tuple[dict[str, Any], list[str]]:
+    """A SourceNetwork's fields, and the names of the last layers."""
     translation = Translation("Caffe", t, prototxt.nodes, operators(weights.blobs))
     for node in prototxt.nodes.values():
         if node.kind == "DetectionOutput":

@@ -1,7 +1,7 @@
 """Puts together what the graph shows, what its file states and what the user gives."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,12 @@ import onnx
 from ssdserve.errors import SetupError
 from ssdserve.models.bundle import BOXES, SCORES
 from ssdserve.models.importers import graph, structure
-from ssdserve.models.importers.anchors import centre_form, in_pixels, read_anchors
+from ssdserve.models.importers.anchors import centre_form, check_spread, in_pixels, read_anchors
 from ssdserve.models.importers.heads import families, other_models
 from ssdserve.models.importers.heads.decoded import read_decoded
-from ssdserve.models.importers.heads.entry import Entry, find_entry
+from ssdserve.models.importers.heads.entry import NetworkEntry, find_entry
 from ssdserve.models.importers.heads.raw import Hints, read_raw
+from ssdserve.models.importers.heads.reference import in_bundles_terms
 from ssdserve.models.importers.heads.tail import Reading, Tail
 from ssdserve.models.importers.heads.tracing import is_on_maps
 from ssdserve.models.importers.labels.files import label_rows
@@ -23,19 +24,20 @@ from ssdserve.models.importers.queries.outputs import read_queries
 from ssdserve.models.importers.settings import (
     ASK_LABELS,
     ASK_NORMALISATION,
+    PIXEL_LEVELS,
     ImportSettings,
     ask_for,
 )
 from ssdserve.models.importers.source import (
-    Found,
-    Heads,
-    Network,
-    RunSource,
     Source,
+    SourceNetwork,
     check_input_size,
 )
 from ssdserve.options import MOST_DETECTIONS, NmsMode
 from ssdserve.schema.model_spec import NO_NMS, Defaults, HeadSpec, InputSpec, ResizeSpec
+
+# Past these, in pixel levels, a network could hardly tell one photo from another.
+_WIDEST_STD, _FURTHEST_MEAN = 1024, 384
 
 _ASK_ANCHORS = "--anchors FILE: a table of its {} anchors, or a prior-box specification"
 _ASK_VARIANCES = "--variances: the scale of its box offsets; most SSDs have --variances 0.1,0.2"
@@ -44,17 +46,19 @@ _ASK_ACTIVATION = "--activation softmax, sigmoid or none: what turns its scores 
 _ASK_BOXES = "--boxes corners (decoded, in 0 to 1) or --boxes offsets (from anchors)"
 
 
-def find_heads(network: Network, settings: ImportSettings) -> Source:
+def find_heads(network: SourceNetwork, settings: ImportSettings) -> Source:
     settings.refuse("its graph tells that itself", "num_classes")
     other_models.refuse_two_stages(network.model)
     entry = find_entry(structure.settle(network.model))
     check_input_size(*entry.size)
     tail = Tail(entry.model)
+    own_anchors = network.anchors is not None and not settings.anchors
     network = _with_anchors(network, settings, tail, entry.size)
     reading = _read(network, settings, tail, entry.size)
     network = _with_graph(network, settings, reading)
     network = _with_conventions(network, settings, reading, tail, entry)
     network = _with_settings(network, settings, reading)
+    network = _normalised_once(network, settings, entry)
     _ask(network, settings, reading)
 
     head, anchors = HeadSpec(**network.head), network.anchors
@@ -67,9 +71,10 @@ def find_heads(network: Network, settings: ImportSettings) -> Source:
             f"{settings.anchors or 'the file'} gives {len(anchors)} anchors, "
             f"but the model has {len(reading.tables.boxes)}"
         )
+    if not (own_anchors or reading.decoded or head.coding == "corners"):
+        check_spread(anchors, f"the anchors of {settings.anchors or 'the file'}")
     order = _by_cell(reading)
-    reference = network.reference
-    start = _reference(reference.start, entry, reading, head, order)
+    reference = in_bundles_terms(network.reference, entry, tail, reading, head, order)
     return Source(
         kind=network.kind,
         network=_ending_at_heads(tail, reading, order),
@@ -78,7 +83,7 @@ def find_heads(network: Network, settings: ImportSettings) -> Source:
         head=head,
         defaults=network.defaults or Defaults(),
         background=network.background,
-        reference=replace(reference, start=start, defaults=reading.defaults or reference.defaults),
+        reference=reference,
         labels=network.labels,
         notes=(*network.notes, *_unstated(network, settings)),
         bgr=bool(network.bgr) != entry.swapped,
@@ -87,11 +92,12 @@ def find_heads(network: Network, settings: ImportSettings) -> Source:
 
 
 def _with_anchors(
-    network: Network, settings: ImportSettings, tail: Tail, size: tuple[int, int]
-) -> Network:
+    network: SourceNetwork, settings: ImportSettings, tail: Tail, size: tuple[int, int]
+) -> SourceNetwork:
     """From the user's file, or from an output that is the same for every picture."""
     if settings.anchors:
-        anchors, form = read_anchors(settings.anchors, *size)
+        most = sum(prod(tail.shapes[name]) for name in (*tail.maps, *tail.outputs)) // 4
+        anchors, form = read_anchors(settings.anchors, *size, most)
         note = (
             f"Anchors are from {settings.anchors.name}, read as {form}. "
             "The check cannot tell if they are this model's: look at its boxes."
@@ -118,7 +124,9 @@ def _with_anchors(
     )
 
 
-def _read(network: Network, settings: ImportSettings, tail: Tail, size: tuple[int, int]) -> Reading:
+def _read(
+    network: SourceNetwork, settings: ImportSettings, tail: Tail, size: tuple[int, int]
+) -> Reading:
     keypoints = _first(settings.keypoints, network.head.get("keypoints"))
     sizes = [size, network.photo_size] if network.photo_size else [size]
     if has_queries(tail.model) and (found := read_queries(tail, sizes)):
@@ -138,7 +146,9 @@ def _read(network: Network, settings: ImportSettings, tail: Tail, size: tuple[in
     raise other_models.not_understood(tail)
 
 
-def _with_graph(network: Network, settings: ImportSettings, reading: Reading) -> Network:
+def _with_graph(
+    network: SourceNetwork, settings: ImportSettings, reading: Reading
+) -> SourceNetwork:
     if reading.decoded or settings.boxes == "corners":
         settings.refuse("its boxes come decoded", "anchors", "variances")
     if reading.decoded:
@@ -159,8 +169,12 @@ def _with_graph(network: Network, settings: ImportSettings, reading: Reading) ->
 
 
 def _with_conventions(
-    network: Network, settings: ImportSettings, reading: Reading, tail: Tail, entry: Entry
-) -> Network:
+    network: SourceNetwork,
+    settings: ImportSettings,
+    reading: Reading,
+    tail: Tail,
+    entry: NetworkEntry,
+) -> SourceNetwork:
     if not (network.mean or settings.mean) and (shown := entry.file_normalisation()):
         note = f"It normalises inside, and is taken to want pixels in 0 to {255 / shown[1][0]:g}."
         network = replace(network, mean=shown[0], std=shown[1], notes=(*network.notes, note))
@@ -188,8 +202,8 @@ def _with_conventions(
 
 
 def _as_a_transformer(
-    network: Network, settings: ImportSettings, reading: Reading, tail: Tail
-) -> Network:
+    network: SourceNetwork, settings: ImportSettings, reading: Reading, tail: Tail
+) -> SourceNetwork:
     family, (queries, columns) = query_family(tail.model), reading.tables.scores.shape
     activation = (
         network.head.get("activation")
@@ -215,7 +229,9 @@ def _as_a_transformer(
     )
 
 
-def _with_settings(network: Network, settings: ImportSettings, reading: Reading) -> Network:
+def _with_settings(
+    network: SourceNetwork, settings: ImportSettings, reading: Reading
+) -> SourceNetwork:
     given = {
         "coding": "centre_size" if settings.boxes == "offsets" else settings.boxes,
         "order": settings.box_order,
@@ -232,7 +248,23 @@ def _with_settings(network: Network, settings: ImportSettings, reading: Reading)
     )
 
 
-def _ask(network: Network, settings: ImportSettings, reading: Reading) -> None:
+def _normalised_once(
+    network: SourceNetwork, settings: ImportSettings, entry: NetworkEntry
+) -> SourceNetwork:
+    """Flags that only repeat what the graph does to its pixels mean that it takes pixels."""
+    if not (settings.mean and settings.std) or entry.is_idle:
+        return network
+    step = -1 if network.bgr else 1
+    mean, std = (-entry.bias / entry.gain)[::step], 1 / entry.gain[::step]
+    if np.allclose(settings.mean, mean, atol=1.01) and np.allclose(settings.std, std, rtol=0.02):
+        note = "It normalises inside, as --mean and --std say, so that is done only once."
+        return replace(
+            network, mean=PIXEL_LEVELS[0], std=PIXEL_LEVELS[1], notes=(*network.notes, note)
+        )
+    return network
+
+
+def _ask(network: SourceNetwork, settings: ImportSettings, reading: Reading) -> None:
     head = network.head
     known = reading.on_maps or "coding" in head or network.anchors is not None
     coded = known and head.get("coding") != "corners"
@@ -250,7 +282,7 @@ def _ask(network: Network, settings: ImportSettings, reading: Reading) -> None:
         raise ask_for(*(question for question, is_open in questions.items() if is_open))
 
 
-def _unstated(network: Network, settings: ImportSettings) -> tuple[str, ...]:
+def _unstated(network: SourceNetwork, settings: ImportSettings) -> tuple[str, ...]:
     facts = {
         "its channel order (--bgr)": network.bgr,
         "how photos are fitted to it (--fit)": network.resize,
@@ -279,46 +311,35 @@ def _by_cell(reading: Reading) -> np.ndarray:
 def _ending_at_heads(tail: Tail, reading: Reading, order: np.ndarray) -> onnx.ModelProto:
     boxes, scores, *more = (part[order] for part in reading.tables.parts)
     builder, image = graph.Builder(tail.model), tail.model.graph.input[0]
+    numbering = reading.numbering
+    if reading.keypoint_line != (1, 0):  # which will be folded into the convolutions
+        lined = {}
+        for index in np.unique(numbering.tensors(reading.tables.keypoints[:, 0])):
+            name, channels = numbering.names[index], numbering.shapes[index][1]
+            gain, shift = (np.full((channels, 1, 1), x, np.float32) for x in reading.keypoint_line)
+            lined[name] = builder.add("Add", builder.add("Mul", name, gain), shift)
+        numbering = numbering.renamed(lined)
     names = {
-        reading.numbering.gather(builder, np.hstack([boxes, *more])): BOXES,
-        reading.numbering.gather(builder, scores): SCORES,
+        numbering.gather(builder, np.hstack([boxes, *more])): BOXES,
+        numbering.gather(builder, scores): SCORES,
     }
     return graph.with_ends(tail.model, image.name, graph.shape_of(image), names)
 
 
-def _input_spec(network: Network, entry: Entry) -> InputSpec:
+def _input_spec(network: SourceNetwork, entry: NetworkEntry) -> InputSpec:
     step = -1 if network.bgr else 1
     std = np.divide(network.std or 1, entry.gain[::step])
     mean = np.subtract(network.mean or 0, entry.bias[::step] * std)
+    if std.max() > _WIDEST_STD or np.abs(mean - 128).max() > _FURTHEST_MEAN:
+        inside = "" if entry.is_idle else " It normalises inside, so it may want neither flag."
+        raise SetupError(
+            f"its first layer would get pixels with a mean of {mean.mean():g} taken off and "
+            f"divided by {std.mean():g}, and find nothing. Check --mean and --std.{inside}"
+        )
     levels: Any = [
         tuple(float(f"{each:.6g}") + 0 for each in values.round(5)) for values in (mean, std)
     ]
     return InputSpec(*entry.size, levels[0], levels[1], network.resize or ResizeSpec())
-
-
-def _reference(
-    start: Callable[[], RunSource],
-    entry: Entry,
-    reading: Reading,
-    head: HeadSpec,
-    order: np.ndarray,
-) -> Callable[[], RunSource]:
-    """Takes the bundle's input and gives rows in its order, where the file has its own."""
-
-    def restart() -> RunSource:
-        run_file = start()
-
-        def run(photo: np.ndarray, image: np.ndarray) -> Found | Heads:
-            answer = run_file(photo[..., ::-1] if entry.swapped else photo, entry.file_input(image))
-            if isinstance(answer, list):
-                answer = reading.answer(answer, head)
-            if isinstance(answer, Heads):
-                return Heads(answer.boxes[order], answer.scores[order], answer.head)
-            return answer
-
-        return run
-
-    return restart
 
 
 def _first(*values: Any) -> Any:

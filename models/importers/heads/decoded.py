@@ -6,24 +6,29 @@ proved on random values against the graph as it is.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from ssdserve.errors import SetupError
 from ssdserve.models.importers import graph
 from ssdserve.models.importers.anchors import SWAP_AXES, centre_form
 from ssdserve.models.importers.heads.guesses import guess_tables
+from ssdserve.models.importers.heads.keypoints import Keypoints, Trial, find_keypoints
 from ssdserve.models.importers.heads.nms_options import read_nms
 from ssdserve.models.importers.heads.probe import Postprocessing, Probe, Scoring
+from ssdserve.models.importers.heads.raw import FACE_KEYPOINTS
 from ssdserve.models.importers.heads.tail import Reading, Tables, Tail
 from ssdserve.models.importers.source import Found, Heads
-from ssdserve.models.multibox.boxes import decode, decode_keypoints
+from ssdserve.models.multibox.boxes import decode
 from ssdserve.schema.model_spec import Defaults, HeadSpec
 
 _SCORE = 0.87654  # unlike any other number in the outputs
 _CLOSE = 1e-5
+_UNIT = 1.0, 1.0, 1.0, 1.0  # as variances
 # How far a decoder may be from ours, as a share of the box. A quantised one has rounded constants.
 _SLACK, _QUANTISED_SLACK = 1e-3, 0.03
 _MOST_BOXES = 1000  # that a request can have
@@ -32,7 +37,7 @@ _AT_A_TIME_THROUGH_NMS = 600
 
 
 @dataclass(frozen=True)
-class _Outputs:
+class _DecodedOutputs:
     """What the columns of a Probe's table hold."""
 
     column: int  # the score column that is probed
@@ -55,13 +60,15 @@ def read_decoded(
     tail: Tail, sizes: list[tuple[int, int]], keypoints: int | None, quantised: bool
 ) -> Reading | None:
     """Boxes that come out in pixels are in those of one of `sizes`."""
-    slack = _QUANTISED_SLACK if quantised else _SLACK
     if not tail.maps or not (after := Postprocessing(tail)).places:
         return None
-    for tables in guess_tables(after.maps, keypoints):
-        for scoring, size in product(_scorings(tables), sizes):
-            if reading := _Experiment(Probe(after, tables, scoring), size, slack).run():
-                return reading
+    guesses = guess_tables(after.maps, keypoints)
+    trials = [(tables, scoring) for tables in guesses for scoring in _scorings(tables)]
+    # Any head that comes out unchanged, such as a mask's coefficients, would pass for logits.
+    trials.sort(key=lambda trial: trial[1].activation == "none")
+    for (tables, scoring), size in product(trials, sizes):
+        if reading := _Experiment(Probe(after, tables, scoring), size, quantised).run(keypoints):
+            return reading
     return None
 
 
@@ -76,8 +83,9 @@ def _scorings(tables: Tables) -> Iterator[Scoring]:
 
 
 class _Experiment:
-    def __init__(self, probe: Probe, size: tuple[int, int], slack: float) -> None:
-        self.probe, self.size, self.slack = probe, size, slack
+    def __init__(self, probe: Probe, size: tuple[int, int], quantised: bool) -> None:
+        self.probe, self.size, self.quantised = probe, size, quantised
+        self.slack = _QUANTISED_SLACK if quantised else _SLACK
         self.random = np.random.default_rng(0)
         self.places = probe.after.maps.places(probe.tables.boxes[:, 0])
         centres = (self.places[:, :2] + 0.5) / self.places[:, 2:]
@@ -87,13 +95,16 @@ class _Experiment:
         self.centre = centres[self.row]
         self.bins = probe.tables.boxes.shape[1] // 4
 
-    def run(self) -> Reading | None:
+    def run(self, keypoints: int | None) -> Reading | None:
         if not (scored := self._find_scores()):
             return None
         for outputs, head in self._find_decoders(scored):
             anchors = self._find_anchors(outputs, head)
             if anchors is not None and (proved := self._prove(outputs, head, anchors)):
-                return self._reading(outputs, proved, anchors)
+                points = self._keypoints(outputs, proved, anchors, keypoints or FACE_KEYPOINTS)
+                if keypoints and not points:
+                    raise SetupError(f"none of its heads holds {keypoints} keypoints")
+                return self._reading(outputs, proved, anchors, points)
         return None
 
     def _one(self, column: int, boxes: Any = 1, changes: Any = ([], 0)) -> np.ndarray | None:
@@ -102,7 +113,7 @@ class _Experiment:
         rows = table[(np.abs(table - _SCORE) < _CLOSE).any(axis=1)]
         return rows[0] if len(rows) else None
 
-    def _find_scores(self) -> _Outputs | None:
+    def _find_scores(self) -> _DecodedOutputs | None:
         probe = self.probe
         column = 0 if probe.scoring.background or probe.columns == 1 else 1
         table = probe(self.row, column, _SCORE, 1)
@@ -111,7 +122,7 @@ class _Experiment:
         row, score = table[hits[0, 0]], int(hits[0, 1])
         if (table[:, score] > 0.1).sum() > 1:
             return None
-        outputs = _Outputs(column, score, listed=probe.after.selects)
+        outputs = _DecodedOutputs(column, score, listed=probe.after.selects)
         for other in {0, min(2, probe.columns - 1), min(1, probe.columns - 1)} - {column}:
             if (moved := self._one(other)) is not None and abs(moved[score] - _SCORE) < _CLOSE:
                 if not len(labels := np.flatnonzero(moved - row == other - column)):
@@ -130,7 +141,7 @@ class _Experiment:
                 outputs = replace(outputs, objectness=int(apart[0, 1]))
         return outputs
 
-    def _find_decoders(self, scored: _Outputs) -> Iterator[tuple[_Outputs, HeadSpec]]:
+    def _find_decoders(self, scored: _DecodedOutputs) -> Iterator[tuple[_DecodedOutputs, HeadSpec]]:
         """The ways to read the boxes in which one anchor's behave as one of our codings."""
         trials = [np.zeros(4 * self.bins), np.ones(4 * self.bins)]
         trials += list(self.random.uniform(0.3, 1.5, (2, 4 * self.bins)))
@@ -159,11 +170,10 @@ class _Experiment:
 
     def _codings(self, corners: np.ndarray) -> Iterator[HeadSpec]:
         """`corners` are from box numbers that are all 0, and all 1."""
-        unit = 1.0, 1.0, 1.0, 1.0
-        yield HeadSpec("none", "distances", variances=unit, bins=self.bins)
+        yield HeadSpec("none", "distances", variances=_UNIT, bins=self.bins)
         anchor, moved = centre_form(corners[:2])
         if self.bins == 1 and min(*anchor[2:], *moved[2:]) > 0:
-            yield HeadSpec("none", "bounded", variances=unit)
+            yield HeadSpec("none", "bounded", variances=_UNIT)
             steps = *(moved[:2] - anchor[:2]) / anchor[2:], *np.log(moved[2:] / anchor[2:])
             variances: Any = tuple(float(f"{step:.4g}") for step in steps)
             if min(variances) > 0:
@@ -179,7 +189,7 @@ class _Experiment:
         return np.hstack([anchors, 1 / self.places[rows, 2:]])[:, : head.anchor_columns]
 
     def _many(
-        self, outputs: _Outputs, rows: np.ndarray, boxes: Any, **more: Any
+        self, outputs: _DecodedOutputs, rows: np.ndarray, boxes: Any, **more: Any
     ) -> tuple[np.ndarray, np.ndarray]:
         """Which of these rows come out, and as what."""
         low, step = 0.65, 0.32 / len(rows)
@@ -188,7 +198,7 @@ class _Experiment:
         which = np.rint((table[:, outputs.score] - low) / step).astype(int)
         return which.clip(0, len(rows) - 1), table
 
-    def _find_anchors(self, outputs: _Outputs, head: HeadSpec) -> np.ndarray | None:
+    def _find_anchors(self, outputs: _DecodedOutputs, head: HeadSpec) -> np.ndarray | None:
         corners = np.full((self.probe.anchors, 4), np.nan)
         count = _AT_A_TIME_THROUGH_NMS if self.probe.after.selects else _AT_A_TIME
         while len(missing := np.flatnonzero(np.isnan(corners[:, 0]))):
@@ -199,7 +209,9 @@ class _Experiment:
             corners[rows[which]] = outputs.corners(table)
         return self._anchors(head, corners, slice(None))
 
-    def _prove(self, outputs: _Outputs, head: HeadSpec, anchors: np.ndarray) -> HeadSpec | None:
+    def _prove(
+        self, outputs: _DecodedOutputs, head: HeadSpec, anchors: np.ndarray
+    ) -> HeadSpec | None:
         """With its clamps, and with noise in every map that the guess has no use for."""
         tables = self.probe.tables
         unused = np.ones(len(self.probe.blank), bool)
@@ -218,20 +230,30 @@ class _Experiment:
             return msgspec.structs.replace(head, clip_before_nms=True)
         return None
 
-    def _has_keypoints(self, outputs: _Outputs, head: HeadSpec, anchors: np.ndarray) -> bool:
-        """Whether the graph decodes them as the multibox stage does, if it decodes them at all."""
-        numbers = self.probe.tables.keypoints[self.row]
-        trial = self.random.uniform(0.3, 1.5, len(numbers))
-        before, after = self._one(outputs.column), self._one(outputs.column, 1, (numbers, trial))
-        if before is None or after is None or (before != after).sum() != len(numbers):
-            return False
-        row = np.concatenate([np.zeros(head.box_columns - len(trial)), trial])
-        expected = decode_keypoints(head, anchors[[self.row]], row[None])[0]
-        found = after[before != after].reshape(-1, 2)
-        ways = (found, trial.reshape(-1, 2)), (found, expected), (found / self.size, expected)
-        return any(np.allclose(a, b, atol=1e-4) for a, b in ways)
+    def _unrounded(self, head: HeadSpec, anchors: np.ndarray) -> np.ndarray | None:
+        """A quantiser rounds the decoder's table of cells, but training used the cells as such.
 
-    def _defaults(self, outputs: _Outputs, head: HeadSpec, reported: list[int]) -> Defaults:
+        In 8 bits that moves YOLO11n's boxes by up to 5 pixels, and costs it 4 points of mAP.
+        """
+        if not (self.quantised and head.coding == "distances"):
+            return None
+        strides = 2 ** np.log2(anchors[:, 2:] * self.size).round()
+        offsets = anchors[:, :2] / anchors[:, 2:] - self.places[:, :2]  # in cells
+        offset = round(2 * np.median(offsets)) / 2
+        exact = np.hstack([(self.places[:, :2] + offset) * strides, strides]) / (self.size * 2)
+        close = np.allclose(offsets, offset, atol=0.45) and np.allclose(
+            anchors[:, 2:], exact[:, 2:], rtol=0.15
+        )
+        return exact if close and not np.allclose(anchors, exact, atol=1e-5) else None
+
+    def _keypoints(
+        self, outputs: _DecodedOutputs, head: HeadSpec, anchors: np.ndarray, expected: int
+    ) -> Keypoints | None:
+        slack = 1 / self.places[self.row, 2:].min() if self.quantised else 1e-4
+        trial = Trial(self.row, anchors[self.row], partial(self._one, outputs.column, 1), slack)
+        return find_keypoints(self.probe.tables.keypoints, trial, head, self.size, expected)
+
+    def _defaults(self, outputs: _DecodedOutputs, head: HeadSpec, reported: list[int]) -> Defaults:
         low, high = 0.0, 0.65
         for _ in range(14):
             table = self.probe(self.row, outputs.column, middle := (low + high) / 2, 1)
@@ -253,7 +275,7 @@ class _Experiment:
             found, iou_threshold=options.iou_threshold, nms=nms, nms_topk=top_k
         )
 
-    def _nms_mode(self, outputs: _Outputs, head: HeadSpec, columns: list[int]) -> str:
+    def _nms_mode(self, outputs: _DecodedOutputs, head: HeadSpec, columns: list[int]) -> str:
         """Two classes in one anchor, and then in two neighbours that are all but the same box."""
         step = int((self.places == self.places[self.row]).all(axis=1).sum())
         for mode, second in (("per_class", self.row), ("best_class", self.row - step)):
@@ -262,17 +284,23 @@ class _Experiment:
                 return mode
         return "agnostic"
 
-    def _reading(self, outputs: _Outputs, head: HeadSpec, anchors: np.ndarray) -> Reading:
+    def _reading(
+        self,
+        outputs: _DecodedOutputs,
+        head: HeadSpec,
+        anchors: np.ndarray,
+        points: Keypoints | None,
+    ) -> Reading:
         probe, tables, scoring = self.probe, self.probe.tables, self.probe.scoring
         ends = {0, probe.columns - 1} - {outputs.column}
         unreported = tuple(column for column in ends if self._one(column) is None)
         reported = [column for column in range(probe.columns) if column not in unreported]
+        left_out = len(probe.blank) > sum(part.size for part in tables.parts[: 4 if points else 3])
+        points = points or Keypoints(tables.keypoints[:, :0])
+        tables = replace(tables, keypoints=points.numbers)
         head = msgspec.structs.replace(
             head, objectness=scoring.objectness, keypoints=tables.widths[3] // 2
         )
-        if head.keypoints and not self._has_keypoints(outputs, head, anchors):
-            head = msgspec.structs.replace(head, keypoints=0)
-            tables = replace(tables, keypoints=tables.keypoints[:, :0])
 
         def answer(values: list[np.ndarray], spec: HeadSpec) -> Found | Heads:
             table = probe.table([values[place] for place in probe.after.places])
@@ -283,14 +311,19 @@ class _Experiment:
                     labels = table[:, outputs.label].astype(int) + outputs.label_shift
                 if probe.after.selects:
                     real = table[:, outputs.score] > 0
-                    return Found(corners[real], table[real, outputs.score], labels[real])
+                    best, places = table[real, outputs.score], points.decoded(table[real])
+                    return Found(corners[real], best, labels[real], places)
                 scores[np.arange(len(table)), labels] = table[:, outputs.score]
             else:
                 scores[:, reported] = table[:, np.add(reported, outputs.score - outputs.column)]
             if outputs.objectness is not None:
                 scores *= table[:, [outputs.objectness]]
             activation = spec.activation if scoring.activation == "none" else "none"
-            return Heads(corners, scores, HeadSpec(activation, "corners"))
+            if (places := points.decoded(table)) is None:
+                return Heads(corners, scores, HeadSpec(activation, "corners"))
+            steps = (places - anchors[:, None, :2]) / anchors[:, None, 2:4]
+            as_steps = HeadSpec(activation, "corners", variances=_UNIT, keypoints=head.keypoints)
+            return Heads(np.hstack([corners, steps.reshape(len(table), -1)]), scores, as_steps)
 
         found = msgspec.structs.asdict(head) | {"activation": scoring.activation}
         if scoring.activation == "none":
@@ -300,18 +333,22 @@ class _Experiment:
             if probe.after.selects
             else "Anchors and box decoding"
         )
-        left_out = len(probe.blank) > sum(part.size for part in tables.parts)
+        exact = self._unrounded(head, anchors)
         return Reading(
             probe.after.maps,
             tables,
             answer,
             found,
             decoded=True,
-            anchors=anchors,
+            anchors=anchors if exact is None else exact,
+            rounded_anchors=None if exact is None else anchors,
             defaults=self._defaults(outputs, head, reported) if probe.after.selects else None,
+            keypoint_line=points.line,
             unreported=unreported if unreported or probe.after.selects else None,
             notes=(
                 f"{what} are recovered from the graph.",
+                *["Its quantiser rounded the anchors; the bundle has them exact."]
+                * (exact is not None),
                 *["Its other heads are left out: the bundle gives boxes."] * left_out,
             ),
         )

@@ -11,7 +11,7 @@ from ssdserve.models.importers.settings import Triple
 
 
 @dataclass(frozen=True)
-class Entry:
+class NetworkEntry:
     """`model` takes the file's input · gain + bias, with the channels reversed if `swapped`."""
 
     model: onnx.ModelProto
@@ -23,6 +23,11 @@ class Entry:
     def size(self) -> tuple[int, int]:
         height, width = _planar(graph.noise_for(self.model)).shape[1:]
         return width, height
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the graph leaves the values of its input as they are."""
+        return np.allclose(self.gain, 1) and np.allclose(self.bias, 0)
 
     def file_normalisation(self) -> tuple[Triple, Triple] | None:
         """A graph that normalises its input shows whether it takes 0 to 255 or 0 to 1."""
@@ -37,7 +42,7 @@ class Entry:
         return ((image - self.bias[:, None, None]) / self.gain[:, None, None]).astype(np.float32)
 
 
-def find_entry(model: onnx.ModelProto) -> Entry:
+def find_entry(model: onnx.ModelProto) -> NetworkEntry:
     """The last tensor that is still the picture, each channel only scaled and shifted."""
     noise, outputs = graph.noise_for(model), [value.name for value in model.graph.output]
     picture = model.graph.input[0].name
@@ -59,8 +64,8 @@ def find_entry(model: onnx.ModelProto) -> Entry:
                 bias, span = black[:, :1, :1], (grey - black)[:, :1, :1]
                 fits = np.abs(_planar(noise) * span + bias - mixed) < 1e-4 * span
                 if fits.all():
-                    return Entry(rest, span.ravel() / 128, bias.ravel(), step < 0)
-    return Entry(model, np.ones(3), np.zeros(3), False)
+                    return NetworkEntry(rest, span.ravel() / 128, bias.ravel(), step < 0)
+    return NetworkEntry(model, np.ones(3), np.zeros(3), False)
 
 
 def _planar(image: np.ndarray) -> np.ndarray:

@@ -16,14 +16,19 @@ def guess_tables(maps: Numbering, keypoints: int | None) -> list[Tables]:
     Guesses that use more of the maps come first: objectness alone would pass for a class's score.
     """
     levels = [[maps.numbers(name)[0] for name in level] for level in _levels(maps)]
-    wanted = 2 * (FACE_KEYPOINTS if keypoints is None else keypoints)
-    guesses = [dict(_guesses(level, wanted)) for level in levels]
+    guesses = [dict(_guesses(level, keypoints)) for level in levels]
     whole = []
     for name in guesses[0]:
         found = [each[name] for each in guesses if name in each]
         if len(found) == len(levels) and len({each.widths for each in found}) == 1:
             whole.append(Tables.joined(found))
-    return sorted(whole, key=lambda tables: -sum(part.size for part in tables.parts))
+    return sorted(whole, key=_likelihood, reverse=True)
+
+
+def _likelihood(tables: Tables) -> tuple[int, int]:
+    """Any map that is left over could be keypoints, so only a face's count in full."""
+    *heads, keypoints = tables.widths
+    return sum(heads) + keypoints * (keypoints == 2 * FACE_KEYPOINTS), keypoints
 
 
 def _levels(maps: Numbering) -> list[list[str]]:
@@ -38,10 +43,11 @@ def _levels(maps: Numbering) -> list[list[str]]:
         count = 0 if len(names) % heads else len(names) // heads  # small inputs repeat a grid
         for index in range(count):
             levels.append(names[index * heads :][:heads] if by_level else names[index::count])
-    return levels
+    # A converter may compute the heads in another order at each level.
+    return [sorted(level, key=lambda name: maps.shapes[maps.names.index(name)]) for level in levels]
 
 
-def _guesses(level: list[np.ndarray], keypoint_columns: int) -> Iterator[tuple[object, Tables]]:
+def _guesses(level: list[np.ndarray], keypoints: int | None) -> Iterator[tuple[object, Tables]]:
     """Each under a name that is the same at every level."""
     if len(level) == 1:
         for anchors in (3, 1, 2, 4):
@@ -64,11 +70,18 @@ def _guesses(level: list[np.ndarray], keypoint_columns: int) -> Iterator[tuple[o
                 for each in (level[first], level[second], *rest)
                 if not len(each) % anchors
             )
-            objectness, keypoints = (
-                next((each for each in others if each.shape[1] == width), boxes[:, :0])
-                for width in (1, keypoint_columns)
+            objectness = next((each for each in others if each.shape[1] == 1), boxes[:, :0])
+            points = [each for each in others if _could_be_keypoints(each.shape[1], keypoints)]
+            points.sort(key=lambda each: each.shape[1] != 2 * FACE_KEYPOINTS)
+            yield (
+                (first, second, way),
+                Tables(boxes, scores, objectness, (*points, boxes[:, :0])[0]),
             )
-            yield (first, second, way), Tables(boxes, scores, objectness, keypoints)
+
+
+def _could_be_keypoints(width: int, count: int | None) -> bool:
+    """Each has an x and a y, and perhaps a visibility."""
+    return width > 1 if count is None else width in (2 * count, 3 * count)
 
 
 def _rows(numbers: np.ndarray, anchors: int, by_column: bool = False) -> np.ndarray:

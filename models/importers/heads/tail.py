@@ -45,6 +45,10 @@ class Numbering:
         row, column = np.divmod((numbers - self.starts[tensors]) % (height * width), width)
         return np.stack([column, row, width, height], axis=-1)
 
+    def renamed(self, names: Mapping[str, str]) -> "Numbering":
+        pairs = zip(self.names, self.shapes, strict=True)
+        return Numbering({names.get(name, name): shape for name, shape in pairs})
+
     def gather(self, builder: Builder, table: np.ndarray) -> str:
         """Adds a tensor [1, *table.shape] that holds the values with these numbers."""
         tensors = self.tensors(table)
@@ -96,7 +100,9 @@ class Reading:
     decoded: bool = False  # the graph has a box decoder, which gave the anchors
     by_level: bool = False  # each level has outputs of its own
     anchors: np.ndarray | None = None
+    rounded_anchors: np.ndarray | None = None  # the graph's own, where `anchors` are better
     defaults: Defaults | None = None  # of the NMS in the graph
+    keypoint_line: tuple[float, float] = 1, 0  # the gain and shift that keypoints still need
     unreported: tuple[int, ...] | None = None  # score columns that the graph leaves out
     notes: tuple[str, ...] = field(default=())
 

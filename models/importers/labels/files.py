@@ -1,14 +1,16 @@
-"""Reads label files as people have them: lines, `id name`, CSV, `.pbtxt` and JSON."""
+"""Reads label files as people have them: lines, `id name`, CSV, `.pbtxt`, JSON and YAML."""
 
 import csv
 import io
 import json
 import re
+import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
 from google.protobuf import descriptor_pb2, message_factory, text_format
 
 from ssdserve.errors import SetupError
@@ -19,6 +21,13 @@ _HEADING = re.compile(r"(\W*((class|label|category)[ _]?)?(id|index|name|label|c
 _ID_COLUMN = re.compile(r"((class|label|category)[ _]?)?(id|index)")
 _NAME_COLUMN = re.compile(r"((class|label|category|display)[ _]?)?name|label|class|category")
 _PBTXT = re.compile(r"^\s*item\s*:?\s*\{", re.MULTILINE)
+# A data set's `data.yaml`, a list with dashes, or a list or a dictionary as Python prints it.
+_YAML = re.compile(
+    r"""^["']?(names|nc|train|val)["']? *:( |$)|\A(#.*\n|---|\s)*- +\S|\A(\[\s*'|\{\s*\d+ *:)""",
+    re.MULTILINE,
+)
+_DARKNET_DATA = re.compile(r"^names *= *(\D.*)", re.MULTILINE)
+_LISTS = "categories", "id2label", "names"  # as COCO, transformers and Ultralytics call them
 
 _Pairs = list[tuple[int, str]]
 
@@ -44,8 +53,13 @@ def read_labels(path: Path) -> LabelFile:
 def parse_labels(data: bytes, origin: str) -> LabelFile:
     try:
         text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read().strip()  # any line ending
-        if text.startswith(("{", "[")):
-            entries: list[Any] = _from_json(json.loads(text))
+        if named := _DARKNET_DATA.search(text):
+            raise ValueError(f"it only says where they are; give that file, {named[1]!r}")
+        if not re.match(r"""[\[{]\s*["{]""", text) and _YAML.search(text):
+            # This loader makes nothing but text, so a class called `no` or `010` keeps its name.
+            entries: list[Any] = _from_json(yaml.load(text, yaml.BaseLoader))
+        elif text.startswith(("{", "[")):
+            entries = _from_json(json.loads(text))
         elif _PBTXT.search(text):
             entries = _from_pbtxt(text)
         else:
@@ -53,7 +67,7 @@ def parse_labels(data: bytes, origin: str) -> LabelFile:
         return _label_file(entries, origin)
     except UnicodeDecodeError as error:
         raise SetupError(f"the labels {origin} are not UTF-8 text; save them as UTF-8") from error
-    except (ValueError, RecursionError, csv.Error, text_format.ParseError) as error:
+    except (ValueError, RecursionError, csv.Error, text_format.ParseError, yaml.YAMLError) as error:
         raise SetupError(f"cannot read the labels {origin}: {error}") from error
 
 
@@ -66,7 +80,7 @@ def _label_file(entries: list[Any], origin: str) -> LabelFile:
     for number, name in entries if numbered else enumerate(entries):
         whole = re.fullmatch(r"\s*(\d+)(\.0+)?\s*", str(number))
         if not (whole and isinstance(name, str)):
-            raise ValueError(f"{number!r} and {name!r} are not a class id and a name")
+            raise ValueError(f"{number!r} and {reprlib.repr(name)} are not a class id and a name")
         number = int(whole[1])
         if re.search(r"[\x00-\x08\x0e-\x1f\x7f\ud800-\udfff]", name):
             raise ValueError(f"the name {name!r} is not text")
@@ -128,7 +142,8 @@ def _unquoted(name: str) -> str:
 
 def _from_json(value: Any) -> list[Any]:
     if isinstance(value, dict):
-        value = value.get("categories", value.get("id2label", value))
+        keys = (key for key in _LISTS if isinstance(value.get(key), dict | list))
+        value = value.get(next(keys, None), value)
     if isinstance(value, dict):
         if all(key.isdecimal() for key in value):
             return [(int(key), name) for key, name in value.items()]
@@ -139,7 +154,9 @@ def _from_json(value: Any) -> list[Any]:
             return value
         if all(isinstance(each, dict) and {"id", "name"} <= set(each) for each in value):
             return _coco_categories(value)
-    raise ValueError('expected COCO "categories", a list of names, or an object of ids and names')
+    raise ValueError(
+        'expected COCO "categories", YOLO "names", a list of names, or an object of ids and names'
+    )
 
 
 def _coco_categories(categories: list[dict[str, Any]]) -> _Pairs:

@@ -62,13 +62,17 @@ def _misfit(labels: LabelFile, columns: int, background: bool | None) -> str:
     message += f", but the model has {model}."
     if not any(map(_is_class, rows)):
         return f"{labels.origin} has only placeholders, and names no class"
-    fewest, most = columns - (background is not False), columns - (background is True)
+    spare = background is not False or count < len(rows)  # a column that needs no class
+    fewest, most = columns - spare, columns - (background is True)
     if count > most:
         message += f" Remove {count - most} of its rows, or check that it is this model's."
         if background and count == len(rows) == columns:
             message += f" If {rows[0]!r} is the background, call it `background`."
     elif count < fewest:
-        message += f" Add {fewest - count} more; write ??? for a column that is not used."
+        message += (
+            f" Add {fewest - count} more; write ??? in the place of each column that is not used. "
+            "If that is the first, as in torchvision's detectors, start with `background`."
+        )
     else:
         message += f" Remove its row {rows[0]!r}: with so many classes there is no background."
     return message

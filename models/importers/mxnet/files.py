@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ssdserve.models.importers.translation.nodes import Node, Port
+from ssdserve.models.importers.translation.nodes import Port, SourceNode
 from ssdserve.models.importers.translation.tracer import check_size, plain
 
 MAGIC = struct.pack("<QQ", 0x112, 0)
@@ -18,7 +18,7 @@ _LOSSES = "SoftmaxOutput", "Softmax"  # their second input is a label, for train
 
 @dataclass(frozen=True)
 class Symbol:
-    nodes: dict[Any, Node]
+    nodes: dict[Any, SourceNode]
     outputs: list[Port]
 
 
@@ -54,17 +54,19 @@ def read_params(data: bytes) -> dict[str, np.ndarray]:
 
 def read_symbol(data: bytes) -> Symbol:
     symbol = json.loads(data)
-    nodes: dict[Any, Node] = {}
+    nodes: dict[Any, SourceNode] = {}
     for key, node in enumerate(symbol["nodes"]):
         kind, name = node["op"].removeprefix("_contrib_"), str(node["name"])
         inputs: list[Port] = [(int(source), int(port)) for source, port, *_ in node["inputs"]]
         if kind == "BatchNorm" and len(inputs) == 3:  # before 0.9, its statistics were implied
             for part in (f"{name}_moving_mean", f"{name}_moving_var"):
-                nodes[part] = Node("null", part, ())
+                nodes[part] = SourceNode("null", part, ())
                 inputs.append((part, 0))
         given = node.get("param", {}) | node.get("attr", {}) | node.get("attrs", {})
         attributes = {field: str(value) for field, value in given.items()}
-        nodes[key] = Node(kind, name, tuple(inputs[: 1 if kind in _LOSSES else None]), attributes)
+        nodes[key] = SourceNode(
+            kind, name, tuple(inputs[: 1 if kind in _LOSSES else None]), attributes
+        )
     return Symbol(nodes, [(int(key), int(port)) for key, port, *_ in symbol["heads"]])
 
 

@@ -5,15 +5,15 @@ from functools import partial, reduce
 import numpy as np
 
 from ssdserve.models.importers.translation import layers, priors
-from ssdserve.models.importers.translation.layers import Window, by_channel
+from ssdserve.models.importers.translation.layers import SlidingWindow, by_channel
 from ssdserve.models.importers.translation.nodes import (
-    Node,
+    SourceNode,
     Translate,
     direct,
     unchanged,
     unsupported,
 )
-from ssdserve.models.importers.translation.tracer import Operand, Tracer, constant
+from ssdserve.models.importers.translation.tracer import GraphTracer, Operand, constant
 
 _ACTIVATIONS = {"relu": "Relu", "sigmoid": "Sigmoid", "tanh": "Tanh", "softrelu": "Softplus"}
 _ARITHMETIC = {
@@ -26,15 +26,17 @@ _ARITHMETIC = {
 }
 
 
-def _window(node: Node) -> Window:
+def _window(node: SourceNode) -> SlidingWindow:
     if node.text("layout", "None") not in ("None", "NCHW"):
         raise unsupported(node, f"the layout {node.text('layout')}")
     pads, strides = node.integers("pad", 0, 0), node.integers("stride", 1, 1)
-    return Window(node.integers("kernel"), strides, pads, pads, node.integers("dilate", 1, 1))
+    return SlidingWindow(
+        node.integers("kernel"), strides, pads, pads, node.integers("dilate", 1, 1)
+    )
 
 
 def _convolution(
-    t: Tracer, node: Node, x: Operand, weights: Operand, bias: Operand | None = None
+    t: GraphTracer, node: SourceNode, x: Operand, weights: Operand, bias: Operand | None = None
 ) -> Operand:
     expected = node.integer("num_filter"), x.shape[1] // node.integer("num_group", 1)
     if weights.shape[:2] != expected:
@@ -43,7 +45,7 @@ def _convolution(
 
 
 def _deconvolution(
-    t: Tracer, node: Node, x: Operand, weights: Operand, bias: Operand | None = None
+    t: GraphTracer, node: SourceNode, x: Operand, weights: Operand, bias: Operand | None = None
 ) -> Operand:
     if any(node.integers("target_shape")):
         raise unsupported(node, "a target_shape")
@@ -53,20 +55,24 @@ def _deconvolution(
 
 
 def _fully_connected(
-    t: Tracer, node: Node, x: Operand, weights: Operand, bias: Operand | None = None
+    t: GraphTracer, node: SourceNode, x: Operand, weights: Operand, bias: Operand | None = None
 ) -> Operand:
     rows = layers.reshape(t, x, [1, -1]) if node.flag("flatten", True) else x
     return layers.dense(t, rows, weights, bias)
 
 
-def _batch_norm(t: Tracer, node: Node, x: Operand, gamma: Operand, *rest: Operand) -> Operand:
+def _batch_norm(
+    t: GraphTracer, node: SourceNode, x: Operand, gamma: Operand, *rest: Operand
+) -> Operand:
     if node.integer("axis", 1) != 1:
         raise unsupported(node, "channels on another axis than 1")
     gamma = np.ones(1) if node.flag("fix_gamma", True) else gamma
     return layers.batch_norm(t, x, (gamma, *rest), node.number("eps", 1e-3))
 
 
-def _activation(t: Tracer, node: Node, x: Operand, slopes: Operand | None = None) -> Operand:
+def _activation(
+    t: GraphTracer, node: SourceNode, x: Operand, slopes: Operand | None = None
+) -> Operand:
     kind = node.text("act_type", "leaky")
     if kind in ("leaky", "prelu"):
         fixed = np.array(node.number("slope", 0.25))
@@ -78,7 +84,7 @@ def _activation(t: Tracer, node: Node, x: Operand, slopes: Operand | None = None
     return t.op(_ACTIVATIONS[kind], x)
 
 
-def _pooling(t: Tracer, node: Node, x: Operand) -> Operand:
+def _pooling(t: GraphTracer, node: SourceNode, x: Operand) -> Operand:
     method, convention = node.text("pool_type", "max"), node.text("pooling_convention", "valid")
     if method not in ("max", "avg") or convention not in ("valid", "full"):
         raise unsupported(node, f"{method} pooling by the {convention} convention")
@@ -89,22 +95,22 @@ def _pooling(t: Tracer, node: Node, x: Operand) -> Operand:
     return layers.pool(t, x, kind, _window(node), convention == "full", count_pads)
 
 
-def _adaptive_pooling(t: Tracer, node: Node, x: Operand) -> Operand:
+def _adaptive_pooling(t: GraphTracer, node: SourceNode, x: Operand) -> Operand:
     if set(node.integers("output_size", 1)) != {1}:
         raise unsupported(node, "an output larger than 1×1")
     return t.op("GlobalAveragePool", x)
 
 
-def _normalisation(t: Tracer, node: Node, x: Operand) -> Operand:
+def _normalisation(t: GraphTracer, node: SourceNode, x: Operand) -> Operand:
     axes = {"instance": [1, 2, 3], "channel": [1], "spatial": [2, 3]}[node.text("mode", "instance")]
     return layers.normalise(t, x, axes, node.number("eps", 1e-10))
 
 
-def _arithmetic(kind: str, t: Tracer, node: Node, *inputs: Operand) -> Operand:
+def _arithmetic(kind: str, t: GraphTracer, node: SourceNode, *inputs: Operand) -> Operand:
     return layers.arithmetic(t, kind, *inputs, *map(np.array, node.numbers("scalar")))
 
 
-def _softmax(t: Tracer, node: Node, x: Operand) -> Operand:
+def _softmax(t: GraphTracer, node: SourceNode, x: Operand) -> Operand:
     if node.kind == "softmax":
         if node.number("temperature", 1) != 1:
             x = t.op("Div", x, node.number("temperature"))
@@ -114,7 +120,7 @@ def _softmax(t: Tracer, node: Node, x: Operand) -> Operand:
     return t.op("Softmax", x, axis=1)
 
 
-def _reshape(t: Tracer, node: Node, x: Operand) -> Operand:
+def _reshape(t: GraphTracer, node: SourceNode, x: Operand) -> Operand:
     """0 keeps a side, -2 keeps the rest, -3 merges two, and -4 splits one into the next two."""
     step = -1 if node.flag("reverse") else 1
     codes, sides, shape = node.integers("shape")[::step], list(x.shape[::step]), []
@@ -134,11 +140,11 @@ def _reshape(t: Tracer, node: Node, x: Operand) -> Operand:
     return layers.reshape(t, x, shape[::step])
 
 
-def _transpose(t: Tracer, node: Node, x: Operand) -> Operand:
+def _transpose(t: GraphTracer, node: SourceNode, x: Operand) -> Operand:
     return t.op("Transpose", x, perm=node.integers("axes", *range(len(x.shape))[::-1]))
 
 
-def _slice_like(t: Tracer, node: Node, x: Operand, like: Operand) -> Operand:
+def _slice_like(t: GraphTracer, node: SourceNode, x: Operand, like: Operand) -> Operand:
     key = [slice(None)] * len(x.shape)
     for axis in node.integers("axes", *range(len(x.shape))):
         if like.shape[axis] > x.shape[axis]:
@@ -147,30 +153,30 @@ def _slice_like(t: Tracer, node: Node, x: Operand, like: Operand) -> Operand:
     return layers.index(t, x, key)
 
 
-def _slice_axis(t: Tracer, node: Node, x: Operand) -> Operand:
+def _slice_axis(t: GraphTracer, node: SourceNode, x: Operand) -> Operand:
     key, axis = [slice(None)] * len(x.shape), node.integer("axis")
     key[axis] = slice(node.integer("begin"), node.integer("end", x.shape[axis]))
     return layers.index(t, x, key)
 
 
-def _split(t: Tracer, node: Node, x: Operand) -> list[Operand]:
+def _split(t: GraphTracer, node: SourceNode, x: Operand) -> list[Operand]:
     axis = node.integer("axis", 1)
     parts = layers.split_evenly(t, x, axis, node.integer("num_outputs"))
     return [t.op("Squeeze", y, [axis]) for y in parts] if node.flag("squeeze_axis") else parts
 
 
-def _up_sampling(t: Tracer, node: Node, x: Operand, *more: Operand) -> Operand:
+def _up_sampling(t: GraphTracer, node: SourceNode, x: Operand, *more: Operand) -> Operand:
     scale = node.integer("scale")
     if node.text("sample_type") == "bilinear":  # a depthwise deconvolution, with its weights
         pads = [scale // 2] * 2
-        at = Window(more[0].shape[2:], [scale] * 2, pads, pads)
+        at = SlidingWindow(more[0].shape[2:], [scale] * 2, pads, pads)
         return layers.deconvolve(t, x, constant(more[0])[:, None], at, (0, 0))
     if more:
         raise unsupported(node, "several inputs")
     return layers.repeat_pixels(t, x, scale)
 
 
-def _bilinear(t: Tracer, node: Node, x: Operand, like: Operand | None = None) -> Operand:
+def _bilinear(t: GraphTracer, node: SourceNode, x: Operand, like: Operand | None = None) -> Operand:
     if node.text("mode", "size") not in ("size", "like"):
         raise unsupported(node, f"the mode {node.text('mode')}")
     size = [
@@ -181,7 +187,7 @@ def _bilinear(t: Tracer, node: Node, x: Operand, like: Operand | None = None) ->
     return layers.resize(t, x, like.shape[2:] if like else size, "linear", centres)
 
 
-def _crop(t: Tracer, node: Node, x: Operand, like: Operand | None = None) -> Operand:
+def _crop(t: GraphTracer, node: SourceNode, x: Operand, like: Operand | None = None) -> Operand:
     size, starts = like.shape[2:] if like else node.integers("h_w"), node.integers("offset", 0, 0)
     if node.flag("center_crop"):
         starts = (np.subtract(x.shape[2:], size) // 2).tolist()
@@ -189,23 +195,23 @@ def _crop(t: Tracer, node: Node, x: Operand, like: Operand | None = None) -> Ope
     return layers.index(t, x, [..., *spans])
 
 
-def _swap_axes(t: Tracer, node: Node, x: Operand) -> Operand:
+def _swap_axes(t: GraphTracer, node: SourceNode, x: Operand) -> Operand:
     order, first, second = list(range(len(x.shape))), node.integer("dim1"), node.integer("dim2")
     order[first], order[second] = order[second], order[first]
     return t.op("Transpose", x, perm=order)
 
 
-def _local_response(t: Tracer, node: Node, x: Operand) -> Operand:
+def _local_response(t: GraphTracer, node: SourceNode, x: Operand) -> Operand:
     curve = node.number("alpha", 1e-4), node.number("beta", 0.75), node.number("knorm", 2)
     return layers.local_response(t, x, node.integer("nsize"), *curve)
 
 
-def _pad(t: Tracer, node: Node, x: Operand) -> Operand:
+def _pad(t: GraphTracer, node: SourceNode, x: Operand) -> Operand:
     widths, fill = node.integers("pad_width"), float(node.number("constant_value", 0))
     return t.op("Pad", x, widths[::2] + widths[1::2], fill, mode=node.text("mode"))
 
 
-def _multibox_prior(_t: Tracer, node: Node, cells: Operand) -> Operand:
+def _multibox_prior(_t: GraphTracer, node: SourceNode, cells: Operand) -> Operand:
     rows, columns = cells.shape[2:]
     sizes, ratios = node.numbers("sizes", 1), node.numbers("ratios", 1)
     shapes = [shape for size in sizes for shape in priors.stretched(size, ratios[:1])]

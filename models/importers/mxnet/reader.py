@@ -12,19 +12,25 @@ from ssdserve.models.importers.anchors import centre_form
 from ssdserve.models.importers.mxnet.files import MAGIC, Symbol, read_params, read_symbol
 from ssdserve.models.importers.mxnet.operators import OPERATORS
 from ssdserve.models.importers.settings import ASK_LABELS, ImportSettings, ask_for
-from ssdserve.models.importers.source import Network, Reference, RunSource, Source, not_a_detector
+from ssdserve.models.importers.source import (
+    Reference,
+    RunSource,
+    Source,
+    SourceNetwork,
+    not_a_detector,
+)
 from ssdserve.models.importers.translation import layers
 from ssdserve.models.importers.translation.handover import to_source
 from ssdserve.models.importers.translation.nodes import (
-    Node,
     Port,
+    SourceNode,
     Translation,
     explained,
     read_companion,
     upstream,
 )
 from ssdserve.models.importers.translation.priors import tidy
-from ssdserve.models.importers.translation.tracer import Operand, Tracer, constant
+from ssdserve.models.importers.translation.tracer import GraphTracer, Operand, constant
 from ssdserve.schema.model_spec import Defaults
 
 _ASK_SIZE = "--size WIDTHxHEIGHT: the input size that it was trained at, such as 300x300 or 512x512"
@@ -45,12 +51,14 @@ def read(path: Path, data: bytes, settings: ImportSettings) -> Source:
         weights = read_params(data)
     graph = settings.graph or _symbol_beside(path)
     with explained(f"cannot use the symbol {graph}"):
-        reading = _Reading(read_symbol(read_companion(graph)), weights, f"{graph} and {path.name}")
+        reading = _SymbolWalk(
+            read_symbol(read_companion(graph)), weights, f"{graph} and {path.name}"
+        )
         fields = reading.fields(settings, path.with_name("hyperparams.json"))
     notes = (f"The symbol is {graph.name}.", *fields.pop("notes", ()))
     runtime = "MXNet, which does not run beside NumPy 2"
     reference = Reference(runtime, _start, fields.get("defaults", Defaults()))
-    return to_source(Network(reference=reference, notes=notes, **fields), settings)
+    return to_source(SourceNetwork(reference=reference, notes=notes, **fields), settings)
 
 
 def _start() -> RunSource:
@@ -69,13 +77,13 @@ def _symbol_beside(path: Path) -> Path:
     return found[0]
 
 
-class _Reading:
+class _SymbolWalk:
     def __init__(self, symbol: Symbol, weights: dict[str, np.ndarray], files: str) -> None:
         self._symbol, self._weights, self._files = symbol, weights, files
         self._nodes = [symbol.nodes[key] for key in upstream(symbol.nodes, symbol.outputs)]
 
     def fields(self, settings: ImportSettings, hyperparameters: Path) -> dict[str, Any]:
-        """A Network's."""
+        """A SourceNetwork's."""
         multibox, nms = self._all("MultiBoxDetection"), self._all("box_nms")
         if multibox:
             ports = list(multibox[-1].inputs)
@@ -86,9 +94,9 @@ class _Reading:
         stem = self._stem(ports)
         width, height = settings.size or _trained_size(hyperparameters, settings)
         channels_last = any(node.kind == "transpose" for node in stem)
-        t = Tracer([1, height, width, 3] if channels_last else [1, 3, height, width])
+        t = GraphTracer([1, height, width, 3] if channels_last else [1, 3, height, width])
 
-        def variable(_t: Tracer, node: Node) -> Operand:
+        def variable(_t: GraphTracer, node: SourceNode) -> Operand:
             return self._weights.get(node.name, t.image)
 
         translation = Translation("MXNet", t, self._symbol.nodes, OPERATORS | {"null": variable})
@@ -100,17 +108,17 @@ class _Reading:
         inside = any(node.kind in ("broadcast_sub", "broadcast_minus") for node in stem)
         return _with_gluon(t, decoding, nms, *values) | (_PIXELS if inside else _IMAGENET)
 
-    def _all(self, *kinds: str) -> list[Node]:
+    def _all(self, *kinds: str) -> list[SourceNode]:
         return [node for node in self._nodes if node.kind in kinds]
 
-    def _takers(self, source: Node, port: int, kind: str) -> list[Node]:
+    def _takers(self, source: SourceNode, port: int, kind: str) -> list[SourceNode]:
         return [
             node
             for node in self._all(kind)
             if any(self._symbol.nodes[key] is source and at == port for key, at in node.inputs)
         ]
 
-    def _stem(self, ports: list[Port]) -> list[Node]:
+    def _stem(self, ports: list[Port]) -> list[SourceNode]:
         """The nodes before the first convolution. Only the image may be without weights."""
         nodes = self._symbol.nodes
         needed = [nodes[key] for key in upstream(nodes, ports)]
@@ -155,7 +163,7 @@ def _trained_size(hyperparameters: Path, settings: ImportSettings) -> tuple[int,
     raise ask_for(*[ASK_LABELS] * (not settings.labels), _ASK_SIZE)
 
 
-def _with_raw_heads(t: Tracer, values: list[Operand], has_priors: bool) -> dict[str, Any]:
+def _with_raw_heads(t: GraphTracer, values: list[Operand], has_priors: bool) -> dict[str, Any]:
     """A symbol may be cut at MultiBoxDetection's inputs, for a runtime that lacks it."""
     outputs = {f"output {at}": value for at, value in enumerate(values)}
     fields = {"kind": "MXNet SSD", "model": t.model(outputs)}
@@ -168,7 +176,7 @@ def _with_raw_heads(t: Tracer, values: list[Operand], has_priors: bool) -> dict[
 
 
 def _with_multibox(
-    t: Tracer, node: Node, scores: Operand, offsets: Operand, anchors: Operand
+    t: GraphTracer, node: SourceNode, scores: Operand, offsets: Operand, anchors: Operand
 ) -> dict[str, Any]:
     iou = node.number("nms_threshold", 0.5)
     head = {
@@ -191,9 +199,9 @@ def _with_multibox(
 
 
 def _with_gluon(
-    t: Tracer,
+    t: GraphTracer,
     head: dict[str, Any],
-    nms: list[Node],
+    nms: list[SourceNode],
     scores: Operand,
     offsets: Operand,
     anchors: Operand,
@@ -213,7 +221,7 @@ def _with_gluon(
 
 
 def _heads(
-    t: Tracer, offsets: Operand, scores: Operand, anchors: np.ndarray, head: dict[str, Any]
+    t: GraphTracer, offsets: Operand, scores: Operand, anchors: np.ndarray, head: dict[str, Any]
 ) -> dict[str, Any]:
     if len(scores.shape) != 3 or scores.shape[1] != len(anchors):
         raise ValueError(f"its scores {list(scores.shape)} do not fit its {len(anchors)} anchors")

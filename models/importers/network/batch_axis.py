@@ -224,7 +224,7 @@ class _Rewriter:
 
     def _slice(self, node: NodeProto) -> None:
         before, after = self.shapes[x := node.input[0]], self.shapes[node.output[0]]
-        given = [self.constants[name] if name else None for name in (*node.input[1:], "", "")]
+        given: Any = [self.constants[name] if name else None for name in (*node.input[1:], "", "")]
         starts, ends, axes, steps = given[:4]
         axes = np.arange(len(starts)) if axes is None else axes % len(before)
         steps = np.ones_like(starts) if steps is None else steps

@@ -1,34 +1,72 @@
 """Whether a network gives the same boxes in half precision."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
+from dataclasses import replace
 from itertools import chain
 
+import msgspec
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from ssdserve.models.bundle import Bundle
+from ssdserve.models.engines.large_values import LARGEST_HALF, with_large_values
 from ssdserve.models.engines.sample import IMPORT_TOLERANCE, Sample
 from ssdserve.models.importers import graph, structure
 from ssdserve.schema.model_spec import InputSpec
 
-# Half of fp16's largest number: room for pictures that drive the network harder than those tried.
-_LARGEST = 32752.0
 _LAYERS = "Conv", "ConvTranspose", "Gemm", "MatMul"
 
 
-def obstacle_to_fp16(bundle: Bundle, photos: Iterable[np.ndarray]) -> str | None:
-    """Why the network must run in fp32, if it must. `photos` are inputs to try beside samples."""
+def with_precision(
+    bundle: Bundle, photos: Callable[[], Iterable[np.ndarray]]
+) -> tuple[Bundle, str | None]:
+    """The bundle, marked fp32 if fp16 would spoil it, and then a note that says why.
+
+    `photos` gives inputs to try beside the samples.
+    """
     network, sample = onnx.load_model_from_string(bundle.network), Sample(bundle)
-    inputs = chain(sample.images, _harsh_inputs(bundle.manifest.input), photos)
-    if (
-        peak := _largest_value(network, inputs, bundle.manifest.head.coding == "queries")
-    ) > _LARGEST:
-        return f"Its values reach {peak:.3g}, too much for fp16"
-    boxes, scores = graph.Session(_rounded(network))(sample.images)
-    fault = sample.disagreement(boxes, scores, IMPORT_TOLERANCE)
-    return fault and f"In fp16 {fault}"
+    in_fp32 = replace(bundle, manifest=msgspec.structs.replace(bundle.manifest, precision="fp32"))
+
+    def peaks(names: set[str]) -> dict[str, float]:
+        inputs = chain(sample.images, _harsh_inputs(bundle.manifest.input), photos())
+        return _peaks(network, sorted(names), inputs)
+
+    # In a transformer only the layers count. Between them it masks with huge numbers on purpose.
+    queries = bundle.manifest.head.coding == "queries"
+    nodes = [node for node in network.graph.node if node.op_type in _LAYERS or not queries]
+    limits = {name for node in nodes if node.op_type == "Clip" for name in node.input[1:]}
+    watched = {name for node in nodes for name in (*node.input, *node.output) if name} - limits
+    weights = [value for name, value in graph.constants(network.graph).items() if name in watched]
+    if (peak := max(map(_peak, weights), default=0)) > LARGEST_HALF:
+        return in_fp32, f"Its weights reach {peak:.3g}, too much for fp16, so it will run in fp32."
+    computed = _computed_floats(network)
+    found = peaks(watched & computed)
+    if (peak := max(found.values(), default=0)) > LARGEST_HALF:
+        note = f"Some of its values reach {peak:.3g}, too much for fp16, and will be kept in fp32."
+        return with_large_values(bundle, peaks(computed) if queries else found), note
+    boxes, scores = graph.Session(_rounded(_with_fixed_choices(network, sample)))(sample.images)
+    if fault := sample.disagreement(boxes, scores, IMPORT_TOLERANCE):
+        return in_fp32, f"In fp16 {fault}, so it will run in fp32."
+    return bundle, None
+
+
+def _with_fixed_choices(network: onnx.ModelProto, sample: Sample) -> onnx.ModelProto:
+    """With the queries that it chooses for the samples in fp32.
+
+    Any rounding swaps candidates that all but tie. RF-DETR gives each rank an embedding of its
+    own, so a swap moves both boxes, and that is no fault of half precision.
+    """
+    if not (choices := [node.output[1] for node in network.graph.node if node.op_type == "TopK"]):
+        return network
+    chosen = graph.Session(graph.cut(network, network.graph.input, choices))(sample.images)
+    fixed = deepcopy(network)
+    builder = graph.Builder(fixed)
+    names = dict(zip(choices, map(builder.constant, chosen), strict=True))
+    for node in fixed.graph.node:
+        node.input[:] = [names.get(name, name) for name in node.input]
+    return fixed
 
 
 def _rounded(network: onnx.ModelProto) -> onnx.ModelProto:
@@ -58,24 +96,16 @@ def _rounding(source: str, target: str) -> list[onnx.NodeProto]:
     ]
 
 
-def _largest_value(network: onnx.ModelProto, inputs: Iterable[np.ndarray], queries: bool) -> float:
-    """The largest magnitude among the weights, and the activations on these [3, H, W] inputs.
-
-    In a transformer only the layers count. Between them it masks with huge numbers on purpose.
-    """
-    nodes = [n for n in network.graph.node if n.op_type in _LAYERS or not queries]
-    limits = {name for node in nodes if node.op_type == "Clip" for name in node.input[1:]}
-    names = {name for node in nodes for name in (*node.input, *node.output) if name} - limits
-    constants = graph.constants(network.graph)
-    weights = [constants[name] for name in names & constants.keys()]
+def _peaks(
+    network: onnx.ModelProto, names: list[str], inputs: Iterable[np.ndarray]
+) -> dict[str, float]:
+    """The largest magnitude of each of these tensors, on these [3, H, W] inputs."""
     probe = deepcopy(network)
     add = graph.Builder(probe).add
-    peaks = [
-        add("ReduceMax", add("Abs", name), keepdims=0)
-        for name in sorted(names & _computed_floats(network))
-    ]
-    run = graph.Session(graph.cut(probe, probe.graph.input, peaks))
-    return max(_peak(weights), *(_peak(run(each[None])) for each in inputs))
+    outputs = [add("ReduceMax", add("Abs", name), keepdims=0) for name in names]
+    run = graph.Session(graph.cut(probe, probe.graph.input, outputs))
+    table = np.array([run(each[None]) for each in inputs], np.float64)
+    return dict(zip(names, map(_peak, table.T), strict=True))
 
 
 def _computed_floats(network: onnx.ModelProto) -> set[str]:
@@ -94,6 +124,6 @@ def _harsh_inputs(spec: InputSpec) -> Iterator[np.ndarray]:
         yield ((pixels - spec.mean) / spec.std).transpose(2, 0, 1).astype(np.float32)
 
 
-def _peak(arrays: list[np.ndarray]) -> float:
-    peaks = [np.abs(each).max(initial=0) for each in arrays if each.dtype.kind == "f"]
-    return float(np.nan_to_num(np.max(peaks, initial=0), nan=np.inf, posinf=np.inf))
+def _peak(values: np.ndarray) -> float:
+    peak = np.abs(values).max(initial=0) if values.dtype.kind == "f" else 0
+    return float(np.nan_to_num(peak, nan=np.inf, posinf=np.inf))

@@ -1,6 +1,5 @@
-"""An ONNX file as a Network: one float32 picture of one size in, and standard operators."""
+"""An ONNX file as a SourceNetwork: one float32 picture of one size in, and standard operators."""
 
-import ast
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,38 +11,34 @@ from ssdserve.errors import SetupError
 from ssdserve.models.bundle.check import check_self_contained
 from ssdserve.models.importers import graph, structure
 from ssdserve.models.importers.graph import Builder, Session, floats
-from ssdserve.models.importers.heads import families, find_heads, other_models
-from ssdserve.models.importers.labels.files import label_rows
-from ssdserve.models.importers.onnx.floats import in_floats, is_quantised
+from ssdserve.models.importers.heads import find_heads, other_models
+from ssdserve.models.importers.onnx.external_weights import load_external_weights
+from ssdserve.models.importers.onnx.floats import in_floats, input_quantisation, is_quantised
 from ssdserve.models.importers.onnx.tf_export import is_tf_export, read_tf_export
 from ssdserve.models.importers.queries.families import has_queries, query_family
 from ssdserve.models.importers.settings import HEAD_FLAGS, ImportSettings, ask_for
 from ssdserve.models.importers.source import (
-    Network,
     Reference,
     RunSource,
     Source,
+    SourceNetwork,
     check_input_size,
     not_a_detector,
 )
 from ssdserve.models.importers.translation.nodes import explained
+from ssdserve.models.importers.ultralytics import ExportFacts
 from ssdserve.schema.model_spec import Defaults, ResizeSpec
 
-_INTEGER_MEANS: dict[int, float] = {TensorProto.UINT8: 0.0, TensorProto.INT8: 128.0}
+_LOWEST_LEVELS: dict[int, int] = {TensorProto.UINT8: 0, TensorProto.INT8: -128}
 
 
 def read_onnx(path: Path, file: onnx.ModelProto, settings: ImportSettings) -> Source:
-    metadata = {each.key: each.value for each in file.metadata_props}
-    if metadata.get("task", "detect") not in ("detect", "segment", "pose"):
-        raise not_a_detector(f"its task is {metadata['task']!r}, not detection")
-    try:
-        onnx.load_external_data_for_model(file, str(path.parent))  # it stays inside that folder
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
-        raise SetupError(f"cannot read the weights that {path} keeps beside it: {error}") from error
+    facts = ExportFacts({each.key: each.value for each in file.metadata_props})
+    load_external_weights(path, file)
     other_models.refuse_two_stages(file)
     original = _with_one_input(file)
     with explained(f"{path} is damaged"):
-        model = in_floats(original)
+        model, levels = in_floats(original), input_quantisation(original)
     check_self_contained(model)
     kinds = {node.op_type for node in graph.all_nodes(model.graph)}
     if unknown := sorted(kind for kind in kinds if not onnx.defs.has(kind)):
@@ -57,13 +52,16 @@ def read_onnx(path: Path, file: onnx.ModelProto, settings: ImportSettings) -> So
 
     resize = _resize_inside(model)
     usual = query_family(model).size if has_queries(model) else None
-    size = settings.size or _stated_size(metadata) or usual
+    size = settings.size or facts.size or usual
     shape = _input_shape(model, size, settings.size, resize)
     file_input = original.graph.input[0].type.tensor_type
+    scale, zero = levels or (1, 0)
+    dequantises = any(node.op_type == "DequantizeLinear" for node in original.graph.node)
 
     def start() -> RunSource:
-        # An integer input would only add rounding to one side of the check.
-        run_as, kind = (original, file_input.elem_type) if quantised else (model, TensorProto.FLOAT)
+        # An integer or half-precision input would only add rounding to one side of the check.
+        as_it_is = quantised or (file_input.elem_type == TensorProto.FLOAT and dequantises)
+        run_as, kind = (original, file_input.elem_type) if as_it_is else (model, TensorProto.FLOAT)
         picture = helper.make_tensor_value_info(run_as.graph.input[0].name, kind, shape)
         session = Session(
             graph.cut(run_as, [picture], (value.name for value in run_as.graph.output))
@@ -73,22 +71,25 @@ def read_onnx(path: Path, file: onnx.ModelProto, settings: ImportSettings) -> So
         def run(_photo: np.ndarray, image: np.ndarray) -> list[np.ndarray]:
             image = (image if shape[-3] == 3 else image.transpose(1, 2, 0)).reshape(shape)
             if dtype.kind != "f":
-                image = np.rint(image).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+                image = np.rint(image / scale + zero).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
             outputs = session(np.ascontiguousarray(image, dtype))
             return [_real(original, index, value) for index, value in enumerate(outputs)]
 
         return run
 
     reference = Reference("ONNX Runtime", start, Defaults(), quantised)
-    network = Network("Quantised ONNX" if quantised else "ONNX", _fixed(model, shape), reference)
+    network = SourceNetwork(
+        "Quantised ONNX" if quantised else "ONNX", _fixed(model, shape), reference
+    )
     if resize:
         legacy = graph.attribute(resize, "coordinate_transformation_mode") == b"asymmetric"
         method = ResizeSpec(centres="legacy" if legacy else "half_pixel")
         declared = _width_and_height(graph.shape_of(model.graph.input[0]))
         network = replace(network, resize=method, photo_size=declared if all(declared) else None)
-    if (mean := _INTEGER_MEANS.get(file_input.elem_type)) is not None:
-        network = replace(network, mean=(mean, mean, mean), std=(1, 1, 1))
-    return find_heads(_with_metadata(network, metadata), settings)
+    if (lowest := _LOWEST_LEVELS.get(file_input.elem_type)) is not None:  # it takes pixels
+        mean, std = zero - lowest, 1 / scale
+        network = replace(network, mean=(mean, mean, mean), std=(std, std, std))
+    return find_heads(facts.added_to(network), settings)
 
 
 def _with_one_input(file: onnx.ModelProto) -> onnx.ModelProto:
@@ -178,34 +179,3 @@ def _real(model: onnx.ModelProto, index: int, value: np.ndarray) -> np.ndarray:
     constants = graph.constants(model.graph)
     scale, zero, *_ = *(constants[name] for name in node.input[1:]), 0
     return (value.astype(np.float32) - zero) * scale
-
-
-def _literal(metadata: dict[str, str], key: str) -> object:
-    try:
-        return ast.literal_eval(metadata.get(key, ""))
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return None
-
-
-def _stated_size(metadata: dict[str, str]) -> tuple[int, int] | None:
-    match _literal(metadata, "imgsz"):
-        case [int(height), int(width)]:
-            return width, height
-    return None
-
-
-def _with_metadata(network: Network, metadata: dict[str, str]) -> Network:
-    """Ultralytics' exports carry their class names, and all take the same input."""
-    names = _literal(metadata, "names")
-    if isinstance(names, dict) and list(names) == list(range(len(names))):
-        names = list(names.values())
-    if not (isinstance(names, list) and names):
-        return network
-    network = replace(network, labels=label_rows([str(name) for name in names]))
-    if "stride" not in metadata:
-        return network
-    family = families.ultralytics(anchor_based=False)
-    mean, std = (network.mean, network.std) if network.mean else family.normalisation
-    if "task" in metadata:  # which YOLOv5's exports lack, and their NMS differs
-        network = replace(network, defaults=family.defaults)
-    return replace(network, mean=mean, std=std, bgr=False, resize=family.resize, background=False)

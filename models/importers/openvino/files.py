@@ -7,21 +7,43 @@ from xml.etree import ElementTree
 import numpy as np
 
 from ssdserve.errors import SetupError
-from ssdserve.models.importers.translation.nodes import Node, Port, unsupported
+from ssdserve.models.importers.translation.ending import GraphStep, Role
+from ssdserve.models.importers.translation.nodes import Port, SourceNode, unsupported, upstream
 from ssdserve.models.importers.translation.tracer import check_size, plain
 
 _DTYPES = {
     **{f"{kind}{bits}": f"<{kind}{bits // 8}" for kind in "fiu" for bits in (16, 32, 64)},
     **{"i8": "i1", "u8": "u1", "boolean": "u1", "bf16": "<u2"},
 }
+_ROLES: dict[str, Role] = {"ShapeOf": "shape", "TopK": "best", "NonMaxSuppression": "nms"}
+_ROLES |= dict.fromkeys(("Convolution", "GroupConvolution", "MatMul"), "layer")
+_ROLES |= dict.fromkeys(("ConvolutionBackpropData", "GroupConvolutionBackpropData"), "layer")
+_ROLES |= dict.fromkeys(("SoftMax", "Softmax"), "softmax")
+_ROLES |= dict.fromkeys(("Greater", "GreaterEqual"), "comparison")
 
 
 @dataclass(frozen=True)
 class Graph:
-    nodes: dict[Any, Node]
+    nodes: dict[Any, SourceNode]
+    image: Port
     shape: list[int]  # of the image; 0 stands for a free side
     outputs: list[Port]
+    output_shapes: list[list[int]]  # likewise with 0 for a free side
     facts: dict[str, str]  # what its converter recorded
+
+    def steps(self) -> dict[Any, GraphStep]:
+        """In running order, and under the same keys as the nodes."""
+        order = upstream(self.nodes, self.outputs)
+        read = {port for key in order for port in self.nodes[key].inputs}.union(self.outputs)
+        made: dict[Any, list[Port]] = {key: [] for key in order}
+        for port in read:
+            made[port[0]].append(port)
+        return {
+            key: GraphStep(
+                _ROLES.get(self.nodes[key].kind, ""), self.nodes[key].inputs, tuple(ports)
+            )
+            for key, ports in made.items()
+        }
 
 
 def read_graph(data: bytes) -> Graph:
@@ -48,17 +70,28 @@ def read_graph(data: bytes) -> Graph:
     for key, layer in layers.items():
         attributes = next((each.attrib for each in layer.iterfind("data")), {})
         inputs = tuple(source(key, port) for port in ports(key, "input"))
-        nodes[key] = Node(layer.attrib["type"], layer.get("name", ""), inputs, attributes)
+        nodes[key] = SourceNode(layer.attrib["type"], layer.get("name", ""), inputs, attributes)
     images = [key for key, node in nodes.items() if node.kind == "Parameter"]
     if len(images) != 1:
         raise SetupError(f"unsupported detector: it has {len(images)} inputs, not one image")
-    shape = [max(int(side.text or 0), 0) for side in layers[images[0]].iterfind("output/port/dim")]
-    outputs = [node.inputs[0] for node in nodes.values() if node.kind == "Result"]
-    recorded = (each for part in ("meta_data", "rt_info") for each in net.iterfind(f"{part}//*"))
-    return Graph(nodes, shape, outputs, {each.tag: each.get("value", "") for each in recorded})
+
+    def shape(key: int, side: str) -> list[int]:
+        return [max(int(each.text or 0), 0) for each in layers[key].iterfind(f"{side}/port/dim")]
+
+    results = [key for key, node in nodes.items() if node.kind == "Result"]
+    parts = "meta_data", "rt_info", "rt_info/model_info"  # a quantiser's record reuses some names
+    recorded = (each for part in parts for each in net.iterfind(f"{part}//*"))
+    return Graph(
+        nodes,
+        (images[0], 0),
+        shape(images[0], "output"),
+        [nodes[key].inputs[0] for key in results],
+        [shape(key, "input") for key in results],
+        {each.tag: each.get("value", "") for each in recorded},
+    )
 
 
-def read_constant(node: Node, weights: bytes) -> np.ndarray:
+def read_constant(node: SourceNode, weights: bytes) -> np.ndarray:
     if (kind := node.text("element_type")) not in _DTYPES:
         raise unsupported(node, f"the type {kind}")
     shape, dtype, start = node.integers("shape"), np.dtype(_DTYPES[kind]), node.integer("offset")

@@ -5,13 +5,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from ssdserve.models.importers.translation import layers, priors
-from ssdserve.models.importers.translation.layers import Window
-from ssdserve.models.importers.translation.nodes import Node, Translate, direct, unsupported
+from ssdserve.models.importers.translation.layers import SlidingWindow
+from ssdserve.models.importers.translation.nodes import SourceNode, Translate, direct, unsupported
 from ssdserve.models.importers.translation.tracer import (
+    GraphTracer,
     Operand,
-    Tracer,
     Value,
     check_size,
     constant,
@@ -24,12 +25,17 @@ _ARITHMETIC |= {"Maximum": "Max", "Minimum": "Min", "Power": "Pow"}
 _DIRECT = {"ReLU": "Relu", "Relu": "Relu", "HSwish": "HardSwish", "SoftPlus": "Softplus"}
 _DIRECT |= {"Negative": "Neg", "Ceiling": "Ceil"}
 _DIRECT |= {name: name for name in ("Sigmoid", "Tanh", "Exp", "Sqrt", "Floor", "Abs", "Log")}
-_ON_CONSTANTS = {"Equal": np.equal, "Less": np.less, "Greater": np.greater, "FloorMod": np.mod}
+_DIRECT |= {name: name for name in ("Erf", "Sin", "Cos")}
+_ON_CONSTANTS: dict[str, Any] = {"Equal": np.equal, "Less": np.less, "Greater": np.greater}
+_ON_CONSTANTS |= {"FloorMod": np.mod}
+_ON_CONSTANTS |= {"Mod": np.fmod, "NotEqual": np.not_equal, "LogicalNot": np.logical_not}
+_ON_CONSTANTS |= {"LessEqual": np.less_equal, "GreaterEqual": np.greater_equal}
+_ON_CONSTANTS |= {"LogicalAnd": np.logical_and, "LogicalOr": np.logical_or}
 _MASKS = "begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"
 
 
-def _window(node: Node, x: Operand, kernel: Any) -> Window:
-    at = Window(kernel, node.integers("strides"), dilations=node.integers("dilations", 1, 1))
+def _window(node: SourceNode, x: Operand, kernel: Any) -> SlidingWindow:
+    at = SlidingWindow(kernel, node.integers("strides"), dilations=node.integers("dilations", 1, 1))
     mode = node.text("auto_pad").lower()
     if mode.startswith("same"):
         at = at.same(x)
@@ -40,12 +46,14 @@ def _window(node: Node, x: Operand, kernel: Any) -> Window:
     return replace(at, before=before, after=after)
 
 
-def _convolution(t: Tracer, node: Node, x: Operand, weights: Operand) -> Operand:
+def _convolution(t: GraphTracer, node: SourceNode, x: Operand, weights: Operand) -> Operand:
     weights = constant(weights).reshape(-1, *weights.shape[-3:])  # joins the groups
     return layers.convolve(t, x, weights, None, _window(node, x, weights.shape[2:]))
 
 
-def _deconvolution(t: Tracer, node: Node, x: Operand, weights: Operand, *size: Operand) -> Operand:
+def _deconvolution(
+    t: GraphTracer, node: SourceNode, x: Operand, weights: Operand, *size: Operand
+) -> Operand:
     if size or node.text("auto_pad").startswith("same"):
         raise unsupported(node, "automatic padding")
     groups = constant(weights).reshape(-1, *weights.shape[-4:])
@@ -53,7 +61,7 @@ def _deconvolution(t: Tracer, node: Node, x: Operand, weights: Operand, *size: O
     return layers.deconvolve(t, x, groups, at, node.integers("output_padding", 0, 0))
 
 
-def _pool(kind: str, t: Tracer, node: Node, x: Operand) -> Operand:
+def _pool(kind: str, t: GraphTracer, node: SourceNode, x: Operand) -> Operand:
     at = _window(node, x, node.integers("kernel"))
     if max(at.dilations) > 1:
         raise unsupported(node, "a dilation")
@@ -61,16 +69,59 @@ def _pool(kind: str, t: Tracer, node: Node, x: Operand) -> Operand:
     return layers.pool(t, x, kind, at, node.text("rounding_type").startswith("ceil"), count_pads)
 
 
-def _convert(_t: Tracer, node: Node, x: Operand) -> Operand:
+def _convert(t: GraphTracer, node: SourceNode, x: Operand) -> Operand:
     whole = "f" not in node.text("destination_type")
     if not isinstance(x, Value):
         return x.astype(np.int64 if whole else np.float32)
-    if whole:
-        raise unsupported(node, "whole numbers that depend on the image")
-    return x
+    if whole and not x.whole:
+        raise unsupported(node, "whole numbers that are made of activations")
+    return x if whole == x.whole else t.op("Cast", x, to=TensorProto.FLOAT)
 
 
-def _fake_quantize(t: Tracer, node: Node, x: Operand, *ranges: Operand) -> Operand:
+def _top_k(t: GraphTracer, node: SourceNode, x: Operand, count: Operand) -> list[Operand]:
+    if not isinstance(x, Value) or (node.text("mode"), node.text("sort")) != ("max", "value"):
+        raise unsupported(node, "another order than the largest first")
+    return t.best(x, integers(count)[0], node.integer("axis"))
+
+
+def _layer_norm(t: GraphTracer, node: SourceNode, x: Operand, axes: Operand) -> Operand:
+    rank = len(x.shape)
+    along = sorted(axis % rank for axis in integers(axes))
+    usual = node.flag("normalize_variance") and node.text("eps_mode").lower() == "inside_sqrt"
+    if not usual or along != list(range(along[0], rank)):
+        raise unsupported(node, "another form than layer normalisation")
+    ones = np.ones(x.shape[along[0] :], np.float32)
+    return t.op("LayerNormalization", x, ones, axis=-len(along), epsilon=node.number("eps"))
+
+
+def _grid_sample(t: GraphTracer, node: SourceNode, x: Operand, grid: Operand) -> Operand:
+    ways = {name: node.text(name) for name in ("mode", "padding_mode")}
+    return t.op("GridSample", x, grid, align_corners=int(node.flag("align_corners")), **ways)
+
+
+def _gather(t: GraphTracer, node: SourceNode, x: Operand, at: Operand, axis: Operand) -> Operand:
+    if node.integer("batch_dims", 0):
+        raise unsupported(node, "batch axes")
+    return t.op("Gather", x, at, axis=integers(axis)[0])
+
+
+def _gelu(t: GraphTracer, node: SourceNode, x: Operand) -> Operand:
+    if node.text("approximation_mode", "erf").lower() != "erf":
+        raise unsupported(node, "an approximation")
+    share = t.op("Add", t.op("Erf", t.op("Div", x, 2**0.5)), 1.0)
+    return t.op("Mul", t.op("Mul", x, share), 0.5)
+
+
+def _attention(t: GraphTracer, node: SourceNode, *inputs: Operand) -> Operand:
+    if len(inputs) > 3 or node.flag("causal"):
+        raise unsupported(node, "a mask or a scale")
+    queries, keys, values = inputs
+    scores = layers.matrix_product(t, (queries, keys), (False, True))
+    shares = t.op("Softmax", t.op("Mul", scores, queries.shape[-1] ** -0.5), axis=-1)
+    return t.op("MatMul", shares, values)
+
+
+def _fake_quantize(t: GraphTracer, node: SourceNode, x: Operand, *ranges: Operand) -> Operand:
     """Weights are rounded as the file says. Activations are only clamped and scaled."""
     low, high, out_low, out_high = map(constant, ranges)
     span = np.where(high == low, 1, high - low)
@@ -89,76 +140,76 @@ def _fake_quantize(t: Tracer, node: Node, x: Operand, *ranges: Operand) -> Opera
     return layers.affine(t, x, scale, out_low - low * scale)
 
 
-def _prelu(t: Tracer, _node: Node, x: Operand, slopes: Operand) -> Operand:
+def _prelu(t: GraphTracer, _node: SourceNode, x: Operand, slopes: Operand) -> Operand:
     per_channel = slopes.shape == x.shape[1:2]
     return layers.leaky(t, x, layers.by_channel(x, slopes) if per_channel else slopes)
 
 
-def _swish(t: Tracer, _node: Node, x: Operand, beta: Operand | None = None) -> Operand:
+def _swish(t: GraphTracer, _node: SourceNode, x: Operand, beta: Operand | None = None) -> Operand:
     scaled = x if beta is None or (constant(beta) == 1).all() else t.op("Mul", x, beta)
     return t.op("Mul", x, t.op("Sigmoid", scaled))
 
 
-def _hard_sigmoid(t: Tracer, _node: Node, x: Operand, *line: Operand) -> Operand:
+def _hard_sigmoid(t: GraphTracer, _node: SourceNode, x: Operand, *line: Operand) -> Operand:
     alpha, beta = [constant(each).item() for each in line] or (1 / 6, 0.5)
     return t.op("HardSigmoid", x, alpha=alpha, beta=beta)
 
 
-def _local_response(t: Tracer, node: Node, x: Operand, axes: Operand) -> Operand:
+def _local_response(t: GraphTracer, node: SourceNode, x: Operand, axes: Operand) -> Operand:
     alpha, beta, bias = map(node.number, ("alpha", "beta", "bias"))
     return layers.local_response(
         t, x, node.integer("size"), alpha, beta, bias, integers(axes) == [1]
     )
 
 
-def _shuffle(t: Tracer, node: Node, x: Operand) -> Operand:
+def _shuffle(t: GraphTracer, node: SourceNode, x: Operand) -> Operand:
     if node.integer("axis", 1) not in (1, -3):
         raise unsupported(node, "channels on another axis than 1")
     return layers.shuffle(t, x, node.integer("group"))
 
 
-def _depth_to_space(t: Tracer, node: Node, x: Operand) -> Operand:
+def _depth_to_space(t: GraphTracer, node: SourceNode, x: Operand) -> Operand:
     mode = "DCR" if node.text("mode").lower() == "blocks_first" else "CRD"
     return t.op("DepthToSpace", x, blocksize=node.integer("block_size"), mode=mode)
 
 
-def _space_to_depth(t: Tracer, node: Node, x: Operand) -> Operand:
+def _space_to_depth(t: GraphTracer, node: SourceNode, x: Operand) -> Operand:
     side = node.integer("block_size")
     y = t.op("SpaceToDepth", x, blocksize=side)
     return y if node.text("mode").lower() == "blocks_first" else layers.shuffle(t, y, side * side)
 
 
-def _on_constants(function: Any, _t: Tracer, _node: Node, *inputs: Operand) -> Operand:
+def _on_constants(function: Any, _t: GraphTracer, _node: SourceNode, *inputs: Operand) -> Operand:
     """Converters work out shapes with these."""
     check_size(np.broadcast_shapes(*(x.shape for x in inputs)))
     return plain(function(*map(constant, inputs)))
 
 
-def _reduce(kind: str, t: Tracer, node: Node, x: Operand, axes: Operand) -> Operand:
+def _reduce(kind: str, t: GraphTracer, node: SourceNode, x: Operand, axes: Operand) -> Operand:
     return layers.reduction(t, kind, x, integers(axes), node.flag("keep_dims"))
 
 
-def _matmul(t: Tracer, node: Node, *inputs: Operand) -> Operand:
+def _matmul(t: GraphTracer, node: SourceNode, *inputs: Operand) -> Operand:
     return layers.matrix_product(t, inputs, [node.flag(f"transpose_{each}") for each in "ab"])
 
 
-def _reshape(t: Tracer, node: Node, x: Operand, shape: Operand) -> Operand:
+def _reshape(t: GraphTracer, node: SourceNode, x: Operand, shape: Operand) -> Operand:
     sides = integers(shape)
     return layers.reshape(t, x, layers.keep_zeros(x, sides) if node.flag("special_zero") else sides)
 
 
-def _squeeze(t: Tracer, _node: Node, x: Operand, axes: Operand | None = None) -> Operand:
+def _squeeze(t: GraphTracer, _node: SourceNode, x: Operand, axes: Operand | None = None) -> Operand:
     return layers.squeeze(t, x, [] if axes is None else integers(axes))
 
 
-def _strided_slice(t: Tracer, node: Node, x: Operand, *ends: Operand) -> Operand:
+def _strided_slice(t: GraphTracer, node: SourceNode, x: Operand, *ends: Operand) -> Operand:
     begins, stops, *strides = map(integers, ends)
     masks = [node.integers(name) for name in _MASKS]
     key = layers.strided_key([begins, stops, *(strides or [[1] * len(begins)])], masks)
     return layers.index(t, x, key)
 
 
-def _slice(t: Tracer, _node: Node, x: Operand, *ends: Operand) -> Operand:
+def _slice(t: GraphTracer, _node: SourceNode, x: Operand, *ends: Operand) -> Operand:
     starts, stops, steps, *axes = map(integers, ends)
     key = [slice(None)] * len(x.shape)
     for at, axis in enumerate(axes[0] if axes else range(len(starts))):
@@ -166,26 +217,30 @@ def _slice(t: Tracer, _node: Node, x: Operand, *ends: Operand) -> Operand:
     return layers.index(t, x, key)
 
 
-def _pad(t: Tracer, node: Node, x: Operand, before: Operand, after: Operand, *fill: Any) -> Operand:
+def _pad(
+    t: GraphTracer, node: SourceNode, x: Operand, before: Operand, after: Operand, *fill: Any
+) -> Operand:
     if (mode := node.text("pad_mode", "constant")) == "symmetric":
         raise unsupported(node, "symmetric padding")
     value = [float(constant(each).item()) for each in fill]
     return t.op("Pad", x, integers(before) + integers(after), *value, mode=mode)
 
 
-def _broadcast(t: Tracer, node: Node, x: Operand, shape: Operand, *_axes: Operand) -> Operand:
+def _broadcast(
+    t: GraphTracer, node: SourceNode, x: Operand, shape: Operand, *_axes: Operand
+) -> Operand:
     if node.text("mode") == "explicit":
         raise unsupported(node, "explicit axes")
     return t.op("Expand", x, integers(shape))
 
 
-def _tile(t: Tracer, _node: Node, x: Operand, repeats: Operand) -> Operand:
+def _tile(t: GraphTracer, _node: SourceNode, x: Operand, repeats: Operand) -> Operand:
     times = integers(repeats)
     x = layers.reshape(t, x, [*[1] * (len(times) - len(x.shape)), *x.shape])
     return t.op("Tile", x, [1] * (len(x.shape) - len(times)) + times)
 
 
-def _interpolate(t: Tracer, node: Node, x: Operand, *inputs: Operand) -> Operand:
+def _interpolate(t: GraphTracer, node: SourceNode, x: Operand, *inputs: Operand) -> Operand:
     """Version 1 takes sizes; 4 takes sizes, scales and axes; 11 takes one of the two, and axes."""
     mode = node.text("mode").removesuffix("_onnx").removesuffix("_pillow")
     padded = any(node.integers("pads_begin") + node.integers("pads_end"))
@@ -209,7 +264,7 @@ def _interpolate(t: Tracer, node: Node, x: Operand, *inputs: Operand) -> Operand
     return t.op("Resize", x, None, None, shape, **fields)
 
 
-def _prior_box(_t: Tracer, node: Node, cells: Operand, image: Operand) -> Operand:
+def _prior_box(_t: GraphTracer, node: SourceNode, cells: Operand, image: Operand) -> Operand:
     grid, size = integers(cells)[::-1], integers(image)[::-1]
     ratios, step = priors.other_ratios(node, node.flag("flip")), node.number("step", 0)
     sides, larger = node.numbers("min_size"), node.numbers("max_size")
@@ -228,7 +283,9 @@ def _prior_box(_t: Tracer, node: Node, cells: Operand, image: Operand) -> Operan
     return priors.with_variances(node, corners, size, node.flag("clip"))
 
 
-def _clustered_prior_box(_t: Tracer, node: Node, cells: Operand, image: Operand) -> Operand:
+def _clustered_prior_box(
+    _t: GraphTracer, node: SourceNode, cells: Operand, image: Operand
+) -> Operand:
     grid, size = integers(cells)[::-1], integers(image)[::-1]
     steps = [node.number(f"step_{side}", 0) or node.number("step", 0) for side in "wh"]
     shapes = list(zip(node.numbers("width"), node.numbers("height"), strict=True))
@@ -237,7 +294,7 @@ def _clustered_prior_box(_t: Tracer, node: Node, cells: Operand, image: Operand)
     return priors.with_variances(node, corners, size, node.flag("clip"))
 
 
-def _arithmetic(kind: str, t: Tracer, _node: Node, *inputs: Operand) -> Operand:
+def _arithmetic(kind: str, t: GraphTracer, _node: SourceNode, *inputs: Operand) -> Operand:
     return layers.arithmetic(t, kind, *inputs)
 
 
@@ -281,7 +338,15 @@ OPERATORS: dict[str, Translate] = {
     "Squeeze": _squeeze,
     "Unsqueeze": lambda t, _node, x, axes: t.op("Unsqueeze", x, integers(axes)),
     "Transpose": lambda t, _node, x, order: t.op("Transpose", x, perm=integers(order)),
-    "Gather": lambda t, _node, x, at, axis: t.op("Gather", x, at, axis=integers(axis)[0]),
+    "Gather": _gather,
+    "GatherElements": lambda t, node, x, at: t.op(
+        "GatherElements", x, at, axis=node.integer("axis")
+    ),
+    "TopK": _top_k,
+    "MVN": _layer_norm,
+    "GridSample": _grid_sample,
+    "Gelu": _gelu,
+    "ScaledDotProductAttention": _attention,
     "StridedSlice": _strided_slice,
     "Slice": _slice,
     "Split": lambda t, node, x, axis: layers.split_evenly(

@@ -103,7 +103,10 @@ def _find_weights(checkpoint: Any) -> tuple[str, _Weights]:
                 prefix = found.removesuffix(key)
                 names = (name for name in weights if str(name).startswith(prefix))
                 return architecture, {name.removeprefix(prefix): weights[name] for name in names}
-    raise not_a_detector(f"the checkpoint is of neither torchvision's {_VGG} nor its {_LITE}")
+    raise not_a_detector(
+        f"the checkpoint is of neither torchvision's {_VGG} nor its {_LITE}. "
+        "Export any other model to ONNX with its own code, and import that"
+    )
 
 
 def _build(architecture: str, weights: _Weights, columns: int) -> Any:

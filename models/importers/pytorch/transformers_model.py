@@ -15,10 +15,10 @@ from ssdserve.models.importers.pytorch.export import BoxesAndLogits, to_onnx
 from ssdserve.models.importers.settings import HEAD_FLAGS, ImportSettings, Triple
 from ssdserve.models.importers.source import (
     Found,
-    Network,
     Reference,
     RunSource,
     Source,
+    SourceNetwork,
     check_input_size,
     not_a_detector,
 )
@@ -46,7 +46,7 @@ def read_transformers(name: str, revision: str | None, settings: ImportSettings)
     activation, defaults = _scoring(model, processor, blank)
     size = {"size": {"height": height, "width": width}, "do_pad": False}
     start = partial(_start, model, processor, size if resize.fit == "stretch" else {})
-    stated = Network(
+    stated = SourceNetwork(
         kind=f"transformers {model.config.model_type}",
         model=network,
         reference=Reference("transformers", start, defaults),
@@ -65,7 +65,7 @@ def read_transformers(name: str, revision: str | None, settings: ImportSettings)
 def _load(name: str, revision: str | None) -> tuple[Any, Any]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    where = {"revision": revision, "trust_remote_code": False}
+    where: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
     try:
         config = transformers.AutoConfig.from_pretrained(name, **where)
         if type(config) not in transformers.MODEL_FOR_OBJECT_DETECTION_MAPPING:

@@ -40,7 +40,7 @@ class _Boxes:
 
 
 @dataclass(frozen=True)
-class _Scores:
+class _ScoreOutput:
     """The tensor of logits, and the columns of the table that come from it."""
 
     tensor: str
@@ -128,18 +128,18 @@ def _could_be_boxes(value: np.ndarray) -> bool:
 
 def _find_scores(
     table: np.ndarray, tensors: dict[str, np.ndarray], boxes: _Boxes
-) -> _Scores | None:
+) -> _ScoreOutput | None:
     """Activations are tried first, since their results would pass for logits."""
     count = boxes.queries.shape[1]
     rest = [at for at in range(table.shape[1]) if not boxes.first <= at < boxes.first + 4]
     in_order = len(table) == count and boxes.queries.diagonal().all()
     for activation in ("sigmoid", "softmax", "none"):
-        guesses: list[_Scores] = []
+        guesses: list[_ScoreOutput] = []
         for name, logits in tensors.items():
             scores = activate(activation, logits.astype(np.float64))
             scores = scores[:, :-1] if activation == "softmax" else scores
             if len(scores) == count and scores.size:
-                guess = partial(_Scores, name, activation)
+                guess = partial(_ScoreOutput, name, activation)
                 guesses += _by_query(table, rest, scores, guess) if in_order else ()
                 if activation != "none":
                     guesses += _by_detection(table, rest, scores, guess, boxes)
@@ -150,8 +150,8 @@ def _find_scores(
 
 
 def _by_query(
-    table: np.ndarray, rest: list[int], scores: np.ndarray, guess: Callable[..., _Scores]
-) -> Iterator[_Scores]:
+    table: np.ndarray, rest: list[int], scores: np.ndarray, guess: Callable[..., _ScoreOutput]
+) -> Iterator[_ScoreOutput]:
     """The table may hold all of `scores`, row for row."""
     width = scores.shape[1]
     for first in rest:
@@ -163,9 +163,9 @@ def _by_detection(
     table: np.ndarray,
     rest: list[int],
     scores: np.ndarray,
-    guess: Callable[..., _Scores],
+    guess: Callable[..., _ScoreOutput],
     boxes: _Boxes,
-) -> Iterator[_Scores]:
+) -> Iterator[_ScoreOutput]:
     """Or its rows may have been chosen by score, each with a class and that class's score."""
     labels = [at for at in rest if np.isin(table[:, at], np.arange(scores.shape[1])).all()]
     best = np.sort(scores, axis=None)[-len(table) :]
@@ -176,7 +176,9 @@ def _by_detection(
         yield guess(error, first, 1, label, "per_class" if of_all else "best_class")
 
 
-def _reading(tail: Tail, places: list[int], boxes: _Boxes, scores: _Scores, rows: int) -> Reading:
+def _reading(
+    tail: Tail, places: list[int], boxes: _Boxes, scores: _ScoreOutput, rows: int
+) -> Reading:
     numbering = Numbering({name: tail.shapes[name] for name in (boxes.tensor, scores.tensor)})
     count = boxes.queries.shape[1]
     box_numbers, score_numbers = (numbering.numbers(n).reshape(count, -1) for n in numbering.names)

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 import tflite
+from flatbuffers.number_types import Int32Flags
 
+from ssdserve.models.importers.translation.ending import GraphStep, Role
 from ssdserve.models.importers.translation.tracer import check_size
 
 _DTYPES = {
@@ -20,10 +22,17 @@ _DTYPES = {
 _OPTION_TABLES = {number: name for name, number in vars(tflite.BuiltinOptions).items()}
 _OPERATOR_NAMES = {number: name for name, number in vars(tflite.BuiltinOperator).items()}
 _INDEX_TABLES = {1: tflite.Int32Vector, 2: tflite.Uint16Vector, 3: tflite.Uint8Vector}
+_NEWER_CODE = 10  # the place of `builtin_code` in an OperatorCode's table
+_ROLES: dict[str, Role] = {"SOFTMAX": "softmax", "SHAPE": "shape"}
+_ROLES |= dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"), "layer")
+_ROLES |= dict.fromkeys(("FULLY_CONNECTED", "BATCH_MATMUL"), "layer")
+_ROLES |= dict.fromkeys(("TOPK_V2", "ARG_MAX"), "best")
+_ROLES |= dict.fromkeys(("GREATER", "GREATER_EQUAL"), "comparison")
+_ROLES |= dict.fromkeys(("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"), "nms")
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
+class TfliteTensor:
     shape: tuple[int, ...]  # 1 stands for a free side too
     dtype: np.dtype
     scale: float  # real = scale · (stored - zero); 0 if the tensor is not quantised
@@ -31,19 +40,19 @@ class Tensor:
     value: np.ndarray | None  # of a constant: dense and dequantised
 
 
-@dataclass(frozen=True)
-class Operator:
+@dataclass(frozen=True, eq=False)
+class Operator(GraphStep):
+    inputs: tuple[TfliteTensor, ...]
+    outputs: tuple[TfliteTensor, ...]
     kind: str
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
     options: Any  # a built-in operator's table, or a custom one's bytes
 
 
 @dataclass(frozen=True)
 class TfliteFile:
-    tensors: tuple[Tensor, ...]
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
+    tensors: tuple[TfliteTensor, ...]
+    inputs: tuple[TfliteTensor, ...]
+    outputs: tuple[TfliteTensor, ...]
     operators: tuple[Operator, ...]
     metadata: bytes  # another flatbuffer, or empty
 
@@ -76,7 +85,7 @@ def _buffer(data: bytes, model: tflite.Model, index: int) -> np.ndarray:
     return np.frombuffer(data, np.uint8, buffer.Size(), buffer.Offset())  # after the flatbuffer
 
 
-def _tensor(tensor: tflite.Tensor, stored: np.ndarray) -> Tensor:
+def _tensor(tensor: tflite.Tensor, stored: np.ndarray) -> TfliteTensor:
     if tensor.ShapeLength() > 8:
         raise ValueError(f"a tensor has {tensor.ShapeLength()} axes")
     shape = tuple(tensor.Shape(axis) for axis in range(tensor.ShapeLength()))
@@ -97,7 +106,7 @@ def _tensor(tensor: tflite.Tensor, stored: np.ndarray) -> Tensor:
             )
             value = (value.astype(np.float64) - offsets) * factors
         value = value.astype(np.float32 if value.dtype.kind == "f" else np.int64)
-    return Tensor(shape, dtype, float(scales[0]), int(np.ravel(zeros)[0]), value)
+    return TfliteTensor(shape, dtype, float(scales[0]), int(np.ravel(zeros)[0]), value)
 
 
 def _densify(values: np.ndarray, shape: tuple[int, ...], sparsity: Any) -> np.ndarray:
@@ -134,9 +143,15 @@ def _indices(kind: int, table: Any) -> np.ndarray:
     return vector.ValuesAsNumpy().astype(np.int64)
 
 
-def _operator(model: tflite.Model, operator: tflite.Operator, tensors: list[Tensor]) -> Operator:
+def _operator(
+    model: tflite.Model, operator: tflite.Operator, tensors: list[TfliteTensor]
+) -> Operator:
     code = model.OperatorCodes(operator.OpcodeIndex())
-    kind = _OPERATOR_NAMES.get(code.BuiltinCode(), f"number {code.BuiltinCode()}")
+    # A converter may fill either of two fields. The `tflite` package reads only the older one.
+    at = code._tab.Offset(_NEWER_CODE)
+    newer = code._tab.Get(Int32Flags, code._tab.Pos + at) if at else 0
+    number = max(newer, code.DeprecatedBuiltinCode())
+    kind = _OPERATOR_NAMES.get(number, f"number {number}")
     options = None
     if kind == "CUSTOM":
         kind = code.CustomCode()[:100].decode()
@@ -147,8 +162,9 @@ def _operator(model: tflite.Model, operator: tflite.Operator, tensors: list[Tens
     inputs = map(operator.Inputs, range(operator.InputsLength()))
     outputs = map(operator.Outputs, range(operator.OutputsLength()))
     return Operator(
-        kind,
+        _ROLES.get(kind, ""),
         tuple(tensors[index] for index in inputs if index >= 0),
         tuple(tensors[index] for index in outputs),
+        kind,
         options,
     )

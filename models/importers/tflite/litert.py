@@ -48,6 +48,10 @@ def start_in_floats(data: bytes, arrange: Callable) -> RunSource:
     from ai_edge_litert import schema_py_generated as schema
 
     model, file = schema.ModelT.InitFromPackedBuf(data), read_tflite(data)
+    for buffer in model.buffers:
+        if buffer.size:  # it lies after the flatbuffer
+            buffer.data = np.frombuffer(data, np.uint8, buffer.size, buffer.offset)
+            buffer.offset = buffer.size = 0
     for stored, tensor in zip(model.subgraphs[0].tensors, file.tensors, strict=True):
         if tensor.scale:
             stored.type, stored.quantization = schema.TensorType.FLOAT32, None

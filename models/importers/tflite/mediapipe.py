@@ -15,7 +15,7 @@ _MINUS_ONE_TO_ONE, _ZERO_TO_ONE = (127.5, 127.5), (0.0, 255.0)
 
 
 @dataclass(frozen=True)
-class Family:
+class MediaPipeFamily:
     name: str
     label: str
     side: int
@@ -29,7 +29,7 @@ class Family:
         return [(self.side // stride) ** 2 * each for stride, each in self.levels]
 
     def fields(self) -> dict[str, Any]:
-        """A Network's."""
+        """A SourceNetwork's."""
         grids = [(self.side // stride, each) for stride, each in self.levels]
         anchors = [
             ((x + 0.5) / grid, (y + 0.5) / grid, 1, 1)
@@ -55,20 +55,24 @@ class Family:
 
 
 _FAMILIES = (
-    Family("BlazeFace, short range", "face", 128, 6, ((8, 2), (16, 6)), _MINUS_ONE_TO_ONE),
-    Family("BlazeFace, back camera", "face", 256, 6, ((16, 2), (32, 6)), _MINUS_ONE_TO_ONE, 0.65),
-    Family("BlazeFace, full range", "face", 192, 6, ((4, 1),), _MINUS_ONE_TO_ONE, 0.6),
-    Family("palm detector", "palm", 192, 7, ((8, 2), (16, 6)), _ZERO_TO_ONE),
-    Family("palm detector", "palm", 128, 7, ((8, 2), (16, 6)), None),
-    Family("palm detector", "palm", 256, 7, ((8, 2), (16, 2), (32, 6)), None),
-    Family("pose detector", "person", 224, 4, ((8, 2), (16, 2), (32, 6)), _MINUS_ONE_TO_ONE),
-    Family("pose detector", "person", 128, 4, ((8, 2), (16, 6)), None),
+    MediaPipeFamily("BlazeFace, short range", "face", 128, 6, ((8, 2), (16, 6)), _MINUS_ONE_TO_ONE),
+    MediaPipeFamily(
+        "BlazeFace, back camera", "face", 256, 6, ((16, 2), (32, 6)), _MINUS_ONE_TO_ONE, 0.65
+    ),
+    MediaPipeFamily("BlazeFace, full range", "face", 192, 6, ((4, 1),), _MINUS_ONE_TO_ONE, 0.6),
+    MediaPipeFamily("palm detector", "palm", 192, 7, ((8, 2), (16, 6)), _ZERO_TO_ONE),
+    MediaPipeFamily("palm detector", "palm", 128, 7, ((8, 2), (16, 6)), None),
+    MediaPipeFamily("palm detector", "palm", 256, 7, ((8, 2), (16, 2), (32, 6)), None),
+    MediaPipeFamily(
+        "pose detector", "person", 224, 4, ((8, 2), (16, 2), (32, 6)), _MINUS_ONE_TO_ONE
+    ),
+    MediaPipeFamily("pose detector", "person", 128, 4, ((8, 2), (16, 6)), None),
 )
 
 
 def find_family(
     size: tuple[int, int], shapes: list[tuple[int, ...]]
-) -> tuple[Family, list[int], list[int]] | None:
+) -> tuple[MediaPipeFamily, list[int], list[int]] | None:
     """Also which outputs hold its boxes and its scores: one each, or one for each level."""
     for family in _FAMILIES:
         for counts in ([sum(family.counts)], family.counts):

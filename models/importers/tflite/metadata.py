@@ -1,6 +1,8 @@
 """What a TFLite file's metadata says, and the files that it packs in a zip archive at its end."""
 
+import ast
 import io
+import json
 import struct
 import zipfile
 import zlib
@@ -60,7 +62,7 @@ class _Fields:
 
 
 @dataclass(frozen=True)
-class Decoding:
+class BoxDecoding:
     """MediaPipe's DETECTOR_METADATA, for a model without the post-processing operator."""
 
     anchors: np.ndarray
@@ -93,6 +95,14 @@ class Metadata:
             parse_labels(self._packed(names[0]), f"{names[0]} inside the model") if names else None
         )
 
+    def export_facts(self) -> dict[str, Any]:
+        """Ultralytics packs them as JSON, and formerly as a dictionary that Python printed."""
+        for name in {"metadata.json", "temp_meta.txt"}.intersection(self._packed_names()):
+            parse = json.loads if name.endswith(".json") else ast.literal_eval
+            if isinstance(facts := parse(self._packed(name).decode()), dict):
+                return facts
+        return {}
+
     def calibration(self, columns: int) -> Calibration | None:
         for unit in _units(self._outputs, _CALIBRATION):
             names = self._file_names(_CALIBRATION_FILES)
@@ -104,7 +114,7 @@ class Metadata:
             return Calibration(tuple(curves), transform, tidy(unit.number(1, "f")))
         return None
 
-    def decoding(self) -> Decoding | None:
+    def decoding(self) -> BoxDecoding | None:
         for entry in self._subgraph.tables(9):
             if entry.bytes(0) != b"DETECTOR_METADATA":
                 continue
@@ -119,7 +129,7 @@ class Metadata:
                 "keypoints": keypoints if (offset, width) == (4, 2) else 0,
             }
             table = [[anchor.number(slot, "f") for slot in range(4)] for anchor in anchors]
-            return Decoding(np.array(table).reshape(-1, 4), head)
+            return BoxDecoding(np.array(table).reshape(-1, 4), head)
         return None
 
     def _file_names(self, types: tuple[int, ...]) -> list[str]:

@@ -9,42 +9,50 @@ import numpy as np
 import tflite
 
 from ssdserve.errors import SetupError
-from ssdserve.models.importers.tflite.file import Operator, Tensor
+from ssdserve.models.importers.tflite.file import Operator, TfliteTensor
 from ssdserve.models.importers.translation import layers
-from ssdserve.models.importers.translation.layers import Window
+from ssdserve.models.importers.translation.ending import after_last_layers
+from ssdserve.models.importers.translation.layers import SlidingWindow
 from ssdserve.models.importers.translation.nodes import explained, refuse_unknown
-from ssdserve.models.importers.translation.tracer import Operand, Tracer, Value, constant, integers
+from ssdserve.models.importers.translation.tracer import (
+    GraphTracer,
+    Operand,
+    Value,
+    constant,
+    integers,
+)
 
 _Fused = tflite.ActivationFunctionType
 _TO_PLANAR = [0, 3, 1, 2]
 
 
-class Translation:
+class TfliteTranslation:
     """Each tensor is kept planar (NCHW) or as TFLite lays it out, and transposed on demand."""
 
-    def __init__(self, image: Tensor, operators: Sequence[Operator]) -> None:
-        self._planar: dict[Tensor, Operand] = {}
-        self._plain: dict[Tensor, Operand] = {}
+    def __init__(self, image: TfliteTensor, operators: Sequence[Operator]) -> None:
+        self._planar: dict[TfliteTensor, Operand] = {}
+        self._plain: dict[TfliteTensor, Operand] = {}
         if image.shape[3] == 3:
-            self.tracer = Tracer([image.shape[axis] for axis in _TO_PLANAR])
+            self.tracer = GraphTracer([image.shape[axis] for axis in _TO_PLANAR])
             self._planar[image] = self.tracer.image
         else:  # PyTorch's converters keep its layout at the input
-            self.tracer = Tracer(image.shape)
+            self.tracer = GraphTracer(image.shape)
             self._plain[image] = self.tracer.image
         self.op = self.tracer.op
+        self._decoder = after_last_layers(operators)  # which has no ReLU, whatever its ranges
         refuse_unknown("TFLite", (operator.kind for operator in operators), _OPERATORS)
         for number, operator in enumerate(operators):
             with explained(f"cannot translate operator {number}, {operator.kind}"):
                 _OPERATORS[operator.kind](self, operator)
 
-    def plain(self, tensor: Tensor) -> Operand:
+    def plain(self, tensor: TfliteTensor) -> Operand:
         if tensor.value is not None:
             return tensor.value
         if tensor not in self._plain:
             self._plain[tensor] = self.op("Transpose", self._planar[tensor], perm=[0, 2, 3, 1])
         return self._plain[tensor]
 
-    def planar(self, tensor: Tensor) -> Operand:
+    def planar(self, tensor: TfliteTensor) -> Operand:
         if tensor not in self._planar:
             if isinstance(x := self.plain(tensor), np.ndarray):
                 return np.array(x, ndmin=4).transpose(_TO_PLANAR)
@@ -66,7 +74,7 @@ class Translation:
     def _activate(self, operator: Operator, x: Operand, planar: bool = True) -> None:
         fused = getattr(operator.options, "FusedActivationFunction", lambda: _Fused.NONE)()
         output = operator.outputs[0]
-        if fused == _Fused.NONE and output.scale:
+        if fused == _Fused.NONE and output.scale and operator not in self._decoder:
             # Converters drop a ReLU that the saturation of the output's range makes redundant.
             levels = np.iinfo(output.dtype)
             if output.zero == levels.min:
@@ -103,7 +111,7 @@ class Translation:
         image, filters, bias = operator.inputs
         padding, *strides = struct.unpack_from("<3i", operator.options)
         x, weights = self.planar(image), constant(self.plain(filters)).transpose(3, 0, 1, 2)
-        at = Window(weights.shape[2:], strides[::-1])
+        at = SlidingWindow(weights.shape[2:], strides[::-1])
         if padding == 1:
             at = at.same(Value("", (1, 1, *np.multiply(x.shape[2:], at.strides).tolist())))
         y = layers.deconvolve(self.tracer, x, weights[None], at, (0, 0))
@@ -225,42 +233,42 @@ class Translation:
         self._keep(operator, make(self.tracer, operator.options, *map(self.plain, operator.inputs)))
 
 
-def _window(operator: Operator, x: Operand, kernel: Any, dilations: Any = (1, 1)) -> Window:
+def _window(operator: Operator, x: Operand, kernel: Any, dilations: Any = (1, 1)) -> SlidingWindow:
     options = operator.options
-    at = Window(kernel, (options.StrideH(), options.StrideW()), dilations=dilations)
+    at = SlidingWindow(kernel, (options.StrideH(), options.StrideW()), dilations=dilations)
     return at.same(x) if options.Padding() == tflite.Padding.SAME else at
 
 
-def _softmax(t: Tracer, options: Any, x: Operand) -> Operand:
+def _softmax(t: GraphTracer, options: Any, x: Operand) -> Operand:
     return t.op("Softmax", x if options.Beta() == 1 else t.op("Mul", x, options.Beta()), axis=-1)
 
 
-def _reshape(t: Tracer, options: Any, x: Operand, shape: Operand | None = None) -> Operand:
+def _reshape(t: GraphTracer, options: Any, x: Operand, shape: Operand | None = None) -> Operand:
     return layers.reshape(t, x, integers(options.NewShapeAsNumpy() if shape is None else shape))
 
 
-def _squeeze(t: Tracer, options: Any, x: Operand) -> Operand:
+def _squeeze(t: GraphTracer, options: Any, x: Operand) -> Operand:
     named = integers(options.SqueezeDimsAsNumpy()) if options.SqueezeDimsLength() else []
     return layers.squeeze(t, x, named)
 
 
-def _pack(t: Tracer, options: Any, *parts: Operand) -> Operand:
+def _pack(t: GraphTracer, options: Any, *parts: Operand) -> Operand:
     axis = options.Axis()
     return t.op("Concat", *(t.op("Unsqueeze", part, [axis]) for part in parts), axis=axis)
 
 
-def _strided_slice(t: Tracer, options: Any, x: Operand, *ends: Operand) -> Operand:
+def _strided_slice(t: GraphTracer, options: Any, x: Operand, *ends: Operand) -> Operand:
     masks = options.BeginMask, options.EndMask, options.EllipsisMask, options.NewAxisMask
     bits = [[mask() >> axis & 1 for axis in range(8)] for mask in (*masks, options.ShrinkAxisMask)]
     return layers.index(t, x, layers.strided_key(list(map(integers, ends)), bits))
 
 
-def _slice(t: Tracer, _options: Any, x: Operand, begins: Operand, sizes: Operand) -> Operand:
+def _slice(t: GraphTracer, _options: Any, x: Operand, begins: Operand, sizes: Operand) -> Operand:
     spans = zip(integers(begins), integers(sizes), strict=True)
     return layers.index(t, x, [slice(at, None if size < 0 else at + size) for at, size in spans])
 
 
-def _reverse(t: Tracer, _options: Any, x: Operand, axes: Operand) -> Operand:
+def _reverse(t: GraphTracer, _options: Any, x: Operand, axes: Operand) -> Operand:
     key = [slice(None)] * len(x.shape)
     for axis in integers(axes):
         key[axis] = slice(None, None, -1)
@@ -302,8 +310,8 @@ _CLIPS = {"RELU6": (0.0, 6.0), "RELU_N1_TO_1": (-1.0, 1.0), "RELU_0_TO_1": (0.0,
 _REDUCTIONS = {"MEAN": "ReduceMean", "SUM": "ReduceSum", "REDUCE_PROD": "ReduceProd"}
 _REDUCTIONS |= {"REDUCE_MAX": "ReduceMax", "REDUCE_MIN": "ReduceMin"}
 
-_T = Translation
-_OPERATORS: dict[str, Callable[[Translation, Operator], None]] = {
+_T = TfliteTranslation
+_OPERATORS: dict[str, Callable[[TfliteTranslation, Operator], None]] = {
     **{name: partial(_T.as_laid_out, make=make) for name, make in _AS_LAID_OUT.items()},
     **{name: partial(_T.arithmetic, kind=kind) for name, kind in _ARITHMETIC.items()},
     **{name: partial(_T.elementwise, kind=kind) for name, kind in _ELEMENTWISE.items()},

@@ -1,4 +1,4 @@
-"""Reads TFLite SSDs: those that end in the post-processing operator, and those with raw heads."""
+"""Reads TFLite detectors, which end in the post-processing operator, a choice, or their heads."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,24 +12,30 @@ from flatbuffers import flexbuffers
 from ssdserve.errors import SetupError
 from ssdserve.models.importers.anchors import SWAP_AXES
 from ssdserve.models.importers.settings import ImportSettings
-from ssdserve.models.importers.source import Found, Network, Reference, Source, not_a_detector
-from ssdserve.models.importers.tflite.file import Operator, Tensor, TfliteFile, read_tflite
+from ssdserve.models.importers.source import Found, Reference, Source, SourceNetwork, not_a_detector
+from ssdserve.models.importers.tflite.file import Operator, TfliteFile, TfliteTensor, read_tflite
 from ssdserve.models.importers.tflite.litert import RUNTIME, start_in_floats, start_litert
 from ssdserve.models.importers.tflite.mediapipe import find_family
-from ssdserve.models.importers.tflite.metadata import Decoding, Metadata
-from ssdserve.models.importers.tflite.operators import Translation
+from ssdserve.models.importers.tflite.metadata import BoxDecoding, Metadata
+from ssdserve.models.importers.tflite.operators import TfliteTranslation
 from ssdserve.models.importers.translation import layers
+from ssdserve.models.importers.translation.ending import (
+    Choice,
+    find_choice,
+    listed_rows,
+    needed_for,
+)
 from ssdserve.models.importers.translation.handover import to_source
 from ssdserve.models.importers.translation.nodes import explained
 from ssdserve.models.importers.translation.priors import tidy
 from ssdserve.models.importers.translation.tracer import Operand, constant
+from ssdserve.models.importers.ultralytics import ExportFacts
 from ssdserve.schema.model_spec import Calibration, Defaults, ResizeSpec
 
 POST_PROCESS = "TFLite_Detection_PostProcess"
 _COMPILED = {"edgetpu-custom-op": "the Edge TPU", "ethos-u": "an Ethos-U"}
-_COARSEST_LOGIT_STEP = 4  # from a score of 0.12 to 0.88
 
-# A Network's fields, and what makes the check's answer of the file's outputs.
+# A SourceNetwork's fields, and what makes the check's answer of the file's outputs.
 _Reading = tuple[dict[str, Any], Callable[[list[np.ndarray]], Any]]
 
 
@@ -44,15 +50,18 @@ def read(_path: Path, data: bytes, settings: ImportSettings) -> Source:
     return to_source(network, settings)
 
 
-def _network(data: bytes, file: TfliteFile, settings: ImportSettings) -> Network:
+def _network(data: bytes, file: TfliteFile, settings: ImportSettings) -> SourceNetwork:
     shapes = [list(tensor.shape) for tensor in file.inputs]
     if len(shapes) != 1 or len(shapes[0]) != 4 or shapes[0][0] != 1 or 3 not in shapes[0][1::2]:
         raise not_a_detector(f"it takes {shapes}, not one image [1, height, width, 3]")
     for chip in (_COMPILED[each.kind] for each in file.operators if each.kind in _COMPILED):
         raise SetupError(f"the file is compiled for {chip}: import the one that it was made from")
     metadata = Metadata(file.metadata, data)
+    facts = ExportFacts(exported := metadata.export_facts())
     if last := next((each for each in file.operators if each.kind == POST_PROCESS), None):
         fields, arrange = _with_post_process(file, last, metadata)
+    elif choice := find_choice(file.operators, file.inputs[0]):
+        fields, arrange = _ahead_of(choice, file), listed_rows
     else:
         fields, arrange = _with_raw_heads(file, metadata, settings)
     notes, fields["bgr"] = [*fields.pop("notes", ())], False
@@ -60,27 +69,25 @@ def _network(data: bytes, file: TfliteFile, settings: ImportSettings) -> Network
     if not settings.mean and (found := _normalisation(file.inputs[0], metadata, usual)):
         fields["mean"], fields["std"] = (tuple(map(tidy, np.broadcast_to(x, 3))) for x in found[:2])
         notes.append(f"Mean and std are from {found[2]}.")
-    if not settings.labels and (labels := metadata.labels()):
+    if not (settings.labels or "names" in exported) and (labels := metadata.labels()):
         fields["labels"] = labels
     if (least := metadata.min_score()) is not None:
         given = fields.get("defaults", Defaults())
         fields["defaults"] = msgspec.structs.replace(given, min_score=least)
     quantised = any(tensor.scale for operator in file.operators for tensor in operator.inputs)
-    fields["kind"] = fields.get("kind", "TFLite SSD") + ", quantised" * quantised
+    fields["kind"] = (
+        fields.get("kind", "TFLite SSD" if last else "TFLite") + ", quantised" * quantised
+    )
     defaults = fields.get("defaults", Defaults())
-    reference = Reference(RUNTIME, partial(start_litert, data, arrange), defaults, quantised)
-    if fields.pop("score_step", 0) > _COARSEST_LOGIT_STEP:
-        reference = Reference(
-            f"{RUNTIME} in floats", partial(start_in_floats, data, arrange), defaults
-        )
-        notes.append(
-            "Run as it is, the file rounds some scores too coarsely to tell one from another, so "
-            "the bundle's boxes will differ. The check runs the file in floats, as the bundle does."
-        )
-    return Network(reference=reference, notes=tuple(notes), **fields)
+    in_floats = partial(start_in_floats, data, arrange) if quantised else None
+    start = partial(start_litert, data, arrange)
+    reference = Reference(RUNTIME, start, defaults, quantised, in_floats)
+    return facts.added_to(SourceNetwork(reference=reference, notes=tuple(notes), **fields))
 
 
-def _normalisation(image: Tensor, metadata: Metadata, usual: Any) -> tuple[Any, Any, str] | None:
+def _normalisation(
+    image: TfliteTensor, metadata: Metadata, usual: Any
+) -> tuple[Any, Any, str] | None:
     if image.dtype.kind in "iu" and image.dtype.itemsize == 1:  # it takes the pixels themselves
         mean = image.zero - np.iinfo(image.dtype).min
         return mean, 1 / (image.scale or 1), "the input's quantisation parameters"
@@ -90,7 +97,7 @@ def _normalisation(image: Tensor, metadata: Metadata, usual: Any) -> tuple[Any, 
 
 
 def _with_post_process(file: TfliteFile, last: Operator, metadata: Metadata) -> _Reading:
-    translation = Translation(file.inputs[0], file.operators[: file.operators.index(last)])
+    translation = TfliteTranslation(file.inputs[0], file.operators[: file.operators.index(last)])
     encodings, scores, anchors = map(translation.plain, last.inputs)
     options = flexbuffers.GetRoot(last.options).AsMap
 
@@ -164,8 +171,19 @@ def _calibrated(calibration: Calibration, column: int, score: float) -> float:
         return curve.scale / (1 + np.exp(-curve.slope * x[calibration.transform] - curve.offset))
 
 
+def _ahead_of(choice: Choice, file: TfliteFile) -> dict[str, Any]:
+    needed = needed_for(file.operators, choice.tensors)
+    translation = TfliteTranslation(
+        file.inputs[0], [each for each in file.operators if each in needed]
+    )
+    return {
+        "model": translation.tracer.model_of(choice.outputs(translation.plain)),
+        "defaults": choice.defaults(translation.plain, [each.shape for each in file.outputs]),
+    }
+
+
 def _with_raw_heads(file: TfliteFile, metadata: Metadata, settings: ImportSettings) -> _Reading:
-    translation = Translation(file.inputs[0], file.operators)
+    translation = TfliteTranslation(file.inputs[0], file.operators)
     t, outputs = translation.tracer, list(map(translation.plain, file.outputs))
     shapes = [output.shape for output in outputs]
     if decoding := metadata.decoding():
@@ -175,9 +193,8 @@ def _with_raw_heads(file: TfliteFile, metadata: Metadata, settings: ImportSettin
         note = "Anchors and NMS options are MediaPipe's for a model of these shapes."
         fields = family.fields() | {"normalisation": family.normalisation, "notes": [note]}
     else:
-        return {"model": t.model({f"output {at}": x for at, x in enumerate(outputs)})}, list
+        return {"model": t.model_of(outputs)}, list
     heads = (t.op("Concat", *(outputs[at] for at in part), axis=1) for part in parts)
-    fields["score_step"] = max(file.outputs[at].scale for at in parts[1])
 
     def arrange(values: list[np.ndarray]) -> list[np.ndarray]:
         return [np.concatenate([values[at] for at in part], axis=1) for part in parts]
@@ -186,9 +203,9 @@ def _with_raw_heads(file: TfliteFile, metadata: Metadata, settings: ImportSettin
 
 
 def _as_metadata_says(
-    decoding: Decoding, metadata: Metadata, shapes: list[tuple[int, ...]]
+    decoding: BoxDecoding, metadata: Metadata, shapes: list[tuple[int, ...]]
 ) -> tuple[dict[str, Any], list[list[int]]]:
-    """A Network's fields, and which outputs are the boxes and the scores."""
+    """A SourceNetwork's fields, and which outputs are the boxes and the scores."""
     names = metadata.output_names()
     if len(shapes) != 2 or sorted(names) != [b"location", b"score"]:
         raise not_a_detector("its metadata does not name two outputs, `location` and `score`")
@@ -203,6 +220,6 @@ def _as_metadata_says(
     return fields, [[boxes], [scores]]
 
 
-def _ending_at(translation: Translation, boxes: Operand, scores: Operand) -> dict[str, Any]:
+def _ending_at(translation: TfliteTranslation, boxes: Operand, scores: Operand) -> dict[str, Any]:
     model = translation.tracer.model({"boxes": boxes, "scores": scores})
     return {"model": model, "boxes": "boxes", "scores": "scores"}

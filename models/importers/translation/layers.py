@@ -8,11 +8,17 @@ from typing import Any
 import numpy as np
 
 from ssdserve.models.importers.network.finishing import same_padding
-from ssdserve.models.importers.translation.tracer import Operand, Tracer, Value, constant
+from ssdserve.models.importers.translation.tracer import (
+    GraphTracer,
+    Operand,
+    Value,
+    constant,
+    is_whole,
+)
 
 
 @dataclass(frozen=True)
-class Window:
+class SlidingWindow:
     """Each field is (vertical, horizontal)."""
 
     kernel: Sequence[int]
@@ -26,7 +32,7 @@ class Window:
         if (len(sizes), len(pads)) != (6, 4) or min(sizes) < 1 or min(pads) < 0:
             raise ValueError(f"{self} is no two-dimensional window")
 
-    def same(self, x: Operand) -> "Window":
+    def same(self, x: Operand) -> "SlidingWindow":
         """Padded as by TensorFlow's SAME."""
         pads = map(same_padding, x.shape[2:], self.kernel, self.strides, self.dilations)
         before, after = zip(*pads, strict=True)
@@ -37,7 +43,9 @@ class Window:
         return {"kernel_shape": list(self.kernel), "strides": list(self.strides), "pads": pads}
 
 
-def convolve(t: Tracer, x: Operand, weights: Operand, bias: Operand | None, at: Window) -> Operand:
+def convolve(
+    t: GraphTracer, x: Operand, weights: Operand, bias: Operand | None, at: SlidingWindow
+) -> Operand:
     """`weights` are [outputs, inputs of a group, height, width]."""
     groups, rest = divmod(x.shape[1], weights.shape[1])
     if rest or weights.shape[0] % groups or tuple(at.kernel) != weights.shape[2:]:
@@ -48,7 +56,7 @@ def convolve(t: Tracer, x: Operand, weights: Operand, bias: Operand | None, at: 
 
 
 def deconvolve(
-    t: Tracer, x: Operand, weights: Operand, at: Window, extra: Sequence[int]
+    t: GraphTracer, x: Operand, weights: Operand, at: SlidingWindow, extra: Sequence[int]
 ) -> Operand:
     """`weights` are [inputs, outputs of a group, height, width] for each group in turn."""
     weights = constant(weights)
@@ -58,7 +66,12 @@ def deconvolve(
 
 
 def pool(
-    t: Tracer, x: Operand, kind: str, at: Window, round_up: bool = False, count_pads: bool = False
+    t: GraphTracer,
+    x: Operand,
+    kind: str,
+    at: SlidingWindow,
+    round_up: bool = False,
+    count_pads: bool = False,
 ) -> Operand:
     """Rounding up adds a last window that overhangs, unless it would start past the input."""
     overhang = [0, 0]
@@ -68,14 +81,14 @@ def pool(
             overhang[axis] = -span % stride
     if count_pads and kind == "AveragePool" and any([*at.before, *at.after]):
         x = t.op("Pad", x, [0, 0, *at.before, 0, 0, *at.after])  # an overhang is never counted
-        at = Window(at.kernel, at.strides)
+        at = SlidingWindow(at.kernel, at.strides)
     after = [pad + more for pad, more in zip(at.after, overhang, strict=True)]
     return t.op(kind, x, **replace(at, after=after).attributes())
 
 
-def arithmetic(t: Tracer, kind: str, *inputs: Operand) -> Operand:
+def arithmetic(t: GraphTracer, kind: str, *inputs: Operand) -> Operand:
     """Whole numbers stay whole only among themselves."""
-    if any(isinstance(x, Value) or x.dtype.kind == "f" for x in inputs):
+    if not all(map(is_whole, inputs)):
         inputs = tuple(x if isinstance(x, Value) else x.astype(np.float32) for x in inputs)
     return t.op(kind, *inputs)
 
@@ -88,56 +101,64 @@ def by_channel(x: Operand, values: Operand) -> np.ndarray:
     return each.reshape(-1, *[1] * (len(x.shape) - 2))
 
 
-def affine(t: Tracer, x: Operand, scale: Any, shift: Any) -> Operand:
+def affine(t: GraphTracer, x: Operand, scale: Any, shift: Any) -> Operand:
     """x · scale + shift, merged with another such step before it."""
     if (added := _with_constant(x, "Add")) and (scaled := _with_constant(added[0], "Mul")):
         x, scale, shift = scaled[0], scaled[1] * scale, added[1] * scale + shift
     return t.op("Add", t.op("Mul", x, np.float32(scale)), np.float32(shift))
 
 
-def batch_norm(t: Tracer, x: Operand, parts: Sequence[Operand], epsilon: float) -> Operand:
+def batch_norm(t: GraphTracer, x: Operand, parts: Sequence[Operand], epsilon: float) -> Operand:
     gamma, beta, mean, variance = (by_channel(x, part).astype(np.float64) for part in parts)
     scale = gamma / np.sqrt(variance + epsilon)
     return affine(t, x, scale, beta - mean * scale)
 
 
-def leaky(t: Tracer, x: Operand, slopes: Operand) -> Operand:
+def leaky(t: GraphTracer, x: Operand, slopes: Operand) -> Operand:
     slopes = constant(slopes)
     if (slopes != slopes.flat[0]).any():
         return t.op("PRelu", x, slopes)
     return t.op("LeakyRelu", x, alpha=float(slopes.flat[0])) if slopes.any() else t.op("Relu", x)
 
 
-def clip(t: Tracer, x: Operand, low: float, high: float) -> Operand:
+def clip(t: GraphTracer, x: Operand, low: float, high: float) -> Operand:
     return t.op("Clip", x, float(low), float(high))
 
 
-def normalise(t: Tracer, x: Operand, axes: Sequence[int], epsilon: float) -> Operand:
+def normalise(t: GraphTracer, x: Operand, axes: Sequence[int], epsilon: float) -> Operand:
     """To unit length. The sum of squares is never a tensor, as it would overflow fp16."""
     length = t.op("ReduceL2", x, axes=list(axes), keepdims=1)
     return t.op("Div", x, t.op("Clip", length, float(epsilon) ** 0.5))
 
 
 def local_response(
-    t: Tracer, x: Operand, size: int, alpha: float, beta: float, bias: float, across: bool = True
+    t: GraphTracer,
+    x: Operand,
+    size: int,
+    alpha: float,
+    beta: float,
+    bias: float,
+    across: bool = True,
 ) -> Operand:
     """x / (bias + alpha · mean of x² over `size` channels, or size × size pixels) ** beta."""
     if size not in range(1, 32, 2):
         raise ValueError(f"a window of {size}")
     if across:
         return t.op("LRN", x, size=size, alpha=float(alpha), beta=float(beta), bias=float(bias))
-    at = Window((size, size), (1, 1)).same(x)
+    at = SlidingWindow((size, size), (1, 1)).same(x)
     mean = pool(t, t.op("Mul", x, x), "AveragePool", at, count_pads=True)
     return t.op("Mul", x, t.op("Pow", affine(t, mean, alpha, bias), -float(beta)))
 
 
-def dense(t: Tracer, x: Operand, weights: Operand, bias: Operand | None) -> Operand:
+def dense(t: GraphTracer, x: Operand, weights: Operand, bias: Operand | None) -> Operand:
     """`weights` are [outputs, inputs]."""
     y = t.op("MatMul", x, constant(weights).T)
     return y if bias is None else t.op("Add", y, constant(bias).ravel())
 
 
-def matrix_product(t: Tracer, inputs: Sequence[Operand], transposed: Sequence[bool]) -> Operand:
+def matrix_product(
+    t: GraphTracer, inputs: Sequence[Operand], transposed: Sequence[bool]
+) -> Operand:
     def turned(x: Operand) -> Operand:
         *rest, rows, columns = range(len(x.shape))
         return t.op("Transpose", x, perm=[*rest, columns, rows])
@@ -147,25 +168,25 @@ def matrix_product(t: Tracer, inputs: Sequence[Operand], transposed: Sequence[bo
 
 
 def resize(
-    t: Tracer, x: Operand, size: Sequence[int], mode: str, centres: str, **more: Any
+    t: GraphTracer, x: Operand, size: Sequence[int], mode: str, centres: str, **more: Any
 ) -> Operand:
     sizes = [*x.shape[:2], *size]
     fields = {"mode": mode, "coordinate_transformation_mode": centres} | more
     return t.op("Resize", x, None, None, sizes, **fields)
 
 
-def repeat_pixels(t: Tracer, x: Operand, times: int) -> Operand:
+def repeat_pixels(t: GraphTracer, x: Operand, times: int) -> Operand:
     size = [side * times for side in x.shape[2:]]
     return resize(t, x, size, "nearest", "asymmetric", nearest_mode="floor")
 
 
-def shuffle(t: Tracer, x: Operand, groups: int) -> Operand:
+def shuffle(t: GraphTracer, x: Operand, groups: int) -> Operand:
     """ShuffleNet's: takes a channel of each group in turn."""
     grouped = reshape(t, x, [1, groups, -1, *x.shape[2:]])
     return reshape(t, t.op("Transpose", grouped, perm=[0, 2, 1, 3, 4]), x.shape)
 
 
-def reshape(t: Tracer, x: Operand, shape: Sequence[int]) -> Operand:
+def reshape(t: GraphTracer, x: Operand, shape: Sequence[int]) -> Operand:
     """One side may be -1."""
     shape = np.broadcast_to(False, x.shape).reshape(shape).shape
     if isinstance(x, np.ndarray):
@@ -173,13 +194,13 @@ def reshape(t: Tracer, x: Operand, shape: Sequence[int]) -> Operand:
     return x if shape == x.shape else t.op("Reshape", x, np.array(shape, np.int64))
 
 
-def squeeze(t: Tracer, x: Operand, axes: Sequence[int]) -> Operand:
+def squeeze(t: GraphTracer, x: Operand, axes: Sequence[int]) -> Operand:
     """Drops these sides of 1, or all if none is named."""
     gone = {axis % len(x.shape) for axis in axes} or range(len(x.shape))
     return reshape(t, x, [n for axis, n in enumerate(x.shape) if n != 1 or axis not in gone])
 
 
-def reduction(t: Tracer, kind: str, x: Operand, axes: Sequence[int], keep: bool) -> Operand:
+def reduction(t: GraphTracer, kind: str, x: Operand, axes: Sequence[int], keep: bool) -> Operand:
     if kind == "ReduceSum":
         return t.op(kind, x, axes, keepdims=int(keep))
     return t.op(kind, x, axes=axes, keepdims=int(keep))
@@ -190,7 +211,7 @@ def keep_zeros(x: Operand, shape: Sequence[int]) -> list[int]:
     return [side or x.shape[axis] for axis, side in enumerate(shape)]
 
 
-def index(t: Tracer, x: Operand, key: Sequence[Any]) -> Operand:
+def index(t: GraphTracer, x: Operand, key: Sequence[Any]) -> Operand:
     """x[key], with NumPy's slices, integers, None and Ellipsis."""
     if isinstance(x, np.ndarray):
         return np.asarray(x[tuple(key)])
@@ -220,7 +241,7 @@ def strided_key(ends: Sequence[Sequence[int]], masks: Sequence[Sequence[int]]) -
     return key
 
 
-def split(t: Tracer, x: Operand, axis: int, sizes: Sequence[int]) -> list[Operand]:
+def split(t: GraphTracer, x: Operand, axis: int, sizes: Sequence[int]) -> list[Operand]:
     """One size may be -1, for the rest."""
     axis = range(len(x.shape))[axis]
     sizes = [size if size >= 0 else x.shape[axis] - sum(sizes) - 1 for size in sizes]
@@ -231,7 +252,7 @@ def split(t: Tracer, x: Operand, axis: int, sizes: Sequence[int]) -> list[Operan
     return [index(t, x, [*[slice(None)] * axis, span]) for span in spans]
 
 
-def split_evenly(t: Tracer, x: Operand, axis: int, parts: int) -> list[Operand]:
+def split_evenly(t: GraphTracer, x: Operand, axis: int, parts: int) -> list[Operand]:
     if not 0 < parts <= min(x.shape[axis], 4096):
         raise ValueError(f"{x.shape[axis]} cannot be split into {parts}")
     return split(t, x, axis, [x.shape[axis] // parts] * parts)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ssdserve.errors import SetupError
-from ssdserve.models.importers.translation.tracer import Operand, Tracer
+from ssdserve.models.importers.translation.tracer import GraphTracer, Operand
 
 Port = tuple[Hashable, int]  # a node's key, and which of its outputs
 
@@ -24,7 +24,7 @@ _DAMAGE = (
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class SourceNode:
     """Caffe, MXNet and OpenVINO all write attributes as text."""
 
     kind: str
@@ -54,7 +54,7 @@ class Node:
         return self.text(name, str(default)).lower() in ("1", "true")
 
 
-# Takes a Tracer, a Node and its inputs, and gives its output or a list of them.
+# Takes a GraphTracer, a SourceNode and its inputs, and gives its output or a list of them.
 Translate = Callable[..., Operand | list[Operand]]
 
 
@@ -64,12 +64,15 @@ class Translation:
     def __init__(
         self,
         form: str,
-        tracer: Tracer,
-        nodes: Mapping[Any, Node],
+        tracer: GraphTracer,
+        nodes: Mapping[Any, SourceNode],
         operators: Mapping[str, Translate],
     ) -> None:
         self._form, self._tracer, self._nodes, self._operators = form, tracer, nodes, operators
         self._done: dict[Hashable, list[Operand]] = {}
+
+    def value(self, port: Port) -> Operand:
+        return self.values([port])[0]
 
     def values(self, ports: Sequence[Port]) -> list[Operand]:
         keys = [key for key in upstream(self._nodes, ports) if key not in self._done]
@@ -83,7 +86,7 @@ class Translation:
         return [self._done[key][port] for key, port in ports]
 
 
-def upstream(nodes: Mapping[Any, Node], ports: Iterable[Port]) -> list[Hashable]:
+def upstream(nodes: Mapping[Any, SourceNode], ports: Iterable[Port]) -> list[Hashable]:
     """The keys of the nodes that these ports need, in running order."""
     needs: dict[Hashable, list[Hashable]] = {}
     pending = [key for key, _ in ports]
@@ -99,7 +102,7 @@ def direct(kind: str, **attributes: Any) -> Translate:
     return lambda t, _node, *inputs: t.op(kind, *inputs, **attributes)
 
 
-def unchanged(_t: Tracer, _node: Node, *inputs: Operand) -> list[Operand]:
+def unchanged(_t: GraphTracer, _node: SourceNode, *inputs: Operand) -> list[Operand]:
     return list(inputs)
 
 
@@ -108,7 +111,7 @@ def refuse_unknown(form: str, kinds: Iterable[str], known: Iterable[str]) -> Non
         raise SetupError(f"unsupported {form} operator: {', '.join(unknown)}")
 
 
-def unsupported(node: Node, what: str) -> SetupError:
+def unsupported(node: SourceNode, what: str) -> SetupError:
     return SetupError(f"unsupported: the {node.kind} layer {node.name!r} has {what}")
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from ssdserve.models.importers.anchors import centre_form
 from ssdserve.models.importers.source import Found
 from ssdserve.models.importers.translation.layers import reshape
-from ssdserve.models.importers.translation.nodes import Node, unsupported
-from ssdserve.models.importers.translation.tracer import Operand, Tracer, check_size, constant
+from ssdserve.models.importers.translation.nodes import SourceNode, unsupported
+from ssdserve.models.importers.translation.tracer import GraphTracer, Operand, check_size, constant
 from ssdserve.schema.model_spec import Defaults
 
 _CODINGS = {"CENTER_SIZE": "centre_size", "CORNER": "corner_offsets", "CORNER_SIZE": "corner_size"}
@@ -29,7 +29,7 @@ def lay_out(grid: Sequence[int], steps: Any, offsets: Any, sizes: Any) -> np.nda
     return np.concatenate([centres - halves, centres + halves], axis=-1)
 
 
-def other_ratios(node: Node, flip: bool) -> list[float]:
+def other_ratios(node: SourceNode, flip: bool) -> list[float]:
     """A PriorBox layer's aspect ratios, with their inverses, but without 1 or repeats."""
     ratios = [1.0]
     for ratio in node.numbers("aspect_ratio")[:100]:
@@ -42,7 +42,7 @@ def stretched(side: float, ratios: Sequence[float]) -> list[Size]:
     return [(side * root, side / root) for root in np.sqrt(ratios)]
 
 
-def dense(node: Node, ratios: list[float]) -> tuple[list[Size], list[Size]]:
+def dense(node: SourceNode, ratios: list[float]) -> tuple[list[Size], list[Size]]:
     """FaceBoxes' priors: each size, and its centre's shift, several times in a cell."""
     shapes, shifts = [], []
     for side, density in zip(node.numbers("fixed_size"), node.integers("density"), strict=False):
@@ -63,7 +63,9 @@ def shifted(corners: np.ndarray, shifts: list[Size], image: Sequence[int]) -> np
     return np.concatenate([moved.clip(0, [*image, *image]), corners[:, len(shifts) :]], axis=1)
 
 
-def with_variances(node: Node, corners: np.ndarray, image: Sequence[int], clip: bool) -> np.ndarray:
+def with_variances(
+    node: SourceNode, corners: np.ndarray, image: Sequence[int], clip: bool
+) -> np.ndarray:
     """A prior layer's two rows, from corners in the pixels of an image of this width and height."""
     corners = corners.reshape(-1, 4) / np.tile(image, 2)
     variances = np.broadcast_to(node.numbers("variance", 0.1), corners.shape)
@@ -71,8 +73,8 @@ def with_variances(node: Node, corners: np.ndarray, image: Sequence[int], clip: 
     return np.array(rows, np.float32).reshape(2, -1)
 
 
-def detection_output(t: Tracer, node: Node, inputs: Sequence[Operand]) -> dict[str, Any]:
-    """The fields of a Network that ends at this layer's offsets and scores."""
+def detection_output(t: GraphTracer, node: SourceNode, inputs: Sequence[Operand]) -> dict[str, Any]:
+    """The fields of a SourceNetwork that ends at this layer's offsets and scores."""
     if len(inputs) != 3:
         raise unsupported(node, "two stages of boxes, as RefineDet does")
     if not node.flag("share_location", True):

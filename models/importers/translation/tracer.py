@@ -30,12 +30,13 @@ class Value:
     shape: tuple[int, ...]
     kind: str = ""
     inputs: tuple[Any, ...] = ()
+    whole: bool = False  # it holds int64 and not float32, as indices do
 
 
 Operand = Value | np.ndarray
 
 
-class Tracer:
+class GraphTracer:
     def __init__(self, shape: Sequence[int]) -> None:
         """`shape` is the image's, in either layout."""
         if len(shape) != 4 or 3 not in (shape[1], shape[3]):
@@ -53,12 +54,20 @@ class Tracer:
         names = ["" if x is None else f"input_{at}" for at, x in enumerate(inputs)]
         node = helper.make_node(kind, names, ["output"], **attributes)
         given = {name: x for name, x in zip(names, inputs, strict=True) if name}
-        shape = _output_shape(node, given)
+        shape, whole = _output_type(node, given)
         self._count(kind, shape, inputs, attributes)
         if not any(isinstance(x, Value) for x in inputs):
             return _evaluate(node, given)
         sources = ("" if x is None else x.name if isinstance(x, Value) else x for x in inputs)
-        return Value(self._builder.add(kind, *sources, **attributes), shape, kind, inputs)
+        return Value(self._builder.add(kind, *sources, **attributes), shape, kind, inputs, whole)
+
+    def best(self, x: Value, count: int, axis: int) -> list[Operand]:
+        """The largest values along an axis, in order, and their indices."""
+        axis = range(len(x.shape))[axis]
+        shape = *x.shape[:axis], min(count, x.shape[axis]), *x.shape[axis + 1 :]
+        values = self._builder.add("TopK", x.name, plain([shape[axis]]), axis=axis)
+        self._model.graph.node[-1].output.append(indices := f"{values}/indices")
+        return [Value(values, shape, "TopK", (x,)), Value(indices, shape, "TopK", (x,), whole=True)]
 
     def model(self, outputs: Mapping[str, Operand]) -> onnx.ModelProto:
         """The part of the graph that these outputs need, by these names."""
@@ -66,6 +75,9 @@ class Tracer:
             source = x.name if isinstance(x, Value) else x.astype(np.float32)
             self._builder.add("Identity", source, output=name)
         return graph.cut(self._model, [graph.floats(INPUT, self.image.shape)], outputs)
+
+    def model_of(self, outputs: Sequence[Operand]) -> onnx.ModelProto:
+        return self.model({f"output {at}": x for at, x in enumerate(outputs)})
 
     def _count(
         self, kind: str, shape: tuple[int, ...], inputs: tuple[Any, ...], attributes: dict[str, Any]
@@ -88,6 +100,10 @@ def plain(value: Any) -> np.ndarray:
     return array.astype(np.float32 if array.dtype.kind == "f" else np.int64, copy=False)
 
 
+def is_whole(x: Operand) -> bool:
+    return x.whole if isinstance(x, Value) else x.dtype.kind != "f"
+
+
 def constant(x: Operand) -> np.ndarray:
     if isinstance(x, Value):
         raise not_a_detector("it computes weights, sizes or anchors from the image")
@@ -105,11 +121,11 @@ def check_size(shape: Sequence[int]) -> int:
     return size
 
 
-def _output_shape(node: onnx.NodeProto, inputs: dict[str, Operand]) -> tuple[int, ...]:
+def _output_type(node: onnx.NodeProto, inputs: dict[str, Operand]) -> tuple[tuple[int, ...], bool]:
+    """Its shape, and whether it holds whole numbers."""
     types, known = {}, {}
     for name, x in inputs.items():
-        whole = isinstance(x, np.ndarray) and x.dtype.kind == "i"
-        element = onnx.TensorProto.INT64 if whole else onnx.TensorProto.FLOAT
+        element = onnx.TensorProto.INT64 if is_whole(x) else onnx.TensorProto.FLOAT
         types[name] = helper.make_tensor_type_proto(element, x.shape)
         if isinstance(x, np.ndarray) and x.size <= 16:
             known[name] = numpy_helper.from_array(x)
@@ -123,7 +139,8 @@ def _output_shape(node: onnx.NodeProto, inputs: dict[str, Operand]) -> tuple[int
     output = found["output"].tensor_type
     if not (output.HasField("shape") and all(x.HasField("dim_value") for x in output.shape.dim)):
         raise ValueError(problem)
-    return tuple(axis.dim_value for axis in output.shape.dim)
+    shape = tuple(axis.dim_value for axis in output.shape.dim)
+    return shape, output.elem_type == onnx.TensorProto.INT64
 
 
 def _evaluate(node: onnx.NodeProto, inputs: dict[str, Any]) -> np.ndarray:

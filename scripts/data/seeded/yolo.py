@@ -18,7 +18,7 @@ def seeded_yolo(name: str, folder: Path, side: int = 640) -> Any:
     from ultralytics import YOLO
 
     torch.manual_seed(0)
-    yolo = YOLO(f"{name}.yaml")
+    yolo: Any = YOLO(f"{name}.yaml")
     head = yolo.model.model[-1]
     scorers = [level[-1] for level in (*head.cv3, *getattr(head, "one2one_cv3", ()))]
     calibrate(yolo.model.eval(), InputSpec(side, side, *UNIT_LEVELS), scorers)

@@ -1,5 +1,7 @@
 """YOLOX-s, with the layers and the output of its publisher's ONNX file."""
 
+from typing import Any, cast
+
 import torch
 from torch import Tensor, nn
 
@@ -12,7 +14,7 @@ YOLOX_INPUT = InputSpec(640, 640, *PIXEL_LEVELS)
 
 def seeded_yolox() -> nn.Module:
     torch.manual_seed(0)
-    model = _Yolox().eval()
+    model: Any = _Yolox().eval()
     calibrate(model, YOLOX_INPUT, [head.scores for head in model.heads])
     return model
 
@@ -51,7 +53,7 @@ class _Head(nn.Module):
             nn.Sequential(_conv(128, 128, 3), _conv(128, 128, 3)) for _ in range(2)
         )
         self.boxes, self.objectness, self.scores = (nn.Conv2d(128, n, 1) for n in (4, 1, 80))
-        self.objectness.bias.data.fill_(3)
+        nn.init.constant_(cast(Tensor, self.objectness.bias), 3)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.stem(x)

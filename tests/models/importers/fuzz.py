@@ -49,7 +49,7 @@ def main(trials, seed, *files):
         settings = ImportSettings(
             labels=("ant", "bee", "cow"),
             mean=(0, 0, 0),
-            std=(99, 99, 99),
+            std=(1 if copies[0].suffix == ".xml" else 99,) * 3,  # an IR normalises inside
             size=size,
             precision="fp32",
         )

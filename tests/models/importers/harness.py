@@ -1,8 +1,6 @@
 """Imports with the command, serves the bundles, and compares their boxes with a reference's."""
 
-import os
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,14 +12,6 @@ from ssdserve.scripts.local_server import local_server
 from ssdserve.scripts.main import main
 
 DEVICES = [pytest.param("no", id="cpu"), pytest.param("yes", id="gpu", marks=pytest.mark.gpu)]
-
-
-def made(name):
-    """A file that makers/make_test_models.sh wrote; skips the test where there is none."""
-    folder = os.environ.get("SSDSERVE_TEST_MODELS")
-    if not (folder and Path(folder, name).exists()):
-        pytest.skip(f"needs {name} under SSDSERVE_TEST_MODELS (see tests/models/importers/makers)")
-    return Path(folder, name)
 
 
 def run_import(*arguments):

@@ -100,6 +100,10 @@ def test_a_specification_runs_row_column_shape(tmp_path):
         ('{"layers": [{"min_size": [9], "step": 8}]}', "unknown field `min_size`"),
         ('{"layers": [{"min_sizes": [9], "grid": 19}]}', "layers[0].grid"),
         ('{"layers": [{"min_sizes": [9], "grid": [4000, 4000]}]}', "finer than the input"),
+        (
+            json.dumps({"layers": [{"step": 1, "min_sizes": [9] * 50, "aspect_ratios": [2] * 50}]}),
+            "454,500,000 anchors, far more than the model has",
+        ),
     ],
 )
 def test_a_file_that_cannot_be_used_says_why(text, cause, tmp_path):

@@ -1,7 +1,5 @@
 """Each catalogue entry's import, from a file put where its download would go."""
 
-import json
-import os
 import shutil
 from dataclasses import replace
 from hashlib import sha256
@@ -9,12 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from ssdserve.errors import SetupError
 from ssdserve.models import catalogue
 from ssdserve.models.bundle.store import load_bundle
 from ssdserve.models.catalogue import fetching
 from ssdserve.models.catalogue.entries import SPEEDS
 from ssdserve.schema.model_spec import Defaults
-from tests.models.importers.harness import made
+from tests.models.importers.makers.caffe_weights import seeded_weights
 from tests.support import material
 
 
@@ -67,9 +66,12 @@ def test_yunet_from_another_export(monkeypatch):
     assert (labels, manifest.head.keypoints) == ({0: "face"}, 5)
 
 
-def test_mobilenet_ssd_with_seeded_weights(monkeypatch):
-    files = {"source": made("mobilenet_ssd.caffemodel"), "graph": made("mobilenet_ssd.prototxt")}
-    manifest, labels = stand_in(monkeypatch, "mobilenet_ssd", **files)
+def test_mobilenet_ssd_with_seeded_weights(monkeypatch, tmp_path):
+    graph = material.shared("models/more/mobilenet_ssd_caffe/deploy.prototxt")
+    (tmp_path / "seeded").write_bytes(seeded_weights(graph.read_text()))
+    manifest, labels = stand_in(
+        monkeypatch, "mobilenet_ssd", source=tmp_path / "seeded", graph=graph
+    )
     assert (len(labels), labels[15], manifest.input.mean) == (20, "person", (127.5,) * 3)
 
 
@@ -81,24 +83,16 @@ def test_the_default_model():
     assert (len(labels), labels[1], labels[13]) == (80, "person", "stop sign")
 
 
-@pytest.mark.parametrize("writable", [True, False])
-@pytest.mark.parametrize(("stored", "wanted"), [((0.3, 10), (0.5, 100)), ((0.2, 7), (0.2, 7))])
-def test_a_cached_copy_gets_todays_defaults_unless_edited(stored, wanted, writable, monkeypatch):
-    folder = catalogue.bundle_folder("ultraface")
-    shutil.copytree(Path(__file__).with_name("version_1"), folder)
-    manifest = json.loads((folder / "manifest.json").read_text())
-    manifest["defaults"] |= {"min_score": stored[0], "max_detections": stored[1]}
-    (folder / "manifest.json").write_text(json.dumps(manifest))
-    own = shutil.copytree(folder, folder.parents[1] / "own")
-    monkeypatch.setattr(os, "access", lambda *_: writable)
+def test_a_copy_that_the_first_release_cached_keeps_its_version():
+    stored = Path(__file__).with_name("version_1")
+    shutil.copytree(stored, catalogue.bundle_folder("ultraface"))
+    assert load_bundle(catalogue.resolve_model("ultraface")).version == load_bundle(stored).version
 
-    def limits(model):
-        defaults = load_bundle(catalogue.resolve_model(str(model))).manifest.defaults
-        return defaults.min_score, defaults.max_detections
 
-    assert limits("ultraface") == wanted
-    assert limits(folder) == (wanted if writable else stored)
-    assert limits(own) == stored
+def test_a_missing_extra_is_named_ahead_of_the_download(monkeypatch):
+    monkeypatch.setattr(catalogue, "find_spec", lambda _name: None)
+    with pytest.raises(SetupError, match=r"pip install '\.\[transformers\]'"):
+        catalogue.install("detr_resnet50")
 
 
 def test_ultraface():
@@ -113,11 +107,9 @@ def test_ultraface():
     assert manifest.defaults == Defaults(min_score=0.7, iou_threshold=0.3, nms_topk=200)
 
 
-@pytest.mark.parametrize(
-    ("name", "file"), [("blazeface", "blazeface"), ("blazeface_full", "face_full")]
-)
-def test_blazeface(name, file):
-    manifest, labels = installed(name, made(f"{file}.tflite"))
+def test_blazeface_from_a_quantised_copy(monkeypatch):
+    file = material.shared("models/more/st_blazeface/blazeface_128x128_quant.tflite")
+    manifest, labels = stand_in(monkeypatch, "blazeface", source=file)
     assert manifest.head.keypoints == 6
     assert (labels, manifest.defaults.nms) == ({0: "face"}, "weighted")
 
@@ -131,7 +123,6 @@ def test_torchvision_entries_have_torchvisions_address_and_labels(name):
     assert [label or "N/A" for label in entry.labels[1:]] == weights.meta["categories"][1:]
 
 
-@pytest.mark.skipif("SSDSERVE_TEST_MODELS" not in os.environ, reason="runs with the long tests")
 def test_a_checkpoint_shaped_as_torchvisions_own_installs(tmp_path, monkeypatch):
     torch, name = pytest.importorskip("torch"), "ssdlite320_mobilenet_v3_large"
     model = pytest.importorskip("torchvision.models").get_model(name, weights_backbone=None)

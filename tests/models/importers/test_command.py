@@ -144,6 +144,22 @@ def test_a_missing_file_a_folder_and_an_archive(tmp_path):
     assert "unpack it" in refused(tmp_path / "m.zip", tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("module", "command"),
+    [
+        ("ultralytics.nn.tasks", ["yolo", "export", "model={}", "format=onnx"]),
+        ("models.yolo", ["python", "export.py", "--weights", "{}", "--include", "onnx"]),
+    ],
+)
+def test_a_yolo_checkpoint_is_told_its_export_command(module, command, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with zipfile.ZipFile(path := tmp_path / "my; best.pt", "w") as archive:
+        archive.writestr("best/data.pkl", f"c{module}\nDetectionModel\n")
+    export, then = map(shlex.split, refused(path, tmp_path).splitlines()[-2:])
+    assert export == [word.format(path) for word in command]
+    assert then == ["ssdserve", "import", str(path.with_suffix(".onnx"))]
+
+
 def test_a_checkpoint_without_torch_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     monkeypatch.delitem(

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from ssdserve.models.bundle.store import load_bundle
 from ssdserve.models.importers import agreement
-from ssdserve.scripts.accuracy import import_check
+from ssdserve.scripts.accuracy import import_verdict
 from tests.models.importers import publishers
 from tests.models.importers.harness import (
     DEVICES,
@@ -308,7 +308,7 @@ def test_the_command_replaces_a_bundle_only_when_asked(folder, tmp_path):
 )
 def test_a_few_boxes_do_not_pass_as_a_check(matched, boxes, verdict, folder, tmp_path, monkeypatch):
     counts = agreement.Agreement(6, boxes, matched, agreement.FLOAT)
-    monkeypatch.setattr(import_check, "check_import", lambda *_: counts)
+    monkeypatch.setattr(import_verdict, "check_import", lambda *_: counts)
     assert f"\n{verdict}" in imported(folder / "yolov8", tmp_path / "out", "--precision", "fp16")
 
 

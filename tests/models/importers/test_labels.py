@@ -47,6 +47,13 @@ FILES = {
         {"categories": [{"id": 0, "name": "thing"}, *CATEGORIES]}
     ),
     "coco with ids as text": json.dumps([{"id": str(id), "name": n} for id, n in NAMES.items()]),
+    "data.yaml": "path: ../x\nnc: 4 # all\nnames: [person, traffic light, '???', café]",
+    "data.yaml by id": "names:\n  0: person\n  1: traffic light\n  3: café\ndownload: |\n  run()",
+    "data.yaml with dashes": "# set\nnames:\n- person\n- traffic light\n- '???'\n- café\nnc: 4",
+    "yaml list": "---\n- person\n- traffic light\n- N/A\n- café",
+    "python list": "['person', 'traffic light', '???', 'café']",
+    "python dict": "{1: 'person', 2: 'traffic light', 4: 'café'}",
+    "json with names": json.dumps({"stride": 32, "names": NAMES}, indent=1),
     "json list": json.dumps(["person", "traffic light", "???", "café"]),
     "json by id": json.dumps(NAMES),
     "json by name": json.dumps({name: id for id, name in NAMES.items()}),
@@ -80,6 +87,9 @@ def test_every_form_gives_the_same_classes_with_a_bom_or_any_line_ending(form):
         ("30 km/h\n50 km/h\nstop", 4, True, {1: "30 km/h", 2: "50 km/h", 3: "stop"}),
         ("0\n1\n2", 4, True, {1: "0", 2: "1", 3: "2"}),
         ("face", 2, True, {1: "face"}),
+        ("names: ['face']", 1, False, {0: "face"}),
+        ("names: [no, 010, 1.50]", 3, False, {0: "no", 1: "010", 2: "1.50"}),
+        ("__background__\na\nN/A\nb", 4, False, {1: "a", 3: "b"}),  # torchvision's RetinaNet
     ],
 )
 def test_rows_meet_columns(text, columns, background, expected):
@@ -97,6 +107,10 @@ def test_rows_meet_columns(text, columns, background, expected):
         ("1 a\n2 b\n2 c", "id 2 is both 'b' and 'c'"),
         ("1 a\n2 b\nc", "the line 'c' has no id"),
         ("", "there are none in it"),
+        ("train: images\nnc: 3", 'YOLO "names"'),
+        ("names: [a, b", "cannot read the labels"),
+        ("names: {0: [a]}", "are not a class id and a name"),
+        ("classes = 3\nnames = data/obj.names", "give that file, 'data/obj.names'"),
         ("id,name\n1,\n2,\n3,", "there are none in it"),
         ("a\nb\nc".encode("utf-16"), "save them as UTF-8"),
         ("a\nb\ncafé".encode("cp1252"), "save them as UTF-8"),
@@ -120,7 +134,26 @@ def test_the_built_in_coco_names_are_the_data_sets_for_90_classes_and_for_80():
     assert [entry.label for entry in dense[1:]] == list(expected.values())
 
 
-PIECES = ["\n", "\r", ",", ";", " ", '"', "0", "1", "2", "a", "id", "name", "item {", "}", "[", "]"]
+PIECES = [
+    "\n",
+    "\r",
+    ",",
+    ";",
+    " ",
+    '"',
+    "0",
+    "1",
+    "2",
+    "a",
+    "id",
+    "name",
+    "item {",
+    "names:",
+    "- ",
+    "}",
+    "[",
+    "]",
+]
 
 
 @settings(derandomize=True, max_examples=400, deadline=None, database=None)

@@ -1,6 +1,8 @@
 """Generated ONNX files in each layout, served and compared with the file in ONNX Runtime."""
 
 import json
+import os
+import shutil
 
 import numpy as np
 import onnx
@@ -8,12 +10,12 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from ssdserve.models.bundle.store import load_bundle
+from ssdserve.models.importers.onnx import reader
 from tests.models.importers import references
 from tests.models.importers.harness import (
     DEVICES,
     assert_same_boxes,
     imported,
-    made,
     pixels_of,
     refused,
     served_rows,
@@ -175,12 +177,6 @@ def test_a_detection_api_export_gives_up_its_settings(folder):
     np.testing.assert_allclose(bundle.anchors, ANCHORS, atol=1e-6)
 
 
-def test_a_real_export_needs_none_of_its_names(tmp_path):
-    source = without_names(made("person.onnx"), tmp_path / "numbered.onnx")
-    report = imported(source, tmp_path / "out", "--labels", write_labels(tmp_path, "person"))
-    assert "Checked:" in report and "anchors    1917" in report
-
-
 def test_only_networks_that_fp16_would_spoil_run_in_fp32(folder):
     precisions = {
         each.name: load_bundle(each).manifest.precision for each in folder.glob("bundles/*")
@@ -217,6 +213,95 @@ def test_the_wrong_number_of_anchors(folder, tmp_path, labels):
     assert "gives 36 anchors, but the model has 90" in error
 
 
+@pytest.mark.parametrize("scale", [[0.4, 0.4], [1, 0.5], [1.9, 1.9]])
+def test_anchors_that_do_not_cover_the_input(scale, folder, tmp_path, labels):
+    np.save(tmp_path / "a.npy", ANCHORS * np.tile(scale, 2))
+    flags = *labels, *NORMALISED, *RAW[2:], "--anchors", tmp_path / "a.npy"
+    assert "do not cover the model's input" in refused(folder / "classes_first", tmp_path, *flags)
+
+
+def with_quantised_anchors(path, reach):
+    """`reach` takes the table of whole numbers to the tensor that is dequantised."""
+    e = Export()
+    corners = np.hstack([ANCHORS[:, :2] - ANCHORS[:, 2:] / 2, ANCHORS[:, :2] + ANCHORS[:, 2:] / 2])
+    whole = np.int8(np.rint(corners[None] * 100) - 50)
+    anchors = e.add("DequantizeLinear", reach(e, whole), np.float32(0.01), np.int8(-50))
+    e.save(path, "boxes", e.add("Sigmoid", "scores"), anchors)
+    return path
+
+
+def tiled(e, whole):
+    batch = e.slice(e.add("Shape", "images"), 0, 1, 0)
+    return e.add("Tile", whole, e.add("Concat", batch, np.int64([1, 1]), axis=0))
+
+
+def joined(e, whole):
+    return e.add("Concat", whole[:, :7], tiled(e, whole[:, 7:]), axis=1)
+
+
+def turned(e, whole):
+    return e.add("Transpose", whole.transpose(0, 2, 1).copy(), perm=[0, 2, 1])
+
+
+@pytest.mark.parametrize("reach", [tiled, joined, turned])
+def test_quantised_constants_are_real_wherever_they_are_dequantised(reach, tmp_path, labels):
+    source = with_quantised_anchors(tmp_path / "m.onnx", reach)
+    assert "Checked:" in imported(source, tmp_path / "out", *labels, *NORMALISED)
+    np.testing.assert_allclose(load_bundle(tmp_path / "out").anchors, ANCHORS, atol=0.011)
+
+
+def test_the_check_takes_anchors_from_the_file_itself(tmp_path, labels, monkeypatch):
+    read = reader.in_floats
+
+    def misread(model):
+        model = read(model)
+        for tensor in (each for each in model.graph.initializer if each.dims[-1:] == [4]):
+            if len(tensor.dims) == 3:
+                wrong = numpy_helper.to_array(tensor) * np.float32(0.95)
+                tensor.CopyFrom(numpy_helper.from_array(wrong, tensor.name))
+        return model
+
+    source = with_quantised_anchors(tmp_path / "m.onnx", tiled)
+    monkeypatch.setattr(reader, "in_floats", misread)
+    assert "own runtime gives other values" in refused(source, tmp_path, *labels, *NORMALISED)
+
+
+def normalising(path, kind):
+    e = Export()
+    e.input = helper.make_tensor_value_info("photo", kind, [1, 3, SIDE, SIDE])
+    if kind == TensorProto.FLOAT:
+        e.add("Div", e.add("Sub", "photo", np.float32(127)), np.float32(127.5), output="images")
+    else:
+        zero = np.uint8(127) if kind == TensorProto.UINT8 else np.int8(-1)
+        real = e.add("DequantizeLinear", "photo", np.float32(1 / 127.5), zero)
+        whole = e.add("QuantizeLinear", real, np.float32(1 / 127.5), np.int8(-1))
+        e.add("DequantizeLinear", whole, np.float32(1 / 127.5), np.int8(-1), output="images")
+    return e.save(path, *decoded(e)[0])
+
+
+@pytest.mark.parametrize("kind", [TensorProto.FLOAT, TensorProto.UINT8, TensorProto.INT8])
+@pytest.mark.parametrize("flags", [(), ("--mean", 127, "--std", 127.5)])
+def test_pixels_are_normalised_once(kind, flags, tmp_path, labels):
+    report = imported(normalising(tmp_path / "m.onnx", kind), tmp_path / "out", *labels, *flags)
+    assert "mean 127, std 127.5" in report and "Checked:" in report
+
+
+def test_a_normalisation_that_leaves_nothing_of_the_photo(folder, tmp_path, labels):
+    source = normalising(tmp_path / "m.onnx", TensorProto.FLOAT)
+    assert "normalises inside" in refused(source, tmp_path, *labels, "--mean", 0, "--std", 255)
+    error = refused(folder / "decoded", tmp_path, *labels, "--mean", 1270, "--std", 128)
+    assert "Check --mean and --std" in error
+
+
+def test_flags_set_the_letterbox(folder, tmp_path, labels):
+    flags = *labels, *NORMALISED, "--fill", "1,2,3", "--placement", "top_left"
+    assert "--fit letterbox" in refused(folder / "decoded", tmp_path, *flags)
+    report = imported(folder / "decoded", tmp_path / "out", *flags, "--fit", "letterbox")
+    assert "letterbox (top_left, fill 1,2,3)" in report
+    resize = load_bundle(tmp_path / "out").manifest.input.resize
+    assert (resize.fit, resize.fill, resize.placement) == ("letterbox", (1, 2, 3), "top_left")
+
+
 def test_a_resize_that_the_server_cannot_copy_is_refused(tmp_path, labels):
     source = detection_api_export(tmp_path / "m.onnx", mode="cubic")
     assert "unsupported preprocessing" in refused(source, tmp_path, *labels)
@@ -243,3 +328,36 @@ def test_weights_beside_the_file_are_taken_in(folder, tmp_path, labels):
     (tmp_path / "m.data").unlink()
     assert load_bundle(tmp_path / "out").network == load_bundle(folder / "bundles/decoded").network
     assert "keeps beside it" in refused(tmp_path / "m.onnx", tmp_path, *labels, *NORMALISED)
+
+
+@pytest.fixture
+def stored(folder, tmp_path):
+    """A model and its weights, in a folder of their own."""
+    (tmp_path / "blobs").mkdir(), (tmp_path / "snapshot").mkdir()
+    beside = {"save_as_external_data": True, "location": "m.data", "size_threshold": 100}
+    onnx.save(onnx.load(folder / "decoded", "protobuf"), tmp_path / "blobs/m.onnx", **beside)
+    return tmp_path / "blobs/m.onnx", tmp_path / "blobs/m.data"
+
+
+@pytest.mark.parametrize(
+    ("for_model", "for_weights"),
+    [(os.symlink, os.symlink), (shutil.copy, os.symlink), (os.link, os.link), (os.symlink, None)],
+)
+def test_weights_may_be_links(for_model, for_weights, stored, folder, tmp_path, labels):
+    for_model(stored[0], tmp_path / "snapshot/m.onnx")
+    if for_weights:
+        for_weights(stored[1].rename(tmp_path / "blobs/3fa9"), tmp_path / "snapshot/m.data")
+    imported(tmp_path / "snapshot/m.onnx", tmp_path / "out", *labels, *NORMALISED, "--no-check")
+    assert load_bundle(tmp_path / "out").network == load_bundle(folder / "bundles/decoded").network
+
+
+def test_a_model_cannot_take_in_some_other_file(stored, tmp_path, labels):
+    source = tmp_path / "snapshot/m.onnx"
+    (tmp_path / "diary").write_bytes(stored[1].read_bytes() + b"and more")
+    (tmp_path / "snapshot/m.data").symlink_to(tmp_path / "diary")
+    shutil.copy(stored[0], source)
+    assert "not as long as its weights" in refused(source, tmp_path, *labels, *NORMALISED)
+    source.write_bytes(stored[0].read_bytes().replace(b"m.data", b"../abc"))
+    assert "outside its folder" in refused(source, tmp_path, *labels, *NORMALISED)
+    stored[1].write_bytes(stored[1].read_bytes()[:-9])
+    assert "cut short" in refused(stored[0], tmp_path, *labels, *NORMALISED)

@@ -1,63 +1,14 @@
-"""Caffe SSDs, and OpenCV 4's answers: small seeded ones in FOLDER, or with MATERIAL full-size ones.
+"""Small seeded Caffe SSDs, and OpenCV's answers.
 
-python caffe_models.py FOLDER [MATERIAL]
+python caffe_models.py FOLDER
 """
 
-import re
-import shutil
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import cv2
-import numpy as np
-from recording import detection_output, photos, pictures, planar, record
-
-
-def field(number, payload):
-    def varint(value):
-        return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + varint(value >> 7)
-
-    return varint(number << 3 | 2) + varint(len(payload)) + payload if number else varint(payload)
-
-
-def seeded_weights(prototxt, first_gain=1.0, score_gain=1.0):
-    """A caffemodel for a graph whose layers each start a line."""
-    random, channels, net = np.random.default_rng(0), {"data": 3}, b""
-    for layer in re.split(r"^layer ", prototxt, flags=re.MULTILINE)[1:]:
-
-        def get(name, default=None, layer=layer):
-            return [*re.findall(rf'\b{name}: "?([^\s"]+)', layer), default][0]
-
-        kind, blobs = get("type"), []
-        bottoms = [channels[name] for name in re.findall(r'bottom: "(.*?)"', layer)] or [3]
-        count = sum(bottoms) if kind == "Concat" else bottoms[0]
-        if "convolution" in kind.lower():
-            outputs, side = int(get("num_output")), int(get("kernel_size"))
-            shape = outputs, count // int(get("group", 1)), side, side
-            gain = first_gain if get("bottom") == "data" else 1
-            gain *= score_gain * ("conf" in get("name")) or 0.5 * ("loc" in get("name")) or 1.4
-            weights = random.normal(size=shape)
-            weights -= weights.mean(axis=(1, 2, 3), keepdims=True)
-            blobs, count = [weights * gain / np.sqrt(weights[0].size)], outputs
-            blobs += [random.normal(0.1, 0.1, count)] * (get("bias_term") != "false")
-        elif kind == "BatchNorm":
-            blobs = [random.normal(0, 1, count), random.uniform(8, 12, count), np.array([10])]
-        elif kind == "Scale" and len(bottoms) == 1:
-            blobs = [random.uniform(0.8, 1.2, count), random.normal(0.1, 0.1, count)]
-        elif kind in ("Normalize", "PReLU"):
-            blobs = [random.uniform(0.1, 0.5, count) * (10 if kind == "Normalize" else 1)]
-        channels |= dict.fromkeys(
-            re.findall(r'top: "(.*?)"', layer), count // (1 + (kind == "Slice"))
-        )
-        stored = (
-            field(7, field(1, b"".join(field(0, side) for side in blob.shape)))
-            + field(5, np.float32(blob).tobytes())
-            for blob in blobs
-        )
-        name = field(1, get("name").encode()) + field(2, kind.encode())
-        net += field(100, name + b"".join(field(7, blob) for blob in stored))
-    return net
+from caffe_weights import seeded_weights
+from recording import detection_output, pictures, planar, record
 
 
 def layer(kind, name, bottoms, parameters="", tops=None):
@@ -140,14 +91,14 @@ def ssd(body, options, variances=("0.1 0.1 0.2 0.2",) * 2, fine_priors=None):
     return text + layer("DetectionOutput", "out", "loc scores priors", settings)
 
 
-def answer(stem, images, size, mean, std, least=0.45):
+def answer(stem, images, size, mean, std):
     net = cv2.dnn.readNetFromCaffe(f"{stem}.prototxt", f"{stem}.caffemodel")
 
     def run(pixels):
         net.setInput(planar(pixels, size, mean, std, bgr=True))
         return detection_output(net.forward())
 
-    record(Path(f"{stem}.json"), images, run, least)
+    record(Path(f"{stem}.json"), images, run, 0.45)
 
 
 def write(stem, prototxt, **gains):
@@ -155,7 +106,7 @@ def write(stem, prototxt, **gains):
     Path(f"{stem}.caffemodel").write_bytes(seeded_weights(prototxt, **gains))
 
 
-def small(out):
+def main(out):
     first, last = "background_label_id: 0", "background_label_id: 3"
     for name, prototxt in {
         "vgg": ssd(VGG, f"{first} code_type: CENTER_SIZE"),
@@ -169,47 +120,5 @@ def small(out):
         answer(out / f"caffe_{name}", pictures(), (43, 35), (123, 117, 104), 1)
 
 
-def full_size(out, material):
-    images, more = material / "coco/images", material / "models/more"
-    res10 = Path(find_spec("cvlib").origin).parent / "data"  # only its copy of OpenCV's model
-    shutil.copyfile(res10 / "deploy.prototxt", out / "res10.prototxt")
-    # In half precision, which is the other form that OpenCV publishes.
-    cv2.dnn.shrinkCaffeModel(str(next(res10.glob("*.caffemodel"))), str(out / "res10.caffemodel"))
-    answer(out / "res10", photos(images), (300, 300), (123, 177, 104), 1, 0.12)
-    graph = (more / "mobilenet_ssd_caffe/deploy.prototxt").read_text()
-    write(out / "mobilenet_ssd", graph, score_gain=5)  # so that no photo fills the list of 100
-    answer(out / "mobilenet_ssd", photos(images, 12), (300, 300), 127.5, 127.5)
-
-    stem = more / "ultraface_caffe/RFB-320"
-    net = cv2.dnn.readNetFromCaffe(f"{stem}.prototxt", f"{stem}.caffemodel")
-    levels = (
-        ((40, 30), (10, 16, 24)),
-        ((20, 15), (32, 48)),
-        ((10, 8), (64, 96)),
-        ((5, 4), (128, 192, 256)),
-    )
-    priors = np.clip(
-        [
-            ((x + 0.5) / columns, (y + 0.5) / rows, side / 320, side / 240)
-            for (columns, rows), sides in levels
-            for y, x in np.ndindex(rows, columns)
-            for side in sides
-        ],
-        0,
-        1,
-    )
-
-    def ultraface(pixels):
-        net.setInput(planar(pixels, (320, 240), 127, 128))
-        offsets, scores = (each[0] for each in net.forward(["boxes", "scores"]))
-        sizes = np.exp(0.2 * offsets[:, 2:]) * priors[:, 2:]
-        corners = priors[:, :2] + 0.1 * offsets[:, :2] * priors[:, 2:] - sizes / 2
-        kept = cv2.dnn.NMSBoxes(np.hstack([corners, sizes]), scores[:, 1], 0.45, 0.3)
-        return [[*corners[at], *corners[at] + sizes[at], scores[at, 1], 1] for at in kept]
-
-    record(out / "ultraface_caffe.json", photos(images, 40), ultraface)
-
-
 if __name__ == "__main__":
-    folders = list(map(Path, sys.argv[1:]))
-    (full_size if folders[1:] else small)(*folders)
+    main(Path(sys.argv[1]))

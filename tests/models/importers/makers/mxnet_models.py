@@ -1,6 +1,6 @@
-"""Seeded MXNet SSDs, and MXNet's answers: small ones in FOLDER, or with MATERIAL GluonCV's own.
+"""Small seeded MXNet SSDs, and MXNet's answers.
 
-python mxnet_models.py FOLDER [MATERIAL]
+python mxnet_models.py FOLDER
 """
 
 import json
@@ -12,7 +12,7 @@ import mxnet as mx
 import numpy as np
 from gluoncv.model_zoo.ssd.ssd import SSD
 from mxnet import sym
-from recording import photos, pictures, planar, record
+from recording import pictures, planar, record
 
 IMAGENET = np.array([0.485, 0.456, 0.406]) * 255, np.array([0.229, 0.224, 0.225]) * 255
 
@@ -107,7 +107,7 @@ def small_gluon(**options):
     )
 
 
-def export(stem, net, size, images, preprocess=True, score_gain=0.6):
+def export(stem, net, size, images, preprocess=True):
     net.initialize()
     net(mx.nd.zeros((1, 3, *size[::-1])))
     random = np.random.default_rng(0)
@@ -115,7 +115,7 @@ def export(stem, net, size, images, preprocess=True, score_gain=0.6):
         if not isinstance(parameter, mx.gluon.Constant):
             parameter.set_data(mx.nd.array(seeded(name, parameter.shape, random)))
     for parameter in net.class_predictors.collect_params().values():
-        parameter.set_data(parameter.data() * score_gain)
+        parameter.set_data(parameter.data() * 0.6)
     layout = "HWC" if preprocess else "CHW"
     gluoncv.utils.export_block(
         str(stem), net, (*size[::-1], 3) if preprocess else (3, *size[::-1]), 0, preprocess, layout
@@ -134,7 +134,7 @@ def export(stem, net, size, images, preprocess=True, score_gain=0.6):
     record(Path(f"{stem}.json"), images, run, 0.45)
 
 
-def small(out):
+def main(out):
     checkpoint(out / "mxnet_deploy", example_ssd(False, force_suppress=True), (43, 35))
     checkpoint(out / "mxnet_training", example_ssd(True, variances=(0.1, 0.2, 0.1, 0.1)), (40, 40))
     export(out / "gluon", small_gluon(), (40, 32), pictures())
@@ -145,11 +145,5 @@ def small(out):
         path.write_text(json.dumps(json.loads(path.read_text()), separators=(",", ":")) + "\n")
 
 
-def full_size(out, material):
-    net = gluoncv.model_zoo.get_model("ssd_512_mobilenet1.0_voc", pretrained_base=False)
-    export(out / "gluon_mobilenet", net, (512, 512), photos(material / "coco/images", 4), True, 12)
-
-
 if __name__ == "__main__":
-    folders = list(map(Path, sys.argv[1:]))
-    (full_size if folders[1:] else small)(*folders)
+    main(Path(sys.argv[1]))

@@ -1,13 +1,13 @@
-"""OpenVINO's answers: for small seeded IRs in FOLDER, or with MATERIAL for Intel's own model.
+"""Small seeded IRs, and OpenVINO's answers.
 
-python openvino_models.py FOLDER [MATERIAL]
+python openvino_models.py FOLDER
 """
 
 import sys
 from pathlib import Path
 
 import numpy as np
-from recording import detection_output, photos, pictures, planar, record
+from recording import detection_output, pictures, planar, record
 
 sys.modules["openvino_telemetry"] = None
 import openvino  # noqa: E402
@@ -83,7 +83,7 @@ def answer(path, answers, images, first_label=0):
     record(answers, images, run, 0.45)
 
 
-def small(out):
+def main(out):
     plain = {"min_size": [9.0], "max_size": [15.0], "aspect_ratio": [2.0], "flip": True}
     late = plain | {"min_max_aspect_ratios_order": False, "step": 8.0, "clip": True}
     shares = {"min_size": [0.2, 0.3], "aspect_ratio": [2.0], "scale_all_sizes": False, "step": 0.12}
@@ -107,11 +107,5 @@ def small(out):
         answer(path, path.with_suffix(".json"), pictures(), first_label=name == "mxnet")
 
 
-def full_size(out, material):
-    path = material / "models/more/openvino_person/person-detection-retail-0013.xml"
-    answer(path, out / "openvino_person.json", photos(material / "coco/images", 40))
-
-
 if __name__ == "__main__":
-    folders = list(map(Path, sys.argv[1:]))
-    (full_size if folders[1:] else small)(*folders)
+    main(Path(sys.argv[1]))

@@ -1,10 +1,9 @@
 #!/bin/bash
 # Writes Caffe, MXNet, OpenVINO and MediaPipe models, and beside each its own runtime's answers.
 #
-#     record_answers.sh FOLDER MATERIAL    full-size ones, for SSDSERVE_TEST_MODELS
-#     record_answers.sh ../recorded        the small ones that the repository keeps
+#     record_answers.sh ../recorded
 #
-# MATERIAL is the folder of SSDSERVE_TEST_DATA. Needs Python 3.11 on Linux x86-64.
+# Needs Python 3.11 on Linux x86-64.
 set -euo pipefail
 here=$(dirname "$0") work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -14,7 +13,7 @@ python3 -m venv "$work"
 install() { "$work/bin/pip" install --quiet --no-compile "$@"; }
 install mxnet==1.9.1 numpy==1.23.5 'protobuf<5' 'opencv-python-headless==4.10.*' \
     absl-py attrs autocfg flatbuffers matplotlib portalocker pyyaml scipy tqdm yacs
-install --no-deps mediapipe==0.10.21 gluoncv==0.10.5.post0 cvlib==0.2.7 openvino
+install --no-deps mediapipe==0.10.21 gluoncv==0.10.5.post0 openvino
 for runtime in caffe mxnet openvino mediapipe; do
     "$work/bin/python" -B -W ignore "$here/${runtime}_models.py" "$@"
 done

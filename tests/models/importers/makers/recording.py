@@ -6,7 +6,7 @@ An answer is a row of x1, y1, x2, y2 (in 0 to 1), score, score column, and any k
 import json
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 
 def pictures():
@@ -16,11 +16,6 @@ def pictures():
         blocks = Image.fromarray(random.integers(0, 256, (9, 11, 3), np.uint8))
         size = 90 + 23 * number, 170 - 11 * number
         yield f"{number}.png", np.asarray(blocks.resize(size, Image.Resampling.NEAREST))
-
-
-def photos(folder, count=96):
-    for path in sorted(folder.glob("*.jpg"))[:count]:
-        yield path.name, np.asarray(ImageOps.exif_transpose(Image.open(path)).convert("RGB"))
 
 
 def planar(pixels, size, mean=0.0, std=1.0, bgr=False):
