@@ -1,5 +1,6 @@
 """Takes each group of photos through `submit` on a thread, so that all the stages overlap."""
 
+import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -22,7 +23,7 @@ from ssdserve.system.threads import DaemonThreads
 T = TypeVar("T")
 
 _MOST_BYTES = 256 * MIB  # of the groups that are under way
-_GPU_GROUP_PHOTOS = 128
+_LEAST_GPU_GROUP_PHOTOS = 128  # each group costs as much as dozens of photos
 _CPU_GROUP_PHOTOS = 8  # so that results are still shown and saved as they come
 # Holds the place of a photo that could not be read. A detector would take that photo's own error,
 # if it is `unavailable`, for an outage of the server.
@@ -37,11 +38,12 @@ class Query:
         self.model_name = model
         self.options = options
         self.server = detector.list_models()
-        on_cpu = self.server.device.lower().startswith("cpu")
-        self.group_photos = _CPU_GROUP_PHOTOS if on_cpu else _GPU_GROUP_PHOTOS
-        # As many photos as the detector would keep under way itself, and some that are being read.
         batching = detector.batching()
-        self.groups_ahead = batching.ahead * batching.most_images // _GPU_GROUP_PHOTOS + 2
+        size = max(batching.most_images, _LEAST_GPU_GROUP_PHOTOS)
+        on_cpu = self.server.device.lower().startswith("cpu")
+        self.group_photos = _CPU_GROUP_PHOTOS if on_cpu else size
+        # As many photos as `detect` would keep under way, and a group more that is being read.
+        self.groups_ahead = -(-batching.ahead * batching.most_images // size) + 1
         self.bytes_ahead = min(_MOST_BYTES, self.server.limits.max_queued_bytes)
 
     def model(self) -> ModelInfo:
@@ -92,17 +94,20 @@ def each_done(
         sizes[future := threads.submit(partial(work, group))] = group.size
         return future
 
-    with closing(threads), _short_turns():
+    with closing(threads), _tuned_interpreter():
         for group, future in in_order(groups, start, ahead):
             yield group, future.result()
 
 
 @contextmanager
-def _short_turns() -> Iterator[None]:
-    """While one thread writes results, the one that feeds the GPU would wait 5 ms for the GIL."""
-    before = sys.getswitchinterval()
+def _tuned_interpreter() -> Iterator[None]:
+    """By default, the thread that feeds the GPU would wait 5 ms for the GIL while another writes
+    results, and the garbage collector would scan each group's JSON several times."""
+    interval, thresholds = sys.getswitchinterval(), gc.get_threshold()
     sys.setswitchinterval(0.0001)
+    gc.set_threshold(50_000)
     try:
         yield
     finally:
-        sys.setswitchinterval(before)
+        sys.setswitchinterval(interval)
+        gc.set_threshold(*thresholds)

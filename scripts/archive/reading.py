@@ -32,7 +32,7 @@ from ssdserve.scripts.sources.urls import public_name
 from ssdserve.system.threads import DaemonThreads
 
 _ARCHIVES_AHEAD = 6  # listing so many tars at once keeps up with a GPU
-_BLOCKS_AHEAD = 8
+_BLOCKS_AHEAD = 4
 _SMALL_BYTES = 16 * MIB
 _GROUP_SECONDS = 0.2  # a slow site's photos are still shown and saved as they come
 

@@ -19,12 +19,13 @@ from ssdserve.scripts.archive import remote
 from ssdserve.scripts.sources.names import is_url, is_zip
 from ssdserve.system.threads import DaemonThreads
 
-BLOCK_BYTES = 24 * MIB
+BLOCK_BYTES = 48 * MIB  # the most that is read at once, unless one photo is larger
 MOST_COPIED_BYTES = 2048 * MIB
-_BLOCKS_AHEAD = 4
+RANGE_BYTES = 16 * MIB  # of one request, where a URL is read as a stream
+_RANGES_AHEAD = 4
 
 # Mapping and unmapping fresh memory for each read would cost several times the reading.
-_free_buffers: deque[np.ndarray] = deque(maxlen=20)
+_free_buffers: deque[np.ndarray] = deque(maxlen=12)
 
 
 class DiskFile:
@@ -53,7 +54,7 @@ class UrlFile:
         self._threads = threads
 
     def stream(self) -> IO[bytes]:
-        return io.BufferedReader(_Blocks(self, self._threads))
+        return io.BufferedReader(_Ranges(self, self._threads))
 
     def read(self, start: int, end: int) -> memoryview:
         data = remote.read(self._url, start, end) if end > start else b""
@@ -88,22 +89,22 @@ def opened(name: str, size: int | None, threads: DaemonThreads) -> StoredFile:
     return copy
 
 
-class _Blocks(io.RawIOBase):
-    """A URL's bytes as a file, fetched in large blocks, and ahead once it is read in order."""
+class _Ranges(io.RawIOBase):
+    """A URL's bytes as a file, fetched in large ranges, and ahead once it is read in order."""
 
     def __init__(self, file: UrlFile, threads: DaemonThreads) -> None:
         self._file = file
         self._threads = threads
         self._position = 0
-        self._blocks: dict[int, Future[memoryview]] = {}
+        self._ranges: dict[int, Future[memoryview]] = {}
 
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._file.size:
             return 0
-        first = self._position - self._position % BLOCK_BYTES
-        if first not in self._blocks or first - BLOCK_BYTES in self._blocks:
-            self._fetch(first, _BLOCKS_AHEAD if first - BLOCK_BYTES in self._blocks else 1)
-        data = self._blocks[first].result()[self._position - first :][: len(buffer)]
+        first = self._position - self._position % RANGE_BYTES
+        if first not in self._ranges or first - RANGE_BYTES in self._ranges:
+            self._fetch(first, _RANGES_AHEAD if first - RANGE_BYTES in self._ranges else 1)
+        data = self._ranges[first].result()[self._position - first :][: len(buffer)]
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
@@ -122,10 +123,10 @@ class _Blocks(io.RawIOBase):
 
     def _fetch(self, first: int, count: int) -> None:
         size, read = self._file.size, self._file.read
-        self._blocks = {
-            start: self._blocks.get(start)
-            or self._threads.submit(partial(read, start, min(start + BLOCK_BYTES, size)))
-            for start in range(first, size, BLOCK_BYTES)[:count]
+        self._ranges = {
+            start: self._ranges.get(start)
+            or self._threads.submit(partial(read, start, min(start + RANGE_BYTES, size)))
+            for start in range(first, size, RANGE_BYTES)[:count]
         }
 
 

@@ -25,6 +25,7 @@ def no_telemetry_or_metadata_lookups(monkeypatch):
 def small_blocks(monkeypatch):
     """So that an archive takes many reads."""
     monkeypatch.setattr(stored_file, "BLOCK_BYTES", 3000)
+    monkeypatch.setattr(stored_file, "RANGE_BYTES", 2000)
     monkeypatch.setattr(stored_file, "_free_buffers", deque())
 
 
