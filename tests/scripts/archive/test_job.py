@@ -299,6 +299,8 @@ def test_a_missing_extra_is_named(detect, photo, monkeypatch):
 @pytest.mark.usefixtures("small_blocks")
 def test_a_long_run_shows_progress_and_keeps_no_result(detect, monkeypatch, flags):
     def results(query, ids, _):
+        if "0.jpg" in ids:
+            tracemalloc.reset_peak()  # opening a Client takes a large block for a moment
         batch = batch_of(version=query.model().version).take([0] * len(ids))
         batch.ids, batch.ballast = ids, bytes(1000 * len(ids))
         return batch
