@@ -302,19 +302,19 @@ def test_a_long_run_shows_progress_and_keeps_no_result(detect, monkeypatch, flag
         if "0.jpg" in ids:
             tracemalloc.reset_peak()  # opening a Client takes a large block for a moment
         batch = batch_of(version=query.model().version).take([0] * len(ids))
-        batch.ids, batch.ballast = ids, bytes(1000 * len(ids))
+        batch.ids, batch.ballast = ids, bytes(4000 * len(ids))
         return batch
 
     monkeypatch.setattr(Query, "results", results)
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
-    names = "".join(f"{index}.jpg\n" for index in range(10_000))
+    names = "".join(f"{index}.jpg\n" for index in range(2500))
     detect("-", input="a.jpg")  # loads the modules
     tracemalloc.start()
     outcome = detect("-", *flags, input=names)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 6_000_000  # the results come to 10 MB
-    assert "100% of 10,000 photos" in outcome.stderr and "0:00:00 left" in outcome.stderr
+    assert "100% of 2,500 photos" in outcome.stderr and "0:00:00 left" in outcome.stderr
 
 
 def test_the_set_of_ids_is_a_set():
