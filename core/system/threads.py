@@ -21,9 +21,9 @@ class DaemonThreads:
     """The standard pool takes no work once the main thread has ended (python/cpython#148280),
     while our caller may be a thread that goes on. It also cannot put work off."""
 
-    def __init__(self, most: int, name: str, idle_seconds: float = 0) -> None:
+    def __init__(self, most: int, name: str) -> None:
         self._most, self._name = most, name
-        self._idle_seconds = idle_seconds or _IDLE_SECONDS
+        self._idle_seconds = _IDLE_SECONDS
         self._turns = count()
         self._start_empty()
         _POOLS.add(self)

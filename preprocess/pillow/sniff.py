@@ -85,9 +85,9 @@ _NOT_IMAGES = (
 )
 
 
-def format_of(data: bytes) -> Format:
+def format_of(data: bytes | memoryview) -> Format:
     """Raises a DetectError that says what the data is, if it is none of ours."""
-    head = data[:_HEAD_BYTES]
+    head = bytes(data[:_HEAD_BYTES])
     for signature, found in _SIGNATURES:
         if signature.match(head):
             return found

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 # The faults that belong to no one image, and fail the call.
 _WHOLE_CALL = (ErrorCode.UNAVAILABLE, ErrorCode.DEADLINE_EXCEEDED)
+_ENOUGH_DECODED, _DECODED_WAIT = 16, 0.01
 _work_class = attrgetter("work_class")
 
 
@@ -42,7 +43,7 @@ class Stages:
     quarantine: Quarantine
     recorder: MetricsRecorder
     threads: DaemonThreads
-    window: int  # of a call's jobs, and of its files in Pillow, so that a large call takes turns
+    window: int  # of a call's jobs, so that a large call takes turns
     job_bytes: int  # of payloads; a smaller piece of the arena is easier to find
 
 
@@ -62,6 +63,8 @@ class Dispatch:
         self._sent: dict[JobWriter, WorkerLink] = {}
         self._for_pillow: deque[tuple[PendingCall, int, bytes | memoryview]] = deque()
         self._tasks: dict[asyncio.Task[None], PendingCall] = {}
+        self._decoding: set[object] = set()  # those tasks that have no pixels yet
+        self._decoded: list[Item] = []  # and are in no job yet
         self._timer: asyncio.TimerHandle | None = None
         self._set_timer(min(deadlines))
 
@@ -180,9 +183,10 @@ class Dispatch:
             else:
                 self._sent[job] = link
                 link.submit(job, self._job_ended)
-        while self._for_pillow and len(self._tasks) < self._window:
+        while self._for_pillow and len(self._tasks) < self._stages.host_decoder.small_images:
             call, index, file = self._for_pillow.popleft()
             self._tasks[task := asyncio.create_task(self._through_pillow(call, index, file))] = call
+            self._decoding.add(task)
             task.add_done_callback(self._pillow_ended)
 
     def _job_ended(self, job: JobWriter, outcome: Finished | Exception) -> None:
@@ -232,23 +236,41 @@ class Dispatch:
         self, call: PendingCall, index: int, file: bytes | memoryview
     ) -> None:
         began, plan = time.monotonic(), call.plans[index]
-        data, allow_partial = bytes(file), bool(plan.options.allow_partial)
+        allow_partial = bool(plan.options.allow_partial)
         try:
-            async with self._stages.host_decoder.decoded(data, allow_partial) as image:
+            async with self._stages.host_decoder.decoded(file, allow_partial) as image:
                 self._stages.recorder.count("decodes", "pillow")
                 call.timing.decode = max(call.timing.decode, time.monotonic() - began)
                 if image.partial:
                     call.partial.add(index)
                 item, answered = decoded_item(image, plan), asyncio.Event()
                 item.call, item.index, item.on_end = call, index, answered.set
-                self._make_jobs([item])
-                self._advance()
+                self._add_decoded(item)
                 await answered.wait()
         except DetectError as error:
             self._fail_image(call, index, error)
 
+    def _add_decoded(self, item: Item) -> None:
+        """A job costs the same whatever it holds, and its call has to wait for its other files
+        anyway. So pixels wait a little for theirs."""
+        self._decoded.append(item)
+        self._decoding.remove(asyncio.current_task())
+        if not self._decoding or len(self._decoded) == _ENOUGH_DECODED:
+            self._send_decoded()
+        elif len(self._decoded) == 1:
+            asyncio.get_running_loop().call_later(_DECODED_WAIT, self._send_decoded)
+
+    def _send_decoded(self) -> None:
+        items, self._decoded = [item for item in self._decoded if not item.call.reply.done()], []
+        try:
+            self._make_jobs(sorted(items, key=_work_class))
+        except Exception as error:
+            self._fail_all(error)
+        self._advance()
+
     def _pillow_ended(self, task: asyncio.Task[None]) -> None:
         call = self._tasks.pop(task)
+        self._decoding.discard(task)
         try:
             task.result()
         except asyncio.CancelledError as ending:
@@ -256,6 +278,8 @@ class Dispatch:
             call.reply.cancel()
         except Exception as error:
             call.fail(error)
+        if self._decoded and not self._decoding:
+            self._send_decoded()
         self._advance()
 
     def _fail_item(self, item: Item, error: DetectError) -> None:

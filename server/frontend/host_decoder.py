@@ -2,33 +2,28 @@
 
 import asyncio
 import math
-import os
-import threading
-import weakref
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from functools import partial
-from typing import TypeVar
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import numpy as np
 
-from ssdserve.limits import Limits
-from ssdserve.preprocess.pillow.decoder_process import AVIF_BYTES_A_PIXEL, DecoderProcess
+from ssdserve.errors import DetectError
+from ssdserve.limits import MIB
+from ssdserve.preprocess.pillow.helper import AVIF_BYTES_A_PIXEL
 from ssdserve.preprocess.pillow.image import HostImage
 from ssdserve.preprocess.pillow.sniff import Format, format_of
+from ssdserve.server.frontend.decoder_pool import DecoderPool
 from ssdserve.server.frontend.intake import HUGE_PIXELS
-from ssdserve.server.ipc.shared_memory import map_shared, nameless_file
+from ssdserve.server.ipc.shared_memory import SharedArena, Slot
 from ssdserve.server.settings import PipelineSettings
-from ssdserve.system.threads import DaemonThreads
 
-T = TypeVar("T")
-
-_SLOT_BYTES = 3 * 2_200_000  # a 1080p frame's pixels
+_SMALL_PIXELS, _SMALL_BYTES = 2_200_000, 7 * MIB  # a 1080p frame, and room for it in any form
+_IMAGES_A_PROCESS = 3  # its file, the next one, and the pixels of the one before
 _LARGE_PROCESSES = 4
-_IDLE_SECONDS = 300  # after which a process ends; starting one takes a fraction of a second
 _MEMORY_PAUSE = 0.01
-_DECODING_BYTES_A_PIXEL = 24  # above the worst but for AVIF's, which is WebP's
+_DECODING_BYTES_A_PIXEL = 27  # above the worst but for AVIF's, which is WebP's
+
+File = bytes | memoryview
 
 
 class HostDecoder:
@@ -36,104 +31,79 @@ class HostDecoder:
     that are bounded. Each size queues apart, so that slow images hold up no quick ones."""
 
     def __init__(self, settings: PipelineSettings, processes: int) -> None:
-        """`processes` is for small images, each of which passes through a slot of shared memory."""
+        """`processes` is for small images."""
+        self.small_images = _IMAGES_A_PROCESS * processes
+        self._most_pixels = settings.limits.max_pixels
         self._most_bytes = settings.decoding_bytes or math.inf
-        self._held: dict[object, int] = {}  # bytes of large images, by the loop and by threads
-        self._promised = 0  # bytes, to the large files that are being decoded or are next in line
-        slots = 3 * processes  # enough for a file in each process, the next, and the one before
-        self._shared = nameless_file(slots * _SLOT_BYTES)
-        weakref.finalize(self, os.close, self._shared).atexit = False
-        self._memory = map_shared(self._shared).memory
-        self._free_slots = deque(range(0, slots * _SLOT_BYTES, _SLOT_BYTES))
-        pool = partial(_DecoderPool, settings.limits, self._shared)
-        self._small = pool(processes, images=2 * processes)
-        self._large = pool(min(processes, _LARGE_PROCESSES), images=2 * _LARGE_PROCESSES)
-        self._huge = pool(1, images=1)
-
-    @property
-    def held_bytes(self) -> int:
-        """At most, for the pixels of large files that are being decoded or have been."""
-        return sum(self._held.copy().values())
+        self._promised = 0  # bytes, to large images
+        self._arena = arena = SharedArena(self.small_images * _SMALL_BYTES)
+        large = min(processes, _LARGE_PROCESSES)
+        self._lanes = self._small, self._large, self._huge = [
+            (DecoderPool(settings.limits, arena.descriptor, count), asyncio.Semaphore(images))
+            for count, images in ((processes, self.small_images), (large, 2 * large), (1, 1))
+        ]
 
     def close(self) -> None:
-        for pool in (self._small, self._large, self._huge):
+        for pool, _ in self._lanes:
             pool.close()
+        self._arena.close()
 
     @asynccontextmanager
-    async def decoded(self, data: bytes, allow_partial: bool = False) -> AsyncIterator[HostImage]:
-        """The pixels count against their pool until the block is left."""
-        kind, small = format_of(data), len(data) <= _SLOT_BYTES
-        if small:
-            async with self._small.room:
-                if image := await self._small.run(partial(self._in_a_slot, data, allow_partial)):
-                    yield image
+    async def decoded(self, file: File, allow_partial: bool = False) -> AsyncIterator[HostImage]:
+        """The pixels are valid, and count against their bound, until the block is left."""
+        kind = format_of(file)  # what is no image needs no process
+        pool, room = self._small if len(file) <= _SMALL_BYTES else self._large
+        async with room:
+            slot = self._arena.take(max(len(file), _SMALL_BYTES))
+            found = await self._decode(pool, file, slot, _SMALL_PIXELS, allow_partial)
+            try:
+                if isinstance(found, HostImage):
+                    yield found
                     return
-        prober = self._small if small else self._large
-        pixels = math.prod(await prober.run(lambda process: process.probe(data)))
-        pool = self._huge if pixels > HUGE_PIXELS else self._large
+            finally:
+                self._arena.give_back(slot)
+        pool, room = self._huge if found > HUGE_PIXELS else self._large
         each = AVIF_BYTES_A_PIXEL if kind is Format.AVIF else _DECODING_BYTES_A_PIXEL
-        needed = pixels * each + 3 * len(data)
+        async with room, self._memory_for(found * each + 3 * len(file)):
+            slot = self._arena.spill(max(len(file), 3 * found))
+            found = await self._decode(pool, file, slot, self._most_pixels, allow_partial)
+            try:
+                assert isinstance(found, HostImage)
+                yield found
+            finally:
+                self._arena.give_back(slot)
 
-        def work(process: DecoderProcess) -> HostImage:
-            with self._holding(needed):  # a thread goes on after its caller has left
-                return process.decode(data, allow_partial)
-
-        async with pool.room:
-            while self._held and self._promised + needed > self._most_bytes:
-                await asyncio.sleep(_MEMORY_PAUSE)
-            with self._holding(pixels * 3):
-                self._promised += needed
-                try:
-                    image = await pool.run(work)
-                finally:
-                    self._promised -= needed
-                yield image
-
-    def _in_a_slot(
-        self, data: bytes, allow_partial: bool, process: DecoderProcess
-    ) -> HostImage | None:
-        """The slot is free again once nothing refers to the pixels. None if they do not fit."""
+    async def _decode(
+        self, pool: DecoderPool, file: File, slot: Slot, most_pixels: int, allow_partial: bool
+    ) -> HostImage | int:
+        """The image in `slot`, or its number of pixels if that is over `most_pixels`. If this
+        raises, it sees to the slot's return."""
+        work = None
         try:
-            offset = self._free_slots.pop()
-        except IndexError:  # something is holding on to the pixels of calls that have ended
-            return None
-        room = np.frombuffer(self._memory, np.uint8, _SLOT_BYTES, offset)
-        weakref.finalize(room, self._free_slots.append, offset)
-        return process.decode_in_place(data, allow_partial, room, offset)
+            slot.memory[: len(file)] = file
+            work = await pool.start(
+                (slot.offset, len(file), most_pixels, allow_partial), slot.spill
+            )
+            if isinstance(answer := await asyncio.shield(work), DetectError):
+                raise DetectError(answer.code, answer.message)
+        except BaseException:
+            if work is None:
+                self._arena.give_back(slot)
+            else:  # a process goes on after its caller has left
+                work.add_done_callback(lambda _: self._arena.give_back(slot))
+            raise
+        width, height, decoded = answer
+        if decoded is None:
+            return width * height
+        return HostImage(np.ndarray((height, width, 3), np.uint8, slot.memory), *decoded)
 
-    @contextmanager
-    def _holding(self, size: int) -> Iterator[None]:
-        self._held[key := object()] = size
+    @asynccontextmanager
+    async def _memory_for(self, size: int) -> AsyncIterator[None]:
+        """An image that is alone may exceed the bound."""
+        while self._promised and self._promised + size > self._most_bytes:
+            await asyncio.sleep(_MEMORY_PAUSE)
+        self._promised += size
         try:
             yield
         finally:
-            del self._held[key]
-
-
-class _DecoderPool:
-    """Threads that each wait for a process of their own."""
-
-    def __init__(self, limits: Limits, shared: int, processes: int, images: int) -> None:
-        self.room = asyncio.Semaphore(images)
-        self._new_process = partial(DecoderProcess, limits, shared)
-        self._threads = DaemonThreads(processes, "ssdserve decoder", _IDLE_SECONDS)
-        self._own = threading.local()
-        self._processes: weakref.WeakSet[DecoderProcess] = weakref.WeakSet()
-        self._lock = threading.Lock()
-
-    def run(self, work: Callable[[DecoderProcess], T]) -> asyncio.Future[T]:
-        return asyncio.wrap_future(self._threads.submit(lambda: work(self._process())))
-
-    def close(self) -> None:
-        with self._lock:
-            processes = list(self._processes)
-        for process in processes:
-            process.close()
-        self._threads.close()
-
-    def _process(self) -> DecoderProcess:
-        if not hasattr(self._own, "process"):
-            self._own.process = self._new_process()
-            with self._lock:
-                self._processes.add(self._own.process)
-        return self._own.process
+            self._promised -= size

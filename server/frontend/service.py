@@ -89,7 +89,7 @@ class Service:
             quarantine,
             recorder,
             self.threads,
-            max(4, 2 * sizes.decoders),
+            max(4, sizes.decoders),
             sizes.job_bytes,
         )
         self._gatherer = Gatherer(lambda calls: Dispatch(calls, stages).start())
@@ -106,7 +106,7 @@ class Service:
 
     def held_bytes(self) -> int:
         """About what the accepted calls take of this process's heap."""
-        return self.admission.bytes + self._host_decoder.held_bytes
+        return self.admission.bytes
 
     def close(self) -> None:
         self._host_decoder.close()

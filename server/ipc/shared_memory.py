@@ -60,10 +60,10 @@ class SharedArena:
     def take(self, size: int) -> Slot:
         offset = self._free.take(size)
         if offset is None:
-            return self._spill(size)
+            return self.spill(size)
         return Slot(self._memory[offset : offset + size], self._address + offset, offset, None)
 
-    def _spill(self, size: int) -> Slot:
+    def spill(self, size: int) -> Slot:
         descriptor = nameless_file(size)
         return Slot(*map_shared(descriptor), 0, descriptor)
 

@@ -16,8 +16,7 @@ waits for as long as the folder has a file named `cold`.
 With FAULTS_NO_PINNING, CUDA refuses to pin shared memory.
 A front end's event loop waits for the file `hold` to go on an image tagged `block`, and stands
 still for 1 ms on each one tagged `heavy`. The process that decodes a file on the host waits
-likewise on `stall`, and crashes on `fatal`. On a large file tagged `hoard`, the front end's thread
-takes 1 GiB, touches the file `hoarding`, and waits.
+likewise on `stall`, and crashes on `fatal`.
 On SIGUSR1 a front end writes the size of its heap to the file `heap`.
 A process whose arguments include the word in FAULTS_LOADING touches the file `loading` as it
 imports NumPy, and waits for that file to go.
@@ -125,12 +124,11 @@ def _patch_worker(folder):
 
 
 def _patch_frontend(folder):
-    from ssdserve.preprocess.pillow.decoder_process import DecoderProcess
     from ssdserve.server.frontend.intake import Intake
     from ssdserve.server.system.malloc import heap_bytes
 
     signal.signal(signal.SIGUSR1, lambda *_: (folder / "heap").write_text(str(heap_bytes())))
-    items, decode = Intake.items, DecoderProcess.decode
+    items = Intake.items
 
     def slow_items(self, contents, plans):
         heads = [bytes(file[:96]) for file in contents if isinstance(file, bytes | memoryview)]
@@ -140,15 +138,7 @@ def _patch_frontend(folder):
         time.sleep(0.001 * sum(b"<tag heavy>" in head for head in heads))
         return items(self, contents, plans)
 
-    def hoarding_decode(self, data, *rest):
-        if b"<tag hoard>" in data[:96]:
-            hoard = bytes(1 << 30)
-            (folder / "hoarding").touch()
-            _wait_while(folder / "hold")
-            raise MemoryError(len(hoard))
-        return decode(self, data, *rest)
-
-    Intake.items, DecoderProcess.decode = slow_items, hoarding_decode
+    Intake.items = slow_items
 
 
 def _patch_decoder(folder):
@@ -159,6 +149,7 @@ def _patch_decoder(folder):
     def faulty_decode_on_host(data, limits, allow_partial):
         if b"<tag stall>" in data[:96]:
             decode.probe(data, limits)  # a file that is too large for this process moves on
+            (folder / "stalled").touch()
             _wait_while(folder / "hold")
         if b"<tag fatal>" in data[:96]:
             _crash()
@@ -177,7 +168,7 @@ if os.environ.get("FAULTS_LOADING") in sys.orig_argv:
     sys.addaudithook(_pause_in_imports)
 if "FAULTS_FOLDER" in os.environ and "frontend" in sys.orig_argv:
     _patch_frontend(Path(os.environ["FAULTS_FOLDER"]))
-if "FAULTS_FOLDER" in os.environ and "ssdserve.preprocess.pillow.decoder_process" in sys.orig_argv:
+if "FAULTS_FOLDER" in os.environ and "ssdserve.preprocess.pillow.helper" in sys.orig_argv:
     _patch_decoder(Path(os.environ["FAULTS_FOLDER"]))
 if "FAULTS_START_SECONDS" in os.environ and "serve" in sys.orig_argv:
     from ssdserve.server.supervisor import children

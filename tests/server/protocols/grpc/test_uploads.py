@@ -13,8 +13,7 @@ from ssdserve.limits import MIB, Limits
 from ssdserve.server.protocols.grpc.workarounds import Reader
 from ssdserve.server.system.malloc import heap_bytes
 from tests.server.protocols.grpc.uploader import DETECT, STREAM, Uploader, framed
-from tests.server.rig import CPU, JPEG, refusal, request, running, tagged, wait_until
-from tests.support import image_files as files
+from tests.server.rig import CPU, JPEG, refusal, request, running, wait_until
 
 LIMITS = "--max-request-bytes", 64 * MIB, "--max-queued-bytes", 64 * MIB, "--max-queued-images", 8
 ALLOWED = 512 * MIB  # the least that arriving messages are ever given
@@ -105,22 +104,6 @@ def test_unfinished_messages_hold_bounded_memory(rig, path):
         if "Stream" not in path:
             assert camera.finish(idle, FOUR) == "ok"
     assert rig.frontends() == [frontend]
-
-
-@needs_heap_size
-def test_a_huge_photo_in_pillow_is_not_taken_for_uploads_even_after_its_caller_left(rig):
-    photo = files.with_frame_header(
-        files.saved(files.picture().convert("CMYK")), size=(12000, 9000)
-    )
-    with Uploader(rig.address) as uploader:
-        slow = stalled(uploader, ONE)
-        with rig.flag("hold"):
-            call = rig.send(tagged("hoard", photo))
-            wait_until((rig.folder / "hoarding").exists)
-            assert call.cancel()
-            rig.wait_for("queued_images", 0)
-            wait_for_the_watcher(rig)
-        assert uploader.finish(slow, ONE[-1:]) == "ok"
 
 
 @needs_heap_size

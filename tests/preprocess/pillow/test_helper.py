@@ -1,11 +1,13 @@
 """The processes that decode on the host, and AVIFs that understate their size."""
 
+import asyncio
 import os
 import signal
 import struct
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -14,11 +16,13 @@ from PIL import Image
 
 from ssdserve import DetectError, Detector
 from ssdserve.limits import Limits
+from ssdserve.preprocess.pillow import helper
 from ssdserve.preprocess.pillow.decode import decode_on_host
-from ssdserve.preprocess.pillow.decoder_process import DecoderProcess
-from ssdserve.server.ipc.shared_memory import nameless_file
+from ssdserve.server.frontend import decoder_pool
+from ssdserve.server.frontend.host_decoder import HostDecoder
+from ssdserve.server.settings import PipelineSettings
 from tests.server.protocols.scene import tagged_png
-from tests.server.rig import children, faulty_environment, is_gone, wait_until
+from tests.server.rig import PATIENCE, children, faulty_environment, is_gone, wait_until
 from tests.support import image_files as files
 
 PICTURE = files.picture()
@@ -32,15 +36,37 @@ def understated(format, side, **settings):
 
 
 def helpers():
-    return children(os.getpid(), DecoderProcess.__module__)
+    return children(os.getpid(), helper.__name__)
 
 
 @pytest.fixture
 def decoder():
-    with closing(DecoderProcess(Limits(), shared := nameless_file(1))) as process:
-        yield lambda data: process.decode(data, False)
-    os.close(shared)
+    """Decodes from any thread, with one process for small images."""
+
+    async def decode(data):
+        async with host.decoded(data) as image:
+            return replace(image, pixels=image.pixels.copy())
+
+    async def call(function, *arguments):
+        return function(*arguments)
+
+    def run(work):
+        return asyncio.run_coroutine_threadsafe(work, loop).result(PATIENCE)
+
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    host = run(call(HostDecoder, PipelineSettings(), 1))
+    yield lambda data: run(decode(data))
+    run(call(host.close))
+    loop.call_soon_threadsafe(loop.stop)
     assert not helpers()
+
+
+@pytest.fixture
+def faults(tmp_path, monkeypatch):
+    for name, value in faulty_environment(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    return tmp_path
 
 
 def test_it_gives_pillows_pixels_and_verdicts(decoder):
@@ -55,7 +81,7 @@ def test_it_gives_pillows_pixels_and_verdicts(decoder):
     assert decoder(files.saved(PICTURE, "AVIF", exif=files.exif(6))).orientation == 6
     with pytest.raises(DetectError, match="truncated"):
         decoder(AVIF[:-100])
-    assert len(helpers()) == 1
+    assert len(helpers()) == 2  # for small images, and for large ones
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="memory is capped only there")
@@ -69,9 +95,7 @@ def test_an_understated_avif_is_refused_and_its_neighbours_answered(tiny_model):
     assert not helpers()
 
 
-def test_a_file_that_crashes_pillow_ends_no_detector(tiny_model, tmp_path, monkeypatch):
-    for name, value in faulty_environment(tmp_path).items():
-        monkeypatch.setenv(name, value)
+def test_a_file_that_crashes_pillow_ends_no_detector(tiny_model, faults):
     with Detector(tiny_model, use_gpu="no") as detector:
         before, bad, after = detector.detect(map(tagged_png, ["before", "fatal", "after"]))
     assert (bad.error.code, "crashed" in bad.error.message) == ("corrupt_image", True)
@@ -104,39 +128,43 @@ def test_libheif_itself_refuses_an_understated_heic():
         (signal.SIGKILL, "out_of_memory", "killed"),
     ],
 )
-def test_a_death_fails_one_image_only(decoder, number, code, words):
-    class Fatal(bytes):
-        """In place of a file, has the helper signal itself as it reads the order."""
-
-        def __reduce_ex__(self, protocol):
-            return signal.raise_signal, (number,)
-
+def test_a_death_fails_one_image_only(decoder, faults, number, code, words):
     expected = decoder(AVIF).pixels
-    helpers()[0].rlimit(psutil.RLIMIT_CORE, (0, 0))
-    with pytest.raises(DetectError, match=words) as caught:
-        decoder(Fatal(AVIF))
-    assert caught.value.code == code
+    (process,) = helpers()
+    process.rlimit(psutil.RLIMIT_CORE, (0, 0))
+    (faults / "hold").touch()
+    with ThreadPoolExecutor(1) as thread:
+        decoding = thread.submit(decoder, tagged_png("stall"))
+        wait_until((faults / "stalled").exists)
+        process.send_signal(number)
+        assert (decoding.exception().code, words in decoding.exception().message) == (code, True)
     assert np.array_equal(decoder(AVIF).pixels, expected)
+
+
+def test_idle_processes_end_but_for_one(tiny_model, monkeypatch):
+    monkeypatch.setattr(decoder_pool, "_IDLE_SECONDS", 0)
+    with Detector(tiny_model, use_gpu="no") as detector:
+        for _ in range(2):
+            assert all(result.detections for result in detector.detect([tagged_png("any")] * 4))
+            wait_until(lambda: len(helpers()) == 1)
 
 
 def test_it_outlasts_sigterm_and_a_death_between_images_costs_none(decoder):
     expected = decoder(AVIF).pixels
-    (helper,) = helpers()
-    helper.terminate()
+    (process,) = helpers()
+    process.terminate()
     assert np.array_equal(decoder(AVIF).pixels, expected)
-    assert helpers() == [helper]
-    helper.kill()
-    wait_until(lambda: is_gone(helper))
+    assert helpers() == [process]
+    process.kill()
+    wait_until(lambda: is_gone(process))
     assert np.array_equal(decoder(AVIF).pixels, expected)
 
 
-def test_sigterm_does_no_harm_while_it_loads(decoder, tmp_path, monkeypatch):
-    for name, value in faulty_environment(tmp_path).items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setenv("FAULTS_LOADING", DecoderProcess.__module__)
+def test_sigterm_does_no_harm_while_it_loads(decoder, faults, monkeypatch):
+    monkeypatch.setenv("FAULTS_LOADING", helper.__name__)
     with ThreadPoolExecutor(1) as thread:
         decoding = thread.submit(decoder, AVIF)
-        wait_until((tmp_path / "loading").exists)
+        wait_until((faults / "loading").exists)
         helpers()[0].terminate()
-        (tmp_path / "loading").unlink()
+        (faults / "loading").unlink()
         assert np.array_equal(decoding.result().pixels, files.pillow_pixels(AVIF))
