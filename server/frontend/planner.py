@@ -78,9 +78,13 @@ class Planner:
         self.row_dtype = row_dtype(manifest.head.keypoints)
         self.name_and_version = manifest.name, model.version
         self._plans: SizedCache[Options | tuple[Plan, Options], Plan] = SizedCache(_CACHE_BYTES)
+        self._last: Plan | None = None  # spares hashing the options
 
     def plan(self, options: Options) -> Plan:
-        return self._plans.get(options) or self._keep(options, options, self._plan(options))
+        if self._last is None or self._last.given is not options:
+            known = self._plans.get(options)
+            self._last = known or self._keep(options, options, self._plan(options))
+        return self._last
 
     def image_plan(self, request: Plan, own: Options) -> Plan:
         """For an image whose own options override the request's."""
@@ -118,8 +122,9 @@ class Planner:
 
 
 def _edges_of(options: Options) -> np.ndarray:
-    """float64 [5, edges]: x1, y1, y2, dx/dy, and a uint64 with the bit of the edge's polygon set.
-    The zones have the low bits, and the polygons to ignore the high ones."""
+    """float64 [5, edges]: the x of the edge's line at y = 0, y1, y2, dx/dy, and a uint64 with the
+    bit of the edge's polygon set. The zones have the low bits, and the polygons to ignore the high
+    ones."""
     polygons = {bit: zone.polygon for bit, zone in enumerate(options.zones or ())}
     polygons.update(enumerate(options.ignore or (), MOST_POLYGONS))
     if not polygons:
@@ -131,4 +136,4 @@ def _edges_of(options: Options) -> np.ndarray:
     (x1, y1), (x2, y2) = corners.T, corners[following].T
     slope = np.divide(x2 - x1, y2 - y1, out=np.zeros_like(x1), where=abs(y2 - y1) > 1e-12)
     bits = np.array([1 << bit for bit in polygons], np.uint64).repeat(counts)
-    return np.stack([x1, y1, y2, slope, bits.view(np.float64)])
+    return np.stack([x1 - y1 * slope, y1, y2, slope, bits.view(np.float64)])

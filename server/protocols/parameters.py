@@ -29,11 +29,14 @@ class OptionsCache:
     def read(self, shared: bytes, own: Mapping[int, bytes], images: ImageBatch) -> Options:
         """Gives the request's options. `own` has those of single images, by index, which are put
         into `images`. An image whose own options are wrong fails alone."""
+        if not own and (known := self._known.get(shared)):
+            return known
         different = set(own.values())
         if (size := len(shared) + sum(map(len, different))) > MOST_OPTIONS_BYTES:
             message = f"the request's options take {size:,} bytes; the limit is "
             raise DetectError(ErrorCode.TOO_LARGE, f"{message}{MOST_OPTIONS_BYTES:,}")
-        options, outcomes = self._options(shared), dict[bytes, Options | DetectError]()
+        options = self._options(shared)
+        outcomes: dict[bytes, Options | DetectError] = {}
         for sent in different:
             try:
                 outcomes[sent] = self._options(sent)

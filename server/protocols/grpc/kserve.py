@@ -3,20 +3,25 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 from google.protobuf.message import Message
 
 from ssdserve.errors import DetectError, invalid
 from ssdserve.proto import inference_pb2 as pb
-from ssdserve.proto.wire import DELIMITED, delimited, field_head, parse
+from ssdserve.proto.wire import DELIMITED, delimited, parse, varint
 from ssdserve.server.frontend.call import Call, Reply
 from ssdserve.server.frontend.service import Request, Service
-from ssdserve.server.protocols.grpc.requests import fields_of, tags_of
 from ssdserve.server.protocols.grpc.rpc import Methods
 from ssdserve.server.protocols.kserve import metadata
-from ssdserve.server.protocols.kserve.inputs import call_of, check_request, images_of
+from ssdserve.server.protocols.kserve.inputs import (
+    Parameters,
+    call_of,
+    check_request,
+    images_of,
+    parameters_of,
+)
 from ssdserve.server.protocols.kserve.outputs import Outputs, described, wanted_outputs
 
 SERVICE_NAME = "inference.GRPCInferenceService"
@@ -24,8 +29,8 @@ SERVICE_NAME = "inference.GRPCInferenceService"
 # Without this parameter, Triton's callers wait for more replies to a request on a stream.
 _FINAL = {"triton_final_response": pb.Parameter(bool_param=True)}
 _FINAL_BYTES = pb.ModelInferResponse(parameters=_FINAL).SerializeToString()
-_REQUEST = tags_of(pb.ModelInferRequest)
-_REPEATED, _MOST_REPEATS = ("parameters", "inputs", "outputs"), 32
+_MOST_HEAD_BYTES = 2048
+_ID_TAG = pb.ModelInferRequest.ID_FIELD_NUMBER << 3 | DELIMITED
 _RAW_TAG = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | DELIMITED
 
 
@@ -81,19 +86,18 @@ class InferenceApi:
     def _translate(
         self, data: bytes, request: Request, timeout: float | None
     ) -> tuple[Call, Callable[[Reply], bytes]]:
-        message, raw = _split(data)
-        request.id = message.id
-        model = metadata.versioned(self._service, message.model_name, message.model_version)
-        metadata.find_model(self._service, model)
-        check_request(message)
-        wanted = wanted_outputs((output.name, output.parameters) for output in message.outputs)
-        images = images_of(message.inputs[0], _data(message, raw), self._service.admission)
-        parameters = {
-            name: getattr(value, value.WhichOneof("choice") or "string_param")
-            for name, value in message.parameters.items()
-        }
-        call = call_of(images, parameters, model, message.id, timeout)
-        return call, partial(_response, request.id, wanted)
+        content: memoryview | Sequence[bytes]
+        if parts := _split(data):
+            head, request.id, content = parts
+            terms = _known_terms(head)
+        else:
+            message = parse(data, pb.ModelInferRequest)
+            request.id = message.id
+            terms, content = _terms_of(message), _content(message)
+        model = metadata.versioned(self._service, terms.model, terms.version)
+        images = images_of(terms.datatype, terms.shape, content, self._service.admission)
+        call = call_of(images, terms.parameters, model, request.id, timeout)
+        return call, partial(_response, request.id, terms.wanted)
 
     def _translate_for_stream(
         self, data: bytes, request: Request, timeout: float | None
@@ -110,29 +114,70 @@ def _config(**fields: Any) -> Message:
     return pb.ModelConfigResponse(config=fields)
 
 
-def _split(data: bytes) -> tuple[pb.ModelInferRequest, list[memoryview]]:
-    """The message and its raw tensors. As a rule there is one, at the end, and it is not copied."""
-    with suppress(LookupError, DetectError):
-        fields = fields_of(memoryview(data), _REQUEST, _REPEATED, _MOST_REPEATS)
-        raw = fields["raw_input_contents"]
-        head = field_head(_RAW_TAG, len(raw))
-        rest = len(data) - len(head) - len(raw)
-        # Only the tensor counts towards the queue's limit, though its view keeps all of `data`.
-        if rest < len(raw) and data.startswith(head, rest):
-            message = parse(data[:rest], pb.ModelInferRequest)
-            if not message.raw_input_contents:  # or else the tensor was not the last field
-                return message, [raw]
-    message = parse(data, pb.ModelInferRequest)
-    return message, [memoryview(raw) for raw in message.raw_input_contents[:2]]
+class _Terms(NamedTuple):
+    """All of a request but its id and its images."""
+
+    model: str
+    version: str
+    datatype: str
+    shape: list[int]
+    wanted: tuple[str, ...]
+    parameters: Parameters
 
 
-def _data(message: pb.ModelInferRequest, raw: list[memoryview]) -> memoryview | Sequence[bytes]:
+def _terms_of(message: pb.ModelInferRequest) -> _Terms:
+    check_request(message)
+    (tensor,) = message.inputs
+    wanted = wanted_outputs((output.name, output.parameters) for output in message.outputs)
+    given = {
+        name: getattr(value, value.WhichOneof("choice") or "string_param")
+        for name, value in message.parameters.items()
+    }
+    model = message.model_name, message.model_version
+    return _Terms(*model, tensor.datatype, tensor.shape[:5], wanted, parameters_of(given))
+
+
+@lru_cache(maxsize=256)
+def _known_terms(head: bytes) -> _Terms:
+    """Callers repeat them."""
+    terms = _terms_of(message := parse(head, pb.ModelInferRequest))
+    _check_one_form(message, raws=1)
+    return terms
+
+
+def _split(data: bytes) -> tuple[bytes, str, memoryview] | None:
+    """For a request that ends in its one raw tensor, as Triton's clients write it: the fields
+    before that, without the id; the id; and the tensor, which is not copied."""
+    head, id_, at = b"", b"", 0
+    while at < min(len(data), _MOST_HEAD_BYTES) and (tag := data[at]) & 0x87 == DELIMITED:
+        length, start = varint(data, at + 1)
+        if tag == _RAW_TAG:
+            with suppress(UnicodeDecodeError):
+                if start + length == len(data):
+                    return head, id_.decode(), memoryview(data)[start:]
+            break
+        if (end := start + length) > _MOST_HEAD_BYTES:
+            break
+        if tag == _ID_TAG:
+            id_ = data[start:end]
+        else:
+            head += data[at:end]
+        at = end
+    return None
+
+
+def _check_one_form(message: pb.ModelInferRequest, raws: int) -> None:
+    contents = message.inputs[0].contents
+    if raws > 1 or (raws and (contents.bytes_contents or contents.uint_contents)):
+        raise invalid("send the images in one raw_input_contents entry, or in bytes_contents")
+
+
+def _content(message: pb.ModelInferRequest) -> memoryview | Sequence[bytes]:
+    _check_one_form(message, len(raw := message.raw_input_contents))
     (tensor,) = message.inputs
     contents = tensor.contents
-    if len(raw) > 1 or (raw and (contents.bytes_contents or contents.uint_contents)):
-        raise invalid("send the images in one raw_input_contents entry, or in bytes_contents")
     if raw or tensor.datatype == "BYTES":
-        return raw[0] if raw else contents.bytes_contents
+        return memoryview(raw[0]) if raw else contents.bytes_contents
     try:
         return memoryview(bytes(contents.uint_contents))
     except ValueError:

@@ -1,11 +1,12 @@
 """Writes the replies of `ssdserve.v1`.
 
-Setting a detection's fields one by one in protobuf costs more than the GPU spends on it. So
-protobuf serialises one blank detection for each class, and the rows' own bytes are filled into it.
+Setting a detection's fields one by one in protobuf costs more than the GPU spends on it. Messages
+that are joined end to end are read as one, so each is put together from parts: protobuf serialises
+a class's names once, and NumPy fills all the rows' numbers into copies of a blank detection.
 """
 
+import re
 import struct
-from collections.abc import Iterator
 from dataclasses import asdict
 from functools import lru_cache
 from typing import Any
@@ -22,44 +23,57 @@ from ssdserve.results import ResultBatch
 from ssdserve.schema.rows import NOWHERE, Classes, Place
 from ssdserve.server.frontend.call import Reply
 
+_ID = pb.Result.ID_FIELD_NUMBER << 3 | DELIMITED  # a DetectResponse's has the same number
 _RESULTS = pb.DetectResponse.RESULTS_FIELD_NUMBER << 3 | DELIMITED
-_ID = pb.Result.ID_FIELD_NUMBER << 3 | DELIMITED
 _DETECTIONS = pb.Result.DETECTIONS_FIELD_NUMBER << 3 | DELIMITED
 _DETECTION = pb.DetectionList.DETECTIONS_FIELD_NUMBER << 3 | DELIMITED
 _PARTIAL = pb.Result(partial=True).SerializeToString()
-_BLANK = 1.0  # stands for each number in a blank detection
+_BLANK = 1.0  # stands for each number in a blank message
 _BLANK_BYTES = struct.pack("<f", _BLANK)
+_BLANK_TIMING = dict.fromkeys(pb.Timing.DESCRIPTOR.fields_by_name, _BLANK)
+# What comes before each of its numbers.
+_INTAKE, _QUEUE, _DECODE, _NETWORK, _TOTAL, _ = (
+    pb.DetectResponse(timing=_BLANK_TIMING).SerializeToString().split(_BLANK_BYTES)
+)
+_pack_timing = struct.Struct(f"<{len(_INTAKE)}sf" + "sf" * 4).pack
 _MOST_FORMS = 1024
 _head = lru_cache(maxsize=4096)(field_head)
 
 
 def response_of(request_id: str, packed: bool, reply: Reply) -> bytes:
-    """A serialised DetectResponse. Messages that are joined end to end are read as one."""
-    results, timing = reply.results, reply.timing
-    rest = pb.DetectResponse(
-        id=request_id, model=reply.model.manifest.name, model_version=reply.model.version
+    """A serialised DetectResponse."""
+    results, took, name = reply.results, reply.timing, request_id.encode()
+    timing = _pack_timing(
+        *(_INTAKE, took.intake * 1e3, _QUEUE, took.queue * 1e3, _DECODE, took.decode * 1e3),
+        *(_NETWORK, took.network * 1e3, _TOTAL, took.total * 1e3),
     )
-    stages = rest.timing
-    stages.intake_ms, stages.queue_ms = timing.intake * 1e3, timing.queue * 1e3
-    stages.decode_ms, stages.network_ms = timing.decode * 1e3, timing.network * 1e3
-    stages.total_ms = timing.total * 1e3
+    model = _model(reply.model.manifest.name, reply.model.version)
+    parts = [_head(_ID, len(name)), name, model, timing]
     if packed and is_worth_packing(results):
-        return rest.SerializeToString() + packed_of(results)
-    return b"".join([rest.SerializeToString(), *_results(results)])
+        parts.append(packed_of(results))
+    else:
+        _add_results(parts, results)
+    return b"".join(parts)
 
 
-def _results(results: ResultBatch) -> Iterator[bytes]:
-    detections, offsets = _detections(results), results.offsets.tolist()
-    for index, (id_, size) in enumerate(zip(results.ids, results.sizes.tolist(), strict=True)):
+def _add_results(parts: list[bytes], results: ResultBatch) -> None:
+    halves = _forms_of(results.classes, results.rows.dtype).detections(results)
+    offsets, sizes = results.offsets.tolist(), results.sizes.tolist()
+    for index, id_ in enumerate(results.ids):
         if index in results.errors:
-            result = pb.Result(id=id_, error=results.errors[index].to_dict()).SerializeToString()
-        else:
-            name, found = id_.encode(), b"".join(detections[offsets[index] : offsets[index + 1]])
-            partial = _PARTIAL if index in results.partial else b""
-            parts = _head(_ID, len(name)), name, _size(*size), _head(_DETECTIONS, len(found))
-            result = b"".join([*parts, found, partial])
-        yield _head(_RESULTS, len(result))
-        yield result
+            failed = pb.Result(id=id_, error=results.errors[index].to_dict())
+            parts.append(pb.DetectResponse(results=[failed]).SerializeToString())
+            continue
+        name, found = id_.encode(), b"".join(halves[2 * offsets[index] : 2 * offsets[index + 1]])
+        head = _head(_ID, len(name)) + name + _size(*sizes[index]) + _head(_DETECTIONS, len(found))
+        if index in results.partial:
+            head = _PARTIAL + head
+        parts += _head(_RESULTS, len(head) + len(found)), head, found
+
+
+@lru_cache(maxsize=64)
+def _model(name: str, version: str) -> bytes:
+    return pb.DetectResponse(model=name, model_version=version).SerializeToString()
 
 
 @lru_cache(maxsize=4096)
@@ -67,53 +81,63 @@ def _size(width: int, height: int) -> bytes:
     return pb.Result(width=width, height=height).SerializeToString()
 
 
-def _detections(results: ResultBatch) -> list[bytes]:
-    """Each row as a serialised entry of a DetectionList."""
-    rows = results.rows
-    forms = _forms_of(results.classes, rows.dtype)
-    keys: Any = rows["column"].tolist()
-    if results.places:
-        keys = zip(keys, results.places, strict=True)
-    numbers = forms.numbers.iter_unpack(rows.tobytes())
-    return list(map(bytes.__mod__, map(forms.__getitem__, keys), numbers))
-
-
-class _Forms(dict[int | tuple[int, Place], bytes]):
-    """For a row's column, or its column and place: its serialised detection, with `%b` in place of
-    each float. `numbers` picks those floats' bytes out of the row, in the same order."""
+class _DetectionForms(dict[int | tuple[int, Place], bytes]):
+    """For a row's column, or its column and place: the start of its entry in a DetectionList,
+    which is all but the numbers."""
 
     def __init__(self, classes: Classes, row: np.dtype) -> None:
         self._classes = classes
-        codes, self._blank = "", b""
+        self._blank = b""
+        self._fields = []  # each one's name, and the offset and strides of its numbers in the blank
         for name in row.names or ():
-            field = row[name]
-            if field.base != np.float32:
-                codes += f"{field.itemsize}x"
-                continue
-            codes += "4s" * (field.itemsize // 4)
-            self._blank += pb.Detection(**{name: _blank(name, field.shape)}).SerializeToString()
-        self.numbers = struct.Struct(codes)
+            if row[name].base == np.float32:
+                blank, shape = _blank(name, row[name].shape), row[name].shape
+                at = [match.start() for match in re.finditer(re.escape(_BLANK_BYTES), blank)]
+                places = len(self._blank) + np.reshape(at, shape)
+                strides = [
+                    int(np.diff(places, axis=axis).max(initial=0)) for axis in range(len(shape))
+                ]
+                self._fields.append((name, int(places.min()), strides))
+                self._blank += blank
+        self._numbers = np.dtype(f"V{len(self._blank)}")
+
+    def detections(self, results: ResultBatch) -> list[bytes]:
+        """Each row's entry, in two halves."""
+        if not (count := len(rows := results.rows)):
+            return []
+        numbers, size = bytearray(self._blank * count), len(self._blank)
+        for name, offset, strides in self._fields:
+            field = rows[name]
+            np.ndarray(field.shape, field.dtype, numbers, offset, (size, *strides))[...] = field
+        keys: Any = rows["column"].tolist()
+        if results.places:
+            keys = zip(keys, results.places, strict=True)
+        halves = [b""] * (2 * count)
+        halves[::2] = map(self.__getitem__, keys)
+        halves[1::2] = np.ndarray(count, self._numbers, numbers).tolist()
+        return halves
 
     def __missing__(self, key: int | tuple[int, Place]) -> bytes:
         column, place = key if isinstance(key, tuple) else (key, NOWHERE)
         label, class_id = self._classes.pairs[column]
         named = pb.Detection(label=label, class_id=class_id, region=place.region, zones=place.zones)
         names = named.SerializeToString()
-        names = field_head(_DETECTION, len(names) + len(self._blank)) + names
-        numbers = self._blank.replace(b"%", b"%%").replace(_BLANK_BYTES, b"%b")
         if len(self) > _MOST_FORMS + len(self._classes.pairs):  # places are up to the callers
             self.clear()
-        self[key] = form = names.replace(b"%", b"%%") + numbers
+        self[key] = form = field_head(_DETECTION, len(names) + len(self._blank)) + names
         return form
 
 
-_forms_of = lru_cache(maxsize=64)(_Forms)
+_forms_of = lru_cache(maxsize=64)(_DetectionForms)
 
 
-def _blank(name: str, shape: tuple[int, ...]) -> Any:
+def _blank(name: str, shape: tuple[int, ...]) -> bytes:
+    value: Any = _BLANK
     if name == "box":
-        return pb.Box(x1=_BLANK, y1=_BLANK, x2=_BLANK, y2=_BLANK)
-    return [pb.Point(x=_BLANK, y=_BLANK)] * shape[0] if name == "keypoints" else _BLANK
+        value = pb.Box(x1=_BLANK, y1=_BLANK, x2=_BLANK, y2=_BLANK)
+    elif name == "keypoints":
+        value = [pb.Point(x=_BLANK, y=_BLANK)] * shape[0]
+    return pb.Detection(**{name: value}).SerializeToString()
 
 
 def failure_of(request_id: str, error: DetectError) -> pb.DetectResponse:

@@ -27,7 +27,7 @@ _FORMATS: dict[int, Any] = {
 _known_options = OptionsCache(lambda sent: options_from(parse(sent, pb.Options)))
 
 
-def tags_of(kind: type[Message]) -> dict[int, str]:
+def _tags_of(kind: type[Message]) -> dict[int, str]:
     """Each field's name by its tag, for a message of integers and length-delimited fields."""
     tags = {}
     for field in kind.DESCRIPTOR.fields:
@@ -36,10 +36,10 @@ def tags_of(kind: type[Message]) -> dict[int, str]:
     return tags
 
 
-_REQUEST, _IMAGE, _PIXELS = map(tags_of, (pb.DetectRequest, pb.Image, pb.RawPixels))
+_REQUEST, _IMAGE, _PIXELS = map(_tags_of, (pb.DetectRequest, pb.Image, pb.RawPixels))
 
 
-def fields_of(
+def _fields_of(
     message: memoryview, names: dict[int, str], repeated: Container[str] = (), most: int = 0
 ) -> dict[str, Any]:
     """Integers, views of the delimited fields, and for each `repeated` field a list of at most
@@ -79,11 +79,11 @@ def call_of(
 
 
 def _read(data: bytes, request: Request, timeout: float | None, most: int) -> tuple[Call, bool]:
-    fields = fields_of(memoryview(data), _REQUEST, ("images",), most)
+    fields = _fields_of(memoryview(data), _REQUEST, ("images",), most)
     request.id, model = str(fields.get("id", b""), "utf-8"), str(fields.get("model", b""), "utf-8")
     images, own = ImageBatch([], [], {}), {}
     for message in fields.get("images", ()):
-        image = fields_of(message, _IMAGE)
+        image = _fields_of(message, _IMAGE)
         if "options" in image:
             own[len(images.ids)] = image["options"].tobytes()
         if "raw" in image:
@@ -105,6 +105,6 @@ def _content(image: dict[str, Any]) -> Content:
         return image.get("encoded", b"")
     if "encoded" in image:
         raise LookupError  # protobuf keeps whichever came last
-    raw = fields_of(image["raw"], _PIXELS)
+    raw = _fields_of(image["raw"], _PIXELS)
     width, height, format = (raw.get(name, 0) & _UINT32 for name in ("width", "height", "format"))
     return RawPixels(raw.get("data", b""), width, height, _FORMATS.get(format, "unknown"))

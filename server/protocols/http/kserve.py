@@ -14,7 +14,13 @@ from ssdserve.server.protocols.http.detect import REQUEST, json_response
 from ssdserve.server.protocols.http.json_body import from_base64, parse_json
 from ssdserve.server.protocols.http.uploads import Uploads
 from ssdserve.server.protocols.kserve import metadata, outputs
-from ssdserve.server.protocols.kserve.inputs import INPUT, call_of, check_request, images_of
+from ssdserve.server.protocols.kserve.inputs import (
+    INPUT,
+    call_of,
+    check_request,
+    images_of,
+    parameters_of,
+)
 
 PREFIX = "/v2"
 NOT_READY = 400  # the protocol's status for "false"
@@ -67,9 +73,9 @@ class InferenceApi:
         wanted = outputs.wanted_outputs((each.name, each.parameters) for each in message.outputs)
         tensor, admission = message.inputs.pop(), self._service.admission
         data = _data(tensor, raw, admission.limits.max_request_images + 1)
-        images = images_of(tensor, data, admission)
+        images = images_of(tensor.datatype, tensor.shape[:5], data, admission)
         del tensor, data, raw  # the images are all that is needed
-        call = call_of(images, message.parameters, model, message.id)
+        call = call_of(images, parameters_of(message.parameters), model, message.id)
         reply = await self._service.detect(call, request[REQUEST])
         return _response(reply, wanted, message)
 

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ssdserve.calls.batching import ImageBatch
 from ssdserve.errors import invalid, quoted
 from ssdserve.inputs import RawPixels
+from ssdserve.options import Options
 from ssdserve.server.frontend.admission import Admission
 from ssdserve.server.frontend.call import Call, Content
 from ssdserve.server.protocols.kserve.outputs import LENGTH, refuse_shared_memory
@@ -17,8 +18,7 @@ INPUT = "images"
 _HINTS = "sequence_id", "sequence_start", "sequence_end", "priority", "binary_data_output"
 _MOST_ENTRIES = 256
 _JPEG_START = b"\xff\xd8"
-
-Tensor = Any  # a message or a struct, with a name, a datatype, a shape and parameters
+_FILES = {bytes, memoryview}
 
 
 def check_request(request: Any) -> None:
@@ -34,30 +34,39 @@ def check_request(request: Any) -> None:
 
 
 def images_of(
-    tensor: Tensor, data: memoryview | Sequence[Content], admission: Admission
+    datatype: str, shape: list[int], data: memoryview | Sequence[Content], admission: Admission
 ) -> list[Content]:
     """`data` is the tensor's raw form, or a list of its BYTES."""
-    shape = list(tensor.shape[:5])
-    if tensor.datatype == "BYTES":
+    if datatype == "BYTES":
         return _files(shape, data, admission)
     assert isinstance(data, memoryview)
     return _rows(shape, data, admission)
 
 
+class Parameters(NamedTuple):
+    options: Options
+    timeout: float | None  # seconds
+
+
+def parameters_of(given: Mapping[str, Value]) -> Parameters:
+    ours = {n: v for n, v in given.items() if n not in _HINTS and not n.startswith("triton_")}
+    microseconds = amount_of("timeout", ours.pop("timeout", 0))
+    return Parameters(options_of(ours), microseconds / 1e6 or None)
+
+
 def call_of(
     images: list[Content],
-    parameters: Mapping[str, Value],
+    parameters: Parameters,
     model: str,
     request_id: str,
     timeout: float | None = None,
 ) -> Call:
     """`timeout` is what is left of a gRPC deadline."""
-    ours = {n: v for n, v in parameters.items() if n not in _HINTS and not n.startswith("triton_")}
-    if microseconds := amount_of("timeout", ours.pop("timeout", 0)):
-        timeout = min(microseconds / 1e6, math.inf if timeout is None else timeout)
-    all_files = {bytes, memoryview}.issuperset(map(type, images))
+    if parameters.timeout is not None:
+        timeout = min(parameters.timeout, math.inf if timeout is None else timeout)
+    all_files = _FILES.issuperset(map(type, images))
     batch = ImageBatch(images, list(map(str, range(len(images)))), {}, all_files)
-    return Call(batch, options_of(ours), model, timeout, request_id)
+    return Call(batch, parameters.options, model, timeout, request_id)
 
 
 def _files(
@@ -68,10 +77,11 @@ def _files(
     count = shape[0]
     admission.check_size(count, 0)  # before an object is made for each
     files = _unpack(data, count + 1) if isinstance(data, memoryview) else data[: count + 1]
-    if len(listed := [*files]) != count:
+    listed: list[Content] = [*files]
+    if len(listed) != count:
         held = "more" if len(listed) > count else len(listed)
         raise invalid(f"the shape of {INPUT!r} says {count} elements, but it holds {held}")
-    return [*listed]
+    return listed
 
 
 def _unpack(raw: memoryview, most: int) -> Iterator[memoryview]:

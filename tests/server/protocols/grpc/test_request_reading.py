@@ -121,8 +121,9 @@ def test_open_inference_finds_its_tensor_wherever_it_stands():
         fields += [framed(0x1A, b"id"), framed(0x2A, framed(0x0A, b"images"))]
         fields += chooser.sample([*UNKNOWN_FIELDS, framed(0x0A, b"det")], chooser.randrange(2))
         chooser.shuffle(fields)
-        message, raw = _split(data := b"".join(fields))
-        views += any(each.obj is data for each in raw)
-        message.raw_input_contents[:] = map(bytes, raw)
-        assert message == inference_pb2.ModelInferRequest.FromString(data)
+        if parts := _split(data := b"".join(fields)):
+            message = inference_pb2.ModelInferRequest.FromString(parts[0])
+            message.MergeFrom(type(message)(id=parts[1], raw_input_contents=[bytes(parts[2])]))
+            assert message == inference_pb2.ModelInferRequest.FromString(data)
+            views += parts[2].obj is data
     assert views > 30
