@@ -20,7 +20,7 @@ from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import Limits, check_pixels, check_sides
 from ssdserve.preprocess.jpeg.header import orientation_of
 from ssdserve.preprocess.pillow.image import HostImage, corrupt, truncated
-from ssdserve.preprocess.pillow.plain import PNG_BITS_AT, plain_pixels
+from ssdserve.preprocess.pillow.plain import PNG_BITS_AT, bare_webp_pixels, plain_pixels
 from ssdserve.preprocess.pillow.sniff import Format
 from ssdserve.preprocess.pillow.tiff import open_tiff
 
@@ -39,6 +39,10 @@ def size_of(data: bytes, kind: Format, limits: Limits) -> tuple[int, int]:
 
 def decode_format(data: bytes, kind: Format, limits: Limits, allow_partial: bool) -> HostImage:
     with _verdict(data, kind):
+        if kind is Format.WEBP:
+            check_pixels(*_webp_canvas(data), limits)
+            if (pixels := bare_webp_pixels(data)) is not None:
+                return HostImage(pixels, 1, False)
         image = _open(data, kind, limits)
         exif = b"" if kind in _TURNED_BY_PLUGIN else image.info.get("exif") or b""
         orientation = orientation_of(exif.removeprefix(b"Exif\0\0"))

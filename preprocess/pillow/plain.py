@@ -1,6 +1,8 @@
 """Plain PNG and WebP files through imagecodecs, which gives Pillow's pixels a third sooner."""
 
+from importlib import import_module
 from io import BytesIO
+from struct import unpack_from
 from typing import cast
 
 import numpy as np
@@ -19,22 +21,30 @@ def plain_pixels(image: ImageFile, data: bytes, kind: Format) -> np.ndarray | No
     damaged file stands."""
     if image.mode not in ("RGB", "RGBA") or "transparency" in image.info:
         return None
-    try:
-        if kind is Format.PNG and data[PNG_BITS_AT] == 8:
-            from imagecodecs import spng_decode
-
-            samples = spng_decode(cast(BytesIO, image.fp).getvalue())  # without its metadata
-        elif kind is Format.WEBP and not _is_animated(data):
-            from imagecodecs import webp_decode
-
-            samples = webp_decode(data)
-        else:
-            return None
-    except (ImportError, RuntimeError, ValueError):
+    if kind is Format.PNG and data[PNG_BITS_AT] == 8:
+        samples = _decoded("spng_decode", cast(BytesIO, image.fp).getvalue())  # without metadata
+    elif kind is Format.WEBP and not _is_animated(data):
+        samples = _decoded("webp_decode", data)
+    else:
         return None
-    if samples.shape != (image.height, image.width, len(image.mode)):
+    if samples is None or samples.shape != (image.height, image.width, len(image.mode)):
         return None
     return samples if image.mode == "RGB" else rgb_pixels(Image.fromarray(samples))
+
+
+def bare_webp_pixels(webp: bytes) -> np.ndarray | None:
+    """The same for a file of one lossy frame and nothing else, without opening it in Pillow, which
+    would add a fourteenth to the time."""
+    riff_bytes, name, frame_bytes = unpack_from("<I4x4sI", webp, 4)
+    bare = name == b"VP8 " and len(webp) == 8 + riff_bytes == 20 + frame_bytes + frame_bytes % 2
+    return _decoded("webp_decode", webp) if bare else None
+
+
+def _decoded(function: str, data: bytes) -> np.ndarray | None:
+    try:
+        return getattr(import_module("imagecodecs"), function)(data)
+    except (ImportError, RuntimeError, ValueError):
+        return None
 
 
 def _is_animated(webp: bytes) -> bool:

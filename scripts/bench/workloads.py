@@ -49,7 +49,9 @@ def as_progressive(
 
 def as_format(photos: Sequence[Path], folder: Path, format: str) -> tuple[Path, ...]:
     """PNG, or WebP at quality 80."""
-    return _converted(photos, folder / format, None, f".{format.lower()}", quality=80)
+    return _converted(
+        photos, folder / format, None, f".{format.lower()}", quality=80, icc_profile=None
+    )
 
 
 def as_arrays(photos: Sequence[Path]) -> list[np.ndarray]:

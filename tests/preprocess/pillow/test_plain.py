@@ -19,6 +19,7 @@ PLAIN = {
     "png": files.saved(PICTURE, "PNG", exif=files.exif(6)),
     "png with alpha": files.saved(GHOST, "PNG"),
     "animated png": files.saved(PICTURE, "PNG", save_all=True, append_images=[PICTURE.rotate(9)]),
+    "bare webp": files.saved(PICTURE, "WEBP"),
     "webp": files.saved(PICTURE, "WEBP", exif=files.exif(8)),
     "webp with alpha": files.saved(GHOST, "WEBP"),
     "lossless webp": files.saved(PICTURE, "WEBP", lossless=True),
@@ -38,11 +39,12 @@ def outcome(data):
 def test_whole_and_damaged_files_end_as_in_pillow(name, monkeypatch):
     chooser, whole = random.Random(name), PLAIN[name]
     cases = [whole, *(whole[:-cut] for cut in range(1, 24))]
-    for _ in range(100):
-        at = chooser.randrange(len(whole))
+    for _ in range(150):
+        at = chooser.randrange(chooser.choice([40, len(whole)]))
         cases.append(whole[:at] + chooser.choice([b"", chooser.randbytes(1) + whole[at + 1 :]]))
     quick = list(map(outcome, cases))
-    monkeypatch.setattr(formats, "plain_pixels", lambda *_: None)
+    for quick_way in ("plain_pixels", "bare_webp_pixels"):
+        monkeypatch.setattr(formats, quick_way, lambda *_: None)
     assert [n for n, case in enumerate(cases) if outcome(case) != quick[n]] == []
 
 
