@@ -51,7 +51,7 @@ class LocalPipeline:
                 channel.close()
             raise
         self._state = PoolState(
-            served_models(self._models.bundles, backend.engines),
+            served_models(self._models.bundles, backend.engines, backend.precisions),
             self._default_model,
             self.device.name,
             backend.capacity,

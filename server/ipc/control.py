@@ -64,6 +64,7 @@ class Acquired:
 class Warm:
     capacity: Capacity
     engines: tuple[str, ...]
+    precisions: tuple[str, ...]
 
 
 @dataclass(frozen=True)

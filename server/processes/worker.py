@@ -27,6 +27,6 @@ def run_worker(config: WorkerConfig, control: Control) -> None:
 
     worker.watch(control, on_message)
     gc.freeze()  # or each full collection would walk the libraries' objects, between two batches
-    control.send(Warm(backend.capacity, tuple(backend.engines)))
+    control.send(Warm(backend.capacity, tuple(backend.engines), tuple(backend.precisions)))
     worker.run()
     control.send(Heartbeat(recorder.drain()))

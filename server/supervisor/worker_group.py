@@ -74,7 +74,7 @@ class WorkerGroup:
         assert self.warm is not None
         devices = [slot.device for slot in self.slots if slot.device]
         return PoolState(
-            models=served_models(self.models.bundles, self.warm.engines),
+            models=served_models(self.models.bundles, self.warm.engines, self.warm.precisions),
             default_model=self.models.default_model,
             device=", ".join(device.name for device in devices if device.kind == "cuda") or "cpu",
             capacity=self.warm.capacity,

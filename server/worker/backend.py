@@ -35,6 +35,7 @@ class Backend(Protocol):
 
     capacity: Capacity
     engines: list[str]  # one a model
+    precisions: list[str]  # likewise
 
     def attach(self, arena: Mapping) -> None: ...
 

@@ -50,6 +50,7 @@ class CpuBackend:
         self._recorder = recorder
         self._runners = [_open_runner(bundle, settings.cpu_threads) for bundle in bundles]
         self.engines = ["onnxruntime"] * len(bundles)
+        self.precisions = ["fp32"] * len(bundles)
         self._cache = CacheIndex(settings.cache)
         self._store = np.empty(settings.cache.size_bytes, np.uint8)
 

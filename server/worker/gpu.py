@@ -177,6 +177,7 @@ class GpuBackend:
         stream = cupy.cuda.Stream(non_blocking=True, priority=_URGENT)
         self._models = [_Model(bundle, settings, stream) for bundle in bundles]
         self.engines = [model.runner.engine for model in self._models]
+        self.precisions = [model.runner.precision for model in self._models]
         try:
             pool = cupy.empty(settings.gpu_pool_bytes, np.uint8)
             self._decoder = DecodeStage(settings.cache, recorder)
