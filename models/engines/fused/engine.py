@@ -31,7 +31,7 @@ class FusedRunner:
     def __init__(self, bundle: Bundle, stream: Stream, max_batch: int) -> None:
         """Raises NotCovered before it takes any memory."""
         manifest, anchors = bundle.manifest, len(bundle.anchors)
-        self._card, plan = current_card(), make_plan(bundle)
+        self.card, plan = current_card(), make_plan(bundle)
         largest = max(_chunks_in(each) for step in plan.steps for each in step.reads)
         if max_batch * max(largest, anchors * plan.row_chunks) >= 2**31:
             raise NotCovered(f"a batch of {max_batch} is past its kernels' 32-bit offsets")
@@ -44,13 +44,13 @@ class FusedRunner:
         self._buckets = _buckets(max_batch)
         self._stream = stream
         self._schedule = make_schedule(plan.steps)
-        self._launchers = [make_launcher(step) for step in plan.steps]
+        self.launchers = [make_launcher(step) for step in plan.steps]
         shortlists = [
             {
                 size: self._start_kernels(launcher, size, _TRIAL_TILES if size == sizes[-1] else 1)
                 for size in sizes
             }
-            for launcher in self._launchers
+            for launcher in self.launchers
         ]
 
         self._arrays: list[DeviceArray] = []
@@ -63,7 +63,7 @@ class FusedRunner:
             for tensors in self._schedule.buffers:
                 buffer = self._zeros(max(tensor.image_bytes for tensor in tensors) // 2)
                 self._tensors |= dict.fromkeys(tensors, _memory_of(buffer))
-            self._arguments = [self._place(launcher) for launcher in self._launchers]
+            self._arguments = [self._place(launcher) for launcher in self.launchers]
         self.input = images[:, :, : manifest.input.width, :3]
         self.scores = rows[:, :, : len(manifest.classes)]
         self.boxes = rows[:, :, plan.box_column : plan.box_column + manifest.head.box_columns]
@@ -86,7 +86,7 @@ class FusedRunner:
 
     def _start_kernels(self, launcher: Launcher, images: int, most: int) -> list[Kernel]:
         """They compile while the next are chosen."""
-        kernels = launcher.kernels(images, self._card, most)
+        kernels = launcher.kernels(images, self.card, most)
         start_compiling(kernel.program for kernel in kernels)
         return kernels
 
@@ -127,14 +127,14 @@ class FusedRunner:
             kernel.program.kernel(kernel.name)  # waits for the compiler
             self._stream.begin_capture()
             for _ in range(_TRIAL_RUNS):
-                self._launch(index, kernel, 0, images, self._stream, self._card.overlaps)
+                self.launch(index, kernel, 0, images, self._stream, self.card.overlaps)
             graphs.append(self._stream.end_capture())
         return kernels[_quickest(graphs, self._stream)]
 
     def _graph(self, images: int, kernels: list[Kernel]) -> Any:
         """Branches run side by side, unless one line of overlapping kernels is quicker."""
         graphs = [self._capture(images, kernels, self._schedule.lanes)]
-        if images <= _FEW_IMAGES and self._card.overlaps:
+        if images <= _FEW_IMAGES and self.card.overlaps:
             graphs.append(self._capture(images, kernels, [0] * len(kernels)))
             return graphs[_quickest(graphs, self._stream)]
         return graphs[0]
@@ -160,11 +160,11 @@ class FusedRunner:
             foreign = [need for need in self._schedule.needs[index] if streams[need] is not stream]
             for need in foreign:
                 stream.wait_event(finished[need])
-            early = self._card.overlaps and not foreign
-            self._launch(index, kernel, part.start, len(part), stream, early)
+            early = self.card.overlaps and not foreign
+            self.launch(index, kernel, part.start, len(part), stream, early)
             finished.append(stream.record())
 
-    def _launch(
+    def launch(
         self, index: int, kernel: Kernel, first: int, images: int, lane: Stream, early: bool
     ) -> None:
         inputs, rest = (each @ (1, first) for each in self._arguments[index])

@@ -20,6 +20,7 @@ class ElementType:
     dtype: type[np.generic]
     lanes: int  # channels in a chunk, which is what a thread loads or stores at a time
     zero: int = 0  # what is stored for a zero
+    step: float = 0  # in bytes, what each count above that stands for
 
     @property
     def chunk_bytes(self) -> int:

@@ -18,17 +18,18 @@ inline Copies copies_by_thread[1024];
 
 }  // namespace emulator
 
-inline void copy_or_fill(uint4* target, const uint4* source, bool valid, unsigned fill) {
+template <bool REUSED>
+void copy_async(uint4* target, const uint4* source, bool valid) {
   auto& copies = emulator::copies_by_thread[threadIdx.x];
   assert(copies.started - copies.landed < copies.CAPACITY);
-  copies.ring[copies.started++ % copies.CAPACITY] = {
-      target, valid ? *source : uint4{fill, fill, fill, fill}, copies.groups};
+  copies.ring[copies.started++ % copies.CAPACITY] = {target, valid ? *source : uint4{},
+                                                     copies.groups};
   *target = {~0u, ~0u, ~0u, ~0u};
 }
 
 template <bool REUSED>
-void copy_async(uint4* target, const uint4* source, bool valid) {
-  copy_or_fill(target, source, valid, 0);
+void copy_async_if(uint4* target, const uint4* source, bool valid) {
+  if (valid) copy_async<REUSED>(target, source, true);
 }
 
 inline void commit_copies() { ++emulator::copies_by_thread[threadIdx.x].groups; }
@@ -62,6 +63,13 @@ __attribute__((noinline)) inline void load_matrices_transposed(unsigned (&matric
   const int first = emulator::lane % 4 * 2, column = emulator::lane / 4;
   for (int m = 0; m < 4; ++m)
     matrices[m] = rows[8 * m + first].halves[column] | rows[8 * m + first + 1].halves[column] << 16;
+}
+
+__attribute__((noinline)) inline void store_rows(const uint4& matrices, bool all, uint4* row,
+                                                 int offset) {
+  const auto rows = emulator::gather(~0u, row + offset);
+  for (int m = 0; m < (all ? 4 : 2); ++m)
+    (&rows[8 * m + emulator::lane / 4]->x)[emulator::lane % 4] = (&matrices.x)[m];
 }
 
 // Lane 4g + t holds, of a: rows g and g + 8 at depths 2t, 2t + 1, 2t + 8 and 2t + 9; of b: column g
@@ -126,20 +134,32 @@ inline void add_products(int& sum, const uint4* a, const uint4* b) {
   for (int k = 0; k < 16; ++k) sum += ((const unsigned char*)a)[k] * ((const signed char*)b)[k];
 }
 
-// The swizzle is of address bits, as in the hardware. Rows are 4 or 8 chunks: SLICE, which is not
-// defined yet, so a macro passes it.
-template <int ROW_CHUNKS, class Sum, int N>
-__attribute__((noinline)) void emulate_product(Sum (&sums)[N][4], const uint4* a, int a_offset,
-                                               const uint4* b, int b_offset, int b_pitch) {
-  const uint4* base = (const uint4*)emulator::dynamic_shared;
+inline void sync_warpgroup(int team) {
+  static unsigned arrivals[4];
+  for (const unsigned all = (arrivals[team]++ / 128 + 1) * 128; arrivals[team] < all;)
+    emulator::yield();
+}
+
+struct Matrix {
+  const uint4* base;
+  int offset, second_chunk, eighth_row, row_pitch;
+
+  // The swizzle is of address bits, as in the hardware.
+  const uint4* at(int row, int chunk) const {
+    assert(second_chunk >= 0 && (row_pitch == 1 || second_chunk == 1));
+    const uint4* start = (const uint4*)emulator::dynamic_shared;
+    const int slot =
+        base - start + offset + row / 8 * eighth_row + row % 8 * row_pitch + chunk * second_chunk;
+    return start + (slot ^ (slot >> 3 & row_pitch - 1));
+  }
+};
+
+template <class Sum, int N>
+__attribute__((noinline)) void start_product(Sum (&sums)[N][4], const Matrix& a, const Matrix& b) {
   for (int i = 0; i < 4 * N; ++i) {
     const int row = threadIdx.x / 32 % 4 * 16 + emulator::lane / 4 + i / 2 % 2 * 8;
     const int column = i / 4 * 8 + emulator::lane % 4 * 2 + i % 2;
-    for (int chunk = 0; chunk < 2; ++chunk) {
-      const int slot = a - base + a_offset + row * ROW_CHUNKS + chunk;
-      add_products(sums[i / 4][i % 4], base + (slot ^ (slot >> 3 & ROW_CHUNKS - 1)),
-                   b + b_offset + chunk * b_pitch + column);
-    }
+    for (int chunk = 0; chunk < 2; ++chunk)
+      add_products(sums[i / 4][i % 4], a.at(row, chunk), b.at(column, chunk));
   }
 }
-#define start_product emulate_product<SLICE>

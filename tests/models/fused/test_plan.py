@@ -1,5 +1,6 @@
 """What the fused engine makes of a graph, before any kernel runs."""
 
+from dataclasses import replace
 from functools import cache
 from itertools import combinations, product
 
@@ -106,6 +107,7 @@ def test_kernels_launch_on_every_architecture(architecture):
     hungriest = {
         max(chosen, key=lambda pair: pair[1].shared_bytes),
         max(chosen, key=lambda pair: pair[1].rows * pair[1].chunks),
+        chosen[0],  # on sm_90, the first layer takes the stationary kernel
     }
     for step, tile in hungriest:
         check_launchable(
@@ -129,10 +131,11 @@ def test_the_other_kernels_launch_on_every_architecture():
 
 def test_every_shape_has_a_tile_even_on_the_smallest_card():
     card = Card(40, 1024 * SHARED_KIB[75], 75)
+    plain = Shape.of(steps_of(ssd_mobilenet_v1)[1])
     for side, chunks, depth, stride, size in product(
         (1, 2, 3, 19, 160), (1, 5, 32, 161), (1, 9, 160), (1, 2), (3, 5)
     ):
         axis = Axis(side, -(-side // stride), size, stride, size // 2)
         for axes in (None, (axis, axis)):
-            shape = Shape(side * side, chunks, depth, 1, axes)
+            shape = replace(plain, sides=(side, side), chunks=chunks, in_chunks=depth, axes=axes)
             assert next(possible_tiles(shape, card), None), shape

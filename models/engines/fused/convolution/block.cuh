@@ -1,7 +1,8 @@
 // What a block of conv.cu owns: its pixels, and the layout of its shared memory.
 #include "../kernel/output.cuh"
+#include "sources.cuh"
 #if DEPTHWISE
-#include "depthwise.cuh"
+#include "joined.cuh"
 #else
 constexpr int FILTER_CHUNKS = 0;
 #endif
@@ -11,8 +12,6 @@ constexpr int BLOCK_ROWS = WARPS_DOWN * WARP_ROWS;
 constexpr int BLOCK_CHUNKS = WARPS_ACROSS * WARP_CHUNKS;
 constexpr int BLOCK_COLUMNS = 8 * BLOCK_CHUNKS;
 constexpr int COLUMN_BLOCKS = ceil_div(CHUNKS, BLOCK_CHUNKS);
-constexpr int TAPS = KERNEL_HEIGHT * KERNEL_WIDTH;
-constexpr int DEPTH = TAPS * IN_CHUNKS;
 constexpr int SLICES = ceil_div(DEPTH, SLICE);
 constexpr bool POINTWISE = DEPTH == IN_CHUNKS && PAD_TOP == 0 && PAD_LEFT == 0 &&
                            (HEIGHT - 1) * STRIDE_Y < IN_HEIGHT && (WIDTH - 1) * STRIDE_X < IN_WIDTH;
@@ -50,22 +49,10 @@ struct Pixel {
 };
 
 #if DEPTHWISE
-// A block's rows are the patch of one image that a tile of the depthwise output needs. The patch is
-// moved to lie inside the image, so no row is spent on padding.
-struct Rows {
-  static constexpr int DOWN = ceil_div(OUT_HEIGHT, TILE_HEIGHT);
-  static constexpr int ACROSS = ceil_div(OUT_WIDTH, TILE_WIDTH);
-  int image, tile_top, tile_left, top, left;
-
-  static __device__ unsigned tiles(int images) { return images * DOWN * ACROSS; }
+// A block's rows are a patch of one image.
+struct Rows : Patch {
+  __device__ Rows(unsigned block, int images) : Patch(block, images) {}
   __device__ int image_of(unsigned) const { return image; }
-  __device__ Rows(unsigned block, int) {
-    image = block / (DOWN * ACROSS);
-    tile_top = block / ACROSS % DOWN * TILE_HEIGHT;
-    tile_left = block % ACROSS * TILE_WIDTH;
-    top = min(max(tile_top * DW_STRIDE_Y - DW_PAD_TOP, 0), HEIGHT - PATCH_HEIGHT);
-    left = min(max(tile_left * DW_STRIDE_X - DW_PAD_LEFT, 0), WIDTH - PATCH_WIDTH);
-  }
   __device__ Pixel operator[](unsigned row) const {
     return {image, top + int(row / PATCH_WIDTH), left + int(row % PATCH_WIDTH),
             row < PATCH_HEIGHT * PATCH_WIDTH};
@@ -79,10 +66,11 @@ struct Rows {
   static __device__ unsigned tiles(int images) {
     return ceil_div(images * (HEIGHT * WIDTH), BLOCK_ROWS);
   }
-  // For a row past the tile or the batch, that of the last which is not.
-  __device__ int image_of(unsigned row) const {
-    return min(first + min(row, unsigned(BLOCK_ROWS - 1)), end - 1) / (HEIGHT * WIDTH);
+  // The row itself or, if it is past the tile or the batch, the last that is not.
+  __device__ int nearest(unsigned row) const {
+    return min(min(row, unsigned(BLOCK_ROWS - 1)), end - 1 - first);
   }
+  __device__ int image_of(unsigned row) const { return (first + nearest(row)) / (HEIGHT * WIDTH); }
   __device__ Rows(unsigned block, int images)
       : first(block * BLOCK_ROWS), end(images * (HEIGHT * WIDTH)) {}
   __device__ Pixel operator[](unsigned row) const {

@@ -2,63 +2,51 @@
 // depth runs over taps and input channels. Every shape is a constant, given by conv.py.
 #include "product.cuh"
 
+#if FLOAT_RESULTS
+using Result = Lanes;
+#else
+using Result = Chunk;
+#endif
+
 // With a depthwise layer to follow, `output` is a plain tensor and the formula is that layer's.
+// Rows go in batches, so that the loads of a formula's terms need not wait for stores.
 __device__ __forceinline__ void store_results(const uint4* results, const Rows& rows,
                                               int first_chunk, const Inputs& inputs,
                                               uint4* output) {
-  constexpr int ROWS_A_PASS = THREADS / BLOCK_CHUNKS;
+  constexpr int ROWS_A_PASS = THREADS / BLOCK_CHUNKS, PASSES = ceil_div(BLOCK_ROWS, ROWS_A_PASS);
+  constexpr int BATCH = PASSES < STORE_BATCH ? PASSES : STORE_BATCH;
   const int own = threadIdx.x % BLOCK_CHUNKS, chunk = first_chunk + own;
   if (threadIdx.x >= ROWS_A_PASS * BLOCK_CHUNKS || chunk >= CHUNKS) return;
-#pragma unroll 4
-  for (int row = threadIdx.x / BLOCK_CHUNKS; row < BLOCK_ROWS; row += ROWS_A_PASS) {
-    const Pixel pixel = rows[row];
-    if (!pixel.exists) continue;
-    const Position at{pixel.image, pixel.y, pixel.x, chunk};
+#pragma unroll(BATCH == 1 ? 4 : 1)
+  for (int first = threadIdx.x / BLOCK_CHUNKS; first < BLOCK_ROWS; first += BATCH * ROWS_A_PASS) {
 #if DEPTHWISE
+    const Pixel at = rows[first];
+    if (!at.exists) continue;
     store_halves(reinterpret_cast<UNFILTERED_TYPE*>(output),
                  ((at.image * HEIGHT + at.y) * WIDTH + at.x) * UNFILTERED_PITCH + chunk,
-                 results[row * RESULT_PITCH + own]);
-#elif FLOAT_RESULTS
-    finish(reinterpret_cast<const Lanes*>(results + row * RESULT_PITCH)[own], at, inputs, output);
+                 results[first * RESULT_PITCH + own]);
 #else
-    finish(Chunk(results[row * RESULT_PITCH + own]), at, inputs, output);
+    Result values[BATCH];
+    int slots[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      const int row = STORE_BATCH == 1 ? first : rows.nearest(first + i * ROWS_A_PASS);
+      const Pixel pixel = rows[row];
+      const Position at{pixel.image, pixel.y, pixel.x, chunk};
+      const Result& result = reinterpret_cast<const Result*>(results + row * RESULT_PITCH)[own];
+      values[i] = with_formula(result, at, inputs);
+      slots[i] = pixel.exists && row == first + i * ROWS_A_PASS ? output_slot(at) : -1;
+    }
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i)
+      if (slots[i] >= 0) store(values[i], slots[i], output);
 #endif
   }
 }
-
-#if DEPTHWISE
-__device__ __forceinline__ void start_filters(const uint4* filters, int first_chunk, uint4* copy) {
-  for (int index = threadIdx.x; index < FILTER_CHUNKS * BLOCK_CHUNKS; index += THREADS) {
-    const int chunk = first_chunk + index % BLOCK_CHUNKS;
-    copy_async<false>(copy + index, filters + index / BLOCK_CHUNKS * CHUNKS + chunk,
-                      chunk < CHUNKS);
-  }
-}
-
-// A thread keeps to one chunk, so that its filter stays in registers from strip to strip.
-__device__ __forceinline__ void filter_results(const uint4* results, const Rows& rows,
-                                               int first_chunk, const uint4* filters,
-                                               const Inputs& inputs, uint4* output) {
-  constexpr int STRIPS_A_PASS = THREADS / BLOCK_CHUNKS;
-  const int own = threadIdx.x % BLOCK_CHUNKS, chunk = first_chunk + own;
-  if (threadIdx.x >= STRIPS_A_PASS * BLOCK_CHUNKS || chunk >= CHUNKS) return;
-  const Filter<BLOCK_CHUNKS> filter(filters + own);
-  const int origin = own - (rows.top * PATCH_WIDTH + rows.left) * RESULT_PITCH;
-#pragma unroll 1
-  for (unsigned strip = threadIdx.x / BLOCK_CHUNKS; strip < TILE_HEIGHT / STRIP * TILE_WIDTH;
-       strip += STRIPS_A_PASS) {
-    const Position at{rows.image, int(rows.tile_top + strip / TILE_WIDTH * STRIP),
-                      int(rows.tile_left + strip % TILE_WIDTH), chunk};
-    if (at.y >= OUT_HEIGHT || at.x >= OUT_WIDTH) continue;
-    if (!filter.HELD) asm volatile("" ::: "memory");  // or the compiler holds them all, and spills
-    filter_strip<PATCH_WIDTH * RESULT_PITCH, RESULT_PITCH>(reinterpret_cast<const __half*>(results),
-                                                           origin, filter, at, inputs, output);
-  }
-}
-#endif
 
 // A chunk's 8 scales and 8 biases take four copies.
 __device__ __forceinline__ void start_scales(const uint4* scales, int first_chunk, uint4* copy) {
+#pragma unroll 1
   for (int index = threadIdx.x; index < SCALES_SIZE; index += THREADS)
     copy_async<false>(copy + index, scales + 4 * first_chunk + index,
                       first_chunk + index / 4 < CHUNKS);
@@ -82,7 +70,7 @@ __device__ __forceinline__ void fill_pipeline(const Loader& loader, uint4* stage
 // A block owns one tile. If PERSISTENT, it owns many, and fetches the next while it ends each.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     conv(const Inputs inputs, uint4* __restrict__ output, int images,
-         const uint4* __restrict__ weights, const float2* __restrict__ biases,
+         const uint4* __restrict__ weights, const Scaling* __restrict__ biases,
          const uint4* __restrict__ filters, uint4* __restrict__ unfiltered) {
   extern __shared__ __align__(1024) uint4 shared[];
   uint4* const scales = shared + SCALES_START;
@@ -97,7 +85,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   // What does not depend on earlier kernels is fetched while they end.
   admit_next_kernel();
 #if DEPTHWISE
-  start_filters(filters, first_chunk, shared);
+  start_filters<THREADS, BLOCK_CHUNKS>(filters, first_chunk, shared);
 #endif
   if (INT8) start_scales(reinterpret_cast<const uint4*>(biases), first_chunk, scales);
 #pragma unroll
@@ -118,12 +106,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     tile += gridDim.x / COLUMN_BLOCKS;
     const bool more = PERSISTENT && tile < Rows::tiles(images);
     if (more) fill_pipeline(loader_of(tile), stages, SLICES > STAGES);
-    sums.activate_into(results, reinterpret_cast<const float4*>(scales), first_chunk, inputs);
+    sums.activate_into(results, reinterpret_cast<const Scaling*>(scales), first_chunk, inputs);
     __syncthreads();
 
 #if DEPTHWISE
     if (STORE_BOTH) store_results(results, rows, first_chunk, inputs, unfiltered);
-    filter_results(results, rows, first_chunk, shared, inputs, output);
+    filter_results<THREADS, BLOCK_CHUNKS, RESULT_PITCH>(results, rows, first_chunk, shared, inputs,
+                                                        output);
 #else
     store_results(results, rows, first_chunk, inputs, output);
 #endif

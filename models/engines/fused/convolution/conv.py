@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ssdserve.models.engines.fused.convolution.cost import choose_tiles
+from ssdserve.models.engines.fused.convolution.cost import AnyTile, choose_tiles
 from ssdserve.models.engines.fused.convolution.depthwise import (
     depthwise_macros,
     window_macros,
@@ -22,7 +22,6 @@ from ssdserve.models.engines.fused.convolution.weights import (
 from ssdserve.models.engines.fused.formulas import OWN, is_activation
 from ssdserve.models.engines.fused.kernel.formula_code import Macros, clamp_macros
 from ssdserve.models.engines.fused.kernel.instructions import (
-    Operands,
     warp_macros,
     warpgroup_macros,
 )
@@ -31,6 +30,7 @@ from ssdserve.models.engines.fused.network import Step
 from ssdserve.models.engines.fused.tensors import FLOAT32, Span
 
 _SOURCE = Path(__file__).with_suffix(".cu")
+_STATIONARY = Path(__file__).with_name("stationary") / "stationary.cu"
 
 
 class ConvLauncher(Launcher):
@@ -63,10 +63,15 @@ class ConvLauncher(Launcher):
     def kernels(self, images: int, card: Card, most: int = 1) -> list[Kernel]:
         return [self.kernel(tile, card) for tile in choose_tiles(self.step, images, card, most)]
 
-    def kernel(self, tile: Tile, card: Card) -> Kernel:
-        program = self.program(_SOURCE, _tile_macros(tile, self._layer.operands, card))
-        blocks = partial(tile.grid, Shape.of(self.step))
-        return Kernel(program, blocks, tile.threads, tile.shared_bytes)
+    def kernel(self, tile: AnyTile, card: Card) -> Kernel:
+        shape = Shape.of(self.step)
+        if isinstance(tile, Tile):
+            source, macros = _SOURCE, _tile_macros(tile, shape, card)
+        else:
+            source, macros = _STATIONARY, tile.macros(shape)
+            macros |= warpgroup_macros(shape.operands, card.capability, 8 * tile.chunks)
+        blocks = partial(tile.grid, shape)
+        return Kernel(self.program(source, macros), blocks, tile.threads, tile.shared_bytes)
 
 
 def _conv_macros(step: Step, layer: Conv) -> Macros:
@@ -94,7 +99,7 @@ def _conv_macros(step: Step, layer: Conv) -> Macros:
     }
 
 
-def _tile_macros(tile: Tile, operands: Operands, card: Card) -> Macros:
+def _tile_macros(tile: Tile, shape: Shape, card: Card) -> Macros:
     macros: Macros = {
         "WARPS_DOWN": tile.warps_down,
         "WARPS_ACROSS": tile.warps_across,
@@ -105,20 +110,13 @@ def _tile_macros(tile: Tile, operands: Operands, card: Card) -> Macros:
         "AHEAD": tile.ahead,
         "SHARED_BYTES": tile.shared_bytes,
         "RESIDENT_BLOCKS": tile.resident,
+        "STORE_BATCH": 4 if shape.terms and not shape.axes else 1,
         "PERSISTENT": int(tile.persistent),
         "WARPGROUPS": int(tile.warpgroups),
         "ASYNC_COPIES": int(card.async_copies),
     }
     if tile.warpgroups:
-        macros |= warpgroup_macros(operands, card.capability, 8 * tile.warp_chunks)
+        macros |= warpgroup_macros(shape.operands, card.capability, 8 * tile.warp_chunks)
     else:
-        macros |= warp_macros(operands, card.capability)
-    if patch := tile.patch:
-        macros |= {
-            "TILE_HEIGHT": patch.tile_height,
-            "TILE_WIDTH": patch.tile_width,
-            "STRIP": patch.strip,
-            "PATCH_HEIGHT": patch.height,
-            "PATCH_WIDTH": patch.width,
-        }
-    return macros
+        macros |= warp_macros(shape.operands, card.capability)
+    return macros | (tile.patch.macros() if tile.patch else {})

@@ -1,99 +1,139 @@
-"""Ranks tiles by a model of their time, because compiling and timing them all takes minutes."""
+"""Ranks tiles by a model of their time, because compiling and timing them all takes minutes.
 
-from functools import cache
+The model counts what a warp does, and prices.json gives each count two prices in nanoseconds: what
+it takes of units that all warps share, and what the warp waits while others work. That time runs
+beside the tensor cores' and the memory's, so the longest of the three counts most.
+
+`python -m ssdserve.scripts.bench.fit_costs` measures tiles and fits the prices. These are an
+H100's. For another card they are scaled by its clock, its tensor cores and its memory's bandwidth.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from itertools import groupby
+from pathlib import Path
 
 import numpy as np
 
+from ssdserve.models.engines.fused.convolution.counts import (
+    block_counts,
+    bytes_read_again,
+    tensor_cycles,
+    tile_counts,
+)
+from ssdserve.models.engines.fused.convolution.stationary.tiles import (
+    StationaryTile,
+    stationary_tiles,
+)
 from ssdserve.models.engines.fused.convolution.tiles import Shape, Tile, possible_tiles
 from ssdserve.models.engines.fused.kernel.launcher import Card
 from ssdserve.models.engines.fused.network import Step
 from ssdserve.models.engines.fused.tensors import ceil_div
 
-# Nanoseconds for each thing that a warp does for a tile: what it takes of units that all warps
-# share, and what it waits while others work. They are a least-squares fit to the measured times of
-# 2,300 tiles of 12 networks' layers, at batch 1 to 64 on an H100, and rank them to about 7%.
-_PRICES = {
-    "tile": (0, 584),
-    "product": (0.41, 0.15),
-    "warpgroup product": (0.36, 0.55),
-    "fragment": (1.1, 3.68),
-    "warpgroup fragment": (0.8, 0),
-    "barrier": (0, 21.7),
-    "wait for products": (0, 16),
-    "wait for copies": (7.4, 58.8),
-    "input copy": (2.29, 8.28),
-    "window copy": (4.67, 0),
-    "weight copy": (0.76, 1.75),
-    "result": (7.61, 9.87),
-    "store of part of a pixel": (7.6, 92.8),
-    "patch row": (3.42, 5.7),
-    "filter copy": (23.5, 0),
-    "filter strip": (0, 102),
-    "filter tap": (1.07, 0),
-    "ending with few neighbours": (1.34, 0),
-    "shortage of registers": (0, 61),
-}
-_WORTH_A_TRIAL = 6000  # nanoseconds
+AnyTile = Tile | StationaryTile
+PRICES_FILE = Path(__file__).with_name("prices.json")
+PRICES: dict[str, list[float]] = json.loads(PRICES_FILE.read_text(encoding="utf-8"))
+LEAST_HALF = 24  # a launch for this many images is taken for one of two halves, side by side
+
+_H100 = Card(132, 232448, 90)
+# How many times an H100's cycles a warp's product takes. On the cards not named it is 2.5.
+_SLOWER_PRODUCTS = {80: 1.25, 87: 1.25, 90: 1.0, 100: 1.25, 103: 1.25}
+_COLUMNS = {name: index for index, name in enumerate(PRICES)}
+_RANKED = 200
+_WORTH_A_TRIAL = 7000  # nanoseconds
+_CLOSE = 1.25  # times the quickest; a tile of the other kernel within this gets a trial
 
 
-def choose_tiles(step: Step, images: int, card: Card, most: int = 1) -> list[Tile]:
+@dataclass(frozen=True)
+class Work:
+    """What some tiles would do on the busiest multiprocessor, by tile and then by price."""
+
+    busy: np.ndarray
+    tensor: np.ndarray
+    memory: np.ndarray
+    launch: np.ndarray
+
+    def nanoseconds(self, prices: np.ndarray) -> np.ndarray:
+        """`prices` are those of PRICES, flattened."""
+        cubes = sum((each @ prices) ** 3 for each in (self.busy, self.tensor, self.memory))
+        return self.launch @ prices + np.cbrt(cubes)
+
+
+def choose_tiles(step: Step, images: int, card: Card, most: int = 1) -> list[AnyTile]:
     """The likeliest to be quickest, each of another size. A short step gets only one, since each
     is a kernel to compile."""
-    shape = Shape.of(step)
-    tiles, queueing, waiting = _priced_tiles(shape, card)
-    # The busiest multiprocessor takes `turns` tiles, and holds `resident` of them at a time.
-    turns = np.ceil([tile.blocks(shape, images) / card.multiprocessors for tile in tiles])
-    waves = np.ceil(turns / [tile.resident for tile in tiles])
-    times = turns * queueing + waves * waiting
-    times[(waves == 1) & [tile.persistent for tile in tiles]] *= 2  # there is no next tile to fetch
-    by_size: dict[tuple[int, int], Tile] = {}
-    for index in times.argsort(kind="stable"):
-        by_size.setdefault((tiles[index].rows, tiles[index].chunks), tiles[index])
-        if len(by_size) == most or times.min() < _WORTH_A_TRIAL:
+    tiles, times = rank_tiles(Shape.of(step), images, card)
+    if most == 1 or times[0] < _WORTH_A_TRIAL * (1 + (images >= LEAST_HALF)):
+        return tiles[:1]
+    by_size: dict[object, AnyTile] = {}
+    for tile, time in zip(tiles, times, strict=True):
+        if len(by_size) >= most and time > _CLOSE * times[0]:
             break
-    return list(by_size.values())
+        by_size.setdefault((type(tile), tile.rows, tile.chunks), tile)
+    chosen = list(by_size.values())
+    others = [tile for tile in chosen if type(tile) is not type(tiles[0])]
+    return list(dict.fromkeys([*chosen[: most - 1], *others[:1], *chosen]))[:most]
 
 
 @cache
-def _priced_tiles(shape: Shape, card: Card) -> tuple[list[Tile], np.ndarray, np.ndarray]:
-    tiles = list(possible_tiles(shape, card))
-    counts = np.array([_counts(shape, tile) for tile in tiles], float)
-    queueing, waiting = (counts[:, :, None] * [*_PRICES.values()]).sum(axis=1).T
-    return tiles, queueing * [tile.threads // 32 for tile in tiles], waiting
+def rank_tiles(shape: Shape, images: int, card: Card) -> tuple[list[AnyTile], np.ndarray]:
+    """The quickest, in order, with their times."""
+    counted = _all_counted(shape, card)
+    times = counted.work(images, card).nanoseconds(np.ravel([*PRICES.values()]))
+    order = times.argsort(kind="stable")[:_RANKED]
+    return [counted.tiles[index] for index in order], times[order]
 
 
-def _counts(shape: Shape, tile: Tile) -> tuple[float, ...]:
-    """Of each of _PRICES, in order."""
-    threads, chunks, patch, groups = tile.threads, tile.chunks, tile.patch, tile.warpgroups
-    slices = ceil_div(shape.depth, tile.slice)
-    steps, tall, wide = slices * tile.slice // 2, tile.warp_rows // 16, tile.warp_chunks
-    inputs, results = slices * tile.slice * tile.rows / threads, tall * wide / 2
-    keeps_weights = tile.persistent and slices <= tile.stages
-    strips = taps = filtered = 0.0
-    if patch and shape.axes:
-        window = shape.axes[0].size * shape.axes[1].size
-        strips = ceil_div(patch.tile_height // patch.strip * patch.tile_width, threads // chunks)
-        taps = patch.tile_height * patch.tile_width * chunks * window / threads
-        filtered = strips * patch.strip * window / 9
-    crowding = tile.registers * max(threads * tile.resident / 65536, 1 / 255) - 0.85
-    return (
-        1,
-        steps * tall * wide * (not groups),
-        steps * tall * wide * groups,
-        steps * (tall + ceil_div(wide, 2)) * (not groups),
-        steps * tall * groups,
-        (slices + 2) * threads / 128,
-        slices * (groups and tile.ahead + 1 == tile.stages),
-        (slices - tile.persistent * min(slices, tile.ahead)) / tile.ahead,
-        inputs * (shape.taps == 1),
-        inputs * (shape.taps > 1),
-        shape.depth * 8 * chunks / threads * (not keeps_weights),
-        results,
-        (filtered or results) * (chunks < shape.chunks) * (1 + chunks % 2) / chunks,
-        patch.height * 32 / threads if patch else 0,
-        bool(patch and not tile.persistent),
-        strips,
-        taps,
-        (results + filtered) / tile.resident,
-        max(crowding, 0) * (inputs + results),
-    )
+class Counted:
+    """Some tiles of a step, with all that does not depend on the batch or the card."""
+
+    def __init__(self, shape: Shape, tiles: Sequence[AnyTile]) -> None:
+        self._shape, self.tiles = shape, tiles
+        self._counts = np.zeros((2, len(tiles), len(PRICES)))  # for a tile, and once for a block
+        for table, count in zip(self._counts, (tile_counts, block_counts), strict=True):
+            start = 0
+            for _, alike in groupby(tiles, type):
+                rows = [count(shape, tile) for tile in alike]
+                columns = [_COLUMNS[name] for name in rows[0]]
+                table[start : start + len(rows), columns] = [[*row.values()] for row in rows]
+                start += len(rows)
+        self._cycles = np.array([tensor_cycles(shape, tile) for tile in tiles])
+        self._bytes_again = np.array([bytes_read_again(shape, tile) for tile in tiles])
+
+    def work(self, images: int, card: Card) -> Work:
+        shape, launches = self._shape, 1 + (images >= LEAST_HALF)
+        loads = np.array([_load(shape, tile, images, launches, card) for tile in self.tiles], float)
+        slowness = _H100.gigahertz / card.gigahertz
+        busy = slowness * self._counts.transpose(1, 2, 0) @ loads[:, :4].reshape(-1, 2, 2)
+        tensor, memory, launch = np.zeros((3, *busy.shape))
+        products = _SLOWER_PRODUCTS.get(card.capability, 2.5)
+        busy[:, _COLUMNS["product"]] *= products
+        tensor[:, _COLUMNS["tensor cycle"], 0] = loads[:, 4] * self._cycles * slowness * products
+        share = launches * images / card.gigabytes_a_second
+        memory[:, _COLUMNS["byte at full bandwidth"], 0] = shape.moved_bytes * share
+        memory[:, _COLUMNS["byte read again"], 0] = self._bytes_again * share
+        launch[:, _COLUMNS["launch"], 1] = 1
+        return Work(*(each.reshape(len(loads), -1) for each in (busy, tensor, memory, launch)))
+
+
+@lru_cache(1)  # a step's batch sizes are ranked one after another
+def _all_counted(shape: Shape, card: Card) -> Counted:
+    return Counted(shape, [*possible_tiles(shape, card), *stationary_tiles(shape, card)])
+
+
+def _load(shape: Shape, tile: AnyTile, images: int, launches: int, card: Card) -> tuple[int, ...]:
+    """On the busiest multiprocessor: the warps of its tiles, and how many tiles follow one another;
+    the same two of its blocks; and its tiles."""
+    if isinstance(tile, Tile):
+        turns = ceil_div(launches * tile.blocks(shape, images), card.multiprocessors)
+        waves = ceil_div(turns, tile.resident)
+        idle = 1 + (tile.persistent and waves <= launches)  # there is no next tile to fetch
+        return idle * turns * tile.threads // 32, idle * waves, 0, 0, turns
+    grid = tile.grid(shape, images)
+    blocks = ceil_div(launches * grid, card.multiprocessors)
+    rounds = ceil_div(blocks, tile.resident)
+    each = ceil_div(tile.pixel_tiles(shape, images) * ceil_div(shape.chunks, tile.chunks), grid)
+    waves = rounds * ceil_div(each, tile.teams)
+    return 4 * blocks * each, waves, 4 * blocks * tile.teams, rounds, blocks * each

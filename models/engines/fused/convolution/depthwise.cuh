@@ -30,23 +30,27 @@ __device__ __forceinline__ int taps_inside(int first) {
   return count;
 }
 
+constexpr unsigned OUTSIDE = DW_KIND == MAX ? 0xFC00FC00 : 0;  // minus infinity, or zero
+
 #ifdef FLOAT_SUMS
 using Taps = Lanes;
-constexpr bool RELU_IN_LAST_TAP = false;
+constexpr bool CLAMP_IN_LAST_TAP = false;
+__device__ __forceinline__ Lanes as_taps(const Chunk& start) { return widen(start); }
 __device__ __forceinline__ Chunk rounded(const Lanes& sums) { return narrow(sums); }
 
 template <int PITCH>
 __device__ __forceinline__ void add_tap(Lanes& sums, const Chunk& value, int tap,
                                         const Filter<PITCH>& filter) {
   const Lanes pixel = widen(value), weights = widen(filter[tap]);
-  if (tap == 0) sums = widen(filter[DW_TAPS]);
 #pragma unroll
   for (int lane = 0; lane < 8; ++lane)
     sums.lanes[lane] = fmaf(pixel.lanes[lane], weights.lanes[lane], sums.lanes[lane]);
 }
 #else
 using Taps = Chunk;
-constexpr bool RELU_IN_LAST_TAP = DW_KIND == FILTER && DW_LOW == 0;
+// With DW_SHARES, the filter gives shares of an int8 target's range, whose ends are the clamp.
+constexpr bool CLAMP_IN_LAST_TAP = DW_KIND == FILTER && (DW_LOW == 0 || DW_SHARES);
+__device__ __forceinline__ Chunk as_taps(const Chunk& start) { return start; }
 __device__ __forceinline__ Chunk rounded(const Chunk& sums) { return sums; }
 
 // Takes one more tap into `sums`. Sums are halves, which takes a third of float's instructions.
@@ -58,9 +62,10 @@ __device__ __forceinline__ void add_tap(Chunk& sums, const Chunk& value, int tap
     __half2& sum = sums.pairs[p];
     const __half2 pixel = value.pairs[p];
     if (DW_KIND == FILTER) {
-      const __half2 weight = filter[tap].pairs[p], so_far = tap ? sum : filter[DW_TAPS].pairs[p];
-      sum = tap == DW_TAPS - 1 && RELU_IN_LAST_TAP ? fma_relu(pixel, weight, so_far)
-                                                   : __hfma2(pixel, weight, so_far);
+      const __half2 weight = filter[tap].pairs[p];
+      sum = tap < DW_TAPS - 1 || !CLAMP_IN_LAST_TAP ? __hfma2(pixel, weight, sum)
+            : DW_SHARES                             ? __hfma2_sat(pixel, weight, sum)
+                                                    : fma_relu(pixel, weight, sum);
     } else {
       sum = tap == 0 ? pixel : DW_KIND == MAX ? larger(sum, pixel) : __hadd2(sum, pixel);
     }
@@ -68,54 +73,82 @@ __device__ __forceinline__ void add_tap(Chunk& sums, const Chunk& value, int tap
 }
 #endif
 
-// Writes one chunk of STRIP pixels, from `at` downwards; `at.y` is a multiple of STRIP.
+__device__ __forceinline__ void finish_taps(const Taps& sums, const Position& at,
+                                            const Inputs& inputs, uint4* output) {
+  Chunk result = rounded(sums);
+  if (DW_SHARES) {
+    store_shares(output, output_slot(at), result);
+    return fill_spare_chunk(output_slot(at), output);
+  }
+  const int count =
+      taps_inside<DW_KERNEL_HEIGHT, DW_DILATION_Y, HEIGHT>(at.y * DW_STRIDE_Y - DW_PAD_TOP) *
+      taps_inside<DW_KERNEL_WIDTH, DW_DILATION_X, WIDTH>(at.x * DW_STRIDE_X - DW_PAD_LEFT);
+#pragma unroll
+  for (int p = 0; p < 4; ++p) {
+    __half2& sum = result.pairs[p];
+    if (DW_KIND == AVERAGE) sum = __hmul2(sum, __float2half2_rn(1.0f / count));
+    sum = clamp_pair(sum, CLAMP_IN_LAST_TAP ? -HALF_MAX : DW_LOW, DW_HIGH);
+  }
+  finish(result, at, inputs, output);
+}
+
+// Writes one chunk of STRIP × STRIP_WIDTH pixels, from `at`, whose place is a multiple of those.
 // Chunk `origin` of `pixels` is that chunk of the input's pixel (0, 0).
 // Going down a column loads each input row once, and keeps a warp's accesses side by side.
 template <int ROW_PITCH, int PIXEL_PITCH, int PITCH, class Type>
 __device__ __forceinline__ void filter_strip(const Type* pixels, int origin,
                                              const Filter<PITCH>& filter, const Position& at,
                                              const Inputs& inputs, uint4* output) {
+  constexpr int OUTPUTS = STRIP * STRIP_WIDTH;
   constexpr int LAST_TOP = (OUT_HEIGHT - 1) / STRIP * STRIP;
+  constexpr int LAST_LEFT = (OUT_WIDTH - 1) / STRIP_WIDTH * STRIP_WIDTH;
   constexpr int ROWS = (STRIP - 1) * DW_STRIDE_Y + (DW_KERNEL_HEIGHT - 1) * DW_DILATION_Y + 1;
-  constexpr unsigned OUTSIDE = DW_KIND == MAX ? 0xFC00FC00 : 0;  // minus infinity, or zero
+  constexpr int COLUMNS = (STRIP_WIDTH - 1) * DW_STRIDE_X + DW_KERNEL_WIDTH;
+  static_assert(STRIP_WIDTH == 1 || DW_DILATION_X == 1, "dilated neighbours share no column");
+  // Row by row, few sums are open at a time. Column by column, few weights are. Past 5×5 the
+  // columns stay a loop, since straight code would miss the instruction cache.
+  constexpr bool BY_ROW = Filter<PITCH>::HELD, ROLLED = DW_TAPS > 25;
+  constexpr int LINES = BY_ROW ? ROWS : COLUMNS, UNROLL = ROLLED ? 1 : LINES;
   const int first_y = at.y * DW_STRIDE_Y - DW_PAD_TOP, first_x = at.x * DW_STRIDE_X - DW_PAD_LEFT;
   const int corner = origin + first_y * ROW_PITCH + first_x * PIXEL_PITCH;
+  const Chunk outside(make_uint4(OUTSIDE, OUTSIDE, OUTSIDE, OUTSIDE));
 
-  Taps sums[STRIP];
+  Taps sums[OUTPUTS];
+  const auto end = [&](int out) {
+    const int y = out / STRIP_WIDTH, x = out % STRIP_WIDTH;
+    if ((LAST_TOP + y < OUT_HEIGHT || at.y + y < OUT_HEIGHT) &&
+        (LAST_LEFT + x < OUT_WIDTH || at.x + x < OUT_WIDTH))
+      finish_taps(sums[out], {at.image, at.y + y, at.x + x, at.chunk}, inputs, output);
+  };
 #pragma unroll
-  for (int index = 0; index < ROWS * DW_KERNEL_WIDTH; ++index) {
-    // Row by row, few sums are open at a time. Column by column, few weights are.
-    const int row = filter.HELD ? index / DW_KERNEL_WIDTH : index % ROWS;
-    const int column = filter.HELD ? index % DW_KERNEL_WIDTH : index / ROWS;
-    const int across = column * DW_DILATION_X;
-    // The first half of each test is constant, and settles it for most taps.
-    const bool inside =
-        (row >= DW_PAD_TOP || first_y + row >= 0) &&
-        (LAST_TOP * DW_STRIDE_Y - DW_PAD_TOP + row < HEIGHT || first_y + row < HEIGHT) &&
-        (across >= DW_PAD_LEFT || first_x + across >= 0) &&
-        ((OUT_WIDTH - 1) * DW_STRIDE_X - DW_PAD_LEFT + across < WIDTH || first_x + across < WIDTH);
-    Chunk value(make_uint4(OUTSIDE, OUTSIDE, OUTSIDE, OUTSIDE));
-    const int place = corner + row * ROW_PITCH + across * PIXEL_PITCH;
-    if (inside) value.bits = load_halves(pixels, place).bits;
+  for (int out = 0; out < OUTPUTS; ++out)
+    sums[out] = as_taps(DW_KIND == FILTER ? filter[DW_TAPS] : outside);
+#pragma unroll UNROLL
+  for (int line = 0; line < LINES; ++line) {
 #pragma unroll
-    for (int out = 0; out < STRIP; ++out) {
-      const int down = row - out * DW_STRIDE_Y;
-      const int tap = down / DW_DILATION_Y * DW_KERNEL_WIDTH + column;
-      if (down < 0 || down % DW_DILATION_Y != 0 || tap >= DW_TAPS) continue;
-      add_tap(sums[out], value, tap, filter);
-      if (tap < DW_TAPS - 1 || (LAST_TOP + out >= OUT_HEIGHT && at.y + out >= OUT_HEIGHT)) continue;
-
-      const int count =
-          taps_inside<DW_KERNEL_HEIGHT, DW_DILATION_Y, HEIGHT>(first_y + out * DW_STRIDE_Y) *
-          taps_inside<DW_KERNEL_WIDTH, DW_DILATION_X, WIDTH>(first_x);
-      Chunk result = rounded(sums[out]);
+    for (int index = 0; index < ROWS * COLUMNS / LINES; ++index) {
+      const int row = BY_ROW ? line : index, column = BY_ROW ? index : line;
+      const int across = column * DW_DILATION_X;
+      // The first half of each test is constant, and settles it for most taps.
+      const bool inside =
+          (row >= DW_PAD_TOP || first_y + row >= 0) &&
+          (LAST_TOP * DW_STRIDE_Y - DW_PAD_TOP + row < HEIGHT || first_y + row < HEIGHT) &&
+          (across >= DW_PAD_LEFT || first_x + across >= 0) &&
+          (LAST_LEFT * DW_STRIDE_X - DW_PAD_LEFT + across < WIDTH || first_x + across < WIDTH);
+      Chunk value = outside;
+      if (inside) value = load_halves(pixels, corner + row * ROW_PITCH + across * PIXEL_PITCH);
 #pragma unroll
-      for (int p = 0; p < 4; ++p) {
-        __half2& sum = result.pairs[p];
-        if (DW_KIND == AVERAGE) sum = __hmul2(sum, __float2half2_rn(1.0f / count));
-        sum = clamp_pair(sum, RELU_IN_LAST_TAP ? -HALF_MAX : DW_LOW, DW_HIGH);
+      for (int out = 0; out < OUTPUTS; ++out) {
+        const int down = row - out / STRIP_WIDTH * DW_STRIDE_Y, tap_row = down / DW_DILATION_Y;
+        const int tap_column = column - out % STRIP_WIDTH * DW_STRIDE_X;
+        if (down < 0 || down % DW_DILATION_Y != 0 || tap_row >= DW_KERNEL_HEIGHT) continue;
+        if (tap_column < 0 || tap_column >= DW_KERNEL_WIDTH) continue;
+        const int tap = tap_row * DW_KERNEL_WIDTH + tap_column;
+        add_tap(sums[out], value, tap, filter);
+        if (!ROLLED && tap == DW_TAPS - 1) end(out);
       }
-      finish(result, {at.image, at.y + out, at.x, at.chunk}, inputs, output);
     }
   }
+#pragma unroll
+  for (int out = 0; out < ROLLED * OUTPUTS; ++out) end(out);
 }

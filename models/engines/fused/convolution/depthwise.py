@@ -16,6 +16,7 @@ from ssdserve.models.engines.fused.network import Step
 from ssdserve.models.engines.fused.tensors import ceil_div
 
 _SOURCE = Path(__file__).with_suffix(".cu")
+_FEW_THREADS = 512  # on a multiprocessor; with fewer, each takes one pixel
 
 
 class DepthwiseLauncher(Launcher):
@@ -35,8 +36,10 @@ class DepthwiseLauncher(Launcher):
     def kernels(self, images: int, card: Card, most: int = 1) -> list[Kernel]:
         target = self._layer.target
         strip = min(2 if self._layer.window.size[0] <= 3 else 4, target.height)
+        if images * target.pixels * target.chunks < _FEW_THREADS * card.multiprocessors:
+            strip = 1
         work = ceil_div(target.height, strip) * target.width * target.chunks
-        return self.by_image(_SOURCE, {"STRIP": strip}, work)
+        return self.by_image(_SOURCE, {"STRIP": strip, "STRIP_WIDTH": 1}, work)
 
 
 def depthwise_macros(layer: Depthwise, code: FormulaCode) -> Macros:
@@ -46,6 +49,7 @@ def depthwise_macros(layer: Depthwise, code: FormulaCode) -> Macros:
         "UNFILTERED_TYPE": layer.source.type.name,
         "UNFILTERED_PITCH": layer.source.pitch,
         "DW_KIND": layer.kind.upper(),
+        "DW_SHARES": int(layer.gives_shares),
     }
     if layer.float_sums:
         macros["FLOAT_SUMS"] = 1

@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from ssdserve.models.engines.fused.formulas import SIGMOID, calls
+from ssdserve.models.engines.fused.kernel.formula_code import as_clamp
 from ssdserve.models.engines.fused.kernel.instructions import Operands
 from ssdserve.models.engines.fused.network import Layer
 from ssdserve.models.engines.fused.tensors import Span, Tensor
@@ -69,3 +70,13 @@ class Depthwise(Layer):
     def float_sums(self) -> bool:
         """Sums in halves cost boxes before SiLU, and over more than nine taps."""
         return self.kind == "filter" and (max(self.window.size) > 3 or calls(self.formula, SIGMOID))
+
+    @property
+    def gives_shares(self) -> bool:
+        """Whether its filter can give shares of an int8 target's range, which saves two steps of
+        rounding. Its formula must do nothing that the ends of that range do not."""
+        bounds, kind = as_clamp(self.formula), self.target.type
+        if self.kind != "filter" or self.float_sums or not bounds or not kind.step:
+            return False
+        low, high = (bound / kind.step + kind.zero for bound in bounds)
+        return low < 0.5 and high > 254.5

@@ -10,13 +10,24 @@ constexpr int COLUMN_PASSES = ceil_div(BLOCK_COLUMNS, SPAN);
 // A thread's copies of one slice. What is not `valid` is filled with a word, which may be ZEROS.
 #if ASYNC_COPIES
 struct Copies {
+  uint4* targets[ROW_PASSES];
+  bool is_padding[ROW_PASSES] = {};
+  unsigned word;
+
   template <bool REUSED, bool ZEROS>
-  __device__ __forceinline__ void start(int, uint4* target, const uint4* source, bool valid,
+  __device__ __forceinline__ void start(int pass, uint4* target, const uint4* source, bool valid,
                                         unsigned fill) {
-    if (ZEROS) copy_async<REUSED>(target, source, valid);
-    if (!ZEROS) copy_or_fill(target, source, valid, fill);
+    if (ZEROS) return copy_async<REUSED>(target, source, valid);
+    copy_async_if<REUSED>(target, source, valid);
+    targets[pass] = target, is_padding[pass] = !valid, word = fill;
   }
-  __device__ void release() {}
+  // The stores come last, since a copy that follows a store must wait for it.
+  __device__ __forceinline__ void release() {
+    const uint4 fill = make_uint4(word, word, word, word);
+#pragma unroll
+    for (int pass = 0; pass < ROW_PASSES; ++pass)
+      if (is_padding[pass]) *targets[pass] = fill;
+  }
 };
 #else
 // Without asynchronous copies, they wait in registers while the slice before is multiplied.
@@ -80,16 +91,8 @@ struct Loader {
     const int within = TAPS == 1 ? depth : depth - (run - run / TAPS) * DEPTH_GROUP;
     const int dy = tap / KERNEL_WIDTH * DILATION_Y, dx = tap % KERNEL_WIDTH * DILATION_X;
 
-    constexpr int chunks[] = {SOURCE_CHUNKS}, pitches[] = {SOURCE_PITCHES};
-    constexpr unsigned zeros[] = {SOURCE_ZEROS};  // in int8, a zero is the source's zero point
-    const uint4* source = inputs.at[0];
-    int pitch = pitches[0];
-    unsigned zero = zeros[0];
-#pragma unroll
-    for (int next = 1, first = chunks[0]; next < SOURCES; first += chunks[next++]) {
-      if (within >= first) source = inputs.at[next] - first, pitch = pitches[next], zero = zeros[next];
-    }
-    const int offset = (dy * IN_WIDTH + dx) * pitch + within;
+    const Source source(inputs, within);
+    const int offset = (dy * IN_WIDTH + dx) * source.pitch + within;
 #pragma unroll
     for (int pass = 0; pass < ROW_PASSES; ++pass) {
       const int down = pass * SPAN;
@@ -98,7 +101,8 @@ struct Loader {
           POINTWISE || (unsigned(ys[pass] + dy) < IN_HEIGHT && unsigned(xs[pass] + dx) < IN_WIDTH);
       const bool valid = exists[pass] && inside && (DEPTH % SLICE == 0 || depth < DEPTH);
       copies.start<!POINTWISE, POINTWISE || !ZERO_POINTS>(
-          pass, slot(stage, pass), source + (corners[pass] * pitch + offset), valid, zero);
+          pass, slot(stage, pass), source.base + (corners[pass] * source.pitch + offset), valid,
+          source.zero);
     }
   }
 

@@ -1,6 +1,6 @@
 // A block's matrix product: from global memory, through a pipeline in shared memory, to registers.
-#include "activation.cuh"
 #include "loader.cuh"
+#include "sums.cuh"
 
 // Stores 16 rows of one chunk of fragments, or of two if `paired`, at `results[offset]`.
 __device__ __forceinline__ void store_matrices(const Chunk& four, bool paired, uint4* results,
@@ -32,19 +32,13 @@ struct Sums {
     return 8 * (CHUNKS % BLOCK_CHUNKS ? min(chunk, CHUNKS - 1) : chunk) + lane % 4 * 2;
   }
 
-  __device__ __forceinline__ void reset(const float2* biases, int first_chunk) {
+  __device__ __forceinline__ void reset(const Scaling* scalings, int first_chunk) {
 #pragma unroll
     for (int n = 0; n < WARP_CHUNKS; ++n) {
-#if INT8
-      const int2 bias{SUM_START, SUM_START};  // the real one is added once they are scaled
-#else
-      const float2 bias = biases[unsigned(channel_in(first_chunk, n)) / 2];
-#endif
+      const Scaling scaling = scalings[unsigned(channel_in(first_chunk, n)) / 2];
 #pragma unroll
-      for (int m = 0; m < WARP_ROWS / 16; ++m) {
-        values[m][n][0] = values[m][n][2] = bias.x;
-        values[m][n][1] = values[m][n][3] = bias.y;
-      }
+      for (int row = 0; row < WARP_ROWS / 8; ++row)
+        start_sums(values[row / 2][n] + row % 2 * 2, scaling);
     }
   }
 
@@ -56,9 +50,9 @@ struct Sums {
     for (int depth = 0; depth < SLICE; depth += 2) {
 #pragma unroll
       for (int m = 0; m < WARP_ROWS / 16; ++m) {
-        start_product(values[m], stage + team_row * SLICE, m * ROW_STEP * SLICE + depth,
-                      stage + (BLOCK_ROWS * SLICE + 8 * warp_chunk), depth * BLOCK_COLUMNS,
-                      BLOCK_COLUMNS);
+        start_product(
+            values[m], {stage + team_row * SLICE, m * ROW_STEP * SLICE + depth, 1, 8 * SLICE, SLICE},
+            {stage + (BLOCK_ROWS * SLICE + 8 * warp_chunk), depth * BLOCK_COLUMNS, BLOCK_COLUMNS, 8, 1});
       }
     }
     commit_products();
@@ -98,35 +92,23 @@ struct Sums {
   __device__ void settle() {}
 #endif
 
-  // Two channels of one pixel, before their activation.
-  __device__ float2 result(int m, int n, int half, const float4& scaling) const {
-    const SUM* pair = values[m][n] + 2 * half;
-#if INT8
-    const auto to_float = [](int sum) { return SUM_START ? __int_as_float(sum) : float(sum); };
-    return make_float2(fmaf(to_float(pair[0]), scaling.x, scaling.y),
-                       fmaf(to_float(pair[1]), scaling.z, scaling.w));
-#else
-    return make_float2(pair[0], pair[1]);
-#endif
-  }
-
-  // If INT8, `scales` has a scale and a bias for each of the block's channels.
-  __device__ void activate_into(uint4* results, const float4* scales, int first_chunk,
+  // If INT8, `scalings` has those of the block's channels.
+  __device__ void activate_into(uint4* results, const Scaling* scalings, int first_chunk,
                                 const Inputs& inputs) const {
     results += warp_row * RESULT_PITCH + (FLOAT_RESULTS ? 2 : 1) * warp_chunk;
 #pragma unroll
     for (int n = 0; n < WARP_CHUNKS; n += 2) {
       const bool paired = n + 1 < WARP_CHUNKS;
-      float4 scaling[2];
+      Scaling scaling[2];
 #pragma unroll
       for (int i = 0; i < INT8 * (1 + paired); ++i)
-        scaling[i] = scales[4 * (warp_chunk + n + i) + lane % 4];
+        scaling[i] = scalings[4 * (warp_chunk + n + i) + lane % 4];
 #pragma unroll
       for (int m = 0; m < WARP_ROWS / 16; ++m) {
         Chunk four;
 #pragma unroll
         for (int i = 0; i < (paired ? 4 : 2); ++i) {
-          const float2 pair = result(m, n + i / 2, i % 2, scaling[i / 2]);
+          const float2 pair = scaled(values[m][n + i / 2] + i % 2 * 2, scaling[i / 2]);
           const int first = channel_in(first_chunk, n + i / 2);
           if (FLOAT_RESULTS) {
             uint4* row = results + (m * ROW_STEP + i % 2 * 8 + lane / 4) * RESULT_PITCH;

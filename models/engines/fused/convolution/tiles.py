@@ -1,12 +1,16 @@
 """The ways in which conv.cu can cut a step into blocks, and what each needs of a card."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple, dataclass
+from functools import cache, cached_property
 from itertools import product
+from math import prod
 from typing import NamedTuple
 
-from ssdserve.models.engines.fused.convolution.layers import Conv, Depthwise
+from ssdserve.models.engines.fused.convolution.layers import Conv, Depthwise, Window
+from ssdserve.models.engines.fused.convolution.weights import depth_group
+from ssdserve.models.engines.fused.formulas import is_activation, operands
+from ssdserve.models.engines.fused.kernel.formula_code import Macros, as_clamp
 from ssdserve.models.engines.fused.kernel.instructions import Operands, find_instruction
 from ssdserve.models.engines.fused.kernel.launcher import Card
 from ssdserve.models.engines.fused.network import Step
@@ -17,7 +21,7 @@ _WARP_ROWS = (16, 32, 48, 64, 96, 112)
 _WARP_CHUNKS = (1, 2, 3, 4, 6, 8)
 _WARPGROUP_GRIDS = ((4, 1), (8, 1), (4, 2), (12, 1), (16, 1), (8, 2))
 _WARPGROUP_ROWS = (16, 32, 48)
-_WARPGROUP_CHUNKS = (4, 6, 8, 12, 16, 24, 32)
+_WARPGROUP_CHUNKS = (4, 6, 8, 10, 12, 16, 18, 24, 32)
 _REGISTERS = 65536  # of a multiprocessor
 _RESERVED_SHARED_BYTES = 1024  # by CUDA, for each block
 
@@ -43,14 +47,21 @@ class Axis:
 class Shape:
     """All of a step that bears on its speed. Steps of one shape are tiled alike."""
 
-    pixels: int
+    sides: tuple[int, int]  # of the convolution's result
     chunks: int
-    depth: int  # 16-byte chunks summed for one result
-    taps: int
+    in_chunks: int  # of 16 bytes
+    depth_group: int
+    window: Window
+    flat: bool  # each pixel reads only itself
+    operands: Operands
+    gated: bool
+    float_results: bool
+    terms: int  # that the formula loads
+    slow_activation: bool
+    moved_bytes: int  # read and written for an image, at the least
     axes: tuple[Axis, Axis] | None  # down and across, if a depthwise layer follows
-    float_sums: bool = False  # in that layer
-    operands: Operands = "fp16"
-    float_results: bool = False
+    float_sums: bool  # in that layer
+    stores_both: bool
 
     @classmethod
     def of(cls, step: Step) -> "Shape":
@@ -61,10 +72,48 @@ class Shape:
             sides, window = (conv.target.shape[1:], after.target.shape[1:]), after.window
             down, across = map(Axis, *sides, window.size, window.strides, window.pads)
             axes = down, across
-        depth = conv.weights[0].size // conv.lanes
-        sizes = conv.target.pixels, conv.target.chunks, depth, conv.window.taps
-        float_sums = isinstance(after, Depthwise) and after.float_sums
-        return cls(*sizes, axes, float_sums, conv.operands, conv.target.type is FLOAT32)
+        source, target, terms = conv.sources[0].tensor, conv.target, operands(step.last.formula)
+        in_chunks = conv.weights.shape[1] // conv.lanes
+        others = [step.last.target, *[target] * step.stores_both, *{e.tensor for e in terms}]
+        return cls(
+            sides=(target.height, target.width),
+            chunks=target.chunks,
+            in_chunks=in_chunks,
+            depth_group=depth_group(conv),
+            window=conv.window,
+            flat=conv.window == Window() and source.shape[1:] == target.shape[1:],
+            operands=conv.operands,
+            gated=conv.gate is not None,
+            float_results=target.type is FLOAT32,
+            terms=0 if is_activation(step.last.formula) else max(len(set(terms)), 1),
+            slow_activation=as_clamp(conv.formula) is None,
+            moved_bytes=16 * in_chunks * source.pixels + sum(each.image_bytes for each in others),
+            axes=axes,
+            float_sums=isinstance(after, Depthwise) and after.float_sums,
+            stores_both=step.stores_both,
+        )
+
+    @cached_property
+    def pixels(self) -> int:
+        return self.sides[0] * self.sides[1]
+
+    @cached_property
+    def taps(self) -> int:
+        return self.window.taps
+
+    @cached_property
+    def filter_taps(self) -> int:
+        return self.axes[0].size * self.axes[1].size if self.axes else 0
+
+    @cached_property
+    def constant_chunks(self) -> int:
+        """Of shared memory, for each chunk of channels: filters and their bias, and scalings."""
+        return self.filter_taps + bool(self.axes) + 4 * (self.operands == "int8")
+
+    @cached_property
+    def depth(self) -> int:
+        """The chunks that are summed for one result."""
+        return self.taps * self.in_chunks
 
 
 @dataclass(frozen=True)
@@ -73,10 +122,19 @@ class Patch:
 
     tile_height: int
     tile_width: int
-    strip: int  # pixels that a thread filters in one go; divides tile_height
+    strip: int  # rows that a thread filters in one go; divides tile_height
+    strip_width: int  # likewise; two columns share most of their loads
     height: int
     width: int
     per_image: int
+
+    @property
+    def strips(self) -> int:
+        return self.tile_height // self.strip * self.tile_width // self.strip_width
+
+    def macros(self) -> Macros:
+        names = "TILE_HEIGHT", "TILE_WIDTH", "STRIP", "STRIP_WIDTH", "PATCH_HEIGHT", "PATCH_WIDTH"
+        return dict(zip(names, astuple(self), strict=False))
 
 
 class Tile(NamedTuple):
@@ -133,23 +191,29 @@ def possible_tiles(shape: Shape, card: Card) -> Iterator[Tile]:
         yield from _tiles(shape, card, grids, True)
 
 
+def resident_blocks(card: Card, threads: int, registers: int, shared_bytes: int) -> int:
+    """How many a multiprocessor can hold."""
+    return min(
+        _REGISTERS // (threads * registers),
+        (card.shared_bytes + _RESERVED_SHARED_BYTES) // (shared_bytes + _RESERVED_SHARED_BYTES),
+    )
+
+
 def _tiles(
     shape: Shape, card: Card, grids: Iterable[tuple[tuple[int, int], int, int]], warpgroups: bool
 ) -> Iterator[Tile]:
-    constants = shape.axes[0].size * shape.axes[1].size + 1 if shape.axes else 0  # for each chunk
-    constants += 4 * (shape.operands == "int8")
-    least_registers = 144 if shape.float_sums else 80 if shape.axes else 64
     pipelines = _pipelines(shape.depth, card, warpgroups)
     for (down, across), warp_rows, warp_chunks in grids:
         threads, rows, chunks = 32 * down * across, down * warp_rows, across * warp_chunks
         if ceil_div(shape.chunks, chunks) * chunks > 1.2 * shape.chunks:
             continue
-        patch = _best_patch(shape.axes, rows, threads // chunks) if shape.axes else None
+        patches = best_patches(shape, rows, threads // chunks)
         # A patch leaves most of the rows idle only where no block is smaller.
-        if shape.axes and (patch is None or rows >= max(2 * patch.height * patch.width, 48)):
-            continue
-        start = ceil_div(constants * chunks, 64) * 64
-        for (slice_, stages, ahead), persistent in product(pipelines, (False, True)):
+        patches = [e for e in patches if not e or rows < max(2 * e.height * e.width, 48)]
+        start = ceil_div(shape.constant_chunks * chunks, 64) * 64
+        for (slice_, stages, ahead), persistent, patch in product(
+            pipelines, (False, True), patches
+        ):
             slices = ceil_div(shape.depth, slice_)
             pitch = slice_ if slice_.bit_count() == 1 else slice_ | 1
             pipeline = min(slices, stages) * (rows * pitch + slice_ * 8 * chunks)
@@ -163,12 +227,10 @@ def _tiles(
             if not card.async_copies:  # the next slice waits in registers
                 span = threads // slice_
                 registers += 4 * (ceil_div(rows, span) + ceil_div(8 * chunks, span))
-            registers = ceil_div(max(registers, least_registers) + 8 * persistent, 8) * 8
-            resident = min(
-                _REGISTERS // (threads * registers),
-                (card.shared_bytes + _RESERVED_SHARED_BYTES)
-                // (shared_bytes + _RESERVED_SHARED_BYTES),
+            registers = (
+                ceil_div(max(registers, least_registers(shape, patch)) + 8 * persistent, 8) * 8
             )
+            resident = resident_blocks(card, threads, registers, shared_bytes)
             if resident and registers < 256:
                 grid = down, across, warp_rows, warp_chunks
                 most_blocks = persistent * resident * card.multiprocessors
@@ -191,32 +253,52 @@ def _pipelines(depth: int, card: Card, warpgroups: bool) -> list[tuple[int, int,
     return [(4, 3, 2), (4, 4, 3), (8, 2, 1), (8, 3, 2), (8, 4, 3), (16, 4, 3)]
 
 
+def least_registers(shape: Shape, patch: Patch | None) -> int:
+    if not patch:
+        return 64
+    return 144 if shape.float_sums else 80 if patch.strip_width == 1 else 96
+
+
+def best_patches(
+    shape: Shape, rows: int, strips_a_pass: int, columns: int = 0
+) -> Sequence[Patch | None]:
+    """Those worth trying that fit in `rows`, which with `columns` are a rectangle of that width.
+    Without a depthwise layer, the one choice is None."""
+    if not shape.axes:
+        return [None]
+    can_widen = shape.filter_taps == 9 and not shape.float_sums
+    return _best_patches(shape.axes, rows, strips_a_pass, columns, can_widen)
+
+
 @cache
-def _best_patch(axes: tuple[Axis, Axis], rows: int, strips_a_pass: int) -> Patch | None:
-    """Of the patches that fit in `rows`: the fewest to an image, then the quickest to filter."""
+def _best_patches(
+    axes: tuple[Axis, Axis], rows: int, strips_a_pass: int, columns: int, can_widen: bool
+) -> list[Patch]:
+    """The fewest to an image, then the quickest to filter. Wide strips must keep threads busy."""
 
     def cost(patch: Patch) -> tuple[int, int, int]:
-        passes = ceil_div(patch.tile_height // patch.strip * patch.tile_width, strips_a_pass)
-        return (
-            patch.per_image,
-            passes * (patch.strip + axes[0].size // 2),
-            patch.height * patch.width,
-        )
+        passes = ceil_div(patch.strips, strips_a_pass)
+        pixels = passes * (patch.strip * patch.strip_width + axes[0].size // 2)
+        return patch.per_image, pixels, patch.height * patch.width
 
-    return min(_patches(axes, rows), key=cost, default=None)
+    options = (_patches(axes, rows, columns, width) for width in range(1, 2 + can_widen))
+    best = [min(each, key=cost) for each in options if each]
+    return [each for each in best if prod(cost(each)[:2]) <= 1.3 * prod(cost(best[0])[:2])]
 
 
 @cache
-def _patches(axes: tuple[Axis, Axis], rows: int) -> list[Patch]:
+def _patches(axes: tuple[Axis, Axis], rows: int, columns: int, strip_width: int) -> list[Patch]:
     down, across = axes
     patches = []
     for tile_height, height in _cuts(down):
-        fitting = [cut for cut in _cuts(across) if height * cut[1] <= rows]
+        widest = columns * (height * columns <= rows) if columns else rows // height
+        fitting = [cut for cut in _cuts(across) if cut[1] <= widest and cut[0] % strip_width == 0]
         if fitting:
             tile_width, width = fitting[-1]
+            sides = (rows // columns, columns) if columns else (height, width)
             count = ceil_div(down.target, tile_height) * ceil_div(across.target, tile_width)
             patches += [
-                Patch(tile_height, tile_width, strip, height, width, count)
+                Patch(tile_height, tile_width, strip, strip_width, *sides, count)
                 for strip in range(1, 11 if down.size * across.size <= 9 else 6)
                 if tile_height % strip == 0
             ]

@@ -40,7 +40,11 @@ def depth_group(layer: Conv) -> int:
 def depthwise_filters(layer: Depthwise) -> np.ndarray | None:
     if layer.filters is None:
         return None
-    return np.ascontiguousarray(_to_chunks(_to_half(layer.filters).T).T)
+    filters, kind = layer.filters, layer.target.type
+    if layer.gives_shares:
+        filters = filters / (255 * kind.step)
+        filters[-1] += kind.zero / 255
+    return np.ascontiguousarray(_to_chunks(_to_half(filters).T).T)
 
 
 def _to_chunks(values: np.ndarray) -> np.ndarray:

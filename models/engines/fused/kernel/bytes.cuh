@@ -19,21 +19,30 @@ __device__ __forceinline__ Chunk load_halves(const Byte<STEP_BITS, ZERO>* tensor
                          __byte_perm(bytes.y, HIGH_BYTES, 0x4140),
                          __byte_perm(bytes.y, HIGH_BYTES, 0x4342)));
 #pragma unroll
-  for (__half2& pair : value.pairs)
-    pair = __hmul2(__hsub2(pair, __float2half2_rn(1024 + ZERO)), __float2half2_rn(tensor->step()));
+  for (int p = 0; p < 4; ++p) {
+    const __half2 steps = __hsub2(value.pairs[p], __float2half2_rn(1024 + ZERO));
+    value.pairs[p] = __hmul2(steps, __float2half2_rn(tensor->step()));
+  }
   return value;
+}
+
+// Stores values from 0 to 1 as the bytes from 0 to 255.
+__device__ __forceinline__ void store_shares(void* tensor, int chunk, Chunk value) {
+#pragma unroll
+  for (int p = 0; p < 4; ++p)
+    value.pairs[p] = __hfma2(value.pairs[p], __float2half2_rn(255), __float2half2_rn(1024));
+  const uint4 bits = value.bits;
+  static_cast<uint2*>(tensor)[chunk] =
+      make_uint2(__byte_perm(bits.x, bits.y, 0x6420), __byte_perm(bits.z, bits.w, 0x6420));
 }
 
 template <unsigned STEP_BITS, int ZERO>
 __device__ __forceinline__ void store_halves(Byte<STEP_BITS, ZERO>* tensor, int chunk, Chunk value) {
 #pragma unroll
-  for (__half2& pair : value.pairs) {
-    const __half2 share = __hfma2_sat(pair, __float2half2_rn(1 / (255 * tensor->step())),
-                                      __float2half2_rn(ZERO / 255.0f));
-    pair = __hfma2(share, __float2half2_rn(255), __float2half2_rn(1024));
-  }
-  reinterpret_cast<uint2*>(tensor)[chunk] = make_uint2(
-      __byte_perm(value.bits.x, value.bits.y, 0x6420), __byte_perm(value.bits.z, value.bits.w, 0x6420));
+  for (int p = 0; p < 4; ++p)
+    value.pairs[p] = __hfma2_sat(value.pairs[p], __float2half2_rn(1 / (255 * tensor->step())),
+                                 __float2half2_rn(ZERO / 255.0f));
+  store_shares(tensor, chunk, value);
 }
 
 __device__ __forceinline__ Chunk load_halves(const __half* tensor, int chunk) {

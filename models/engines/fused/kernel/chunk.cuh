@@ -8,6 +8,7 @@ union Chunk {
   __device__ Chunk() {}
   __device__ Chunk(uint4 value) : bits(value) {}
   __device__ Chunk(const Chunk& other) : bits(other.bits) {}
+  __device__ void operator=(const Chunk& other) { bits = other.bits; }
 };
 
 constexpr float HALF_MAX = 65504.0f;

@@ -24,9 +24,34 @@ __device__ __forceinline__ Lanes with_formula(Lanes wide, const Position& at,
   return wide;
 }
 
+__device__ __forceinline__ Chunk with_formula(const Chunk& value, const Position& at,
+                                              const Inputs& inputs) {
+#ifdef FORMULA
+  return narrow(with_formula(widen(value), at, inputs));
+#else
+  return value;
+#endif
+}
+
+// In bytes, a pixel may end in a spare chunk. Left unwritten, it would make L2 fetch its sector.
+__device__ __forceinline__ void fill_spare_chunk(int slot, uint4* output) {
+  if (sizeof(OUT_TYPE) == 1 && CHUNKS % 2 && unsigned(slot) % RUN_PITCH == CHUNKS - 1)
+    reinterpret_cast<uint2*>(output)[slot + 1] = make_uint2(0, 0);
+}
+
+__device__ __forceinline__ void store(const Lanes& wide, int slot, uint4* output) {
+  store_chunk(reinterpret_cast<OUT_TYPE*>(output), slot, wide);
+  fill_spare_chunk(slot, output);
+}
+
+__device__ __forceinline__ void store(const Chunk& value, int slot, uint4* output) {
+  store_halves(reinterpret_cast<OUT_TYPE*>(output), slot, value);
+  fill_spare_chunk(slot, output);
+}
+
 __device__ __forceinline__ void finish(const Lanes& wide, const Position& at, const Inputs& inputs,
                                        uint4* output) {
-  store_chunk(reinterpret_cast<OUT_TYPE*>(output), output_slot(at), with_formula(wide, at, inputs));
+  store(with_formula(wide, at, inputs), output_slot(at), output);
 }
 
 __device__ __forceinline__ void finish(Chunk value, const Position& at, const Inputs& inputs,
@@ -34,6 +59,6 @@ __device__ __forceinline__ void finish(Chunk value, const Position& at, const In
 #ifdef FORMULA
   finish(widen(value), at, inputs, output);
 #else
-  store_halves(reinterpret_cast<OUT_TYPE*>(output), output_slot(at), value);
+  store(value, output_slot(at), output);
 #endif
 }

@@ -19,14 +19,15 @@ __device__ __forceinline__ void copy_async(uint4* target, const uint4* source, b
   }
 }
 
-// The same, but the bytes that are not `valid` are copies of `fill`.
-__device__ __forceinline__ void copy_or_fill(uint4* target, const uint4* source, bool valid,
-                                             unsigned fill) {
+// The same, but unless `valid` it leaves the target alone.
+template <bool REUSED>
+__device__ __forceinline__ void copy_async_if(uint4* target, const uint4* source, bool valid) {
   const unsigned address = __cvta_generic_to_shared(target);
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 16;"
-      "  @!p st.shared.v4.u32 [%0], {%3, %3, %3, %3}; }" ::"r"(address),
-      "l"(source), "r"(unsigned(valid)), "r"(fill));
+#define COPY_IF(CACHE)                                                                          \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async." CACHE ".shared.global [%0]," \
+               " [%1], 16; }" ::"r"(address), "l"(source), "r"(unsigned(valid)))
+  if (REUSED) COPY_IF("ca");
+  if (!REUSED) COPY_IF("cg");
 }
 
 // Closes a group of this thread's copies.
@@ -147,21 +148,34 @@ __device__ __forceinline__ void await_products() {
 __device__ __forceinline__ void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 __device__ __forceinline__ void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 
-// Starts sums (64 × 8·WARP_CHUNKS) += a (64 × 32 bytes) · b. A row of `a` is SLICE swizzled chunks.
-// The two chunks of a column of `b` are `b_pitch` apart, and its columns adjacent.
-__device__ __forceinline__ void start_product(SUM (&sums)[WARP_CHUNKS][4], const uint4* a,
-                                              int a_offset, const uint4* b, int b_offset,
-                                              int b_pitch) {
-  // A descriptor counts in chunks: the address, the step in depth, the step of 8 rows, the swizzle.
-  const auto describe = [](const uint4* matrix, int offset, int step, int eight_rows, int swizzle) {
-    const unsigned low = (unsigned(__cvta_generic_to_shared(matrix)) >> 4 & 0x3FFF) + offset;
-    return (low + (step << 16)) | (unsigned long long)(eight_rows | unsigned(swizzle) << 30) << 32;
-  };
-  static_assert(SLICE == 4 || SLICE == 8, "the swizzles are of 64 and 128 bytes");
-  asm volatile(WGMMA
-               : WGMMA_SUMS
-               : "l"(describe(a, a_offset, 1, 8 * SLICE, SLICE == 8 ? 1 : 2)),
-                 "l"(describe(b, b_offset, b_pitch, 8, 0)));
+// Waits for the four warps of this thread's team.
+__device__ __forceinline__ void sync_warpgroup(int team) {
+  asm volatile("bar.sync %0, 128;" ::"r"(team + 1) : "memory");
+}
+
+// Rows of 32 bytes in shared memory. All but `base` count chunks, and are constants.
+struct Matrix {
+  const uint4* base;
+  int offset;
+  int second_chunk;  // from a row's first
+  int eighth_row;    // from the first; the rows between are `row_pitch` apart
+  int row_pitch;     // above 1, address bits 7 and up are swizzled into those of the chunk
+
+  __device__ __forceinline__ unsigned long long descriptor() const {
+    const unsigned start = (unsigned(__cvta_generic_to_shared(base)) >> 4 & 0x3FFF) + offset;
+    const unsigned swizzle = row_pitch == 8 ? 1 : row_pitch == 4 ? 2 : row_pitch == 2 ? 3 : 0;
+    unsigned long long both;  // joined by hand, or the compiler adds with a carry
+    asm("mov.b64 %0, {%1, %2};"
+        : "=l"(both)
+        : "r"(start + (second_chunk << 16)), "r"(eighth_row | swizzle << 30));
+    return both;
+  }
+};
+
+// Starts sums (64 × 8·WARP_CHUNKS) += a (64 rows) · b (a row for each column of the sums).
+__device__ __forceinline__ void start_product(SUM (&sums)[WARP_CHUNKS][4], const Matrix& a,
+                                              const Matrix& b) {
+  asm volatile(WGMMA : WGMMA_SUMS : "l"(a.descriptor()), "l"(b.descriptor()));
 }
 #endif
 #endif

@@ -10,6 +10,8 @@ from ssdserve.models.engines.fused.layers.map import Map
 from ssdserve.models.engines.fused.network import Destination, Layer, Level
 from ssdserve.models.engines.fused.tensors import Operand, Tensor, ceil_div
 
+_MANY_ANCHORS = 1000
+
 
 @dataclass(frozen=True)
 class FusedHeads:
@@ -29,13 +31,18 @@ def make_heads(scores: list[Level], boxes: list[Level], layers: list[Layer]) -> 
     )
     box_column = 4 * ceil_div(columns, 4) if merged else 8 * ceil_div(columns, 8)
     row_chunks = ceil_div(box_column + box_columns, 8)
-    parts = [(scores, 0), (boxes, box_column)]
     anchors = sum(int(np.prod(_cells(level))) for level in scores)
+    # Otherwise each kernel writes whole sectors of 32 bytes, or L2 would first fetch the rest.
+    if by_sectors := not merged and anchors >= _MANY_ANCHORS:
+        box_column = 16 * ceil_div(columns, 16)
+        row_chunks = box_column // 8 + 2 * ceil_div(box_columns, 16)
+    parts = [(scores, 0), (boxes, box_column)]
 
     heads = FusedHeads([], {}, row_chunks, box_column)
     for group in [parts] if merged else [parts[:1], parts[1:]]:
         start, row = group[0][1], 0
         width = group[-1][1] + _columns(group[-1][0][0]) - start
+        width += -width % 16 * by_sectors
         run = ceil_div(width, 8)
         for index, level in enumerate(group[0][0]):
             channels = (level.cell_anchors - 1) * 8 * run + width

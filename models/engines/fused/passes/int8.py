@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from ssdserve.models.engines.fused.convolution.layers import Conv, Depthwise
+from ssdserve.models.engines.fused.formulas import MAXIMUM, MINIMUM, OWN, call
+from ssdserve.models.engines.fused.kernel.formula_code import HALF_MAX, as_clamp
 from ssdserve.models.engines.fused.network import Layer, Step
 from ssdserve.models.engines.fused.tensors import ElementType, Span, Tensor
 from ssdserve.models.quantisation.scales import Scale, round_weights
@@ -15,7 +17,7 @@ Origins = Mapping[Tensor, frozenset[str]]
 
 
 @dataclass(frozen=True)
-class Group:
+class ScaleGroup:
     """Values, and all the convolutions that read them. A convolution's sources have one type, and
     a tensor is stored once, so a group is in int8 as a whole or not at all."""
 
@@ -23,19 +25,19 @@ class Group:
     convs: tuple[Conv, ...]
 
 
-def find_groups(steps: Sequence[Step], origins: Origins) -> list[Group]:
+def find_groups(steps: Sequence[Step], origins: Origins) -> list[ScaleGroup]:
     """Those that could be in int8."""
     layers = [step.layer for step in steps]
     made = {tensor for step in steps for tensor in step.writes}
     barred = {tensor for layer in layers if not _reads_bytes(layer) for tensor in layer.inputs}
-    groups: list[Group] = []
+    groups: list[ScaleGroup] = []
     for conv in (layer for layer in layers if isinstance(layer, Conv)):
         # A tensor with no origin still ties its readers together.
         values = frozenset().union(*(origins.get(t, {f"?{id(t)}"}) for t in conv.inputs))
         tied = [group for group in groups if group.values & values]
         groups = [group for group in groups if not group.values & values]
         convs = (*(each for group in tied for each in group.convs), conv)
-        groups.append(Group(values.union(*(group.values for group in tied)), convs))
+        groups.append(ScaleGroup(values.union(*(group.values for group in tied)), convs))
     usable = (made & origins.keys()) - barred
     return [group for group in groups if all(usable.issuperset(c.inputs) for c in group.convs)]
 
@@ -49,7 +51,7 @@ def to_int8(steps: Sequence[Step], origins: Origins, scales: Mapping[str, Scale]
         for tensor in conv.inputs
     }
     steps = [
-        replace(step, layer=_in_integers(step.layer, by_tensor))
+        _clamped_to_one(replace(step, layer=_in_integers(step.layer, by_tensor)))
         if isinstance(step.layer, Conv) and step.layer in convs
         else step
         for step in steps
@@ -64,7 +66,7 @@ def _reads_bytes(layer: Layer) -> bool:
 
 def _element_type(scale: Scale) -> ElementType:
     bits = np.float32(scale.step).view(np.uint32)
-    return ElementType(f"Byte<{bits:#x}, {scale.zero}>", np.uint8, 8, scale.zero)
+    return ElementType(f"Byte<{bits:#x}, {scale.zero}>", np.uint8, 8, scale.zero, scale.step)
 
 
 def _in_integers(conv: Conv, scales: Mapping[Tensor, Scale]) -> Conv:
@@ -84,6 +86,21 @@ def _in_integers(conv: Conv, scales: Mapping[Tensor, Scale]) -> Conv:
     bias = conv.bias + rounded.drift - rounded.scales * (rounded.integers.sum(axis=2) @ zeros)
     integers = rounded.integers.reshape(weights.shape)
     return replace(conv, sources=tuple(spans), weights=integers, bias=bias, scales=rounded.scales)
+
+
+def _clamped_to_one(step: Step) -> Step:
+    """A clamp from 0 to 1 is free where a sum is scaled, so ReLU6 gives its 6 to the filter."""
+    conv, after = step.layer, step.then
+    assert isinstance(conv, Conv) and conv.scales is not None
+    low, high = as_clamp(conv.formula) or (-HALF_MAX, HALF_MAX)
+    if not isinstance(after, Depthwise) or after.filters is None or step.stores_both:
+        return step
+    if low != 0 or not 1 < high < HALF_MAX:
+        return step
+    unit = call(MINIMUM, call(MAXIMUM, OWN, 0.0), 1.0)
+    conv = replace(conv, scales=conv.scales / high, bias=conv.bias / high, formula=unit)
+    filters = np.concatenate([after.filters[:-1] * high, after.filters[-1:]])
+    return replace(step, layer=conv, then=replace(after, filters=filters))
 
 
 def _by_source(conv: Conv) -> Iterable[np.ndarray]:
