@@ -10,6 +10,7 @@ from ssdserve.errors import SetupError
 from ssdserve.schema.model_spec import Defaults, HeadSpec, InputSpec, Spec
 
 FORMAT_VERSION = 3
+INT8_FORMAT = 3  # the first that has it
 
 Name = Annotated[str, Meta(min_length=1)]
 
@@ -27,7 +28,7 @@ class Manifest(Spec, frozen=True):
     # One a score column. None, for the background or a placeholder, is never reported.
     classes: Annotated[tuple[ClassLabel | None, ...], Meta(max_length=2**16)]
     defaults: Defaults = Defaults()
-    precision: Literal["fp16", "fp32"] = "fp16"  # on the GPU
+    precision: Literal["fp16", "fp32", "int8"] = "fp16"  # on the GPU
 
 
 def format_for(head: HeadSpec) -> int:

@@ -15,6 +15,8 @@ from ssdserve.models.engines.fused.engine import FusedRunner
 from ssdserve.models.engines.fused.tensors import NotCovered
 from ssdserve.models.engines.onnxruntime.cuda import OnnxRuntimeRunner
 from ssdserve.models.engines.sample import Sample
+from ssdserve.models.quantisation.scales import with_scales
+from ssdserve.models.quantisation.simulation import simulate
 from ssdserve.schema.model_spec import Engine
 
 log = logging.getLogger(__name__)
@@ -50,7 +52,9 @@ def open_runner(bundle: Bundle, engine: Engine, stream: Stream, max_batch: int) 
             log.info("%s runs in ONNX Runtime, not the fused engine: %s", name, reason)
 
     sample = Sample(bundle)
-    if bundle.manifest.precision == "fp16":
+    if bundle.manifest.precision == "int8":
+        log.warning("%s runs in floats, since only the fused engine has int8", name)
+    if bundle.manifest.precision != "fp32":
         runner = OnnxRuntimeRunner(bundle, np.float16, stream, max_batch)
         fault = _disagreement(runner, sample, [max_batch], stream)
         if fault is None:
@@ -101,7 +105,13 @@ def run_from_host(
 
 def _open_fused(bundle: Bundle, stream: Stream, max_batch: int) -> FusedRunner:
     runner = FusedRunner(bundle, stream, max_batch)
-    if fault := _disagreement(runner, Sample(bundle), runner.tuned_batches, stream):
+    rounded = simulate(bundle) if runner.precision == "int8" else None
+    fault = _disagreement(runner, Sample(bundle, rounded), runner.tuned_batches, stream)
+    if fault and rounded:
+        log.warning("%s runs in fp16, because in int8 %s", bundle.manifest.name, fault)
+        del runner  # frees its memory for the next
+        return _open_fused(with_scales(bundle, {}), stream, max_batch)
+    if fault:
         raise NotCovered(fault)
     return runner
 

@@ -5,6 +5,7 @@ The import does so for half precision, and the load for the engine that will ser
 
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -24,13 +25,34 @@ _BEST_BOXES, _WEIGHT_OF_OTHERS = 100, 0.25
 # A transformer ranks candidates to choose its queries, so a rounding reorders them and exchanges a
 # few. Its rows are paired by likeness, and this share of them must agree.
 _STEADY_QUERIES = 0.8
+_TIMES_THE_SIMULATION = 2  # int8's errors are as large on the GPU, but fall elsewhere
+
+
+class ScoredBoxes(NamedTuple):
+    """One picture's boxes, in 0 to 1, and the scores of the classes that are reported."""
+
+    corners: np.ndarray
+    scores: np.ndarray
+
+    @classmethod
+    def of(cls, bundle: Bundle, boxes: np.ndarray, scores: np.ndarray) -> "ScoredBoxes":
+        head, reported = bundle.manifest.head, [e is not None for e in bundle.manifest.classes]
+        with np.errstate(over="ignore"):
+            corners = decode(head, bundle.anchors, boxes).clip(0, 1)
+            return cls(corners, _scores(head, boxes, scores)[:, reported])
 
 
 class Sample:
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, rounded: Bundle | None = None) -> None:
+        """`rounded` simulates the bundle's int8. Its errors widen the tolerance."""
         self._bundle = bundle
         self.images = sample_images(bundle.manifest.input)
-        self._expected = CpuRunner(bundle, threads=0).run(self.images)
+        self._expected = self._outputs(*CpuRunner(bundle, threads=0).run(self.images))
+        self._slack = np.zeros(2)
+        if rounded:
+            simulated = self._outputs(*CpuRunner(rounded, threads=0).run(self.images))
+            errors = list(map(self._errors, simulated, self._expected))
+            self._slack = _TIMES_THE_SIMULATION * np.max(errors, axis=0)
 
     def disagreement(
         self, boxes: np.ndarray, scores: np.ndarray, tolerance: float = LOAD_TOLERANCE
@@ -39,36 +61,37 @@ class Sample:
         for name, found in (("boxes", boxes), ("scores", scores)):
             if not np.isfinite(found).all():
                 return f"its {name} overflow on a sample"
-        for picture in zip(boxes, scores, *self._expected, strict=False):
-            with np.errstate(over="ignore"):
-                score_error, box_error = self._errors(*picture)
-            if not score_error <= tolerance:
+        for picture in zip(self._outputs(boxes, scores), self._expected, strict=False):
+            score_error, box_error = self._errors(*picture)
+            if not score_error <= tolerance + self._slack[0]:
                 return f"its scores on a sample move by up to {score_error:.0%} of the best"
-            if not box_error <= tolerance:
+            if not box_error <= tolerance + self._slack[1]:
                 return f"its boxes on a sample move by up to {box_error:.0%} of their size"
         return None
 
-    def _errors(self, *raw: np.ndarray) -> tuple[float, float]:
-        """From one picture's boxes and scores, as found and then as expected."""
-        manifest, (boxes, scores, right_boxes, right_scores) = self._bundle.manifest, raw
-        reported = [entry is not None for entry in manifest.classes]
-        found = _scores(manifest.head, boxes, scores)[:, reported]
-        right = _scores(manifest.head, right_boxes, right_scores)[:, reported]
-        corners, right_corners = (
-            decode(manifest.head, self._bundle.anchors, each).clip(0, 1)
-            for each in (boxes, right_boxes)
-        )
-        if queries := manifest.head.coding == "queries":
-            pairs = nearest_rows(np.hstack([right_corners, right]), np.hstack([corners, found]))
-            corners, found = corners[pairs], found[pairs]
+    def _outputs(self, boxes: np.ndarray, scores: np.ndarray) -> list[ScoredBoxes]:
+        return [ScoredBoxes.of(self._bundle, *each) for each in zip(boxes, scores, strict=True)]
 
-        changes = np.abs(found - right).max(axis=1) / max(right.max(), _LEAST_BEST_SCORE)
-        least = _LEAST_SIDE / np.array([manifest.input.width, manifest.input.height])
-        sides = np.maximum(right_corners[:, 2:] - right_corners[:, :2], least)
-        moves = (np.abs(corners - right_corners) / np.tile(sides, 2)).max(axis=1)
-        moves[np.argsort(-right.max(axis=1))[_BEST_BOXES:]] *= _WEIGHT_OF_OTHERS
-        share = _STEADY_QUERIES if queries else 1
+    def _errors(self, found: ScoredBoxes, expected: ScoredBoxes) -> tuple[float, float]:
+        changes, moves = differences(self._bundle, found, expected)
+        changes /= max(expected.scores.max(), _LEAST_BEST_SCORE)
+        moves[np.argsort(-expected.scores.max(axis=1))[_BEST_BOXES:]] *= _WEIGHT_OF_OTHERS
+        share = _STEADY_QUERIES if self._bundle.manifest.head.coding == "queries" else 1
         return float(np.quantile(changes, share)), float(np.quantile(moves, share))
+
+
+def differences(
+    bundle: Bundle, found: ScoredBoxes, expected: ScoredBoxes
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each row: the most that a score has changed, and an edge, as a share of its side."""
+    corners, scores = found
+    if bundle.manifest.head.coding == "queries":
+        pairs = nearest_rows(np.hstack(expected), np.hstack(found))
+        corners, scores = corners[pairs], scores[pairs]
+    least = _LEAST_SIDE / np.array([bundle.manifest.input.width, bundle.manifest.input.height])
+    sides = np.maximum(expected.corners[:, 2:] - expected.corners[:, :2], least)
+    moves = np.abs(corners - expected.corners) / np.tile(sides, 2)
+    return np.abs(scores - expected.scores).max(axis=1), moves.max(axis=1)
 
 
 def nearest_rows(expected: np.ndarray, found: np.ndarray) -> np.ndarray:

@@ -14,6 +14,7 @@ from onnx import numpy_helper
 
 from ssdserve.errors import SetupError
 from ssdserve.models.bundle import Bundle
+from ssdserve.models.bundle.manifest import INT8_FORMAT
 
 _KEYS = "SCALE_TENSOR", "ZERO_POINT_TENSOR", "MEAN_TENSOR"
 _LEAST_RANGE = 2**-14  # the kernels multiply by the range's reciprocal, in half precision
@@ -100,5 +101,6 @@ def with_scales(bundle: Bundle, scales: Mapping[str, Scale]) -> Bundle:
         for key, part in zip(_KEYS, parts, strict=True):
             graph.initializer.append(numpy_helper.from_array(np.asarray(part), f"{name}/{key}"))
             annotation.quant_parameter_tensor_names.add(key=key, value=f"{name}/{key}")
-    manifest = msgspec.structs.replace(bundle.manifest, precision="int8" if scales else "fp16")
+    changes = {"precision": "int8", "format_version": INT8_FORMAT} if scales else {}
+    manifest = msgspec.structs.replace(bundle.manifest, **{"precision": "fp16", **changes})
     return replace(bundle, manifest=manifest, network=model.SerializeToString())

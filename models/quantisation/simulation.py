@@ -8,12 +8,18 @@ import onnx
 from onnx import helper, numpy_helper, shape_inference
 
 from ssdserve.models.bundle import Bundle
-from ssdserve.models.quantisation.scales import Scale, round_weights
+from ssdserve.models.quantisation.scales import Scale, round_weights, scales_of
 
 _MOVES = {
     *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Resize", "Pad"),
     *("Concat", "Split", "Slice", "Gather", "Expand", "Tile", "DepthToSpace", "SpaceToDepth"),
 }
+
+
+def simulate(bundle: Bundle) -> Bundle:
+    """An int8 bundle as a float one that rounds alike, from the means that it has kept."""
+    scales = scales_of(bundle)
+    return Simulation(bundle).bundle(scales, {name: each.means for name, each in scales.items()})
 
 
 class Simulation:
@@ -32,7 +38,7 @@ class Simulation:
 
     def bundle(self, scales: Mapping[str, Scale], means: Mapping[str, np.ndarray]) -> Bundle:
         """With these values rounded, and the weights of the products that read only them.
-        `means` has each of `product_inputs`."""
+        `means` has those of `product_inputs` that are known."""
         model = onnx.ModelProto()
         model.CopyFrom(self._model)
         graph = model.graph
@@ -43,7 +49,7 @@ class Simulation:
             if node.output[0] in self._products:
                 steps = self._steps(node.input[0], scales)
                 if steps is not None:
-                    self._round_product(graph, node, steps, means[node.input[0]])
+                    self._round_product(graph, node, steps, means.get(node.input[0], np.zeros(0)))
             for name in original.output:
                 if scale := scales.get(name):
                     # QuantizeLinear would let ONNX Runtime quantise the weights in its own way.

@@ -55,7 +55,7 @@ def check_import(
         thresholds = np.where(barred, np.inf, options.min_score).astype(np.float32)
         rounded = reference.rounded_anchors
         anchors = bundle.anchors if rounded is None else rounded
-        expected, found = (_detections(x, anchors, options, thresholds) for x in (theirs, ours))
+        expected, found = (detections_of(x, anchors, options, thresholds) for x in (theirs, ours))
         # The file rounds its keypoints' anchors apart from those of its boxes.
         return expected if rounded is None else replace(expected, keypoints=None), found
 
@@ -101,7 +101,7 @@ def sample_pictures() -> Iterator[np.ndarray]:
         yield np.asarray(clouds)
 
 
-def _detections(
+def detections_of(
     answer: Found | Heads, anchors: np.ndarray, options: Defaults, thresholds: np.ndarray
 ) -> Found:
     """After NMS, and clipped to the input as the server clips."""

@@ -46,7 +46,7 @@ END_TO_END = (
     "video",
     "cpu",
 )
-SUITES = (*END_TO_END, "cache", "decoder", "network", "multibox", "operators")
+SUITES = (*END_TO_END, "cache", "decoder", "network", "int8", "multibox", "operators")
 _NEED_TORCH = ("serving", "detector", "decoder", "multibox", "operators")
 
 
@@ -55,7 +55,7 @@ _NEED_TORCH = ("serving", "detector", "decoder", "multibox", "operators")
     "--model",
     "models",
     multiple=True,
-    help="A bundle or a catalogue name; `network` and `models` take several. [the default model]",
+    help="A bundle or a catalogue name; network, int8 and models take several. [the default model]",
 )
 @click.option(
     "--photos",

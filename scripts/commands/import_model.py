@@ -1,17 +1,21 @@
 """`ssdserve import`"""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+import msgspec
 
+from ssdserve.errors import SetupError
 from ssdserve.schema.model_spec import NO_NMS, Defaults, ResizeSpec
 from ssdserve.scripts.data.photos import find_photos
 from ssdserve.scripts.flags.importing import import_flags
 from ssdserve.scripts.output.terminal import plain
 
 if TYPE_CHECKING:
+    from ssdserve.models.bundle import Bundle
     from ssdserve.models.importers import Conversion
 
 _MOST_PHOTOS = 50
@@ -29,7 +33,7 @@ _MOST_PHOTOS = 50
     "--photos",
     multiple=True,
     metavar="PATH",
-    help=f"Check on up to {_MOST_PHOTOS} of these photos or folders, not on samples. Repeats.",
+    help="Photos or folders to check on, not samples, and to calibrate int8 on. Repeats.",
 )
 @click.option("--no-check", is_flag=True, help="Do not run the source to compare with it.")
 @click.option("--force", is_flag=True, help="Replace a different bundle that is at --out.")
@@ -45,25 +49,51 @@ def command(
 
     SOURCE is an ONNX, TFLite, OpenVINO, Caffe, MXNet or torchvision file, a folder that
     transformers saved, or hf:OWNER/NAME. Start with no flags: the import names those that it needs.
+    With --precision int8, it may also be a bundle or a model of the catalogue.
     """
     # Imported here, so that `ssdserve --help` does not wait for ONNX.
-    from ssdserve.models.bundle.store import save_bundle
-    from ssdserve.models.importers import ImportSettings, convert
+    from ssdserve.models.bundle.store import MANIFEST, save_bundle
+    from ssdserve.models.catalogue.entries import CATALOGUE
     from ssdserve.models.importers.recognise import default_name
-    from ssdserve.scripts.accuracy.import_verdict import verdict
+    from ssdserve.scripts.accuracy.int8_import import choose_photos, to_int8
 
-    if photos and no_check:
+    int8 = flags["precision"] == "int8"
+    if photos and no_check and not int8:
         raise click.UsageError("--photos are for the check, and --no-check skips it")
     paths = find_photos(photos) if photos else []
-    paths = paths[:: -(-len(paths) // _MOST_PHOTOS) or 1]
-    name = out.resolve().name if out else default_name(source)
+    paths = choose_photos(paths) if int8 else paths[:: -(-len(paths) // _MOST_PHOTOS) or 1]
+    is_bundle = int8 and (str(source) in CATALOGUE or (source / MANIFEST).is_file())
+    name = out.resolve().name if out else default_name(source) + "-int8" * is_bundle
     out = out or Path(f"{name}-bundle" if Path(name).resolve() == source.resolve() else name)
     flags["name"] = flags["name"] or name
+    flags["precision"] = None if int8 else flags["precision"]
+    bundle = _renamed(source, **flags) if is_bundle else _import(source, flags, paths, no_check)
+    if int8:
+        bundle = to_int8(bundle, paths, not no_check, _show)
+    save_bundle(bundle, out, force)
+    _show(f"Wrote {out}. Next: ssdserve detect PHOTOS --model {shlex.quote(str(out))} --draw drawn")
+
+
+def _import(source: Path, flags: dict[str, Any], paths: list[str], no_check: bool) -> "Bundle":
+    from ssdserve.models.importers import ImportSettings, convert
+    from ssdserve.scripts.accuracy.import_verdict import verdict
+
     conversion = convert(source, ImportSettings(**flags), _inputs_of(paths))
     _show(*_describe(conversion))
     _show(*["Not checked against the source."] if no_check else verdict(conversion, paths))
-    save_bundle(conversion.bundle, out, force)
-    _show(f"Wrote {out}. Next: ssdserve detect PHOTOS --model {shlex.quote(str(out))} --draw drawn")
+    return conversion.bundle
+
+
+def _renamed(source: Path, name: str, **flags: Any) -> "Bundle":
+    from ssdserve.models.bundle.store import load_bundle
+    from ssdserve.models.catalogue import resolve_model
+    from ssdserve.models.importers import ImportSettings
+
+    ImportSettings(**flags).refuse("a bundle keeps its settings", *flags)
+    if not name.isprintable():
+        raise SetupError(f"{name!r} cannot be a model's name; give another with --name")
+    bundle = load_bundle(resolve_model(str(source)))
+    return replace(bundle, manifest=msgspec.structs.replace(bundle.manifest, name=name))
 
 
 def _inputs_of(paths: list[str]) -> Any:

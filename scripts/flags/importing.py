@@ -122,7 +122,9 @@ _FLAGS = (
     click.option("--nms", type=click.Choice(get_args(NmsMode))),
     click.option("--nms-topk", type=click.IntRange(0)),
     _choice(
-        "--precision", ("fp16", "fp32"), "On the GPU.  [default: fp16, if it suits the network]"
+        "--precision",
+        ("fp16", "fp32", "int8"),
+        "On the GPU; int8 needs --photos.  [default: fp16, if it suits the network]",
     ),
 )
 

@@ -2,11 +2,7 @@ import numpy as np
 
 from ssdserve.models.engines.choice import run_from_host
 from ssdserve.models.engines.cpu import CpuRunner
-from ssdserve.models.engines.fused.passes.int8 import find_groups
-from ssdserve.models.engines.fused.plan import make_plan
-from ssdserve.models.quantisation.calibration import observe
-from ssdserve.models.quantisation.scales import with_scales
-from ssdserve.models.quantisation.simulation import Simulation
+from ssdserve.models.quantisation.quantise import quantise
 
 
 def noise(bundle, count, seed=0):
@@ -36,8 +32,11 @@ def assert_same_bits(runner, images, counts, stream):
 
 def in_int8(bundle, images=None):
     """The bundle with all that can be in int8, and a float bundle that simulates that."""
-    plan, simulation = make_plan(bundle), Simulation(bundle)
-    values = {name for group in find_groups(plan.steps, plan.origins) for name in group.values}
-    images = noise(bundle, 2) if images is None else images
-    seen = observe(bundle, images, values, simulation.product_inputs)
-    return with_scales(bundle, seen.scales), simulation.bundle(seen.scales, seen.means)
+    result = quantise(bundle, noise(bundle, 2) if images is None else images, every_layer=True)
+    return result.bundle, result.simulated
+
+
+def error(found, expected):
+    """Between two pairs of boxes and scores, as a share of the second's size."""
+    found, expected = (np.concatenate([e.ravel() for e in each]) for each in (found, expected))
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)

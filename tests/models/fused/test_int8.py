@@ -3,11 +3,10 @@
 import random
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from ssdserve.models.bundle import INPUT
-from ssdserve.models.engines.choice import run_from_host
+from ssdserve.models.engines.choice import open_runner, run_from_host
 from ssdserve.models.engines.cpu import CpuRunner
 from ssdserve.models.engines.fused import engine
 from ssdserve.models.engines.fused.convolution import conv
@@ -16,8 +15,9 @@ from ssdserve.models.engines.fused.convolution.tiles import Shape, possible_tile
 from ssdserve.models.engines.fused.engine import FusedRunner
 from ssdserve.models.engines.fused.kernel.launcher import Card
 from ssdserve.models.engines.fused.plan import make_plan
+from ssdserve.models.engines.sample import sample_images
 from tests.conftest import HAS_GPU
-from tests.models.fused.checks import in_int8, noise
+from tests.models.fused.checks import assert_agrees, error, in_int8, noise
 from tests.models.fused.graphs import Builder
 from tests.models.fused.random_graphs import random_network
 
@@ -32,11 +32,6 @@ def mixed():
     pools = [net.pool(coarse, "MaxPool", size, 1) for size in (3, 5)]
     z = net.upsample(net.relu(net.conv(net.concat(coarse, *pools), 8)))
     return net.bundle([net.silu(net.conv(net.concat(z, x, y), 32, 3))])
-
-
-def error(found, expected):
-    found, expected = (np.concatenate([e.ravel() for e in each]) for each in (found, expected))
-    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
 @pytest.mark.kernels
@@ -73,3 +68,27 @@ def test_random_graphs_lose_no_more_than_the_simulation(seed, stream):
     exact, rounded = (CpuRunner(each, 1).run(images) for each in (bundle, simulated))
     found = run_from_host(FusedRunner(bundle, stream, 2), images, stream)
     assert error(found, exact) < 1.5 * error(rounded, exact) + 0.002
+
+
+@pytest.mark.kernels
+def test_the_load_takes_int8_and_goes_back_to_fp16_if_that_is_wrong(stream, monkeypatch, caplog):
+    net = Builder(8, 8)
+    bundle = net.bundle([net.silu(net.conv(net.silu(net.conv(INPUT, 16, 3)), 16, 3))])
+    bundle, _ = in_int8(bundle, sample_images(bundle.manifest.input))
+    assert open_runner(bundle, "auto", stream, 1).precision == "int8"
+
+    right = conv.conv_weights
+    monkeypatch.setattr(
+        conv, "conv_weights", lambda e: -right(e) if e.operands == "int8" else right(e)
+    )
+    runner = open_runner(bundle, "auto", stream, 1)
+    assert (runner.engine, runner.precision) == ("fused", "fp16")
+    assert "runs in fp16, because in int8 its" in caplog.text
+
+
+@pytest.mark.gpu
+def test_onnx_runtime_serves_an_int8_bundle_in_fp16(stream):
+    bundle, _ = in_int8(mixed())
+    runner = open_runner(bundle, "onnxruntime", stream, 2)
+    assert runner.precision == "fp16"
+    assert_agrees(runner, bundle, noise(bundle, 2), stream)
