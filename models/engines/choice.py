@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 import numpy as np
@@ -104,9 +105,11 @@ def run_from_host(
 
 
 def _open_fused(bundle: Bundle, stream: Stream, max_batch: int) -> FusedRunner:
-    runner = FusedRunner(bundle, stream, max_batch)
-    rounded = simulate(bundle) if runner.precision == "int8" else None
-    fault = _disagreement(runner, Sample(bundle, rounded), runner.tuned_batches, stream)
+    rounded = simulate(bundle) if bundle.manifest.precision == "int8" else None
+    with ThreadPoolExecutor(1) as pool:  # other cores are idle while the graph is read
+        sample = pool.submit(Sample, bundle, rounded)
+        runner = FusedRunner(bundle, stream, max_batch)
+    fault = _disagreement(runner, sample.result(), runner.tuned_batches, stream)
     if fault and rounded:
         log.warning("%s runs in fp16, because in int8 %s", bundle.manifest.name, fault)
         del runner  # frees its memory for the next

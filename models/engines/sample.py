@@ -15,16 +15,20 @@ from ssdserve.models.engines.cpu import CpuRunner
 from ssdserve.models.multibox.boxes import activate, decode, sigmoid
 from ssdserve.schema.model_spec import HeadSpec, InputSpec
 
-# How far a score may move, as a share of the best, and a box's edge, as a share of its side.
+
+class Tolerance(NamedTuple):
+    move: float  # of a score, as a share of the best, and of a box's edge, as a share of its side
+    queries: float  # the share of a transformer's rows that must keep to that
+
+
 # The load allows more, so that what passed the import is not demoted for another order of sums.
-IMPORT_TOLERANCE, LOAD_TOLERANCE = 0.05, 0.125
+# Any rounding also exchanges queries whose ranks nearly tie, and in RF-DETR, which has an embedding
+# for each rank, that moves about half of the rows. The import holds the ranks fixed.
+IMPORT_TOLERANCE, LOAD_TOLERANCE = Tolerance(0.05, 0.8), Tolerance(0.125, 0.25)
 _LEAST_BEST_SCORE = 0.25
 _LEAST_SIDE = 16  # pixels
 # Past a picture's best boxes, a network has little idea where edges are, and they count for less.
 _BEST_BOXES, _WEIGHT_OF_OTHERS = 100, 0.25
-# A transformer ranks candidates to choose its queries, so a rounding reorders them and exchanges a
-# few. Its rows are paired by likeness, and this share of them must agree.
-_STEADY_QUERIES = 0.8
 _TIMES_THE_SIMULATION = 2  # int8's errors are as large on the GPU, but fall elsewhere
 
 
@@ -55,28 +59,30 @@ class Sample:
             self._slack = _TIMES_THE_SIMULATION * np.max(errors, axis=0)
 
     def disagreement(
-        self, boxes: np.ndarray, scores: np.ndarray, tolerance: float = LOAD_TOLERANCE
+        self, boxes: np.ndarray, scores: np.ndarray, tolerance: Tolerance = LOAD_TOLERANCE
     ) -> str | None:
         """What is wrong with raw outputs for the first len(boxes) images, if anything."""
         for name, found in (("boxes", boxes), ("scores", scores)):
             if not np.isfinite(found).all():
                 return f"its {name} overflow on a sample"
         for picture in zip(self._outputs(boxes, scores), self._expected, strict=False):
-            score_error, box_error = self._errors(*picture)
-            if not score_error <= tolerance + self._slack[0]:
+            score_error, box_error = self._errors(*picture, tolerance)
+            if not score_error <= tolerance.move + self._slack[0]:
                 return f"its scores on a sample move by up to {score_error:.0%} of the best"
-            if not box_error <= tolerance + self._slack[1]:
+            if not box_error <= tolerance.move + self._slack[1]:
                 return f"its boxes on a sample move by up to {box_error:.0%} of their size"
         return None
 
     def _outputs(self, boxes: np.ndarray, scores: np.ndarray) -> list[ScoredBoxes]:
         return [ScoredBoxes.of(self._bundle, *each) for each in zip(boxes, scores, strict=True)]
 
-    def _errors(self, found: ScoredBoxes, expected: ScoredBoxes) -> tuple[float, float]:
+    def _errors(
+        self, found: ScoredBoxes, expected: ScoredBoxes, tolerance: Tolerance = LOAD_TOLERANCE
+    ) -> tuple[float, float]:
         changes, moves = differences(self._bundle, found, expected)
         changes /= max(expected.scores.max(), _LEAST_BEST_SCORE)
         moves[np.argsort(-expected.scores.max(axis=1))[_BEST_BOXES:]] *= _WEIGHT_OF_OTHERS
-        share = _STEADY_QUERIES if self._bundle.manifest.head.coding == "queries" else 1
+        share = tolerance.queries if self._bundle.manifest.head.coding == "queries" else 1
         return float(np.quantile(changes, share)), float(np.quantile(moves, share))
 
 

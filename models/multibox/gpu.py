@@ -123,7 +123,7 @@ class Multibox:
             raise SetupError(f"{len(anchors):,} anchors × {columns:,} classes is too large a head")
         if head.coding == "queries":  # which is the linear coding, with the input as every anchor
             head = replace(head, coding="linear", variances=(1.0, 1.0, 1.0, 1.0))
-            anchors = np.tile(np.float32([0, 0, 1, 1]), (len(anchors), 1))
+            anchors = np.tile(np.array([0, 0, 1, 1], np.float32), (len(anchors), 1))
         self._max_batch = max_batch
         self._scan_blocks = -(-len(anchors) // (_SCAN_THREADS // 32 * _SCAN_ROWS))
         self._extended = head.box_columns > 4 or _CODINGS.index(head.coding) > _CODINGS.index(

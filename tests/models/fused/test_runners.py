@@ -105,6 +105,18 @@ def test_the_sample_notices_one_wrong_value():
     assert "boxes overflow" in sample.disagreement(boxes, scores)
 
 
+def test_a_transformer_may_exchange_half_of_its_queries_but_not_get_nearly_all_wrong():
+    bundle = small_v1()
+    head = msgspec.structs.replace(bundle.manifest.head, coding="queries")
+    bundle = replace(bundle, manifest=msgspec.structs.replace(bundle.manifest, head=head))
+    sample = Sample(bundle)
+    boxes, scores = (each[:, ::-1].copy() for each in CpuRunner(bundle, 1).run(sample.images))
+    scores[:, ::2] += 9
+    assert sample.disagreement(boxes, scores) is None
+    scores[:, 9:] += 9
+    assert "move by up to" in sample.disagreement(boxes, scores)
+
+
 def test_raw_values_that_change_no_box_are_not_held_against_an_engine():
     bundle = small_v1()
     head = msgspec.structs.replace(bundle.manifest.head, activation="softmax")

@@ -67,7 +67,7 @@ def _gains(layer: Layer) -> bool:
         return bool(operands(layer.formula)) or (
             layer.formula != OWN and layer.target.channels <= 8
         )
-    return isinstance(layer, Map | Gather | MatMul | TopK)
+    return isinstance(layer, Map | Gather | MatMul)
 
 
 def _may_overflow(layer: Layer) -> bool:
