@@ -1,5 +1,6 @@
 """Between the client's types and the API's messages."""
 
+import io
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
@@ -14,7 +15,7 @@ from ssdserve.calls.batching import ImageBatch
 from ssdserve.errors import CODE_TRAILER, DetectError, ErrorCode, invalid
 from ssdserve.info import LoadFailure, ModelInfo, ServerInfo
 from ssdserve.inputs import RawPixels
-from ssdserve.limits import Limits
+from ssdserve.limits import MIB, Limits
 from ssdserve.options import Options
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.proto.options import options_from, options_message
@@ -38,6 +39,7 @@ _STATUS_CODES = {
     grpc.StatusCode.INTERNAL: ErrorCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED: ErrorCode.DEADLINE_EXCEEDED,
 }
+_ZEROS = bytes(1 << 16)
 _KNOWN_CODES = frozenset(ErrorCode)
 _edges, _point = attrgetter("x1", "y1", "x2", "y2"), attrgetter("x", "y")
 _size, _class = attrgetter("width", "height"), attrgetter("label", "class_id")
@@ -73,7 +75,20 @@ def request_for(head: bytes, images: ImageBatch, indexes: Iterable[int]) -> byte
         if index in images.options:
             body.append(own_options(images.options[index]))
         parts += delimited(pb.DetectRequest.IMAGES_FIELD_NUMBER, *body)
-    return b"".join(parts)
+    return joined(parts)
+
+
+def joined(parts: Sequence[bytes | memoryview]) -> bytes:
+    """`b"".join`, with the GIL released. Python releases it only if every part is `bytes`, so for
+    views it joins zeros, and NumPy copies over them. `BytesIO` makes no copy of its own."""
+    if memoryview not in map(type, parts) or (size := sum(map(len, parts))) < MIB:
+        return b"".join(parts)
+    count, rest = divmod(size, len(_ZEROS))
+    whole = io.BytesIO(b"".join([_ZEROS] * count + [bytes(rest)]))
+    with whole.getbuffer() as target:
+        arrays = [np.frombuffer(part, np.uint8) for part in parts]
+        np.concatenate(arrays, out=np.frombuffer(target, np.uint8))
+    return whole.getvalue()
 
 
 @lru_cache(maxsize=256)

@@ -85,8 +85,9 @@ def cut(
     most = min(_FIRST_IMAGES, batching.most_images) if ramp else batching.most_images
     most_bytes, max_image_bytes = batching.most_bytes, batching.max_image_bytes
     for index, source in enumerate(sources):
-        if type(source) is bytes and (added := len(source)) <= max_image_bytes:
-            image = None  # the commonest source costs no object and no call
+        is_file = type(source) is bytes or (lasting and _is_view_of_bytes(source))
+        if is_file and (added := len(source)) <= max_image_bytes:  # type: ignore[arg-type]
+            image = None  # the commonest sources cost no object
         else:
             image = read_image(source, index, read, lasting)
             added = size_of(image.content)
@@ -105,6 +106,10 @@ def cut(
             most = min(max(most, (index + 1) // 2), batching.most_images)
     if batch.ids:
         yield batch
+
+
+def _is_view_of_bytes(source: Source) -> bool:
+    return type(source) is memoryview and source.strides == (1,) and source.format == "B"
 
 
 def in_order(
