@@ -10,6 +10,7 @@ import sys
 import tarfile
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -27,8 +28,8 @@ from ssdserve.scripts.local_server import local_server
 from ssdserve.scripts.output.parquet import pq
 from ssdserve.server.detector import Detector
 
-# Of --seconds, whose default so gives 150,000 and 75,000 files.
-_FILES_A_SECOND, _SERVED_A_SECOND = 30_000, 15_000
+# Of --seconds, whose default so gives 125,000 and 35,000 files.
+_FILES_A_SECOND, _SERVED_A_SECOND = 25_000, 7_000
 _FEW_IDS, _MANY_IDS = 10_000, 1_000_000
 _MEMORY_SECONDS = 5  # a shorter run leaves out the million ids, which take half a minute
 _SHARD_ROUNDS = 20  # times that a shard holds each photo
@@ -39,26 +40,30 @@ def run(setup: Setup) -> Iterator[Row]:
     photos, seconds, call = setup.standard, setup.seconds / 3, large_call(setup)
     scale = setup.seconds if setup.on_gpu else setup.seconds / 100
     count, served = (max(round(n * scale), call) for n in (_FILES_A_SECOND, _SERVED_A_SECOND))
-    with TemporaryDirectory(prefix="ssdserve-bench-") as name:
+    with TemporaryDirectory(prefix="ssdserve-bench-") as name, ThreadPoolExecutor() as threads:
+        # All that takes time to start does so at once, and is done before anything is measured.
         folder = Path(name)
-        make_files(photos, folder / "served", served)
+        opening = threads.submit(Detector, setup.model, use_gpu=setup.use_gpu)
+        making = [
+            threads.submit(make_files, photos, folder / "served", served),
+            threads.submit(make_files, photos, folder / "photos", count),
+            threads.submit(make_shards, photos, folder, count),
+        ]
         with local_server(*setup.server_flags) as server, Client(server.address) as client:
+            detector, (_, files, shards) = opening.result(), [each.result() for each in making]
             peer = "Client.detect", rate_of(client.detect, photos, seconds, call)
             command = DetectCommand(folder, client, photos, "--server", server.address)
             rate = command.to_json("served", served)
         yield Row("detect --server, folder to JSON", "images/s", rate, *peer, f"{served:,} files")
 
-        with Detector(setup.model, use_gpu=setup.use_gpu) as detector:
+        with detector:
             peer = "Detector", rate_of(detector.detect, photos, seconds, call)
             flags = "--server", "", "--model", str(setup.model.resolve())
             command = DetectCommand(folder, detector, photos, *flags, "--use-gpu", setup.use_gpu)
-        files, note = make_files(photos, folder / "photos", count), f"{count:,} files"
         rate = command.to_json("photos", count)
-        yield Row("detect, folder to JSON", "images/s", rate, *peer, note)
-        rate, _ = command.to_parquet(["photos"], count)
-        yield Row("detect, folder to Parquet", "images/s", rate, *peer, note)
+        yield Row("detect, folder to JSON", "images/s", rate, *peer, f"{count:,} files")
 
-        shards, each = make_shards(photos, folder, count), _SHARD_ROUNDS * len(photos)
+        each = _SHARD_ROUNDS * len(photos)
         rate, _ = command.to_parquet(shards, len(shards) * each)
         note = f"{len(shards)} shards of {each:,}"
         yield Row("detect, tar shards to Parquet", "images/s", rate, *peer, note)

@@ -6,6 +6,5 @@ def test_the_archive_suite(rows_of):
     assert {case: row.peer_name for case, row in rows_of("archive").items()} == {
         "detect --server, folder to JSON": "Client.detect",
         "detect, folder to JSON": "Detector",
-        "detect, folder to Parquet": "Detector",
         "detect, tar shards to Parquet": "Detector",
     }
