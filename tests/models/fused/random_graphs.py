@@ -71,6 +71,16 @@ def residual(net, pick, x):
     return activated(net, pick, joined)
 
 
+def two_convolutions(net, pick, x):
+    """The branches of a RepVGG block, or the end of a ResNet block and its projection."""
+    channels, stride = pick.randint(5, 40), small_stride(net, pick, x)
+    if pick.random() < 0.3:
+        first = net.conv(x, channels, 3, stride)
+    else:
+        first = net.conv(net.relu(net.conv(x, 12, 3, stride)), channels)
+    return net.relu(net.node("Add", first, net.conv(x, channels, 1, stride)))
+
+
 def excite(net, pick, x):
     return conv(net, pick, net.excite(x), size=pick.choice((1, 1, 3)))
 
@@ -183,7 +193,7 @@ def pad_pixels(net, pick, x):
 BLOCKS = (
     *(conv, depthwise, separable, grouped, residual, excite, excite_channels_last, l2_normalise),
     *(max_pool, average_pool, ceil_pool, pyramid, bilinear, packed_upsampling, depth_and_space),
-    *(branches, shuffle, pad_channels, pad_pixels, separable),
+    *(branches, shuffle, pad_channels, pad_pixels, two_convolutions),
 )
 
 

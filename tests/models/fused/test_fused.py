@@ -46,8 +46,18 @@ def projected():
     return bundle
 
 
+def bottleneck():
+    """ResNet's strided projection joins the layer that it is added to, after a copy."""
+    net = Builder(7, 8, same_padding=False)
+    x = net.relu(net.conv(INPUT, 20))
+    y = net.node("Add", net.conv(net.relu(net.conv(x, 8, 3, 2)), 48), net.conv(x, 48, 1, 2))
+    bundle = net.bundle([net.relu(y)], head=lambda x, channels: net.conv(x, channels, 3))
+    assert sum(len(step.reads) == 2 for step in make_plan(bundle).steps) == 1
+    return bundle
+
+
 @pytest.mark.kernels
-@pytest.mark.parametrize("make", [small_v1, small_v2, unusual, projected])
+@pytest.mark.parametrize("make", [small_v1, small_v2, unusual, projected, bottleneck])
 def test_small_networks_agree_with_onnx_runtime(make, stream):
     bundle = make()
     runner = FusedRunner(bundle, stream, max_batch=3)
