@@ -4,7 +4,7 @@ Each is built in a process of its own, and its steps are named by their batch si
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -29,15 +29,12 @@ RUNS_A_STEP = {BATCH: 8, 1: 50}
 Peer = tuple[str, Sequence[int], Callable[[], Steps]]  # its name, its batch sizes and its builder
 
 
-def peers_of(path: Path, manifest: Manifest, photos: Sequence[Path]) -> list[Peer]:
-    peers: list[Peer] = [
-        (f"ONNX Runtime {variant}", list(RUNS_A_STEP), partial(_onnx_runtime, path, fuse, photos))
-        for variant, fuse in VARIANTS.items()
-    ]
+def peers_of(path: Path, manifest: Manifest, photos: Sequence[Path]) -> Iterator[Peer]:
+    for variant, fuse in VARIANTS.items():
+        yield f"ONNX Runtime {variant}", [BATCH, 1], partial(_onnx_runtime, path, fuse, photos)
     if name := _architecture(manifest):
-        build = partial(_compiled, name, manifest.input, photos)
-        peers += [("torch.compile", [batch], partial(build, batch)) for batch in RUNS_A_STEP]
-    return peers
+        for batch in (BATCH, 1):
+            yield "torch.compile", [batch], partial(_compiled, name, manifest.input, photos, batch)
 
 
 def steps_of(runner: GpuRunner, spec: InputSpec, photos: Sequence[Path], stream: Stream) -> Steps:
