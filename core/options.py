@@ -52,7 +52,7 @@ class Tiles(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Kind:
+class OptionKind:
     """Both functions raise TypeError or ValueError for what is not of this kind."""
 
     form: str  # completes "it must be ..."
@@ -67,7 +67,7 @@ class Kind:
             raise invalid(f"{name} is {quoted(value)}; it must be {self.form}") from None
 
 
-def number(least: float, most: float, form: str = "", whole: bool = False) -> Kind:
+def number(least: float, most: float, form: str = "", whole: bool = False) -> OptionKind:
     def check(value: Any) -> float:
         if isinstance(value, bool) or not isinstance(value, Real):
             raise TypeError
@@ -75,7 +75,7 @@ def number(least: float, most: float, form: str = "", whole: bool = False) -> Ki
             raise ValueError
         return int(exact) if whole else exact
 
-    return Kind(form or f"a {'whole ' * whole}number from {least} to {most}", check, float)
+    return OptionKind(form or f"a {'whole ' * whole}number from {least} to {most}", check, float)
 
 
 def _one_of(values: Mapping[Any, Any]) -> Callable[[Any], Any]:
@@ -210,27 +210,33 @@ _SHARE, _OVERLAP = number(0, 1), number(0, _MOST_OVERLAP)
 _COUNT = number(1, 2**31 - 1, whole=True)
 _TOP_K = number(-1, 2**31 - 1, whole=True)
 _WORDS = _one_of({"true": True, "1": True, "false": False, "0": False})
-SWITCH = Kind("true or false", _one_of({0: False, 1: True}), lambda text: _WORDS(text.lower()))
+SWITCH = OptionKind(
+    "true or false", _one_of({0: False, 1: True}), lambda text: _WORDS(text.lower())
+)
 _MODES = {mode: mode for mode in get_args(NmsMode)}
-_MODE = Kind(f"one of {', '.join(_MODES)}", _one_of(_MODES), str)
-_LABELS = Kind('names, such as ["person", "car"]', _labels, _parse_labels, "A,B")
-_SCORES = Kind('a dict or JSON such as {"person": 0.6}', _label_scores, json.loads, "person=0.6")
-_REGIONS = Kind(
+_MODE = OptionKind(f"one of {', '.join(_MODES)}", _one_of(_MODES), str)
+_LABELS = OptionKind('names, such as ["person", "car"]', _labels, _parse_labels, "A,B")
+_SCORES = OptionKind(
+    'a dict or JSON such as {"person": 0.6}', _label_scores, json.loads, "person=0.6"
+)
+_REGIONS = OptionKind(
     'a dict or JSON such as {"door": [0.1, 0, 0.5, 1]}', _regions, json.loads, "door=0.1,0,0.5,1"
 )
-_ZONES = Kind(
+_ZONES = OptionKind(
     'a dict or JSON such as {"door": [[0, 0], [1, 0], [0, 1]]}',
     _zones,
     json.loads,
     "door=0,0,1,0,0,1",
 )
-_POLYGONS = Kind(
+_POLYGONS = OptionKind(
     "a list such as [[[0, 0], [1, 0], [0, 1]]]", _ignored, _parse_polygons, "0,0,1,0,0,1"
 )
-_GRID = Kind("(rows, columns), or as text 2x3 or with an overlap 2x3:0.25", _tiles, _parse_tiles)
+_GRID = OptionKind(
+    "(rows, columns), or as text 2x3 or with an overlap 2x3:0.25", _tiles, _parse_tiles
+)
 
 
-def _option(kind: Kind, help: str) -> Any:
+def _option(kind: OptionKind, help: str) -> Any:
     return field(default=None, metadata={"kind": kind, "help": help})
 
 
@@ -296,7 +302,7 @@ class Options:
         return merged
 
 
-KINDS: dict[str, Kind] = {option.name: option.metadata["kind"] for option in fields(Options)}
+KINDS: dict[str, OptionKind] = {option.name: option.metadata["kind"] for option in fields(Options)}
 NO_OPTIONS = Options()
 
 

@@ -14,7 +14,7 @@ from ssdserve.limits import Limits
 from ssdserve.models.bundle import Bundle
 from ssdserve.options import Options, Tiles
 from ssdserve.server.frontend.intake import Intake
-from ssdserve.server.frontend.planner import Plan, Planner
+from ssdserve.server.frontend.planner import ImagePlan, Planner
 from ssdserve.server.ipc.items import Item
 from ssdserve.server.ipc.job import Job, JobTerms, JobWriter
 from ssdserve.server.ipc.pool_state import served_models
@@ -48,7 +48,7 @@ def _send_samples(backend: Backend, bundles: Sequence[Bundle]) -> None:
                 backend.launch(batch_of(job)).finish()
 
 
-def job_of(files: list[bytes], planner: Planner, plan: Plan, intake: Intake) -> JobWriter:
+def job_of(files: list[bytes], planner: Planner, plan: ImagePlan, intake: Intake) -> JobWriter:
     """With no front end, and however large."""
     items = [item for item in intake.items(files, [plan] * len(files)) if isinstance(item, Item)]
     terms = JobTerms(planner.model.index, planner.row_dtype.itemsize, *[sys.maxsize] * 3)

@@ -20,7 +20,7 @@ from ssdserve.calls.pillow_pixels import rgb_pixels
 from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.limits import Limits
 from ssdserve.preprocess.pillow.image import HostImage, corrupt, truncated
-from ssdserve.preprocess.pillow.jpeg_outline import Frame, Outline, outline_of, scan_end
+from ssdserve.preprocess.pillow.jpeg_outline import FrameHeader, Outline, outline_of, scan_end
 
 # Pillow's mode, and how it reads libjpeg's samples, by the number of components.
 _MODES = {1: ("L", "L"), 3: ("RGB", "RGB"), 4: ("CMYK", "CMYK;I")}
@@ -83,7 +83,7 @@ def _has_every_restart(outline: Outline) -> bool:
     return not others and len(found) >= (outline.frame.mcus - 1) // outline.restart_interval
 
 
-def _decode(stream: bytes, frame: Frame) -> np.ndarray:
+def _decode(stream: bytes, frame: FrameHeader) -> np.ndarray:
     mode, stored_mode = _MODES[frame.components]
     image = Image.new(mode, (frame.width, frame.height), None)
     try:

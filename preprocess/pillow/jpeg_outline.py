@@ -27,7 +27,7 @@ _EVERY_COEFFICIENT = b"\0\x3f\0"  # how the header of a sequential scan should e
 
 
 @dataclass(frozen=True, slots=True)
-class Frame:
+class FrameHeader:
     width: int
     height: int
     components: int
@@ -40,7 +40,7 @@ class Frame:
 @dataclass(frozen=True, slots=True)
 class Outline:
     data: bytes  # the file, less any segment that it ends in the middle of
-    frame: Frame
+    frame: FrameHeader
     orientation: int
     header: bytes  # up to the first scan's data, without the harmless faults that libjpeg warns of
     scans: list[int]  # where each one's entropy-coded data starts
@@ -127,7 +127,7 @@ def _next_marker(data: bytes, position: int) -> re.Match[bytes] | None:
     return None
 
 
-def _frame(marker: int, header: bytes, limits: Limits) -> Frame:
+def _frame(marker: int, header: bytes, limits: Limits) -> FrameHeader:
     if len(header) < 8:
         raise corrupt("JPEG", "its frame header is too short")
     bits, height, width, components = unpack_from(">BHHB", header)
@@ -146,10 +146,10 @@ def _frame(marker: int, header: bytes, limits: Limits) -> Frame:
     down = block * max(sampling & 15 for sampling in samplings)
     mcus = -(-width // across) * -(-height // down)
     kinds = marker in _PROGRESSIVE, marker in _ARITHMETIC, marker == _LOSSLESS
-    return Frame(width, height, components, mcus, *kinds)
+    return FrameHeader(width, height, components, mcus, *kinds)
 
 
-def _note_scan(scan: bytes, frame: Frame, missing_bits: dict[tuple[int, int], int]) -> None:
+def _note_scan(scan: bytes, frame: FrameHeader, missing_bits: dict[tuple[int, int], int]) -> None:
     if not scan or not 1 <= scan[0] <= 4 or len(scan) != 4 + 2 * scan[0]:
         raise corrupt("JPEG", "a scan header has the wrong length")
     # Within a scan, place tells components apart: some cameras give all three one id.

@@ -1,6 +1,5 @@
 """Measures a server with the load harness."""
 
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from ssdserve.scripts.bench.rows import Row, Setup
 from ssdserve.scripts.bench.workloads import OPTIONS
 from ssdserve.scripts.loadtest.harness import CONNECTIONS, Harness, default_processes
 from ssdserve.scripts.loadtest.measurement import Measurement, Progress
-from ssdserve.scripts.loadtest.plan import Load, Target
+from ssdserve.scripts.loadtest.plan import Endpoint, Load
 from ssdserve.scripts.loadtest.reference import take_reference
 from ssdserve.scripts.output.terminal import note
 from ssdserve.server.telemetry.recorder import STAGES
@@ -28,7 +27,7 @@ _WARMUP = 0.2
 def harness_for(
     address: str, photos: Sequence[Path], processes: int = 0, security: Security | None = None
 ) -> Harness:
-    target = Target(address, security or Security(), options=OPTIONS)
+    target = Endpoint(address, security or Security(), options=OPTIONS)
     reference = take_reference(target, photos, note)
     return Harness(target, reference, processes or default_processes(), processes or CONNECTIONS)
 
@@ -61,17 +60,12 @@ def measure(
 def measure_cpu(
     harness: Harness, load: Load, processes: Sequence[psutil.Process]
 ) -> tuple[Measurement, float]:
-    """Also gives the cores that `processes` kept busy after the warm-up."""
-    readings: list[tuple[float, float]] = []
-
-    def watch(progress: Progress) -> None:
-        now = time.monotonic()
-        if progress.seconds >= load.warmup and not (readings and now - readings[-1][0] < 0.1):
-            readings.append((now, cpu_seconds(processes)))
-
-    step = measure(harness, load, watch)
-    (began, before), (ended, after) = readings[0], readings[-1]
-    return step, (after - before) / (ended - began)
+    """Also gives the CPU seconds that `processes` spent on each image."""
+    if load.warmup:
+        harness.run(replace(load, seconds=load.warmup, warmup=0))
+    before = cpu_seconds(processes)
+    step = measure(harness, replace(load, warmup=0))
+    return step, (cpu_seconds(processes) - before) / (step.requests * load.batch)
 
 
 def cpu_seconds(processes: Sequence[psutil.Process]) -> float:

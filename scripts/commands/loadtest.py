@@ -17,10 +17,10 @@ from ssdserve.scripts.flags.connection import security_flags
 from ssdserve.scripts.flags.options import option_flags
 from ssdserve.scripts.flags.types import ListOf, Output, Positive
 from ssdserve.scripts.loadtest import report
-from ssdserve.scripts.loadtest.checks import Reference
+from ssdserve.scripts.loadtest.checks import KnownAnswers
 from ssdserve.scripts.loadtest.harness import CONNECTIONS, Harness, default_processes
 from ssdserve.scripts.loadtest.measurement import Measurement, Progress
-from ssdserve.scripts.loadtest.plan import Load, Target
+from ssdserve.scripts.loadtest.plan import Endpoint, Load
 from ssdserve.scripts.loadtest.reference import take_reference
 from ssdserve.scripts.loadtest.search import highest_rate
 from ssdserve.scripts.output.terminal import note
@@ -92,7 +92,7 @@ def command(
     if search and (max_p99 is None or len(loads) > 1):
         raise click.UsageError("--search needs --max-p99, and takes no lists")
 
-    target = Target(server, security, model, options, timeout)
+    target = Endpoint(server, security, model, options, timeout)
     paths = [Path(name) for name in find_photos(photos)[:max_photos]]
     reference = take_reference(target, paths, _warn)
     title = f"{reference.model} on {reference.device}"
@@ -155,7 +155,7 @@ def _run_in_sight(harness: Harness, load: Load) -> Measurement:
 
 
 def _about(
-    server: str, reference: Reference, max_p99: float | None, best: Measurement | None
+    server: str, reference: KnownAnswers, max_p99: float | None, best: Measurement | None
 ) -> dict[str, Any]:
     return {
         "server": server,

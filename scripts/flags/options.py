@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ssdserve.errors import DetectError
-from ssdserve.options import KINDS, SWITCH, Kind, Options
+from ssdserve.options import KINDS, SWITCH, OptionKind, Options
 
 
 def option_flags(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -24,7 +24,7 @@ def option_flags(function: Callable[..., Any]) -> Callable[..., Any]:
     return with_options
 
 
-def _flag(name: str, kind: Kind, help: str) -> Callable[[Any], Any]:
+def _flag(name: str, kind: OptionKind, help: str) -> Callable[[Any], Any]:
     flag = name.replace("_", "-")
     if kind is SWITCH:
         return click.option(f"--{flag}/--no-{flag}", default=None, help=help)
@@ -40,7 +40,7 @@ def _flag(name: str, kind: Kind, help: str) -> Callable[[Any], Any]:
     )
 
 
-def _read(kind: Kind, _context: click.Context, flag: click.Parameter, given: Any) -> Any:
+def _read(kind: OptionKind, _context: click.Context, flag: click.Parameter, given: Any) -> Any:
     if given in (None, ()):
         return None
     try:

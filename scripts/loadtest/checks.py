@@ -16,7 +16,7 @@ _REMEMBERED = 64  # right answers kept for each photo and for each request
 
 
 @dataclass(frozen=True)
-class Reference:
+class KnownAnswers:
     """What the idle server answered for each photo, and the rules it answered by."""
 
     photos: tuple[Path, ...]
@@ -32,14 +32,14 @@ class Reference:
 
 
 @dataclass(frozen=True)
-class Request:
+class PreparedRequest:
     id: str
     photos: tuple[int, ...]
     payload: bytes
     right_replies: set[bytes]  # without their timing
 
 
-def requests_for(reference: Reference, batch: int, wire: WireFormat) -> list[Request]:
+def requests_for(reference: KnownAnswers, batch: int, wire: WireFormat) -> list[PreparedRequest]:
     """Enough full batches to carry every photo."""
     count = len(reference.photos)
     requests = []
@@ -49,19 +49,19 @@ def requests_for(reference: Reference, batch: int, wire: WireFormat) -> list[Req
         message.id = f"loadtest-{first}+{batch}"
         for index in photos:
             message.images.add(id=str(index), encoded=reference.photos[index].read_bytes())
-        requests.append(Request(message.id, photos, wire.payload(message), set()))
+        requests.append(PreparedRequest(message.id, photos, wire.payload(message), set()))
     return requests
 
 
 class Checker:
     """Bytes once found right are remembered, so that most replies cost one comparison."""
 
-    def __init__(self, reference: Reference, wire: WireFormat) -> None:
+    def __init__(self, reference: KnownAnswers, wire: WireFormat) -> None:
         self._reference, self._wire = reference, wire
         self._expected = [pb.Result.FromString(result) for result in reference.results]
         self._right = [{result} for result in reference.results]
 
-    def faults(self, request: Request, body: bytes) -> list[str]:
+    def faults(self, request: PreparedRequest, body: bytes) -> list[str]:
         """The kind of each failed image. `body` is a reply without its timing."""
         if body in request.right_replies:
             return []
@@ -74,7 +74,7 @@ class Checker:
             request.right_replies.add(body)
         return faults
 
-    def _fault_of_reply(self, request: Request, reply: pb.DetectResponse) -> str | None:
+    def _fault_of_reply(self, request: PreparedRequest, reply: pb.DetectResponse) -> str | None:
         if reply.HasField("error"):
             return reply.error.code or "unknown"
         if reply.id != request.id:

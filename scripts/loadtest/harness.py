@@ -8,9 +8,9 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, Self, cast
 
 from ssdserve.errors import SetupError
-from ssdserve.scripts.loadtest.checks import Reference
+from ssdserve.scripts.loadtest.checks import KnownAnswers
 from ssdserve.scripts.loadtest.measurement import Measurement, Progress, Samples
-from ssdserve.scripts.loadtest.plan import Load, Target
+from ssdserve.scripts.loadtest.plan import Endpoint, Load
 from ssdserve.scripts.loadtest.sender import run_sender
 from ssdserve.system.cpu_limit import cpu_limit
 
@@ -24,7 +24,7 @@ def default_processes() -> int:
 
 class Harness:
     def __init__(
-        self, target: Target, reference: Reference, processes: int, connections: int
+        self, target: Endpoint, reference: KnownAnswers, processes: int, connections: int
     ) -> None:
         """`connections` is the total, and at least one a process."""
         context = multiprocessing.get_context("spawn")  # gRPC does not survive a fork

@@ -10,7 +10,7 @@ import grpc
 
 from ssdserve.client.messages import error_of_call
 from ssdserve.errors import DetectError, ErrorCode
-from ssdserve.scripts.loadtest.plan import Target
+from ssdserve.scripts.loadtest.plan import Endpoint
 from ssdserve.scripts.loadtest.protocols import HttpFormat
 
 _STREAM = "/ssdserve.v1.Detector/DetectStream"
@@ -19,7 +19,7 @@ _STREAM = "/ssdserve.v1.Detector/DetectStream"
 class GrpcLink:
     """Each call gives the serialised reply, or raises a DetectError. Nothing is retried."""
 
-    def __init__(self, target: Target, address: str, path: str) -> None:
+    def __init__(self, target: Endpoint, address: str, path: str) -> None:
         self.in_flight = 0
         self.channel = target.security.aio_channel(address)
         self._address, self._timeout = address, target.timeout
@@ -56,7 +56,7 @@ class GrpcLink:
 class HttpLink:
     """The same for HTTP, which opens a connection for each request that is in flight."""
 
-    def __init__(self, target: Target, address: str, path: str) -> None:
+    def __init__(self, target: Endpoint, address: str, path: str) -> None:
         import aiohttp  # slow to load
 
         self.in_flight = 0

@@ -7,7 +7,7 @@ from ssdserve.client.connection import Security
 
 
 @dataclass(frozen=True)
-class Target:
+class Endpoint:
     address: str  # or several, with commas
     security: Security = field(default_factory=Security)
     model: str | None = None

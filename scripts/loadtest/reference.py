@@ -15,15 +15,15 @@ from ssdserve.options import Options
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.proto.detector_pb2_grpc import DetectorStub
 from ssdserve.proto.options import options_message
-from ssdserve.scripts.loadtest.checks import Reference
-from ssdserve.scripts.loadtest.plan import Target
+from ssdserve.scripts.loadtest.checks import KnownAnswers
+from ssdserve.scripts.loadtest.plan import Endpoint
 
 _AT_ONCE = 4
 
 
 def take_reference(
-    target: Target, photos: Sequence[Path], warn: Callable[[str], None]
-) -> Reference:
+    target: Endpoint, photos: Sequence[Path], warn: Callable[[str], None]
+) -> KnownAnswers:
     """Photos that the server cannot read are left out, each with a warning."""
     asked = options_message(Options.of(target.options))
     template = pb.DetectRequest(model=target.model, options=asked).SerializeToString()
@@ -58,7 +58,7 @@ def take_reference(
     first = usable[0][1]
     defaults = next(model.defaults for model in info.models if model.name == first.model)
     options = Options.of(target.options).over(defaults)
-    return Reference(
+    return KnownAnswers(
         photos=tuple(photo for photo, _ in usable),
         results=tuple(reply.results[0].SerializeToString() for _, reply in usable),
         template=template,

@@ -19,10 +19,16 @@ from google.protobuf.message import DecodeError
 from ssdserve.client.connection import addresses_of
 from ssdserve.errors import DetectError
 from ssdserve.limits import MIB
-from ssdserve.scripts.loadtest.checks import WRONG_KINDS, Checker, Reference, Request, requests_for
+from ssdserve.scripts.loadtest.checks import (
+    WRONG_KINDS,
+    Checker,
+    KnownAnswers,
+    PreparedRequest,
+    requests_for,
+)
 from ssdserve.scripts.loadtest.links import GrpcLink, HttpLink
 from ssdserve.scripts.loadtest.measurement import NOT_SENT, Progress, Samples
-from ssdserve.scripts.loadtest.plan import Load, Target
+from ssdserve.scripts.loadtest.plan import Endpoint, Load
 from ssdserve.scripts.loadtest.protocols import FORMATS, WireFormat
 from ssdserve.server.system.malloc import keep_freed_memory
 
@@ -33,7 +39,9 @@ _MAX_IN_FLIGHT, _MAX_BYTES_IN_FLIGHT = 10_000, 512 * MIB  # an open loop has no 
 _in_flight = attrgetter("in_flight")
 
 
-def run_sender(pipe: Connection, target: Target, reference: Reference, connections: range) -> None:
+def run_sender(
+    pipe: Connection, target: Endpoint, reference: KnownAnswers, connections: range
+) -> None:
     """For each step: takes a Load, says it is ready, takes the start time, and reports."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
     keep_freed_memory()
@@ -43,7 +51,7 @@ def run_sender(pipe: Connection, target: Target, reference: Reference, connectio
 
 
 async def _serve(
-    pipe: Connection, target: Target, reference: Reference, connections: range
+    pipe: Connection, target: Endpoint, reference: KnownAnswers, connections: range
 ) -> None:
     addresses = addresses_of(target.address)
     wire = FORMATS[target.protocol](target.options, target.model)
@@ -54,7 +62,7 @@ async def _serve(
         timeout=_CONNECT_SECONDS,
     )
     checker = Checker(reference, wire)
-    requests: list[Request] = []
+    requests: list[PreparedRequest] = []
     while True:
         load = await asyncio.to_thread(pipe.recv)
         if not requests or len(requests[0].photos) != load.batch:
@@ -63,7 +71,7 @@ async def _serve(
         gc.collect()
         gc.freeze()  # a full collection would show in the tail as the server's
         pipe.send(None)
-        step = _Step(load, pipe.recv(), links, requests, checker, wire)
+        step = _LoadStep(load, pipe.recv(), links, requests, checker, wire)
         pipe.send(await step.run(pipe.send))
 
 
@@ -72,13 +80,13 @@ def poisson_times(rate: float, start: float, end: float) -> Iterator[float]:
         yield start
 
 
-class _Step:
+class _LoadStep:
     def __init__(
         self,
         load: Load,
         start: float,
         links: list[GrpcLink | HttpLink],
-        requests: list[Request],
+        requests: list[PreparedRequest],
         checker: Checker,
         wire: WireFormat,
     ) -> None:

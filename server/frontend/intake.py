@@ -21,7 +21,7 @@ from ssdserve.preprocess.jpeg.header import (
 from ssdserve.preprocess.network_input.sampled_rows import sampled_rows
 from ssdserve.preprocess.pillow.image import HostImage
 from ssdserve.server.frontend.call import Content, DevicePixels
-from ssdserve.server.frontend.planner import Plan
+from ssdserve.server.frontend.planner import ImagePlan
 from ssdserve.server.ipc.items import Item, WorkClass
 from ssdserve.server.settings import PipelineSettings
 
@@ -43,7 +43,7 @@ class Intake:
         self._caching = settings.cache.size_bytes > 0
 
     def items(
-        self, contents: Sequence[Content], plans: Sequence[Plan]
+        self, contents: Sequence[Content], plans: Sequence[ImagePlan]
     ) -> list[Item | DetectError | None]:
         """For each image its item, its error, or None if it is a file for Pillow."""
         files = [content if isinstance(content, _FILES) else b"" for content in contents]
@@ -68,7 +68,7 @@ class Intake:
         return outcomes
 
     def _other(
-        self, content: Content, plan: Plan, kind: int, width: int, height: int
+        self, content: Content, plan: ImagePlan, kind: int, width: int, height: int
     ) -> Item | DetectError | None:
         """For all but the JPEGs that the kernels take."""
         if isinstance(content, DetectError):
@@ -82,7 +82,7 @@ class Intake:
             return DetectError(error.code, error.message)  # without the frames, which hold images
         return None
 
-    def _pixels(self, pixels: RawPixels | DevicePixels, plan: Plan) -> Item:
+    def _pixels(self, pixels: RawPixels | DevicePixels, plan: ImagePlan) -> Item:
         width, height = pixels.width, pixels.height
         if isinstance(pixels, RawPixels):
             self._check_raw(pixels)
@@ -112,13 +112,18 @@ class Intake:
         check_sides(raw.width, raw.height)
 
 
-def decoded_item(image: HostImage, plan: Plan) -> Item:
+def decoded_item(image: HostImage, plan: ImagePlan) -> Item:
     (height, width, _), data = image.pixels.shape, image.pixels.reshape(-1).data
     return _pixel_item(data, Layout.RGB, width, height, image.orientation, plan)
 
 
 def _pixel_item(
-    data: bytes | memoryview, layout: Layout, width: int, height: int, orientation: int, plan: Plan
+    data: bytes | memoryview,
+    layout: Layout,
+    width: int,
+    height: int,
+    orientation: int,
+    plan: ImagePlan,
 ) -> Item:
     work_class = _HUGE if width * height > HUGE_PIXELS else _USUAL
     pitch = width * (3 if layout in (Layout.RGB, Layout.BGR) else 1)

@@ -15,7 +15,7 @@ from ssdserve.limits import Limits, check_reply_bytes
 from ssdserve.options import MOST_POLYGONS, Options
 from ssdserve.results import ResultBatch
 from ssdserve.schema.rows import Place
-from ssdserve.server.frontend.planner import Plan
+from ssdserve.server.frontend.planner import ImagePlan
 
 _MARGIN = 1e-6  # a box that the frame's edge cuts stands in a polygon drawn up to that edge
 _PAIRS_AT_ONCE = 1 << 16  # of a box and an edge, so that the temporary arrays stay in the cache
@@ -28,13 +28,13 @@ _ZONE_BITS = (1 << MOST_POLYGONS) - 1
 _REGION_SHIFT, _PLAN_SHIFT = MOST_POLYGONS, MOST_POLYGONS + 8
 
 
-def is_slow_to_place(results: ResultBatch, plans: Sequence[Plan]) -> bool:
+def is_slow_to_place(results: ResultBatch, plans: Sequence[ImagePlan]) -> bool:
     """Whether `with_places` would hold up the event loop."""
     edges = max([plan.edges.shape[1] for plan in set(plans)], default=0)
     return len(results.rows) * (edges + _PAIRS_A_BOX) > _SLOW_PAIRS
 
 
-def with_places(results: ResultBatch, plans: Sequence[Plan], limits: Limits) -> ResultBatch:
+def with_places(results: ResultBatch, plans: Sequence[ImagePlan], limits: Limits) -> ResultBatch:
     """`plans` has each image's plan."""
     rows, offsets, counts = results.rows, results.offsets, results.counts
     if not len(rows):
@@ -73,7 +73,9 @@ def _feet(boxes: np.ndarray, sizes: np.ndarray, counts: np.ndarray) -> np.ndarra
     return feet.clip(_MARGIN, 1 - _MARGIN, out=feet)
 
 
-def _polygons_holding(feet: np.ndarray, plan: np.ndarray | None, plans: list[Plan]) -> np.ndarray:
+def _polygons_holding(
+    feet: np.ndarray, plan: np.ndarray | None, plans: list[ImagePlan]
+) -> np.ndarray:
     """For each point a uint64, with the bit set of each of its plan's polygons that holds it.
 
     A ray from a point inside a polygon crosses an odd number of its edges. Each edge carries its

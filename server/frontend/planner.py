@@ -42,7 +42,7 @@ class ViewPlans(dict[Shape, ViewPlan]):
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Plan:
+class ImagePlan:
     """Checked options, with the model's defaults filled in."""
 
     given: Options  # without those defaults
@@ -77,16 +77,18 @@ class Planner:
         self.classes = Classes((c.label, c.id) if c else ("", -1) for c in manifest.classes)
         self.row_dtype = row_dtype(manifest.head.keypoints)
         self.name_and_version = manifest.name, model.version
-        self._plans: SizedCache[Options | tuple[Plan, Options], Plan] = SizedCache(_CACHE_BYTES)
-        self._last: Plan | None = None  # spares hashing the options
+        self._plans: SizedCache[Options | tuple[ImagePlan, Options], ImagePlan] = SizedCache(
+            _CACHE_BYTES
+        )
+        self._last: ImagePlan | None = None  # spares hashing the options
 
-    def plan(self, options: Options) -> Plan:
+    def plan(self, options: Options) -> ImagePlan:
         if self._last is None or self._last.given is not options:
             known = self._plans.get(options)
             self._last = known or self._keep(options, options, self._plan(options))
         return self._last
 
-    def image_plan(self, request: Plan, own: Options) -> Plan:
+    def image_plan(self, request: ImagePlan, own: Options) -> ImagePlan:
         """For an image whose own options override the request's."""
         if (plan := self._plans.get(key := (request, own))) is None:
             same_polygons = own.zones is None and own.ignore is None
@@ -94,11 +96,13 @@ class Planner:
             self._keep(key, own, plan)
         return plan
 
-    def _keep(self, key: Options | tuple[Plan, Options], held: Options, plan: Plan) -> Plan:
+    def _keep(
+        self, key: Options | tuple[ImagePlan, Options], held: Options, plan: ImagePlan
+    ) -> ImagePlan:
         size = _BYTES_A_PICKLED_BYTE * len(pickle.dumps(held)) + 4 * len(self.classes.pairs)
         return self._plans.keep(key, plan, 4 * _ENTRY_BYTES + size + plan.edges.nbytes)
 
-    def _plan(self, given: Options, edges: np.ndarray | None = None) -> Plan:
+    def _plan(self, given: Options, edges: np.ndarray | None = None) -> ImagePlan:
         options = given.over(self.info.defaults)
         check_options(options, self._labels, self._limits)
         views, most = len(crops_of(options, 1, 1)), options.max_detections
@@ -118,7 +122,7 @@ class Planner:
         )
         placed = bool(options.regions or options.zones or options.ignore)
         edges = _edges_of(options) if edges is None else edges
-        return Plan(given, options, views, placed, edges, view_plans, spec)
+        return ImagePlan(given, options, views, placed, edges, view_plans, spec)
 
 
 def _edges_of(options: Options) -> np.ndarray:

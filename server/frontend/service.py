@@ -32,7 +32,7 @@ from ssdserve.system.cpu_limit import cpu_limit
 from ssdserve.system.threads import DaemonThreads
 
 if TYPE_CHECKING:
-    from ssdserve.server.telemetry.traces import Span, Tracer
+    from ssdserve.server.telemetry.traces import RequestSpan, Tracer
 
 log = logging.getLogger(__name__)
 
@@ -175,7 +175,7 @@ class Request:
     cancellation leaves the block."""
 
     id = ""  # the caller's, once it is known
-    span: "Span | None" = None
+    span: "RequestSpan | None" = None
     model = ""  # once it is known to be one that is served
     reply: Reply | None = None
 

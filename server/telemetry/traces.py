@@ -41,22 +41,22 @@ class Tracer:
             self._provider.add_span_processor(BatchSpanProcessor(_exporter(name.strip())))
         self._tracer = self._provider.get_tracer("ssdserve", __version__)
 
-    def begin_grpc(self, method: str, headers: Mapping[str, Any]) -> "Span | None":
+    def begin_grpc(self, method: str, headers: Mapping[str, Any]) -> "RequestSpan | None":
         """None if the request is not sampled. `method` is as in `package.Service/Method`."""
         return self._begin("grpc", headers, {"rpc.system.name": "grpc", "rpc.method": method})
 
     def begin_http(
         self, scheme: str, path: str, route: str, headers: Mapping[str, Any]
-    ) -> "Span | None":
+    ) -> "RequestSpan | None":
         facts = {"url.scheme": scheme, "url.path": path[:LOGGED_ID], "http.route": route}
         return self._begin("http", headers, facts | {"http.request.method": "POST"})
 
     def _begin(
         self, protocol: str, headers: Mapping[str, Any], facts: dict[str, str]
-    ) -> "Span | None":
+    ) -> "RequestSpan | None":
         caller, attributes = propagate.extract(headers), facts | {"ssdserve.protocol": protocol}
         span = self._tracer.start_span("detect", caller, trace.SpanKind.SERVER, attributes)
-        return Span(self._tracer, span, protocol) if span.is_recording() else None
+        return RequestSpan(self._tracer, span, protocol) if span.is_recording() else None
 
     def close(self) -> None:
         """Sends what is left, unless the collector keeps us waiting."""
@@ -65,7 +65,7 @@ class Tracer:
         sending.join(_CLOSING_SECONDS)
 
 
-class Span:
+class RequestSpan:
     def __init__(self, tracer: trace.Tracer, span: trace.Span, protocol: str) -> None:
         self.http_status: int | None = None  # of a reply; a refusal's follows from its code
         self._protocol = protocol

@@ -27,8 +27,6 @@ from ssdserve.scripts.bench.through_grpc import (
 from ssdserve.scripts.bench.workloads import OPTIONS
 from ssdserve.scripts.local_server import local_server
 
-_WARMUP = 0.4
-
 Figures = dict[tuple[str, str], float]  # by case and unit
 
 
@@ -47,18 +45,15 @@ def run(setup: Setup) -> Iterator[Row]:
 def figures_of(address: str, processes: Sequence[psutil.Process], setup: Setup) -> Figures:
     seconds, figures = setup.seconds / 2, {}
     loads = {
-        "Streams, standard": streamed(setup.standard, in_flight(setup), seconds),
         "Unary, 12 images a call": unary(setup, 12, seconds),
         "Unary, 1 image a call": unary(setup, 1, seconds),
+        "Streams, standard": streamed(setup.standard, in_flight(setup), seconds),
     }
     with harness_for(address, setup.standard) as harness:
-        harness.run(
-            streamed(setup.standard, in_flight(setup), _WARMUP)
-        )  # the processes' heaps grow
         for case, load in loads.items():
-            step, cores = measure_cpu(harness, load, processes)
+            step, cpu = measure_cpu(harness, load, processes)
             figures[case, "images/s"] = step.images_per_second
-            figures[f"{case}: server CPU an image", "µs"] = 1e6 * cores / step.images_per_second
+            figures[f"{case}: server CPU an image", "µs"] = 1e6 * cpu
     used, started = cpu_seconds(processes), time.monotonic()
     figures["One image at a time, median", "ms"] = median_ms(address, setup.standard, seconds)
     cores = (cpu_seconds(processes) - used) / (time.monotonic() - started)
@@ -75,7 +70,7 @@ def median_ms(address: str, photos: Sequence[Path], seconds: float) -> float:
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         stub, end = DetectorStub(channel), time.monotonic() + seconds
         for index, request in cycle(enumerate(requests)):
-            if (started := time.monotonic()) > end:
+            if (started := time.monotonic()) > end and latencies:
                 break
             (result,) = stub.Detect(request).results
             latencies.append(time.monotonic() - started)

@@ -2,6 +2,7 @@
 has the cores to swamp it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import psutil
 
@@ -11,7 +12,7 @@ from ssdserve.scripts.bench.through_grpc import measure
 from ssdserve.scripts.bench.workloads import OPTIONS
 from ssdserve.scripts.loadtest.harness import Harness
 from ssdserve.scripts.loadtest.measurement import Progress
-from ssdserve.scripts.loadtest.plan import Load, Target
+from ssdserve.scripts.loadtest.plan import Endpoint, Load
 from ssdserve.scripts.loadtest.reference import take_reference
 from ssdserve.scripts.local_server import local_server
 from ssdserve.scripts.output.terminal import note
@@ -29,17 +30,15 @@ _CPU_CASES = (("the workers", OPTIONS, ((4, 8),)),)
 
 
 def run(setup: Setup) -> Iterator[Row]:
-    senders = max(1, cpu_limit() // 2)
+    senders, warmup = max(1, cpu_limit() // 2), min(setup.seconds / 2, _WARMUP)
     with local_server(*setup.server_flags, "--frontends", "1") as up:
         processes = psutil.Process(up.pid).children()
         for limit, options, loads in _CASES if setup.on_gpu else _CPU_CASES:
-            target = Target(up.address, options=options)
+            target = Endpoint(up.address, options=options)
             reference = take_reference(target, setup.standard, note)
             with Harness(target, reference, senders, 2 * senders) as harness:
                 for batch, concurrency in loads:
-                    load = Load(
-                        concurrency, None, batch, False, setup.seconds, min(setup.seconds, _WARMUP)
-                    )
+                    load = Load(concurrency, None, batch, False, setup.seconds, warmup)
                     case = f"At {_TIMES}× the peak, batch {batch}, bound by {limit}"
                     yield overload_row(case, harness, load, processes)
 
@@ -48,7 +47,10 @@ def overload_row(
     case: str, harness: Harness, load: Load, processes: Sequence[psutil.Process]
 ) -> Row:
     """`load` is a closed loop that reaches the peak."""
-    peak = measure(harness, load).images_per_second
+    peak = measure(
+        harness, replace(load, seconds=load.seconds / 2, warmup=load.warmup / 2)
+    ).images_per_second
+    peak = max(peak, 1 / load.seconds)  # a flood needs a rate, however slow the server
     memory: dict[int, int] = {}  # MiB, by the second
 
     def watch(progress: Progress) -> None:

@@ -25,6 +25,9 @@ _LATENCY = "latency"
 
 def run(setup: Setup) -> Iterator[Row | LatencyCurve]:
     peers: dict[str, PeerFigure] = {}
+    if not setup.on_gpu:  # the stock pipeline runs only there
+        yield from _server_rows(setup, peers)
+        return
     peer_failure = None
     with peer_figures.start_peer(setup) as pool:
         try:
@@ -40,8 +43,8 @@ def run(setup: Setup) -> Iterator[Row | LatencyCurve]:
 
 
 def _server_rows(setup: Setup, peers: dict[str, PeerFigure]) -> Iterator[Row | LatencyCurve]:
-    free, started = _free_gpu_bytes(), time.monotonic()
-    with local_server("--model", str(setup.model), "--use-gpu", "yes") as server:
+    free, started = _free_gpu_bytes() if setup.on_gpu else 0, time.monotonic()
+    with local_server(*setup.server_flags) as server:
         ready_seconds = time.monotonic() - started
         with Client(server.address) as client:
             engine = f"{client.list_models().models[0].engine} engine"
@@ -61,8 +64,12 @@ def _server_rows(setup: Setup, peers: dict[str, PeerFigure]) -> Iterator[Row | L
                 "The same, unary", "images/s", unary.images_per_second, peer, describe(unary)
             )
             yield LatencyCurve(workload, tuple(sweep), peer.value if peer else None)
-        used = (free - _free_gpu_bytes()) / MIB
-        yield Row("Server's GPU memory", "MiB", used, note="after the load; CUDA context included")
+        if setup.on_gpu:
+            used, details = (
+                (free - _free_gpu_bytes()) / MIB,
+                "after the load; CUDA context included",
+            )
+            yield Row("Server's GPU memory", "MiB", used, note=details)
 
 
 def _row(case: str, unit: str, ours: float, peer: PeerFigure | None, details: str) -> Row:

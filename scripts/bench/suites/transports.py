@@ -14,7 +14,7 @@ from ssdserve.scripts.bench.rows import Row, Setup
 from ssdserve.scripts.bench.through_grpc import harness_for, in_flight, measure, streamed, unary
 from ssdserve.scripts.bench.workloads import OPTIONS
 from ssdserve.scripts.loadtest.harness import CONNECTIONS, Harness, default_processes
-from ssdserve.scripts.loadtest.plan import Target
+from ssdserve.scripts.loadtest.plan import Endpoint
 from ssdserve.scripts.loadtest.reference import take_reference
 from ssdserve.scripts.local_server import LocalServer, local_server
 from ssdserve.scripts.output.terminal import note
@@ -46,10 +46,10 @@ def run(setup: Setup) -> Iterator[Row]:
 
 
 def protocol_rows(server: LocalServer, setup: Setup) -> Iterator[Row]:
-    ours = Target(server.address, options=OPTIONS)
+    ours = Endpoint(server.address, options=OPTIONS)
     reference = take_reference(ours, setup.standard, note)
 
-    def rates(target: Target) -> dict[int, float]:
+    def rates(target: Endpoint) -> dict[int, float]:
         with Harness(target, reference, default_processes(), CONNECTIONS) as harness:
             loads = [unary(setup, batch, setup.seconds / 2) for batch in (_BATCH, 1)]
             return {load.batch: measure(harness, load).images_per_second for load in loads}

@@ -34,7 +34,7 @@ _ID_TAG = pb.ModelInferRequest.ID_FIELD_NUMBER << 3 | DELIMITED
 _RAW_TAG = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | DELIMITED
 
 
-class InferenceApi:
+class GrpcInferenceApi:
     def __init__(self, service: Service, methods: Methods) -> None:
         self._service = service
         self._methods = methods

@@ -13,7 +13,12 @@ from ssdserve.server.frontend.call import Call, Reply
 from ssdserve.server.frontend.service import Request, Service
 from ssdserve.server.protocols.auth import Tokens, bearer_token
 from ssdserve.server.protocols.grpc.backlog import MARKER_PEER, Backlog
-from ssdserve.server.protocols.grpc.workarounds import Context, Reader, abort, wait_for_cancellation
+from ssdserve.server.protocols.grpc.workarounds import (
+    Context,
+    MessageReader,
+    abort,
+    wait_for_cancellation,
+)
 
 # A protocol's reading of one message: the call, and how to write its reply. It sets `request.id`.
 Translate = Callable[
@@ -29,10 +34,16 @@ _WINDOW = 16
 
 class Methods:
     """Makes method handlers. All are client-streaming, which is the same on the wire as unary but
-    starts on the headers: a call can be refused unread, and every message goes through `Reader`."""
+    starts on the headers: a call can be refused unread, and `MessageReader` reads every
+    message."""
 
     def __init__(
-        self, service: Service, tokens: Tokens, mutual_tls: bool, backlog: Backlog, reader: Reader
+        self,
+        service: Service,
+        tokens: Tokens,
+        mutual_tls: bool,
+        backlog: Backlog,
+        reader: MessageReader,
     ) -> None:
         self.draining = asyncio.Event()
         self._service = service

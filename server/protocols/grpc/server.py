@@ -13,7 +13,7 @@ from ssdserve.server.protocols.grpc.detector import SERVICE_NAME, detector_handl
 from ssdserve.server.protocols.grpc.health import HealthApi
 from ssdserve.server.protocols.grpc.reflection import ReflectionApi
 from ssdserve.server.protocols.grpc.rpc import Methods
-from ssdserve.server.protocols.grpc.workarounds import Reader
+from ssdserve.server.protocols.grpc.workarounds import MessageReader
 from ssdserve.server.settings import ServerSettings
 from ssdserve.server.system.credentials import Certificates
 from ssdserve.server.system.ports import address_of
@@ -26,7 +26,7 @@ class GrpcServer:
         self._settings = settings
         self._renewal: grpc.ServerCertificateConfiguration | None = None
         backlog = Backlog(service.limits)
-        self.reader = Reader(
+        self.reader = MessageReader(
             service.limits,
             service.held_bytes,
             settings.pipeline.arriving_bytes,
@@ -36,7 +36,7 @@ class GrpcServer:
             service, tokens, settings.access.client_ca is not None, backlog, self.reader
         )
         self._health = HealthApi([SERVICE_NAME, kserve.SERVICE_NAME], methods)
-        inference = kserve.InferenceApi(service, methods)
+        inference = kserve.GrpcInferenceApi(service, methods)
         self._server = server = grpc.aio.server(
             handlers=[detector_handler(service, methods), inference.handler()],
             options=_options(settings) + backlog.options,

@@ -35,7 +35,7 @@ logging.getLogger("grpc._cython.cygrpc").addFilter(
 )
 
 
-class Reader:
+class MessageReader:
     """Reads messages, and gives some up if those that are still arriving outgrow their memory.
 
     gRPC holds a message until it is whole, for any number of calls at once. The heap tells how
@@ -145,7 +145,7 @@ def _run_out(operation: Coroutine[Any, Any, Any]) -> None:
 async def wait_for_cancellation() -> None:
     """For a call that ended before its message. As a rule it was cancelled or expired, and gRPC is
     about to cancel this task; it never frees a status that it could not send. This can go with
-    the leak that `Reader.read` avoids."""
+    the leak that `MessageReader.read` avoids."""
     await asyncio.sleep(_CANCELLING_SECONDS)
 
 

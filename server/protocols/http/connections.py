@@ -31,7 +31,8 @@ class Listener:
         self.runner = runner
         self.read_timeout = read_timeout
         self.tls: ssl.SSLContext | None = None  # for connections to come
-        self.connections: OrderedDict[Connection, None] = OrderedDict()  # longest silent first
+        # The longest silent comes first.
+        self.connections: OrderedDict[HttpConnection, None] = OrderedDict()
         self._most = most
         self._loop = asyncio.get_running_loop()
 
@@ -75,7 +76,7 @@ class Listener:
                 self._paused = True
                 return
             if len(self.connections) < self._most or self._make_room():
-                self.connections[Connection(self, accepted)] = None
+                self.connections[HttpConnection(self, accepted)] = None
             else:
                 accepted.close()
 
@@ -87,7 +88,7 @@ class Listener:
         return False
 
 
-class Connection(web.RequestHandler):
+class HttpConnection(web.RequestHandler):
     def __init__(self, listener: Listener, accepted: socket.socket) -> None:
         assert listener.runner.server is not None
         super().__init__(

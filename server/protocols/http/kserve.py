@@ -36,7 +36,7 @@ class _Input(msgspec.Struct):
     data: list[Any] | None = None
 
 
-class _Output(msgspec.Struct):
+class _WantedOutput(msgspec.Struct):
     name: str
     parameters: dict[str, Any] = {}
 
@@ -45,10 +45,10 @@ class InferRequest(msgspec.Struct):
     inputs: list[_Input]
     id: str = ""
     parameters: dict[str, Any] = {}
-    outputs: list[_Output] = []
+    outputs: list[_WantedOutput] = []
 
 
-class InferenceApi:
+class HttpInferenceApi:
     def __init__(self, service: Service, uploads: Uploads) -> None:
         self._service = service
         self._uploads = uploads

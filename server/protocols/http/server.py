@@ -13,7 +13,7 @@ from ssdserve.errors import DetectError, ErrorCode, http_status, invalid, quoted
 from ssdserve.server.frontend.service import Service
 from ssdserve.server.protocols.auth import Tokens
 from ssdserve.server.protocols.http import deepstack, detect, kserve, openapi, picture
-from ssdserve.server.protocols.http.connections import Connection, Listener
+from ssdserve.server.protocols.http.connections import HttpConnection, Listener
 from ssdserve.server.protocols.http.uploads import LEAST_HEADWAY, Uploads
 from ssdserve.server.protocols.kserve import metadata
 from ssdserve.server.settings import ServerSettings
@@ -21,7 +21,7 @@ from ssdserve.server.system.credentials import Certificates
 from ssdserve.server.system.origins import foreign_caller
 
 if TYPE_CHECKING:
-    from ssdserve.server.telemetry.traces import Span
+    from ssdserve.server.telemetry.traces import RequestSpan
 
 _PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _PAGE_HEADERS = {
@@ -69,7 +69,7 @@ class HttpServer:
         uploads = Uploads(service.admission, self._tokens, self._patience)
         ours = detect.HttpApi(service, uploads, self._settings.port)
         theirs = deepstack.DeepStackApi(service, uploads)
-        inference = kserve.InferenceApi(service, uploads)
+        inference = kserve.HttpInferenceApi(service, uploads)
         self._traced = {ours.detect, theirs.detect, inference.infer}
         posts = {
             "/": ours.detect,
@@ -111,7 +111,7 @@ class HttpServer:
     async def _attend(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         self._requests += 1
         self._idle.clear()
-        connection = cast(Connection, request.protocol)
+        connection = cast(HttpConnection, request.protocol)
         connection.begin(request)
         try:
             response = await self._respond(request, handler)
@@ -151,7 +151,7 @@ class HttpServer:
             foreign = error.code == ErrorCode.UNAUTHENTICATED and not self._tokens
             return _failure(request, error, 403 if foreign else http_status(error.code))
 
-    def _span(self, request: web.Request) -> "Span | None":
+    def _span(self, request: web.Request) -> "RequestSpan | None":
         tracer, match = self._service.tracer, request.match_info
         if tracer is None or match.handler not in self._traced:
             return None

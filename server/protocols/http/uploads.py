@@ -56,7 +56,7 @@ class Uploads:
         self._admit(request, awaits_key)
         try:
             async with aclosing(self._chunks(request, awaits_key)) as chunks:
-                form = _Form(details.get("boundary", ""), self._admission)
+                form = _UploadedForm(details.get("boundary", ""), self._admission)
                 return await self._read_form(form, chunks, awaits_key)
         except (MultipartError, UnicodeError) as error:
             raise invalid(f"the body is not valid multipart/form-data: {error}") from None
@@ -73,7 +73,7 @@ class Uploads:
         self._admission.check_room()
 
     async def _read_form(
-        self, form: "_Form", chunks: AsyncIterator[bytes], awaits_key: bool
+        self, form: "_UploadedForm", chunks: AsyncIterator[bytes], awaits_key: bool
     ) -> Upload:
         async for chunk in chunks:
             for name, value in form.feed(chunk):
@@ -89,7 +89,7 @@ class Uploads:
         return form.finish()
 
     async def _chunks(self, request: web.Request, stranger: bool) -> AsyncGenerator[bytes, None]:
-        arrival = _Arrival(request.content, self._patience, self._check_length)
+        arrival = _ArrivingBody(request.content, self._patience, self._check_length)
         read = decoded(arrival.read, request.headers.get(hdrs.CONTENT_ENCODING, ""))
         if request.version == HttpVersion11 and hdrs.EXPECT in request.headers:
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -110,7 +110,7 @@ class Uploads:
             self._admission.check_size(0, length)
 
 
-class _Arrival:
+class _ArrivingBody:
     """One body, which has to keep making headway."""
 
     def __init__(self, body: StreamReader, patience: float, check: Callable[[int], None]) -> None:
@@ -150,7 +150,7 @@ class _Arrival:
             self._waiting.reschedule(0)
 
 
-class _Form:
+class _UploadedForm:
     def __init__(self, boundary: str, admission: Admission) -> None:
         # Latin-1 keeps a header's bytes as they are, so no file's name can fail its request.
         self._parser = PushMultipartParser(boundary, header_charset="latin-1")

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from ssdserve.proto import detector_pb2 as pb
-from ssdserve.scripts.loadtest.checks import Checker, Reference, Request
+from ssdserve.scripts.loadtest.checks import Checker, KnownAnswers, PreparedRequest
 from ssdserve.scripts.loadtest.measurement import Measurement, Samples
 from ssdserve.scripts.loadtest.plan import Load
 from ssdserve.scripts.loadtest.protocols import OwnFormat
 from ssdserve.scripts.loadtest.search import highest_rate
-from ssdserve.scripts.loadtest.sender import _Step, poisson_times
+from ssdserve.scripts.loadtest.sender import _LoadStep, poisson_times
 
 # (class, score, left edge) of boxes 100 wide
 KNOWN = [(1, 0.9, 0), (2, 0.6, 300), (1, 0.31, 600)]
@@ -50,9 +50,9 @@ def result(boxes=KNOWN, **fields):
 def test_rounding_passes_and_wrong_answers_do_not(fields, fault):
     known = (result().SerializeToString(),)
     checker = Checker(
-        Reference((), known, b"", "model", "", "cpu", 0.3, 0.6, 10, False), OwnFormat({}, None)
+        KnownAnswers((), known, b"", "model", "", "cpu", 0.3, 0.6, 10, False), OwnFormat({}, None)
     )
-    request = Request("r", (0,), b"", set())
+    request = PreparedRequest("r", (0,), b"", set())
     reply = pb.DetectResponse(**{"id": "r", "results": [result()], **fields})
     for _ in range(2):  # the second time from memory
         assert checker.faults(request, reply.SerializeToString()) == ([fault] if fault else [])
@@ -66,7 +66,9 @@ def test_arrivals_are_poisson():
 
 
 def test_the_warm_up_is_left_out_but_for_wrong_answers():
-    step = _Step(Load(batch=2, seconds=5, warmup=1), 100, [], [Request("", (), b"x", set())], *"  ")
+    step = _LoadStep(
+        Load(batch=2, seconds=5, warmup=1), 100, [], [PreparedRequest("", (), b"x", set())], *"  "
+    )
     for due, done, faults in (
         (100.1, 100.2, []),
         (100.2, 100.3, ["overloaded", "wrong_boxes"]),

@@ -10,7 +10,7 @@ import pytest
 
 from ssdserve import Security
 from ssdserve.limits import MIB, Limits
-from ssdserve.server.protocols.grpc.workarounds import Reader
+from ssdserve.server.protocols.grpc.workarounds import MessageReader
 from ssdserve.server.system.malloc import heap_bytes
 from tests.server.protocols.grpc.uploader import DETECT, STREAM, Uploader, framed
 from tests.server.rig import CPU, JPEG, refusal, request, running, wait_until
@@ -126,7 +126,7 @@ def test_calls_that_end_before_their_message_leave_no_memory_behind(rig):
 
 @needs_heap_size
 def test_a_message_that_arrives_after_its_read_was_cancelled_is_freed():
-    reader, size = Reader(Limits(), lambda: 0), 16 * MIB
+    reader, size = MessageReader(Limits(), lambda: 0), 16 * MIB
     written = asyncio.Queue()
 
     async def impatient(_, context):
