@@ -17,14 +17,15 @@ from ssdserve.models.importers.translation.tracer import (
     check_size,
     constant,
     integers,
+    is_whole,
     plain,
 )
 
 _ARITHMETIC = {"Add": "Add", "Subtract": "Sub", "Multiply": "Mul", "Divide": "Div"}
 _ARITHMETIC |= {"Maximum": "Max", "Minimum": "Min", "Power": "Pow"}
 _DIRECT = {"ReLU": "Relu", "Relu": "Relu", "HSwish": "HardSwish", "SoftPlus": "Softplus"}
-_DIRECT |= {"Negative": "Neg", "Ceiling": "Ceil"}
-_DIRECT |= {name: name for name in ("Sigmoid", "Tanh", "Exp", "Sqrt", "Floor", "Abs", "Log")}
+_DIRECT |= {"Negative": "Neg"}
+_DIRECT |= {name: name for name in ("Sigmoid", "Tanh", "Exp", "Sqrt", "Abs", "Log")}
 _DIRECT |= {name: name for name in ("Erf", "Sin", "Cos")}
 _ON_CONSTANTS: dict[str, Any] = {"Equal": np.equal, "Less": np.less, "Greater": np.greater}
 _ON_CONSTANTS |= {"FloorMod": np.mod}
@@ -76,6 +77,10 @@ def _convert(t: GraphTracer, node: SourceNode, x: Operand) -> Operand:
     if whole and not x.whole:
         raise unsupported(node, "whole numbers that are made of activations")
     return x if whole == x.whole else t.op("Cast", x, to=TensorProto.FLOAT)
+
+
+def _rounded(kind: str, t: GraphTracer, _node: SourceNode, x: Operand) -> Operand:
+    return x if is_whole(x) else t.op(kind, x)
 
 
 def _top_k(t: GraphTracer, node: SourceNode, x: Operand, count: Operand) -> list[Operand]:
@@ -342,6 +347,8 @@ OPERATORS: dict[str, Translate] = {
     "GatherElements": lambda t, node, x, at: t.op(
         "GatherElements", x, at, axis=node.integer("axis")
     ),
+    "Floor": partial(_rounded, "Floor"),
+    "Ceiling": partial(_rounded, "Ceil"),
     "TopK": _top_k,
     "MVN": _layer_norm,
     "GridSample": _grid_sample,
