@@ -202,7 +202,7 @@ SPEEDS: dict[str, tuple[int, float]] = {
     "yolox_nano": (58_000, 24),
     "yolox_tiny": (33_000, 110),
     "yolox_s": (11_000, 380),
-    "detr_resnet50": (2_200, 1400),
+    "detr_resnet50": (3_000, 1400),
     "ssd_mobilenet_v1_12": (110_000, 43),
     "ssd300_vgg16": (7_800, 920),
     "ssdlite320_mobilenet_v3_large": (57_000, 20),

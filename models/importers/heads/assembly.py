@@ -13,7 +13,12 @@ from ssdserve.models.importers import graph, structure
 from ssdserve.models.importers.anchors import centre_form, check_spread, in_pixels, read_anchors
 from ssdserve.models.importers.heads import families, other_models
 from ssdserve.models.importers.heads.decoded import read_decoded
-from ssdserve.models.importers.heads.entry import NetworkEntry, find_entry
+from ssdserve.models.importers.heads.entry import (
+    NetworkEntry,
+    find_entry,
+    input_spec,
+    normalised_once,
+)
 from ssdserve.models.importers.heads.raw import Hints, read_raw
 from ssdserve.models.importers.heads.reference import in_bundles_terms
 from ssdserve.models.importers.heads.tail import Reading, Tail
@@ -24,7 +29,6 @@ from ssdserve.models.importers.queries.outputs import read_queries
 from ssdserve.models.importers.settings import (
     ASK_LABELS,
     ASK_NORMALISATION,
-    PIXEL_LEVELS,
     ImportSettings,
     ask_for,
 )
@@ -34,10 +38,7 @@ from ssdserve.models.importers.source import (
     check_input_size,
 )
 from ssdserve.options import MOST_DETECTIONS, NmsMode
-from ssdserve.schema.model_spec import NO_NMS, Defaults, HeadSpec, InputSpec, ResizeSpec
-
-# Past these, in pixel levels, a network could hardly tell one photo from another.
-_WIDEST_STD, _FURTHEST_MEAN = 1024, 384
+from ssdserve.schema.model_spec import NO_NMS, Defaults, HeadSpec, ResizeSpec
 
 _ASK_ANCHORS = "--anchors FILE: a table of its {} anchors, or a prior-box specification"
 _ASK_VARIANCES = "--variances: the scale of its box offsets; most SSDs have --variances 0.1,0.2"
@@ -58,7 +59,7 @@ def find_heads(network: SourceNetwork, settings: ImportSettings) -> Source:
     network = _with_graph(network, settings, reading)
     network = _with_conventions(network, settings, reading, tail, entry)
     network = _with_settings(network, settings, reading)
-    network = _normalised_once(network, settings, entry)
+    network = normalised_once(network, settings, entry)
     _ask(network, settings, reading)
 
     head, anchors = HeadSpec(**network.head), network.anchors
@@ -79,7 +80,7 @@ def find_heads(network: SourceNetwork, settings: ImportSettings) -> Source:
         kind=network.kind,
         network=_ending_at_heads(tail, reading, order),
         anchors=anchors[order],
-        input=_input_spec(network, entry),
+        input=input_spec(network, entry),
         head=head,
         defaults=network.defaults or Defaults(),
         background=network.background,
@@ -248,22 +249,6 @@ def _with_settings(
     )
 
 
-def _normalised_once(
-    network: SourceNetwork, settings: ImportSettings, entry: NetworkEntry
-) -> SourceNetwork:
-    """Flags that only repeat what the graph does to its pixels mean that it takes pixels."""
-    if not (settings.mean and settings.std) or entry.is_idle:
-        return network
-    step = -1 if network.bgr else 1
-    mean, std = (-entry.bias / entry.gain)[::step], 1 / entry.gain[::step]
-    if np.allclose(settings.mean, mean, atol=1.01) and np.allclose(settings.std, std, rtol=0.02):
-        note = "It normalises inside, as --mean and --std say, so that is done only once."
-        return replace(
-            network, mean=PIXEL_LEVELS[0], std=PIXEL_LEVELS[1], notes=(*network.notes, note)
-        )
-    return network
-
-
 def _ask(network: SourceNetwork, settings: ImportSettings, reading: Reading) -> None:
     head = network.head
     known = reading.on_maps or "coding" in head or network.anchors is not None
@@ -324,22 +309,6 @@ def _ending_at_heads(tail: Tail, reading: Reading, order: np.ndarray) -> onnx.Mo
         numbering.gather(builder, scores): SCORES,
     }
     return graph.with_ends(tail.model, image.name, graph.shape_of(image), names)
-
-
-def _input_spec(network: SourceNetwork, entry: NetworkEntry) -> InputSpec:
-    step = -1 if network.bgr else 1
-    std = np.divide(network.std or 1, entry.gain[::step])
-    mean = np.subtract(network.mean or 0, entry.bias[::step] * std)
-    if std.max() > _WIDEST_STD or np.abs(mean - 128).max() > _FURTHEST_MEAN:
-        inside = "" if entry.is_idle else " It normalises inside, so it may want neither flag."
-        raise SetupError(
-            f"its first layer would get pixels with a mean of {mean.mean():g} taken off and "
-            f"divided by {std.mean():g}, and find nothing. Check --mean and --std.{inside}"
-        )
-    levels: Any = [
-        tuple(float(f"{each:.6g}") + 0 for each in values.round(5)) for values in (mean, std)
-    ]
-    return InputSpec(*entry.size, levels[0], levels[1], network.resize or ResizeSpec())
 
 
 def _first(*values: Any) -> Any:

@@ -1,13 +1,20 @@
 """Takes off what a graph does to its input ahead of the first convolution: the server does that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import onnx
 
+from ssdserve.errors import SetupError
 from ssdserve.models.importers import graph, structure
 from ssdserve.models.importers.graph import Session, floats
-from ssdserve.models.importers.settings import Triple
+from ssdserve.models.importers.settings import PIXEL_LEVELS, ImportSettings, Triple
+from ssdserve.models.importers.source import SourceNetwork
+from ssdserve.schema.model_spec import InputSpec, ResizeSpec
+
+# Past these, in pixel levels, a network could hardly tell one photo from another.
+_WIDEST_STD, _FURTHEST_MEAN = 1024, 384
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,39 @@ def find_entry(model: onnx.ModelProto) -> NetworkEntry:
                 if fits.all():
                     return NetworkEntry(rest, span.ravel() / 128, bias.ravel(), step < 0)
     return NetworkEntry(model, np.ones(3), np.zeros(3), False)
+
+
+def normalised_once(
+    network: SourceNetwork, settings: ImportSettings, entry: NetworkEntry
+) -> SourceNetwork:
+    """Flags that only repeat what the graph does to its pixels mean that it takes pixels."""
+    if not (settings.mean and settings.std) or entry.is_idle:
+        return network
+    step = -1 if network.bgr else 1
+    mean, std = (-entry.bias / entry.gain)[::step], 1 / entry.gain[::step]
+    if np.allclose(settings.mean, mean, atol=1.01) and np.allclose(settings.std, std, rtol=0.02):
+        note = "It normalises inside, as --mean and --std say, so that is done only once."
+        return replace(
+            network, mean=PIXEL_LEVELS[0], std=PIXEL_LEVELS[1], notes=(*network.notes, note)
+        )
+    return network
+
+
+def input_spec(network: SourceNetwork, entry: NetworkEntry) -> InputSpec:
+    """The normalisation that the file wants and the one that its graph does, as one."""
+    step = -1 if network.bgr else 1
+    std = np.divide(network.std or 1, entry.gain[::step])
+    mean = np.subtract(network.mean or 0, entry.bias[::step] * std)
+    if std.max() > _WIDEST_STD or np.abs(mean - 128).max() > _FURTHEST_MEAN:
+        inside = "" if entry.is_idle else " It normalises inside, so it may want neither flag."
+        raise SetupError(
+            f"its first layer would get pixels with a mean of {mean.mean():g} taken off and "
+            f"divided by {std.mean():g}, and find nothing. Check --mean and --std.{inside}"
+        )
+    levels: Any = [
+        tuple(float(f"{each:.6g}") + 0 for each in values.round(5)) for values in (mean, std)
+    ]
+    return InputSpec(*entry.size, levels[0], levels[1], network.resize or ResizeSpec())
 
 
 def _planar(image: np.ndarray) -> np.ndarray:

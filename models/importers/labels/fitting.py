@@ -43,7 +43,9 @@ def _placed(rows: list[str], columns: int, background: bool | None) -> list[str]
         return rows
     if len(rows) == columns - 1 and not has_background_row and background is not False:
         return ["", *rows]
-    if len(rows) == columns + 1 and has_background_row and background is not True:
+    # With a placeholder at each end, either could be the spare one, and a guess may shift them all.
+    spare_first = has_background_row and _is_class(rows[-1])
+    if len(rows) == columns + 1 and spare_first and background is not True:
         return rows[1:]
     return None
 
@@ -64,7 +66,9 @@ def _misfit(labels: LabelFile, columns: int, background: bool | None) -> str:
         return f"{labels.origin} has only placeholders, and names no class"
     spare = background is not False or count < len(rows)  # a column that needs no class
     fewest, most = columns - spare, columns - (background is True)
-    if count > most:
+    if len(rows) == columns + 1 and not (_is_class(rows[0]) or _is_class(rows[-1])):
+        message += " Remove its first row or its last, whichever stands for no column."
+    elif count > most:
         message += f" Remove {count - most} of its rows, or check that it is this model's."
         if background and count == len(rows) == columns:
             message += f" If {rows[0]!r} is the background, call it `background`."

@@ -350,6 +350,8 @@ OPERATORS: dict[str, Translate] = {
     "Floor": partial(_rounded, "Floor"),
     "Ceiling": partial(_rounded, "Ceil"),
     "TopK": _top_k,
+    "Einsum": lambda t, node, *inputs: t.op("Einsum", *inputs, equation=node.text("equation")),
+    "ScatterNDUpdate": direct("ScatterND"),
     "MVN": _layer_norm,
     "GridSample": _grid_sample,
     "Gelu": _gelu,

@@ -104,8 +104,9 @@ def _network(graph: Graph, weights: bytes, t: GraphTracer, start: Any) -> Source
     last_nodes = {graph.nodes[key] for key, step in steps.items() if step in ending}
 
     def quantiser(t: GraphTracer, node: SourceNode, x: Operand, *ranges: Any) -> Any:
-        """After the last layers its range only caps scores, at the best that a few photos gave."""
-        if node in last_nodes and not detectors and all(map(np.array_equal, ranges, ranges[2:])):
+        """Its range is the widest that a few photos gave, and would only cap scores or shares."""
+        of_scores = (node in last_nodes and not detectors) or _is_attention(x)
+        if of_scores and all(map(np.array_equal, ranges, ranges[2:])):
             quantisers.left_out.add(node.name)
             return x
         if isinstance(x, Value):
@@ -151,6 +152,16 @@ def _network(graph: Graph, weights: bytes, t: GraphTracer, start: Any) -> Source
     reference = Reference("OpenVINO", partial(start, _Quantisers()), defaults, quantised, in_floats)
     kind = "OpenVINO" + " SSD" * len(detectors) + ", quantised" * quantised
     return SourceNetwork(kind, reference=reference, **fields)
+
+
+def _is_attention(x: Operand) -> bool:
+    """Whether it is the shares of an attention, or the products that they are made of."""
+    while isinstance(x, Value) and x.kind in ("Transpose", "Reshape"):
+        x = x.inputs[0]
+    if not isinstance(x, Value):
+        return False
+    of_activations = x.kind == "MatMul" and all(isinstance(each, Value) for each in x.inputs)
+    return x.kind == "Softmax" or of_activations
 
 
 def _takes_blue_first(facts: dict[str, str]) -> bool:

@@ -89,7 +89,8 @@ class Choice:
         self, value_of: Callable[..., Operand], shapes: Sequence[Sequence[int]]
     ) -> Defaults:
         """`shapes` are those of the file's outputs."""
-        rows = min(shapes[place_of_list(shapes)][1] or MOST_DETECTIONS, MOST_DETECTIONS)
+        rows = shapes[place_of_list(shapes)][1]  # 0 or 1 where the list may have any length
+        rows = rows if 1 < rows < MOST_DETECTIONS else MOST_DETECTIONS
         if not self.iou:
             return Defaults(0.0, rows, NO_NMS)
         iou, *others = (constant(value_of(each)) for each in (*self.iou, *self.thresholds))
@@ -137,6 +138,7 @@ def listed_rows(outputs: list[np.ndarray]) -> np.ndarray:
 
 
 def _whole(x: Operand) -> Operand:
-    while isinstance(x, Value) and x.kind in _PARTS:
+    """The table that it is a part of. A stack of tables, one for each of some layers, is none."""
+    while isinstance(x, Value) and x.kind in _PARTS and sum(n > 1 for n in x.inputs[0].shape) <= 2:
         x = x.inputs[0]
     return x

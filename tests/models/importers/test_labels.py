@@ -126,6 +126,11 @@ def test_a_file_that_cannot_be_used_says_why(data, cause):
     assert cause in str(error.value)
 
 
+def test_a_spare_placeholder_never_shifts_the_classes():
+    with pytest.raises(SetupError, match="Remove its first row or its last"):
+        fitted("__background__\na\nb\n???", 3, background=False)
+
+
 def test_the_built_in_coco_names_are_the_data_sets_for_90_classes_and_for_80():
     categories = json.loads(material.shared("coco/instances.json").read_text())["categories"]
     expected = {each["id"]: each["name"] for each in sorted(categories, key=lambda c: c["id"])}

@@ -10,6 +10,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from ssdserve.models.bundle.store import load_bundle
+from ssdserve.models.engines.large_values import large_values_of
 from ssdserve.models.importers.onnx import reader
 from tests.models.importers import references
 from tests.models.importers.harness import (
@@ -84,8 +85,10 @@ def unknown_decoder(e):
 def overflowing(e):
     """The same function, by way of values that half precision cannot hold."""
     convolutions = [node for node in e.graph.node if node.op_type == "Conv"]
-    large = e.add("Relu", e.add("Mul", convolutions[1].input[0], np.float32(60_000)))
-    convolutions[1].input[0] = e.add("Div", large, np.float32(60_000))
+    x = convolutions[1].input[0]
+    for kind in ("Mul", "Mul", "Div", "Div"):
+        x = e.add("Abs", e.add(kind, x, np.float32(250)))
+    convolutions[1].input[0] = x
     return decoded(e)
 
 
@@ -185,6 +188,8 @@ def test_only_networks_that_fp16_would_spoil_run_in_fp32(folder):
         "overflowing",
         "cancelling",
     }
+    assert large_values_of(load_bundle(folder / "bundles/overflowing"))  # only those need it
+    assert not large_values_of(load_bundle(folder / "bundles/cancelling"))
 
 
 def test_raw_heads_are_asked_for_everything_at_once(folder, tmp_path):

@@ -119,6 +119,7 @@ def folder(tmp_path_factory):
         save_transformer(folder / name, name, SIDE, options)
         report = imported(folder / name, folder / "bundles" / name)
         assert "Checked:" in report and "no NMS" in report and "2 teddy bear" in report, report
+        assert "precision  fp16 on" in report, report
     for name, (kind, ending) in EXPORTS.items():
         export(load(folder / kind)[0], ending, source := folder / f"{name}.onnx")
         labels = () if name == "listed" else ("--labels", write_labels(folder, *NAMES))
@@ -159,6 +160,16 @@ def test_a_bundle_says_that_it_has_no_anchors_and_needs_no_nms(folder):
     assert (manifest.format_version, manifest.head.coding) == (3, "queries")
     assert manifest.defaults.iou_threshold == 1
     assert not (folder / "bundles/decoded/anchors.npy").exists()
+
+
+def test_an_openvino_copy_passes_the_check(folder, tmp_path):
+    sys.modules.setdefault("openvino_telemetry", None)
+    openvino = pytest.importorskip("openvino")
+    model = openvino.Core().read_model(folder / "listed.onnx")
+    openvino.save_model(model, tmp_path / "m.xml", compress_to_fp16=False)
+    flags = "--labels", write_labels(tmp_path, *NAMES), "--precision", "fp16"
+    report = imported(tmp_path / "m.xml", tmp_path / "out", *flags)
+    assert "Checked:" in report and f"queries    {QUERIES}" in report, report
 
 
 def test_a_region_and_a_flip_give_the_boxes_of_that_picture(client, squares):
@@ -209,7 +220,7 @@ def test_without_the_extra_it_is_named(tmp_path, monkeypatch):
 def deim(tmp_path_factory):
     source = material.shared("models/current/deimv2/deimv2_hgnetv2_femto_coco.onnx")
     report = imported(source, out := tmp_path_factory.mktemp("deim") / "deim", "--labels", "coco")
-    assert "Checked:" in report and "no NMS" in report and "fp16" in report, report
+    assert "Checked:" in report and "no NMS" in report and "fp16 and fp32" in report, report
     return out
 
 

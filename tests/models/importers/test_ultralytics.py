@@ -140,6 +140,22 @@ def test_an_ir_without_its_metadata_still_needs_no_flags(beside, folder, tmp_pat
     assert "keypoints" not in report
 
 
+def test_sizes_may_be_worked_out_as_openvinos_pytorch_converter_does(folder, tmp_path):
+    """It spells `chunk` with Mod, and `//` with Floor on whole numbers."""
+    import openvino
+    from openvino import opset13 as ops
+
+    copy = shutil.copytree(folder / "pose_openvino_model", tmp_path / "copy")
+    model = openvino.Core().read_model(folder / "pose_openvino_model/model.xml")
+    (result,) = model.get_results()
+    sides = ops.shape_of(table := result.input_value(0))
+    same = ops.floor(ops.mod(sides, np.int64(10**6)))
+    result.input(0).replace_source_output(ops.reshape(table, same, False).output(0))
+    openvino.save_model(model, copy / "model.xml", compress_to_fp16=False)
+    assert 'type="Mod"' in (copy / "model.xml").read_text()
+    assert "Checked:" in imported(copy, tmp_path / "out", "--precision", "fp16")
+
+
 def test_rotated_boxes_are_refused(folder, tmp_path):
     copy = shutil.copytree(folder / "pose_openvino_model", tmp_path / "copy")
     (copy / "metadata.yaml").write_text(yaml.safe_dump(FACTS | {"task": "obb"}))
