@@ -19,6 +19,7 @@ from ssdserve.server.settings import PipelineSettings
 
 _SMALL_PIXELS, _SMALL_BYTES = 2_200_000, 7 * MIB  # a 1080p frame, and room for it in any form
 _IMAGES_A_PROCESS = 3  # its file, the next one, and the pixels of the one before
+_PROCESS_BYTES = 112 * MIB  # at most, for one that decodes small images, and for those images
 _LARGE_PROCESSES = 4
 _MEMORY_PAUSE = 0.01
 _DECODING_BYTES_A_PIXEL = 27  # above the worst but for AVIF's, which is WebP's
@@ -32,10 +33,13 @@ class HostDecoder:
 
     def __init__(self, settings: PipelineSettings, processes: int) -> None:
         """`processes` is for small images."""
+        self._most_bytes = math.inf  # for large images
+        if budget := settings.decoding_bytes:
+            processes = min(processes, max(2, budget // 2 // _PROCESS_BYTES))
+            self._most_bytes = budget - processes * _PROCESS_BYTES
         self.small_images = _IMAGES_A_PROCESS * processes
         self._most_pixels = settings.limits.max_pixels
-        self._most_bytes = settings.decoding_bytes or math.inf
-        self._promised = 0  # bytes, to large images
+        self._promised = 0  # bytes
         self._arena = arena = SharedArena(self.small_images * _SMALL_BYTES)
         large = min(processes, _LARGE_PROCESSES)
         self._lanes = self._small, self._large, self._huge = [

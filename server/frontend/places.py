@@ -67,7 +67,7 @@ def with_places(results: ResultBatch, plans: Sequence[ImagePlan], limits: Limits
 
 def _feet(boxes: np.ndarray, sizes: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """float64 [2, boxes]: each box's bottom centre, in 0 to 1 of its image."""
-    feet = (_HALF_X / sizes.T).repeat(counts, 1)
+    feet = (_HALF_X / np.maximum(sizes.T, 1)).repeat(counts, 1)  # a failed image has no size
     feet[0] *= boxes[:, 0] + boxes[:, 2]
     feet[1] *= boxes[:, 3]
     return feet.clip(_MARGIN, 1 - _MARGIN, out=feet)

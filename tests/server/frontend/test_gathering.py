@@ -23,6 +23,8 @@ from ssdserve.server.worker.batcher import Batch
 from tests.support import image_files as files
 from tests.support.tiny_model import tiny_bundle
 
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
 MODELS = served_models([tiny_bundle(), tiny_bundle("other")], ["cpu"] * 2)
 
 
@@ -103,14 +105,14 @@ def test_calls_share_a_job_and_each_gets_its_own_answers(run):
     async def test(bench):
         async with bench.behind_another_call():
             plain, other = bench.call(16, b"text", 24), bench.call(48, model="other")
-            masked = bench.call(32, options=Options(ignore=[[0, 0, 1, 0, 1, 1, 0, 1]]))
+            masked = bench.call(32, b"", options=Options(ignore=[[0, 0, 1, 0, 1, 1, 0, 1]]))
             last = bench.call(40)
         jobs = [await bench.job(), await bench.job()]
         assert list(map(widths, jobs)) == [[16, 24, 32, 40], [48]]
         for job in jobs:
             bench.answer(job)
         assert await boxes(plain) == [16, "not_an_image", 24]
-        assert (await masked).results.counts.tolist() == [0]
+        assert (await masked).results.counts.tolist() == [0, 0]
         assert (await boxes(last), await boxes(other)) == ([40], [48])
 
     run(test)
