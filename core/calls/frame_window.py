@@ -10,23 +10,22 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from ssdserve.calls.batching import check_process
 from ssdserve.errors import invalid
-from ssdserve.results import ResultBatch
 from ssdserve.system.threads import settle
 
 Frame = TypeVar("Frame")
 
 # A window of no stated size grows while results come quickly and shrinks while they do not, so it
 # holds many frames only where that adds little delay or memory.
-_SMALLEST, _LARGEST = 4, 64
-_QUICK_SECONDS, _SLOW_SECONDS = 0.025, 0.05
+_SMALLEST = 4
 _GROUPS = 4  # with fewer on their way, a frame never waits for others to join it
+_GATHERING_SECONDS = 0.02  # the least time between a shared window's groups, unless they are full
 
 
 class FrameGroup(NamedTuple, Generic[Frame]):
     """Frames that were submitted together."""
 
     frames: list[Frame]
-    future: Future[ResultBatch]
+    future: Future[Any]
     sent: float
 
 
@@ -37,9 +36,10 @@ class FrameWindow(Generic[Frame]):
     here blocks: whoever has to wait is given a future, which a thread and a coroutine can both use.
     """
 
-    def __init__(
-        self, submit: Callable[[list[Frame]], Future[ResultBatch]], size: int | None
-    ) -> None:
+    _largest = 64
+    _quick_seconds, _slow_seconds = 0.025, 0.05
+
+    def __init__(self, submit: Callable[[list[Frame]], Future[Any]], size: int | None) -> None:
         """`submit` is called by any of these threads, one call at a time."""
         if size is not None and size < 1:
             raise invalid(f"max_in_flight is {size}; it must be at least 1")
@@ -55,10 +55,12 @@ class FrameWindow(Generic[Frame]):
         self._room: Future[None] | None = None  # what sources wait for
         self._news: Future[None] | None = None  # what the consumer waits for
 
-    def put(self, frame: Frame) -> Future[None] | None:
-        """For a source that loses no frame. If it gets a future, it waits for that."""
+    def put(self, frame: Frame, source: Hashable = None) -> Future[None] | None:
+        """For a frame that must not be lost. If its source gets a future, it waits for that."""
         with self._lock:
             if not self.ended:
+                if source in self._newest:  # which came first
+                    self._waiting.append(self._newest.pop(source))
                 self._waiting.append(frame)
                 self._send()
             if self._room is None and self._full() and not self.ended:
@@ -80,10 +82,19 @@ class FrameWindow(Generic[Frame]):
             self.ended, self._error = True, self._error or error
             self._wake()
 
+    def close(self) -> None:
+        """Ends the window, and cancels what is still under way. Any thread may call it."""
+        with self._lock:
+            groups, self._groups = self._groups, deque()
+            self._waiting, self._newest = [], {}
+            self.end()
+        for group in groups:
+            group.future.cancel()
+
     def steps(self) -> Generator[Future[Any] | FrameGroup[Frame], None, None]:
         """Each group once it is answered, and before it the futures that must be waited for.
 
-        Closing the generator ends the window, and cancels what is still under way.
+        Closing the generator closes the window.
         """
         process = os.getpid()
         try:
@@ -94,9 +105,7 @@ class FrameWindow(Generic[Frame]):
                 raise self._error
         finally:
             if os.getpid() == process:  # in a child, the lock may be held by a thread that is gone
-                self.end()
-                for group in self._groups:
-                    group.future.cancel()
+                self.close()
 
     def _step(self) -> Future[Any] | FrameGroup[Frame] | None:
         with self._lock:
@@ -107,10 +116,10 @@ class FrameWindow(Generic[Frame]):
                 return self._groups[0].future
             group = self._groups.popleft()
             count, seconds = len(group.frames), time.monotonic() - group.sent
-            if self._adapts and seconds > _SLOW_SECONDS:
+            if self._adapts and seconds > self._slow_seconds:
                 self._size = max(self._size - count, _SMALLEST)
-            elif self._adapts and seconds < _QUICK_SECONDS and self._full():
-                self._size = min(self._size + count, _LARGEST)
+            elif self._adapts and seconds < self._quick_seconds and self._full():
+                self._size = min(self._size + count, self._largest)
             self._in_flight -= count
             self._send()
             return group
@@ -118,11 +127,17 @@ class FrameWindow(Generic[Frame]):
     def _full(self) -> bool:
         return self._in_flight + len(self._waiting) >= self._size
 
+    def _due(self) -> tuple[bool, bool]:
+        """Whether to send the frames that were put, and the live sources' newest."""
+        enough = len(self._waiting) >= self._size // _GROUPS
+        return enough or len(self._groups) < _GROUPS, self._in_flight < self._size
+
     def _send(self) -> None:
         frames: list[Frame] = []
-        if len(self._groups) < _GROUPS or len(self._waiting) >= self._size // _GROUPS:
+        waiting, newest = self._due()
+        if waiting:
             frames, self._waiting = self._waiting, []
-        if self._newest and self._in_flight < self._size:
+        if newest:
             frames += self._newest.values()
             self._newest.clear()
         if frames:
@@ -137,3 +152,30 @@ class FrameWindow(Generic[Frame]):
         if self._news is not None and (self.ended or self._groups):
             news, self._news = self._news, None
             settle(news, None)
+
+
+class SharedFrameWindow(FrameWindow[Frame]):
+    """For many sources at once, whose frames would otherwise go in many small groups.
+
+    Frames go when the consumer is waiting for them, so a slow consumer gets fresh ones, or else
+    when enough have been put to fill a group. Only a few groups are under way at once.
+    """
+
+    _largest = 128
+    _quick_seconds, _slow_seconds = 0.1, 0.2
+    _wanted = False  # the consumer is waiting
+
+    def _step(self) -> Future[Any] | FrameGroup[Frame] | None:
+        with self._lock:
+            self._wanted = not (self._groups and self._groups[0].future.done())
+            self._send()
+            return super()._step()
+
+    def _due(self) -> tuple[bool, bool]:
+        groups = self._groups
+        due = len(groups) < _GROUPS and len(self._waiting) >= self._size // _GROUPS
+        if self._wanted and not groups:
+            due = True
+        elif self._wanted and len(groups) < _GROUPS and self._in_flight < self._size:
+            due |= time.monotonic() - groups[-1].sent > _GATHERING_SECONDS
+        return due, due
