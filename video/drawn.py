@@ -1,9 +1,11 @@
-"""Copies of the sources with boxes, ids and zones drawn, as H.264 in MP4."""
+"""Copies of the sources with boxes, ids, zones and lines drawn, as H.264 in MP4."""
 
+import hashlib
+import logging
+import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from fractions import Fraction
 from itertools import count
 from pathlib import Path
@@ -11,74 +13,112 @@ from typing import Any
 
 import av
 from av.video.reformatter import ColorRange, Colorspace
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageOps
 
 from ssdserve.drawing.boxes import draw_boxes
 from ssdserve.errors import SetupError
 from ssdserve.options import Options
 from ssdserve.video.cameras import Camera, scheme_of
 from ssdserve.video.frames import Frame
+from ssdserve.video.overlay import Overlay
 
-_MARK = "drawn by ssdserve"  # the file's comment, by which a later run knows what it may replace
+_MARK = "drawn by ssdserve"  # starts the comment by which a later run knows what it may replace
 _TICK = Fraction(1, 1000)
 _BT709 = 1
 
-
-@contextmanager
-def drawn_videos(
-    out: Path, cameras: Sequence[Camera], shared: Options
-) -> Iterator[dict[str, "DrawnVideo"]]:
-    """By camera name. `out` is a folder, or for a lone source a file whose name ends in .mp4."""
-    with ExitStack() as stack:
-        yield {
-            camera.name: stack.enter_context(closing(DrawnVideo(path, camera.options.over(shared))))
-            for camera, path in zip(cameras, output_paths(out, cameras), strict=True)
-        }
+log = logging.getLogger(__name__)
 
 
-def output_paths(out: Path, cameras: Sequence[Camera]) -> list[Path]:
-    """Refuses to replace a source, or a file that an earlier run did not draw."""
-    if out.suffix.lower() != ".mp4" or out.is_dir():
-        taken: set[str] = set()
-        paths = [out / _free_name(camera, taken) for camera in cameras]
-    elif len(cameras) == 1:
-        paths = [out]
-    else:
-        raise SetupError(
-            f"each of the {len(cameras)} sources gets a video, so give --draw a folder"
-        )
-    files = [Path(c.source) for c in cameras if not scheme_of(c.source) and Path(c.source).exists()]
-    for path in paths:
-        if path.is_symlink() or (path.exists() and not _is_ours(path)):
+class DrawnVideos:
+    """`out` is a folder, or for a lone source a file whose name ends in .mp4. `cameras` gives those
+    that are being watched. A camera that changes gets a new video."""
+
+    def __init__(self, out: Path, cameras: Callable[[], list[Camera]], shared: Options) -> None:
+        self._cameras, self._shared = cameras, shared
+        self._taken: set[str] = set()
+        first = cameras()
+        self._sources = {Path(c.source).resolve() for c in first if not scheme_of(c.source)}
+        self._stem: str | None = None
+        if out.suffix.lower() != ".mp4" or out.is_dir():
+            self._folder = out
+            self._videos = {camera.name: self._video(camera) for camera in first}
+        else:
+            self._check_lone(out, len(first))
+            self._folder, self._stem = out.parent, out.stem
+            self._videos = {first[0].name: self._video(first[0], out)}
+        self._folder.mkdir(parents=True, exist_ok=True)
+
+    def add(self, frames: Iterable[Frame]) -> None:
+        for frame in frames:
+            if frame.source not in self._videos:
+                added = [camera for camera in self._cameras() if camera.name == frame.source]
+                if not added:
+                    continue
+                self._videos[frame.source] = self._video(added[0])
+            self._videos[frame.source].add(frame)
+            if frame.last:
+                self._videos.pop(frame.source).close()
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for video in self._videos.values():
+                stack.callback(video.close)
+
+    def _check_lone(self, path: Path, sources: int) -> None:
+        if sources != 1:
+            raise SetupError(f"each of the {sources} sources gets a video, so give --draw a folder")
+        if path.is_symlink() or (path.exists() and not _comment_of(path).startswith(_MARK)):
             raise SetupError(f"{path} exists, and ssdserve did not draw it; draw somewhere else")
-        if path.exists() and any(map(path.samefile, files)):
+        if path.resolve() in self._sources:
             raise SetupError(f"{path} is one of the sources; draw somewhere else")
-    return paths
+
+    def _video(self, camera: Camera, path: Path | None = None) -> "DrawnVideo":
+        path = path or self._free_path(camera)
+        self._taken.add(path.name.casefold())
+        overlay = Overlay(camera.options.over(self._shared), camera.lines or ())
+        return DrawnVideo(path, camera, overlay)
+
+    def _free_path(self, camera: Camera) -> Path:
+        """Only a video that was drawn from the same file is replaced, since that can be redone."""
+        stem = self._stem or _stem_of(camera)
+        paths = (self._folder / f"{stem}{f'-{n}' if n > 1 else ''}.mp4" for n in count(1))
+        return next(
+            path
+            for path in paths
+            if path.name.casefold() not in self._taken and not path.is_symlink()
+            if not path.exists()
+            or (
+                not scheme_of(camera.source)
+                and _comment_of(path) == _comment_for(camera)
+                and path.resolve() not in self._sources
+            )
+        )
 
 
 class DrawnVideo:
-    """It has the size of its first frame, and plays at the speed at which frames came."""
+    """It has the size of its first frame, and plays at its source's speed."""
 
-    def __init__(self, path: Path, options: Options) -> None:
-        self._path, self._options = path, options
+    def __init__(self, path: Path, camera: Camera, overlay: Overlay) -> None:
+        self._path, self._camera, self._overlay = path, camera, overlay
         self._stream: Any = None
         self._size, self._start, self._tick = (0, 0), 0.0, -1
-        path.parent.mkdir(parents=True, exist_ok=True)
 
     def add(self, frame: Frame) -> None:
+        self._overlay.count(frame.events)
+        if frame.error is not None:
+            return
         picture = Image.fromarray(frame.pixels())
-        _draw_zones(picture, self._options)
-        tracked = zip(frame.detections, frame.track_ids, strict=True)
-        draw_boxes(picture, [replace(d, label=f"{d.label} #{n}") if n else d for d, n in tracked])
+        self._overlay.draw(picture)
+        draw_boxes(picture, frame.detections, frame.track_ids)
         if self._stream is None:
-            self._start = frame.time
+            self._start = frame.stream_time
             self._open(*picture.size)
         if picture.size != self._size:
             picture = ImageOps.pad(picture, self._size)
         encoded = av.VideoFrame.from_image(picture).reformat(
             format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
         )
-        self._tick = max(self._tick + 1, round((frame.time - self._start) / _TICK))
+        self._tick = max(self._tick + 1, round((frame.stream_time - self._start) / _TICK))
         encoded.pts, encoded.time_base = self._tick, _TICK
         self._stream.container.mux(self._stream.encode(encoded))
 
@@ -95,47 +135,38 @@ class DrawnVideo:
             "flush_packets": "1",
         }
         container = av.open(f"file:{self._path}", "w", "mp4", container_options=fragments)
-        container.metadata["comment"] = _MARK
+        container.metadata["comment"] = _comment_for(self._camera)
         stream = container.add_stream(
             "libx264", options={"preset": "veryfast", "tune": "zerolatency"}
         )
         encoder = stream.codec_context
         self._size = width + width % 2, height + height % 2  # as 4:2:0 needs
         encoder.width, encoder.height = self._size
-        encoder.pix_fmt, encoder.colorspace, encoder.color_range = (
-            "yuv420p",
-            _BT709,
-            ColorRange.MPEG,
-        )
+        encoder.pix_fmt = "yuv420p"
+        encoder.colorspace, encoder.color_range = _BT709, ColorRange.MPEG
         stream.time_base = encoder.time_base = _TICK
         self._stream = stream
+        log.info("%s: drawing in %s", self._camera.name, self._path)
 
 
-def _draw_zones(picture: Image.Image, options: Options) -> None:
-    pen, size = ImageDraw.Draw(picture, "RGBA"), max(11, round(max(picture.size) / 40))
-    ignored = [("", polygon) for polygon in options.ignore or ()]
-    for name, polygon in [*ignored, *(options.zones or ())]:
-        corners = [(x * (picture.width - 1), y * (picture.height - 1)) for x, y in polygon]
-        pen.polygon(corners, fill=(255, 255, 255, 40) if name else (0, 0, 0, 110))
-        pen.line([*corners, corners[0]], "white" if name else "black", max(2, size // 8))
-        if name:
-            x, y = (sum(values) / len(corners) for values in zip(*corners, strict=True))
-            text, font = " ".join(name.split()), ImageFont.load_default(size)
-            pen.text((x, y), text, "white", font, "mm", stroke_width=1, stroke_fill="black")
-
-
-def _free_name(camera: Camera, taken: set[str]) -> str:
+def _stem_of(camera: Camera) -> str:
     unnamed_file = not scheme_of(camera.source) and Path(camera.name) == Path(camera.source)
     words = Path(camera.name).stem if unnamed_file else camera.name.rpartition("://")[2]
-    stem = re.sub(r"[^\w.]+", "-", words).strip("-.")[:60] or "video"
-    names = (f"{stem}{f'-{n}' if n > 1 else ''}.mp4" for n in count(1))
-    taken.add((name := next(n for n in names if n.casefold() not in taken)).casefold())
-    return name
+    return re.sub(r"[^\w.]+", "-", words).strip("-.")[:60] or "video"
 
 
-def _is_ours(path: Path) -> bool:
+def _comment_for(camera: Camera) -> str:
+    """A file is told by a digest of its path, size and time: recorders use their names again."""
+    if scheme_of(camera.source) or not (path := Path(camera.source).resolve()).is_file():
+        return _MARK
+    status = path.stat()
+    identity = os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns}")
+    return f"{_MARK} from {hashlib.sha256(identity).hexdigest()[:16]}"
+
+
+def _comment_of(path: Path) -> str:
     try:
         with av.open(f"file:{path}", "r", "mp4") as container:
-            return container.metadata.get("comment") == _MARK
+            return container.metadata.get("comment", "")
     except (av.FFmpegError, UnicodeDecodeError):
-        return False
+        return ""

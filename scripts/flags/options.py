@@ -20,11 +20,11 @@ def option_flags(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(options=Options(**given).given(), **arguments)
 
     for option in reversed(fields(Options)):
-        with_options = _flag(option.name, **option.metadata)(with_options)
+        with_options = kind_flag(option.name, **option.metadata)(with_options)
     return with_options
 
 
-def _flag(name: str, kind: OptionKind, help: str) -> Callable[[Any], Any]:
+def kind_flag(name: str, kind: OptionKind, help: str) -> Callable[[Any], Any]:
     flag = name.replace("_", "-")
     if kind is SWITCH:
         return click.option(f"--{flag}/--no-{flag}", default=None, help=help)

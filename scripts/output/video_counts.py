@@ -1,67 +1,125 @@
-"""What a run saw, by source, zone and label."""
+"""What a run has seen at each source, as Prometheus metrics and as a table at its end."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from ssdserve.scripts.output.terminal import plain
 from ssdserve.video.cameras import Camera
+from ssdserve.video.events import Event
 from ssdserve.video.frames import Frame
-from ssdserve.video.tracking import patience
 
 _ANYWHERE = ""  # no zone has this name
+_WAYS = "in", "out"
+
+# By the field of a Tally: its metric, the help, and the labels that its keys stand for.
+_METRICS = {
+    "up": ("up", "1 while the camera gives frames"),
+    "lag": ("lag_seconds", "From the last live frame's arrival to its result"),
+    "frames": ("frames_total", "Frames that were detected in"),
+    "failures": ("failed_frames_total", "Frames that got an error"),
+    "dropped": ("dropped_frames_total", "Live frames that were replaced by a newer one"),
+    "outages": ("outages_total", "Times that the camera went down"),
+    "boxes": ("boxes_total", "Boxes, without tracking; no zone is anywhere", "zone", "label"),
+    "objects": ("objects_total", "Tracks, once in each zone that they enter", "zone", "label"),
+    "present": ("objects_present", "Tracks that are there now", "zone", "label"),
+    "crossings": ("crossings_total", "Crossings of a line", "line", "label", "direction"),
+}
 
 
-class Counts:
-    """With tracking an object counts once in each zone that it enters; without, every box does."""
+@dataclass
+class Tally:
+    """Of one source."""
 
-    def __init__(self, cameras: Sequence[Camera], track: bool) -> None:
-        self._track = track
-        self._sources = {camera.name: _Source(patience(camera.fps)) for camera in cameras}
+    up: bool = False
+    lag: float = 0.0
+    frames: int = 0
+    failures: int = 0
+    dropped: int = 0
+    outages: int = 0
+    boxes: Counter[tuple[str, str]] = field(default_factory=Counter)
+    objects: Counter[tuple[str, str]] = field(default_factory=Counter)
+    present: Counter[tuple[str, str]] = field(default_factory=Counter)
+    crossings: Counter[tuple[str, str, str]] = field(default_factory=Counter)
+    _counted: dict[int | None, set[str]] = field(default_factory=dict)  # each open track's zones
+
+    def add(self, frame: Frame) -> None:
+        self.up = not (frame.notice or frame.last)
+        self.lag, self.dropped = frame.lag, self.dropped + frame.dropped
+        if frame.error is not None:
+            self.failures += not frame.notice
+        else:
+            self.frames += 1
+            if not frame.tracked:
+                self.boxes.update(
+                    (zone, found.label)
+                    for found in frame.detections
+                    for zone in (_ANYWHERE, *found.zones)
+                )
+        for event in frame.events:
+            self._add_event(event)
+
+    def rows(self) -> Iterator[str]:
+        for heading, totals in (("boxes", self.boxes), ("objects", self.objects)):
+            if totals:
+                yield f"{'zone':<16} {'label':<16} {heading:>9}"
+            for (zone, label), total in sorted(totals.items()):
+                yield f"{zone or '(anywhere)':<16} {label:<16} {total:9,}"
+        if self.crossings:
+            yield f"{'line':<16} {'label':<16} {'in':>9} {'out':>9}"
+        for line, label in sorted({key[:2] for key in self.crossings}):
+            ways = " ".join(f"{self.crossings[line, label, way]:9,}" for way in _WAYS)
+            yield f"{line:<16} {label:<16} {ways}"
+
+    def _add_event(self, event: Event) -> None:
+        place = zone, label = event.zone or _ANYWHERE, event.label or ""
+        if event.kind in ("track_began", "zone_entered"):
+            counted = self._counted.setdefault(event.track_id, set())
+            self.objects[place] += zone not in counted
+            self.present[place] += 1
+            counted.add(zone)
+        elif event.kind in ("track_ended", "zone_left"):
+            self.present[place] -= 1
+            if event.kind == "track_ended":
+                del self._counted[event.track_id]
+        elif event.line and event.direction:
+            self.crossings[event.line, label, event.direction] += 1
+        self.outages += event.kind == "camera_down"
+
+
+class VideoCounts(Collector):
+    """`cameras` gives those that are being watched. One that was removed stays in the table."""
+
+    def __init__(self, cameras: Callable[[], list[Camera]]) -> None:
+        self._cameras = cameras
+        self._tallies = defaultdict(Tally, {camera.name: Tally() for camera in cameras()})
 
     @property
     def failures(self) -> int:
-        return sum(source.failures for source in self._sources.values())
+        return sum(tally.failures for tally in self._tallies.values())
 
     def add(self, frame: Frame) -> None:
-        source = self._sources[frame.source]
-        if frame.error is not None:
-            source.failures += 1
-            return
-        source.frames += 1
-        counted = source.counted = {
-            key: seen
-            for key, seen in source.counted.items()
-            if frame.time - seen[0] <= source.patience
-        }
-        for found, track_id in zip(frame.detections, frame.track_ids, strict=True):
-            zones = {_ANYWHERE, *found.zones}
-            if track_id is not None:
-                before = counted[track_id][1] if track_id in counted else set()
-                counted[track_id] = frame.time, before | zones
-                zones -= before
-            elif self._track:
-                continue
-            for zone in zones:
-                source.totals[zone, found.label] += 1
+        self._tallies[frame.source].add(frame)
 
     def table(self) -> str:
         rows = []
-        for name, source in self._sources.items():
-            failed = f", {source.failures:,} failed" if source.failures else ""
-            rows.append(f"{name}: {source.frames:,} frames{failed}")
-            if source.totals:
-                rows.append(
-                    f"  {'zone':<16} {'label':<16} {'objects' if self._track else 'boxes':>9}"
-                )
-            for (zone, label), total in sorted(source.totals.items()):
-                rows.append(f"  {zone or '(anywhere)':<16} {label:<16} {total:9,}")
+        for name, tally in self._tallies.items():
+            mishaps = {"failed": tally.failures, "dropped": tally.dropped, "outages": tally.outages}
+            rest = "".join(f", {count:,} {what}" for what, count in mishaps.items() if count)
+            rows += f"{name}: {tally.frames:,} frames{rest}", *(f"  {row}" for row in tally.rows())
         return "\n".join(map(plain, rows))
 
-
-class _Source:
-    def __init__(self, patience: float) -> None:
-        self.patience = patience
-        self.frames = self.failures = 0
-        self.totals: Counter[tuple[str, str]] = Counter()
-        # Of each id that may yet return: when it was last seen, and where it has been counted.
-        self.counted: dict[int, tuple[float, set[str]]] = {}
+    def collect(self) -> Iterator[Metric]:
+        """On another thread, so it reads only copies."""
+        tallies = {c.name: self._tallies.get(c.name) or Tally() for c in self._cameras()}
+        for attribute, (name, text, *labels) in _METRICS.items():
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(f"ssdserve_camera_{name}", text, labels=["camera", *labels])
+            for camera, tally in tallies.items():
+                held = getattr(tally, attribute)
+                for key, value in (dict(held) if labels else {(): held}).items():
+                    family.add_metric([plain(camera), *key], value)
+            yield family

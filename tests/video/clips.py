@@ -47,11 +47,15 @@ def write(
     layout="yuv420p",
     rotation=None,
     title=None,
+    encoding=None,
+    pixel_aspect=None,
     **opening,
 ):
     with av.open(str(path), "w", **opening) as container:
-        stream = add_stream(container, pictures[0], codec, rate, layout)
+        stream = add_stream(container, pictures[0], codec, rate, layout, **encoding or {})
         stream.codec_context.colorspace, stream.codec_context.color_range = matrix, 2 if full else 1
+        if pixel_aspect:
+            stream.codec_context.sample_aspect_ratio = pixel_aspect
         if rotation:
             stream.set_display_rotation(*rotation)
         if title:
@@ -68,6 +72,7 @@ def add_stream(container, first, codec="libx264", rate=10, layout="yuv420p", **o
     quality = {
         "libx264": {"preset": "veryfast", "qp": "4"},
         "libvpx-vp9": {"crf": "2", "deadline": "realtime"},
+        "libsvtav1": {"preset": "12", "crf": "4", "svtav1-params": "lp=1"},
         "libx265": {"preset": "ultrafast", "x265-params": "qp=4:log-level=none:pools=none"},
     }
     stream = container.add_stream(

@@ -101,4 +101,8 @@ def test_a_bad_cameras_file_names_the_cause(tmp_path, content, message):
 def test_the_guides_cameras_file_is_valid(tmp_path):
     guide = (Path(__file__).parents[2] / "docs/cameras.md").read_text(encoding="utf-8")
     (tmp_path / "cameras.toml").write_text(guide.split("```toml")[1].split("```")[0])
-    assert [camera.name for camera in read_cameras(tmp_path / "cameras.toml")] == ["door", "yard"]
+    assert [camera.name for camera in read_cameras(tmp_path / "cameras.toml")] == [
+        "door",
+        "till",
+        "yard",
+    ]

@@ -1,6 +1,7 @@
 """`ssdserve video` on files."""
 
 import json
+import socket
 import sys
 
 import av
@@ -8,6 +9,8 @@ import cv2
 import numpy as np
 import pytest
 
+from ssdserve.models.bundle.store import save_bundle
+from tests.support.tiny_model import tiny_bundle
 from tests.video import clips
 from tests.video.clips import difference, patches
 
@@ -94,10 +97,10 @@ def test_drawing_survives_odd_and_changing_sizes(video, tmp_path):
     assert difference(frames[1][0], patches(1)) < 8
 
 
-def test_drawing_replaces_only_what_it_drew(video, tmp_path):
+def test_drawing_replaces_only_what_it_drew(video, tmp_path, caplog):
     original = (tmp_path / "a.mp4").read_bytes()
-    for out in ("a.mp4", "."):
-        assert "did not draw it" in video("a.mp4", "--draw", out, status=1).stderr
+    assert "did not draw it" in video("a.mp4", "--draw", "a.mp4", status=1).stderr
+    assert "drawing in a-2.mp4" in video("a.mp4", "--draw", ".").stderr + caplog.text
     assert (tmp_path / "a.mp4").read_bytes() == original
     video("a.mp4", "--draw", "b.mp4")
     video("a.mp4", "--draw", "b.mp4", "--fps", 2)
@@ -107,9 +110,50 @@ def test_drawing_replaces_only_what_it_drew(video, tmp_path):
         assert container.streams.video[0].frames == 2
 
 
+def test_drawing_keeps_the_video_of_another_source_of_the_same_name(video, tmp_path):
+    (tmp_path / "tuesday").mkdir()
+    clips.write(tmp_path / "tuesday/a.mp4", [patches()] * 3)
+    for source in ["a.mp4", "tuesday/a.mp4", "./a.mp4", "tuesday"]:
+        video(source, "--draw", "out", "--fps", 5)
+    drawn = {path.name: len(played(path)) for path in (tmp_path / "out").iterdir()}
+    assert drawn == {"a.mp4": 5, "a-2.mp4": 2}
+
+
+def test_a_line_turns_tracking_on_and_is_drawn(video, tmp_path):
+    flags = "--line", "door=0.25,0.1,0.25,0.9", "--track-score", 0, "--max-detections", 1
+    assert " #1 " in video("a.mp4", *flags, "--draw", "b.mp4").stdout
+    yellow = np.abs(played(tmp_path / "b.mp4")[0][0] - [255, 255, 0]).max(axis=2) < 110
+    assert yellow[60:250, 94:98].any(axis=1).mean() > 0.8
+    assert "write it as door=" in video("a.mp4", "--line", "door=a", status=2).stderr
+
+
+def test_events_are_those_of_the_frames(video):
+    flags = "a.mp4", "--track-score", 0, "--max-detections", 1
+    events = lines_of(video(*flags, "--events"))
+    assert [(e["event"], e["frame"]) for e in events] == [("track_began", 1), ("track_ended", 9)]
+    assert [
+        e for line in lines_of(video(*flags, "--json", "--track")) for e in line["events"]
+    ] == events
+
+
+def test_a_camera_loads_its_own_model_from_beside_the_file(run, tiny_model, video, tmp_path):
+    save_bundle(tiny_bundle("other", seed=1), tmp_path / "shop/other")
+    cameras = '[a]\nsource = "../a.mp4"\nmodel = "other"\n[b]\nsource = "../a.mp4"\n'
+    (tmp_path / "shop/cameras.toml").write_text(cameras)
+    flags = "--model", tiny_model, "--use-gpu", "no", "--json", "--fps", 1
+    lines = lines_of(run("video", "--cameras", "shop/cameras.toml", *flags))
+    assert {line["source"]: line["model"] for line in lines} == {"a": "other", "b": "tiny"}
+
+
+def test_a_metrics_port_that_is_taken_is_named(video):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        outcome = video("a.mp4", "--metrics-port", taken.getsockname()[1], status=1)
+    assert "cannot listen on 127.0.0.1:" in outcome.stderr
+
+
 def test_the_extra_is_named_when_it_is_missing(video, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
-    assert "ssdserve[video]" in video("a.mp4", status=1).stderr
+    assert ".[video]" in video("a.mp4", status=1).stderr
 
 
 def test_it_needs_a_source(video):

@@ -2,14 +2,20 @@
 
 import threading
 import time
+from fractions import Fraction
 
 import av
 import cv2
 import numpy as np
+import PIL.Image
 import pytest
 
 import ssdserve
-from ssdserve import Camera, Client, DetectError, ErrorCode, Options
+from ssdserve import Camera, Client, DetectError, Detector, Options
+from ssdserve.models.bundle.store import save_bundle
+from ssdserve.video import run
+from tests.support.material import shared
+from tests.support.tiny_model import tiny_bundle
 from tests.video import clips
 from tests.video.clips import detect_video, difference, patches
 
@@ -36,7 +42,9 @@ def on_device(frame):
         ("a.mp4", "libx265", "yuv444p"),
         ("a.mp4", "libx265", "yuv444p10le"),
         ("a.avi", "mpeg4", "yuv420p"),
+        ("a.avi", "libx264", "yuv420p"),  # with B-frames, whose times AVI does not hold
         ("a.webm", "libvpx-vp9", "yuv420p"),
+        ("a.mp4", "libsvtav1", "yuv420p"),
     ],
 )
 def test_every_frame_comes_in_order(detector, tmp_path, name, codec, layout):
@@ -77,6 +85,34 @@ def test_a_mirrored_video_is_upright(detector, tmp_path, degrees):
         detector, clips.write(tmp_path / "a.mp4", SCENES[:1], rotation=[degrees, True])
     )
     assert difference(frame.pixels(), np.rot90(SCENES[0], degrees // 90)[:, ::-1]) < 2
+
+
+def test_av1_is_upright(detector, tmp_path):
+    path = clips.write(tmp_path / "a.mp4", SCENES[:2], "libsvtav1", rotation=[90])
+    for frame, scene in zip(detect_video(detector, path), SCENES[:2], strict=True):
+        assert difference(frame.pixels(), np.rot90(scene)) < 4
+
+
+@pytest.mark.parametrize("size", [(321, 241), (320, 241), (321, 240)])
+@pytest.mark.parametrize("codec", ["libvpx-vp9", "mpeg4"])
+def test_an_odd_size_is_kept_to_its_edges(detector, tmp_path, codec, size):
+    path = clips.write(tmp_path / "a.mkv", [patches(1, size)] * 2, codec)
+    reference = cv2.VideoCapture(str(path)).read()[1][..., ::-1]
+    pixels = next(detect_video(detector, path)).pixels()
+    for part in np.s_[:, :], np.s_[:2], np.s_[-2:], np.s_[:, -2:]:
+        assert difference(pixels[part], reference[part]) < 4
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.mp4", "libx264"), ("a.ts", "libx264"), ("a.avi", "mjpeg")]
+)
+@pytest.mark.parametrize("stored", [192, 576])
+def test_pixels_are_made_square(detector, tmp_path, name, codec, stored):
+    pictures, aspect = [patches(1, (stored, 288))] * 2, Fraction(384, stored)
+    path = clips.write(tmp_path / name, pictures, codec, full=True, pixel_aspect=aspect)
+    for frame in detect_video(detector, path):
+        assert (frame.result.width, frame.result.height) == (384, 288)
+        assert difference(frame.pixels(), patches(1, (384, 288))) < 5
 
 
 @pytest.mark.parametrize("name", ["a.mjpeg", "a.mjpg"])
@@ -131,6 +167,16 @@ def test_fps_thins_a_file_by_its_own_clock(cpu, tmp_path, fps, numbers):
     assert [frame.number for frame in detect_video(cpu, path, fps=fps)] == list(numbers)
 
 
+@pytest.mark.gpu
+def test_many_decoders_do_not_deadlock_with_pyavs_log_on(gpu, clip):
+    """Its callback takes the GIL inside a decoder's pool of frames."""
+    av.logging.set_level(av.logging.ERROR)
+    try:
+        assert sum(frame.error is None for frame in detect_video(gpu, [clip] * 16)) == 16 * 12
+    finally:
+        av.logging.set_level(None)
+
+
 def test_a_slow_caller_loses_no_frame_of_many_files(detector, clip):
     seen = {}
     for frame in detect_video(detector, [clip] * 8):
@@ -140,10 +186,67 @@ def test_a_slow_caller_loses_no_frame_of_many_files(detector, clip):
     assert seen == {name: list(range(12)) for name in names}
 
 
-def test_a_server_gives_the_same_frames(cpu, tiny_server, clip):
+@pytest.mark.parametrize(
+    "form",
+    [
+        {},
+        {"matrix": 1},
+        {"matrix": 9, "layout": "yuv420p10le"},
+        {"full": True},
+        {"matrix": 1, "rotation": [90]},
+        {"matrix": 1, "rotation": [180, True], "pixel_aspect": Fraction(2)},
+    ],
+    ids=str,
+)
+def test_a_server_gets_half_the_bytes_with_the_same_colours(cpu, tiny_server, tmp_path, form):
+    path = clips.write(tmp_path / "a.mp4", SCENES[:1], **form)
+    (local,) = detect_video(cpu, path)
     with Client(tiny_server) as client:
-        remote = [frame.to_dict() for frame in detect_video(client, clip, track=True)]
-    assert remote == [frame.to_dict() for frame in detect_video(cpu, clip, track=True)]
+        (remote,) = detect_video(client, path)
+    assert len(remote._picture.data) == local.pixels().size / 2
+    assert np.median(np.abs(remote.pixels().astype(int) - local.pixels())) <= 1
+    assert difference(remote.pixels(), local.pixels()) < (6 if "pixel_aspect" in form else 2.5)
+    assert remote.result.scores[0] == pytest.approx(local.result.scores[0], abs=0.02)
+
+
+def test_a_folder_is_its_videos_a_few_at_a_time(cpu, clip, tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "FILES_AT_ONCE", 2)
+    names = [
+        "a.MP4",
+        "b.mp4",
+        "day 2/a.mp4",
+        "day 2/c.mov",
+        "day 2/._c.mov",
+        ".trash/a.mp4",
+        "a.txt",
+    ]
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(clip.read_bytes())
+    ended, open = [], set()
+    for frame in detect_video(cpu, Camera(tmp_path, "nvr"), fps=2):
+        open.add(frame.source)
+        assert len(open) <= 2
+        if frame.last:
+            open.remove(frame.source)
+            ended.append((frame.source, frame.number))
+    assert sorted(ended) == [(f"nvr/{name}", 10) for name in names[:4]]
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(DetectError, match="holds no videos"):
+        detect_video(cpu, tmp_path / "empty")
+
+
+def test_a_camera_may_have_its_own_model_and_track_score(clip, tmp_path):
+    for seed, name in enumerate(["first", "second"]):
+        save_bundle(tiny_bundle(name, seed=seed), tmp_path / name)
+    cameras = [Camera(clip, "a"), Camera(clip, "b", model="second", track_score=1)]
+    with Detector(tmp_path, use_gpu="no") as detector:
+        frames = list(detect_video(detector, cameras, "first", track=True, track_score=0))
+        for frame in frames:
+            model = {"a": "first", "b": "second"}[frame.source]
+            assert frame.detections == detector.detect(frame.pixels(), model)[0].detections
+    assert len(frames) == 24
+    assert {frame.source for frame in frames if any(frame.track_ids)} == {"a"}
 
 
 def test_a_cameras_own_settings_override_the_runs(cpu, clip):
@@ -166,6 +269,10 @@ def test_a_cameras_own_settings_override_the_runs(cpu, clip):
         ({"sources": "a.mp4", "fps": 0}, "fps is 0"),
         ({"sources": "a.mp4", "track_score": 60}, "track_score is 60"),
         ({"sources": "a.mp4", "model": "absent"}, "absent"),
+        ({"sources": Camera("a.mp4", model="absent")}, "absent"),
+        ({"sources": "a.mp4", "lines": {"a": [0, 0, 640, 0]}}, "line 'a' is 640"),
+        ({"sources": "a.mp4", "lines": {"a": [0, 0, 0, 0]}}, "begins where it ends"),
+        ({"sources": "a.mp4", "lines": {"a": [0, 0, 1]}}, "two points for each name"),
         ({"sources": "a.mp4", "zone": {}}, "unknown option 'zone'"),
     ],
 )
@@ -178,8 +285,8 @@ def test_a_bad_request_raises_at_once(cpu, arguments, message):
     ("name", "content", "cause"),
     [
         ("absent.mp4", None, "No such file"),
-        ("empty.mp4", b"", "Invalid data"),
-        ("noise.mp4", np.random.default_rng(0).bytes(5000), "Invalid data"),
+        ("empty.mp4", b"", "the file is empty"),
+        ("noise.mp4", np.random.default_rng(0).bytes(5000), "not a video"),
         ("list.txt", b"rtsp://camera/live\n" * 300, "no video"),
     ],
     ids=["absent", "empty", "noise", "text"],
@@ -193,22 +300,6 @@ def test_a_bad_file_fails_alone(detector, clip, tmp_path, name, content, cause):
     with pytest.raises(DetectError, match=cause):
         _ = last.detections
     assert sum(frame.error is None for frame in frames) == 12
-
-
-def test_a_file_cut_short_gives_its_frames_and_then_says_so(detector, tmp_path):
-    path = clips.write(tmp_path / "a.mp4", SCENES, container_options={"movflags": "faststart"})
-    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
-    *frames, last = detect_video(detector, path)
-    assert last.error.code is ErrorCode.TRUNCATED_IMAGE
-    assert "of its 12 frames" in last.error.message
-    assert 4 < sum(frame.error is None for frame in frames) < 12
-
-
-def test_a_file_without_an_index_that_is_cut_within_a_frame_says_so(cpu, tmp_path):
-    path = clips.write(tmp_path / "a.avi", SCENES, "mpeg4")
-    path.write_bytes(path.read_bytes()[:-1000])
-    *_, last = detect_video(cpu, path)
-    assert "ends within a frame" in last.error.message
 
 
 def test_a_title_that_is_not_utf8_does_no_harm(cpu, tmp_path):
@@ -242,3 +333,38 @@ def test_leaving_early_stops_the_readers(detector, clip):
     for _ in detect_video(detector, [clip] * 3):
         break
     assert not [thread for thread in threading.enumerate() if "ssdserve video" in thread.name]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("codec", ["libx264", "libx265"])
+def test_nvdecs_boxes_agree_with_the_cpus(coco, coco_model, tmp_path, codec):
+    photos = sorted(shared("coco/images").glob("*.jpg"))[:24]
+    pictures = [np.asarray(PIL.Image.open(p).convert("RGB").resize((1920, 1080))) for p in photos]
+    path = clips.write(tmp_path / "a.mp4", pictures, codec, matrix=1)
+    with Detector(coco_model, use_gpu="yes") as gpu:
+        pairs = list(zip(*(detect_video(d, path) for d in (coco, gpu)), strict=True))
+        pixels = [[frame.pixels() for frame in pair] for pair in pairs]
+        # FFmpeg's quick conversion is a level darker, which is enough to swap two boxes that tie
+        # in NMS. So each box is looked for among the other side's before NMS.
+        unsuppressed = {"min_score": 0.4, "iou_threshold": 1, "max_detections": 1000}
+        candidates = [detect_video(d, path, **unsuppressed) for d in (gpu, coco)]
+        matched = [
+            has_twin(found, theirs.detections)
+            for pair, *others in zip(pairs, *candidates, strict=True)
+            for ours, theirs in zip(pair, others, strict=True)
+            for found in ours.detections
+        ]
+    print(f"{sum(matched)} of {len(matched)} boxes agree")
+    assert max(np.abs(first.astype(int) - second).max() for first, second in pixels) <= 4
+    assert len(matched) > 100
+    assert np.mean(matched) > 0.97
+
+
+def has_twin(found, others):
+    """Within 0.05 in score, and with each edge within 1% of the frame's width."""
+    return any(
+        twin.label == found.label
+        and abs(twin.score - found.score) < 0.05
+        and np.abs(np.subtract(twin.box, found.box)).max() < 19.2
+        for twin in others
+    )

@@ -1,33 +1,33 @@
-"""Ids on known paths, and what is counted."""
+"""Ids on known paths, in generated traffic and in real footage."""
 
 import json
-from pathlib import Path
+from collections import Counter
 
 import cv2
 import numpy as np
 import PIL.Image
 import pytest
 
-from ssdserve import Box, Camera, Detection, Detector, Frame
-from ssdserve.models.bundle.store import save_bundle
-from ssdserve.models.importers import ImportSettings, import_model
-from ssdserve.scripts.output.video_counts import Counts
-from ssdserve.video.tracking import TRACK_SCORE, Tracker
+import ssdserve
+from ssdserve import Box, Camera, Detection, Detector
+from ssdserve.video.tracking import Tracker
 from tests.support.material import shared
-from tests.support.results import result_of
-from tests.video import clips
+from tests.video import clips, scoring
 from tests.video.clips import detect_video
 
-VTEST = Path("/usr/share/doc/opencv-doc/examples/data/vtest.avi")
+COLUMNS = "box", "score", "class_id"
 
 
-def box(x, y=0, label="person", score=0.9, zones=()):
-    return Detection(label, len(label), score, Box(x, y, x + 40, y + 90), zones=zones)
+def box(x, y=0, label="person", score=0.9):
+    return Detection(label, len(label), score, Box(x, y, x + 40, y + 90))
 
 
-def ids_of(frames, rate=10, fps=None):
-    tracker = Tracker(fps, TRACK_SCORE)
-    return [tracker.update(found, n / rate) for n, found in enumerate(frames)]
+def ids_of(frames, fps=10):
+    tracker = Tracker()
+    return [
+        tracker.update(*([getattr(d, name) for d in found] for name in COLUMNS), n / fps)
+        for n, found in enumerate(frames)
+    ]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -67,44 +67,57 @@ def test_a_weak_box_starts_no_track_but_keeps_one_going():
 @pytest.mark.parametrize(("gap", "fps", "again"), [(15, 10, 1), (25, 10, 2), (1, 0.2, 1)])
 @pytest.mark.parametrize("others", [[], [box(500)]])
 def test_an_id_outlasts_a_short_absence_only(gap, fps, again, others):
-    ids = ids_of([[box(0), *others]] * 2 + [others] * gap + [[box(0), *others]] * 2, fps, fps)
+    ids = ids_of([[box(0), *others]] * 2 + [others] * gap + [[box(0), *others]] * 2, fps)
     assert ids[-1][0] == (1 if again == 1 else 2 + len(others))
 
 
-@pytest.mark.parametrize(("track", "totals"), [(True, ["2", "2", "1"]), (False, ["7", "3", "1"])])
-def test_counts(track, totals):
-    zones = [(), ("door",), (), ("door", "step"), ()]
-    frames = [[box(5 * n, zones=where)] for n, where in enumerate(zones)]
-    frames[0].append(box(300))
-    frames[1].append(box(300, zones=("door",)))
-    counts = Counts([Camera("a.mp4", "a"), Camera("b.mp4", "b")], track)
-    for n, (found, ids) in enumerate(zip(frames, ids_of(frames), strict=True)):
-        counts.add(
-            Frame("a", n, n / 10, result_of("a", 9, 9, tuple(found)), ids if track else None)
-        )
-    assert [row.split() for row in counts.table().splitlines()] == [
-        ["a:", "5", "frames"],
-        ["zone", "label", "objects" if track else "boxes"],
-        *(
-            [zone, "person", n]
-            for zone, n in zip(["(anywhere)", "door", "step"], totals, strict=True)
-        ),
-        ["b:", "0", "frames"],
+def test_a_time_lapse_needs_no_flag():
+    assert ids_of([[box(30 * n)] for n in range(6)], 1 / 60) == [[None]] + [[1]] * 5
+
+
+@pytest.mark.parametrize(("fps", "lengths_a_second"), [(30, 10), (10, 10), (5, 6), (2, 3), (1, 1)])
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_each_fast_car_keeps_one_id(seed, fps, lengths_a_second):
+    truth, detections = scoring.traffic(seed, fps, lengths_a_second)
+    tracks = scoring.tracked(detections, fps)
+    assert abs(scoring.count_ids(tracks) - scoring.count_ids(truth)) <= 1
+    assert scoring.idf1(truth, tracks) > 85
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "bytetrack"),  # ByteTrack's IDF1, from trackforge 0.4
+    [
+        ("tud_campus", 1, 66.4),
+        ("tud_campus", 3, 61.2),
+        ("tud_campus", 5, 53.4),
+        ("tud_stadtmitte", 1, 72.9),
+        ("tud_stadtmitte", 3, 78.6),
+        ("tud_stadtmitte", 5, 73.4),
+    ],
+)
+def test_crowds_are_tracked_about_as_well_as_by_bytetrack(name, step, bytetrack):
+    truth, detections = scoring.mot_truth(name), scoring.mot_detections(name)
+    scores = [
+        scoring.idf1(truth[first::step], scoring.tracked(detections[first::step], 25 / step))
+        for first in range(min(step, 3))
     ]
+    assert np.mean(scores) > bytetrack - 3
 
 
-@pytest.fixture(scope="module")
-def coco_model(tmp_path_factory):
-    source, out = shared("models/ssd_mobilenet_v1_coco"), tmp_path_factory.mktemp("coco") / "ssd"
-    settings = ImportSettings(labels=source / "labelmap.txt")
-    save_bundle(import_model(source / "detect.tflite", settings), out)
-    return out
-
-
-@pytest.fixture(scope="module")
-def coco(coco_model):
-    with Detector(coco_model, use_gpu="no") as detector:
-        yield detector
+@pytest.mark.parametrize("fps", [pytest.param(n, marks=pytest.mark.long) for n in (10, 5)] + [2])
+def test_nineteen_people_and_their_crossings_are_counted(vtest, yolox_model, fps):
+    truth = scoring.mot_truth("pets09_s2l1")
+    with Detector(yolox_model, use_gpu="no") as detector:
+        settings = {"fps": fps, "labels": "person", "lines": {"middle": [0.5, 0, 0.5, 1]}}
+        frames = list(ssdserve.detect_video(detector, vtest, **settings))
+    tracks = [
+        {id: box for id, box in zip(f.track_ids, f.result.boxes.tolist(), strict=True) if id}
+        for f in frames
+    ]
+    kinds = Counter(event.kind for frame in frames for event in frame.events)
+    assert scoring.idf1([truth[frame.number] for frame in frames], tracks) >= 70
+    assert 19 <= kinds["track_began"] == kinds["track_ended"] == scoring.count_ids(tracks) <= 25
+    assert abs(kinds["line_crossed"] - 32) <= 3
 
 
 def cut_out(label):
@@ -140,10 +153,9 @@ def test_objects_on_known_paths_keep_one_id_in_each_source(coco, tmp_path):
         assert found == [[None] + [track_id] * (count - 1) for track_id in (1, 2)]
 
 
-@pytest.mark.skipif(not VTEST.exists(), reason="needs vtest.avi of Debian's opencv-doc")
-def test_real_footage_gives_the_frames_that_opencv_reads_and_a_walker_one_id(coco):
-    reference, walker = cv2.VideoCapture(str(VTEST)), []
-    for frame in detect_video(coco, VTEST, track=True, labels="person"):
+def test_real_footage_gives_the_frames_that_opencv_reads_and_a_walker_one_id(coco, vtest):
+    reference, walker = cv2.VideoCapture(str(vtest)), []
+    for frame in detect_video(coco, vtest, track=True, labels="person"):
         assert clips.difference(frame.pixels(), reference.read()[1][..., ::-1]) < 1
         assert frame.time == pytest.approx(reference.get(cv2.CAP_PROP_POS_MSEC) / 1000)
         x, y = 270 + 6.5 * frame.number, 255  # on the man who walks alone, from the left
@@ -156,38 +168,3 @@ def test_real_footage_gives_the_frames_that_opencv_reads_and_a_walker_one_id(coc
             break
     assert walker[1] is not None
     assert walker[1:] == [walker[1]] * 12
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("codec", ["libx264", "libx265"])
-def test_nvdecs_boxes_agree_with_the_cpus(coco, coco_model, tmp_path, codec):
-    photos = sorted(shared("coco/images").glob("*.jpg"))[:24]
-    pictures = [np.asarray(PIL.Image.open(p).convert("RGB").resize((1920, 1080))) for p in photos]
-    path = clips.write(tmp_path / "a.mp4", pictures, codec, matrix=1)
-    with Detector(coco_model, use_gpu="yes") as gpu:
-        pairs = list(zip(*(detect_video(d, path) for d in (coco, gpu)), strict=True))
-        pixels = [[frame.pixels() for frame in pair] for pair in pairs]
-        # FFmpeg's quick conversion is a level darker, which is enough to swap two boxes that tie
-        # in NMS. So each box is looked for among the other side's before NMS.
-        unsuppressed = {"min_score": 0.4, "iou_threshold": 1, "max_detections": 1000}
-        candidates = [detect_video(d, path, **unsuppressed) for d in (gpu, coco)]
-        matched = [
-            has_twin(found, theirs.detections)
-            for pair, *others in zip(pairs, *candidates, strict=True)
-            for ours, theirs in zip(pair, others, strict=True)
-            for found in ours.detections
-        ]
-    print(f"{sum(matched)} of {len(matched)} boxes agree")
-    assert max(np.abs(first.astype(int) - second).max() for first, second in pixels) <= 4
-    assert len(matched) > 100
-    assert np.mean(matched) > 0.97
-
-
-def has_twin(found, others):
-    """Within 0.05 in score, and with each edge within 1% of the frame's width."""
-    return any(
-        twin.label == found.label
-        and abs(twin.score - found.score) < 0.05
-        and np.abs(np.subtract(twin.box, found.box)).max() < 19.2
-        for twin in others
-    )

@@ -1,21 +1,27 @@
-"""32 sources of 1080p H.264 through `detect_video`, beside PyNvVideoCodec decoding them alone."""
+"""32 sources of 1080p H.264 through `detect_video`, beside a decoder that does nothing else:
+PyNvVideoCodec on the GPU, and PyAV on the CPU."""
 
 import json
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
 
 import PIL.Image
 
 from ssdserve.errors import SetupError
 from ssdserve.scripts.bench.rows import Row, Setup
 from ssdserve.server.detector import Detector
+from ssdserve.system.cpu_limit import cpu_limit
 from ssdserve.video.frames import Frame
 from ssdserve.video.pipeline import detect_video, require_extra
+
+if TYPE_CHECKING:
+    from ssdserve.video.run import VideoRun
 
 SOURCES = 32
 _PEER_THREADS = (14, SOURCES)  # it gets the better of the two
@@ -24,28 +30,44 @@ _MOST_SPEED = 500  # frames a second of one source, which the clip must outlast
 _SETTLING_SECONDS = 0.3
 
 
+def _events_as_json(frame: Frame) -> object:
+    return [json.dumps(event.to_dict()) for event in frame.events]
+
+
+_SCENE = {
+    "lines": {"door": [0.5, 0, 0.5, 1]},
+    "zones": {"left": [0, 0, 0.4, 0, 0.4, 1, 0, 1]},
+}
+CASES: dict[str, tuple[dict[str, Any], Callable[[Frame], object]]] = {
+    "boxes": ({}, lambda frame: frame.result.boxes),
+    "tracked, with events at a line and a zone": (_SCENE, _events_as_json),
+    "tracked, each frame as JSON": ({"track": True}, lambda frame: json.dumps(frame.to_dict())),
+}
+
+
 def run(setup: Setup) -> Iterator[Row]:
     require_extra()
-    if not find_spec("PyNvVideoCodec"):
-        raise SetupError("the peer is PyNvVideoCodec: pip install 'ssdserve[bench]'")
+    if setup.on_gpu and not find_spec("PyNvVideoCodec"):
+        raise SetupError("the peer is PyNvVideoCodec; in the clone, run pip install '.[bench]'")
     with TemporaryDirectory(prefix="ssdserve-video-") as folder:
         clip = Path(folder) / "camera.mp4"
         write_clip(clip, setup.camera, round(_MOST_SPEED * (setup.seconds + 8)))
-        yield from rows(clip, setup.model, setup.seconds / 2)
+        yield from rows(clip, setup)
 
 
-def rows(clip: Path, model: Path, seconds: float) -> Iterator[Row]:
-    peer, threads = max((decoding_alone(clip, n, seconds), n) for n in _PEER_THREADS)
-    name = f"PyNvVideoCodec decoding alone, {threads} threads"
-    cases: dict[str, tuple[bool, Callable[[Frame], object]]] = {
-        "boxes": (False, lambda frame: frame.result.boxes),
-        "tracked": (True, lambda frame: frame.track_ids),
-        "tracked, as JSON Lines": (True, lambda frame: json.dumps(frame.to_dict())),
-    }
-    with Detector(model, use_gpu="yes") as detector:
-        for case, (track, use) in cases.items():
-            ours = detecting(detector, clip, seconds, track, use)
-            yield Row(f"{SOURCES} sources of 1080p H.264, {case}", "frames/s", ours, name, peer)
+def rows(clip: Path, setup: Setup) -> Iterator[Row]:
+    seconds, sources = setup.seconds / 2, SOURCES if setup.on_gpu else cpu_limit()
+    decoder, name = (on_nvdec, "PyNvVideoCodec") if setup.on_gpu else (_on_cpu, "PyAV")
+    tried = _PEER_THREADS if setup.on_gpu else (sources,)
+    peer, threads = max((decoding_alone(decoder, clip, n, seconds), n) for n in tried)
+    name = f"{name} decoding alone, {threads} threads"
+    with Detector(setup.model, use_gpu=setup.use_gpu) as detector:
+        for case, (settings, use) in CASES.items():
+            with detect_video(detector, [clip] * sources, **settings) as frames:
+                ours, note = detecting(frames, seconds, use)
+            yield Row(
+                f"{sources} sources of 1080p H.264, {case}", "frames/s", ours, name, peer, note
+            )
 
 
 def write_clip(path: Path, photos: Sequence[Path], frames: int) -> None:
@@ -77,47 +99,69 @@ def write_clip(path: Path, photos: Sequence[Path], frames: int) -> None:
 
 
 def detecting(
-    detector: Detector, clip: Path, seconds: float, track: bool, use: Callable[[Frame], object]
-) -> float:
-    """Frames a second, once every source is running."""
-    started: set[str] = set()
-    begin, count = float("inf"), 0
-    with closing(detect_video(detector, [clip] * SOURCES, track=track)) as frames:
-        for frame in frames:
-            if frame.error is not None:
-                raise frame.error
-            use(frame)
-            now = time.perf_counter()
-            started.add(frame.source)
-            if len(started) == SOURCES:
-                begin = min(begin, now + _SETTLING_SECONDS)
-            count += now > begin
-            if now > begin + seconds:
-                return count / (now - begin)
+    frames: "VideoRun", seconds: float, use: Callable[[Frame], object]
+) -> tuple[float, str]:
+    """Frames a second once every source is running, and a note of what they cost."""
+    silent = {camera.name for camera in frames.cameras}
+    settled = math.inf
+    for frame in frames:
+        silent.discard(frame.source)
+        if not silent:
+            settled = min(settled, time.perf_counter() + _SETTLING_SECONDS)
+        if time.perf_counter() > settled:
+            break
+    begin, cpu, count, boxes = time.perf_counter(), time.process_time(), 0, 0
+    for frame in frames:
+        use(frame)
+        count, boxes = count + 1, boxes + len(frame.track_ids)  # which raises a frame's error
+        if (elapsed := time.perf_counter() - begin) > seconds:
+            cost = (time.process_time() - cpu) / count
+            return (
+                count / elapsed,
+                f"{boxes / count:.1f} boxes and {cost * 1e6:,.0f} µs of CPU a frame",
+            )
     raise SetupError("the clip ended before the measurement")
 
 
-def decoding_alone(clip: Path, threads: int, seconds: float) -> float:
-    """Frames a second into device memory, with a stream for each thread."""
+def on_nvdec(clip: Path) -> Iterator[int]:
+    """Each packet's number of frames, decoded into device memory on a stream of their own."""
     import cupy
     import PyNvVideoCodec as nvc
 
+    cupy.cuda.runtime.setDevice(0)
+    stream, demuxer = cupy.cuda.Stream(non_blocking=True), nvc.CreateDemuxer(str(clip))
+    decoder = nvc.CreateDecoder(
+        codec=demuxer.GetNvCodecId(),
+        cudacontext=cupy.cuda.driver.ctxGetCurrent(),
+        cudastream=stream.ptr,
+        usedevicememory=True,
+    )
+    try:
+        for packet in demuxer:
+            yield len(decoder.Decode(packet))
+    finally:
+        del decoder  # before its stream
+
+
+def _on_cpu(clip: Path) -> Iterator[int]:
+    import av
+
+    with av.open(clip) as container:
+        container.streams.video[0].thread_count = 1
+        yield from (len(packet.decode()) for packet in container.demux())
+
+
+def decoding_alone(
+    decoder: Callable[[Path], Iterator[int]], clip: Path, threads: int, seconds: float
+) -> float:
+    """Frames a second."""
     counts, done = [0] * threads, threading.Event()
 
     def decode(index: int) -> None:
-        cupy.cuda.runtime.setDevice(0)
-        stream, demuxer = cupy.cuda.Stream(non_blocking=True), nvc.CreateDemuxer(str(clip))
-        decoder = nvc.CreateDecoder(
-            codec=demuxer.GetNvCodecId(),
-            cudacontext=cupy.cuda.driver.ctxGetCurrent(),
-            cudastream=stream.ptr,
-            usedevicememory=True,
-        )
-        for packet in demuxer:
-            counts[index] += len(decoder.Decode(packet))
+        for frames in decoder(clip):
+            counts[index] += frames
             if done.is_set():
                 break
-        del decoder  # before its stream
 
     workers = [threading.Thread(target=decode, args=(index,)) for index in range(threads)]
     for worker in workers:

@@ -1,9 +1,11 @@
-"""How a stored frame must be turned to be upright."""
+"""How a stored frame is meant to be shown: stretched to square pixels, and turned upright."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+_WIDEST_PIXEL = 8.0  # a ratio beyond this, either way, is a broken header
 
 
 class Turn(NamedTuple):
@@ -25,3 +27,15 @@ class Turn(NamedTuple):
 
 
 UPRIGHT = Turn(False, False, False)
+
+
+class Display(NamedTuple):
+    turn: Turn = UPRIGHT
+    pixel_aspect: float = 1.0  # a stored pixel's width over its height
+
+    def stretched(self, width: int) -> int:
+        """A stored row's width in square pixels. A stretched one is even, as NV12 needs."""
+        wide = width * self.pixel_aspect
+        if abs(wide - width) < 2 or not 1 / _WIDEST_PIXEL <= self.pixel_aspect <= _WIDEST_PIXEL:
+            return width
+        return max(2, 2 * round(wide / 2))
