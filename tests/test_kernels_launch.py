@@ -9,9 +9,9 @@ from ssdserve.gpu.nvrtc import CompileError
 from tests.support.launch_check import Usage, check_launchable, usage
 from tests.support.material import ROOT
 
-FOLDERS = ("core", "preprocess", "models", "server", "client", "scripts")
+FOLDERS = ("core", "preprocess", "models", "server", "client", "video", "scripts")
 # Compiled once for each layer's shape; the fused engine's tests check those variants.
-GENERATED = ROOT / "models" / "fused"
+GENERATED = ROOT / "models" / "engines" / "fused"
 
 
 def files(pattern):
@@ -39,7 +39,7 @@ def programs():
 
 @pytest.mark.parametrize(
     "path",
-    [path for path in files("*.cu") if path.parent != GENERATED],
+    [path for path in files("*.cu") if GENERATED not in path.parents],
     ids=lambda path: str(path.relative_to(ROOT)),
 )
 def test_kernels_launch_on_every_architecture(path, programs):

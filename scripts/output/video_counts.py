@@ -105,7 +105,7 @@ class VideoCounts(Collector):
         self._tallies[frame.source].add(frame)
 
     def table(self) -> str:
-        rows = []
+        rows: list[str] = []
         for name, tally in self._tallies.items():
             mishaps = {"failed": tally.failures, "dropped": tally.dropped, "outages": tally.outages}
             rest = "".join(f", {count:,} {what}" for what, count in mishaps.items() if count)

@@ -1,5 +1,6 @@
 """Metrics and the log."""
 
+import re
 import time
 
 import numpy as np
@@ -16,6 +17,7 @@ from tests.support import image_files as files
 from tests.support.material import ROOT
 
 MANUAL = ROOT / "docs" / "operations.md"
+GRPCS_OWN = re.compile(r"[IWE]\d{4} |WARNING: All log messages before absl")
 
 
 @pytest.mark.parametrize(
@@ -90,7 +92,9 @@ def test_the_log_is_json_lines_that_name_the_request(cpu):
     refusal(cpu.send(JPEG, id=forged, model="none\n"))
     refusal(cpu.send(JPEG, id="y" * 10_000, model="none"))
     events = cpu.events()
-    assert len(events) == cpu.log_text().count("\n")
+    others = [line for line in cpu.log_text().splitlines() if not line.startswith("{")]
+    assert all(GRPCS_OWN.match(line) for line in others), others
+    assert not any(event["message"] == "forged" for event in events)
     assert all({"time", "level", "process", "pid", "message"} <= event.keys() for event in events)
 
     def about(request_id):
