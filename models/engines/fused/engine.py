@@ -72,6 +72,8 @@ class FusedRunner:
             size: [self._choose(index, size, each[size]) for index, each in enumerate(shortlists)]
             for size in sizes
         }
+        if self.card.overlaps:
+            _split_cache_alike(kernels[1])
         self._streams: list[Stream] = []
         self._graphs = [
             self._graph(bucket, kernels[_nearest(len(_parts(bucket)[-1]), sizes)])
@@ -193,6 +195,13 @@ def current_card() -> Card:
         kilohertz / 1e6,
         2 * memory_kilohertz * bus_bits / 8e6,  # memory moves data twice a cycle
     )
+
+
+def _split_cache_alike(kernels: list[Kernel]) -> None:
+    """Gives each the most shared memory and the least L1. A multiprocessor changes that split only
+    when it is idle, so kernels that differ in it cannot overlap there."""
+    for kernel in kernels:
+        kernel.program.kernel(kernel.name).preferred_shared_memory_carveout = 100
 
 
 def _buckets(max_batch: int) -> list[int]:
