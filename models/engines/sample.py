@@ -16,7 +16,7 @@ from ssdserve.models.multibox.boxes import activate, decode, sigmoid
 from ssdserve.schema.model_spec import HeadSpec, InputSpec
 
 
-class Tolerance(NamedTuple):
+class Leeway(NamedTuple):
     move: float  # of a score, as a share of the best, and of a box's edge, as a share of its side
     queries: float  # the share of a transformer's rows that must keep to that
 
@@ -24,7 +24,7 @@ class Tolerance(NamedTuple):
 # The load allows more, so that what passed the import is not demoted for another order of sums.
 # Any rounding also exchanges queries whose ranks nearly tie, and in RF-DETR, which has an embedding
 # for each rank, that moves about half of the rows. The import holds the ranks fixed.
-IMPORT_TOLERANCE, LOAD_TOLERANCE = Tolerance(0.05, 0.8), Tolerance(0.125, 0.25)
+IMPORT_TOLERANCE, LOAD_TOLERANCE = Leeway(0.05, 0.8), Leeway(0.125, 0.25)
 _LEAST_BEST_SCORE = 0.25
 _LEAST_SIDE = 16  # pixels
 # Past a picture's best boxes, a network has little idea where edges are, and they count for less.
@@ -59,7 +59,7 @@ class Sample:
             self._slack = _TIMES_THE_SIMULATION * np.max(errors, axis=0)
 
     def disagreement(
-        self, boxes: np.ndarray, scores: np.ndarray, tolerance: Tolerance = LOAD_TOLERANCE
+        self, boxes: np.ndarray, scores: np.ndarray, tolerance: Leeway = LOAD_TOLERANCE
     ) -> str | None:
         """What is wrong with raw outputs for the first len(boxes) images, if anything."""
         for name, found in (("boxes", boxes), ("scores", scores)):
@@ -77,7 +77,7 @@ class Sample:
         return [ScoredBoxes.of(self._bundle, *each) for each in zip(boxes, scores, strict=True)]
 
     def _errors(
-        self, found: ScoredBoxes, expected: ScoredBoxes, tolerance: Tolerance = LOAD_TOLERANCE
+        self, found: ScoredBoxes, expected: ScoredBoxes, tolerance: Leeway = LOAD_TOLERANCE
     ) -> tuple[float, float]:
         changes, moves = differences(self._bundle, found, expected)
         changes /= max(expected.scores.max(), _LEAST_BEST_SCORE)

@@ -27,9 +27,10 @@ def run(setup: Setup) -> Iterator[Row]:
     """One image a call stands beside the first model's time, and the rate beside the model's own
     in ONNX Runtime."""
     first: tuple[str, float] | tuple[()] = ()
-    for path in setup.networks or (setup.model,):
-        with TemporaryDirectory() as cache:
-            os.environ["CUPY_CACHE_DIR"] = cache  # the suite has a process of its own
+    # The suite has a process of its own, which may load a kernel from any earlier model's cache.
+    with TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+        for number, path in enumerate(setup.networks or (setup.model,)):
+            os.environ["CUPY_CACHE_DIR"] = str(Path(caches) / str(number))
             start = _first_start(setup, path)
             yield Row(f"{path.name}, first start", "s", start, note="with an empty kernel cache")
             rate, milliseconds = _through_detector(setup, path, "auto")

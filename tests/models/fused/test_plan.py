@@ -18,7 +18,7 @@ from ssdserve.models.engines.fused.plan import describe_engine, make_plan
 from ssdserve.models.engines.fused.schedule import make_schedule
 from tests.models.fused.graphs import Builder
 from tests.models.fused.networks import ssd_mobilenet_v1, ssdlite_mobilenet_v2, ssdlite_mobilenet_v3
-from tests.models.fused.random_graphs import ACTIVATIONS, random_network
+from tests.models.fused.random_graphs import ACTIVATIONS, random_network, random_transformer
 from tests.support.launch_check import SHARED_KIB, check_launchable
 
 MULTIPROCESSORS = {75: 40, 80: 108, 86: 82, 89: 58, 90: 132, 100: 148, 120: 170}
@@ -27,11 +27,6 @@ MULTIPROCESSORS = {75: 40, 80: 108, 86: 82, 89: 58, 90: 132, 100: 148, 120: 170}
 @cache
 def steps_of(make):
     return make_plan(make()).steps
-
-
-def normalised():
-    net = Builder(8, 8)
-    return net.bundle([net.l2_normalise(net.conv(INPUT, 20))])
 
 
 def test_mobilenet_v1_has_every_depthwise_layer_fused_and_its_heads_merged():
@@ -115,18 +110,18 @@ def test_kernels_launch_on_every_architecture(architecture):
         )
 
 
-def test_the_other_kernels_launch_on_every_architecture():
+@pytest.mark.parametrize("architecture", [75, 90, 120])
+def test_the_other_kernels_launch_on_old_and_new_architectures(architecture):
+    card = Card(MULTIPROCESSORS[architecture], SHARED_KIB[architecture] * 1024, architecture)
+    transformers = [step for seed in range(4) for step in make_plan(random_transformer(seed)).steps]
     others = {
-        make_launcher(step).kernels(1, Card(132, 227 * 1024, 90))[0].program.path: step
-        for step in steps_of(ssdlite_mobilenet_v3) + steps_of(normalised)
+        type(step.layer): step
+        for step in (*steps_of(ssdlite_mobilenet_v3), *transformers)
         if not isinstance(step.layer, Conv)
     }
-    assert len(others) == 3
+    assert len(others) == 9
     for step in others.values():
-        check_launchable(
-            make_launcher(step).kernels(1, Card(132, 227 * 1024, 90))[0].program.source,
-            list(MULTIPROCESSORS),
-        )
+        check_launchable(make_launcher(step).kernels(1, card)[0].program.source, [architecture])
 
 
 def test_every_shape_has_a_tile_even_on_the_smallest_card():

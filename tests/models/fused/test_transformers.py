@@ -10,6 +10,8 @@ from ssdserve.models.bundle import INPUT
 from ssdserve.models.engines.choice import run_from_host
 from ssdserve.models.engines.fused import engine
 from ssdserve.models.engines.fused.engine import FusedRunner
+from ssdserve.models.engines.fused.formulas import reductions
+from ssdserve.models.engines.fused.kernel.launcher import Card
 from ssdserve.models.engines.fused.plan import describe_engine, make_plan
 from tests.conftest import HAS_GPU
 from tests.models.fused import token_blocks as blocks
@@ -31,8 +33,9 @@ def test_every_spelling_of_attention_is_one_kernel(block):
 
 def test_deformable_attention_is_one_kernel_with_its_softmax():
     for seed in range(12):
-        kinds = kinds_of(random_transformer(seed, [blocks.deformable_attention]))
-        assert kinds.count("Sampling") == 1, seed
+        bundle = random_transformer(seed, [blocks.deformable_attention])
+        assert kinds_of(bundle).count("Sampling") == 1, seed
+        assert not any(reductions(step.layer.formula) for step in make_plan(bundle).steps), seed
 
 
 def test_every_random_transformer_is_covered():
@@ -41,7 +44,9 @@ def test_every_random_transformer_is_covered():
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("seed", range(48 if HAS_GPU else len(blocks.TOKEN_BLOCKS) // 3))
-def test_random_transformers_agree_with_onnx_runtime(seed, stream):
+def test_random_transformers_agree_with_onnx_runtime(seed, stream, monkeypatch):
+    if not HAS_GPU and seed % 2:
+        monkeypatch.setattr(engine, "current_card", lambda: Card(40, 64 * 1024, 75))
     bundle = random_transformer(seed)
     runner, images = FusedRunner(bundle, stream, max_batch=2), noise(bundle, 2)
     assert_agrees(runner, bundle, images, stream, tolerance=0.01)
