@@ -81,7 +81,10 @@ class _DecoderProcess:
         try:
             if self._process is None:
                 self._start()
-            socket.send_fds(self._channel, [pickle.dumps(order)], [] if spill is None else [spill])
+            if spill is None:
+                self._channel.sendall(pickle.dumps(order))
+            else:
+                socket.send_fds(self._channel, [pickle.dumps(order)], [spill])
         except ConnectionError:
             pass  # it has died, which the next read sees
         except OSError as error:

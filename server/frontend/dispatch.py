@@ -183,7 +183,8 @@ class Dispatch:
             else:
                 self._sent[job] = link
                 link.submit(job, self._job_ended)
-        while self._for_pillow and len(self._tasks) < self._stages.host_decoder.small_images:
+        most_tasks = self._stages.host_decoder.small_images * len(self._calls)
+        while self._for_pillow and len(self._tasks) < most_tasks:
             call, index, file = self._for_pillow.popleft()
             self._tasks[task := asyncio.create_task(self._through_pillow(call, index, file))] = call
             self._decoding.add(task)
