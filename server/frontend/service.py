@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -64,7 +65,7 @@ class Service:
         cores = max(2, cpu_limit())
         sizes = _Sizes(64 * MIB, 12 * MIB, 16 * MIB, min(cores, 4), 4 * MIB)
         if in_process:
-            sizes = _Sizes(320 * MIB, 48 * MIB, 1 * MIB, cores + cores // 4, BYTES_A_HELPER)
+            sizes = _Sizes(320 * MIB, 48 * MIB, 1 * MIB, math.ceil(1.25 * cores), BYTES_A_HELPER)
         self._arena = SharedArena(sizes.arena_bytes)
         self.threads = DaemonThreads(cpu_limit() + 4, "ssdserve service")
         self._copier = DaemonThreads(1, "ssdserve copier")

@@ -4,7 +4,8 @@ protobuf would copy each file twice, into its message and out again. So a messag
 every protobuf library writes is read here. Any other is first put into that form by protobuf.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
+from struct import Struct
 from typing import Any
 
 from google.protobuf.message import Message
@@ -21,6 +22,9 @@ from ssdserve.server.frontend.service import Request
 from ssdserve.server.protocols.parameters import OptionsCache
 
 _UINT32 = 0xFFFFFFFF
+_ID_TAG = pb.Image.ID_FIELD_NUMBER << 3 | DELIMITED
+_ENCODED_TAG = pb.Image.ENCODED_FIELD_NUMBER << 3 | DELIMITED
+_first_four_bytes = Struct("<I").unpack_from
 _FORMATS: dict[int, Any] = {
     number: name.removeprefix("PIXEL_FORMAT_").lower() for name, number in pb.PixelFormat.items()
 }
@@ -49,7 +53,12 @@ def _fields_of(
     at, end = 0, len(message)
     while at < end:
         tag, value = message[at], message[at + 1]
-        value, at = (value, at + 2) if value < 0x80 else varint(message, at + 1)
+        if value < 0x80:
+            at += 2
+        elif (second := message[at + 2]) >= 0x80 and (third := message[at + 3]) < 0x80:
+            value, at = value & 0x7F | (second & 0x7F) << 7 | third << 14, at + 4  # a photo's size
+        else:
+            value, at = varint(message, at + 1)
         if tag & 7 == DELIMITED:
             value = message[at : (at := at + value)]
         if (name := names[tag]) not in fields:
@@ -81,15 +90,7 @@ def call_of(
 def _read(data: bytes, request: Request, timeout: float | None, most: int) -> tuple[Call, bool]:
     fields = _fields_of(memoryview(data), _REQUEST, ("images",), most)
     request.id, model = str(fields.get("id", b""), "utf-8"), str(fields.get("model", b""), "utf-8")
-    images, own = ImageBatch([], [], {}), {}
-    for message in fields.get("images", ()):
-        image = _fields_of(message, _IMAGE)
-        if "options" in image:
-            own[len(images.ids)] = image["options"].tobytes()
-        if "raw" in image:
-            images.all_files = False
-        images.contents.append(image.get("encoded", b"") if images.all_files else _content(image))
-        images.ids.append(str(image.get("id", b""), "utf-8"))
+    images, own = _images(fields.get("images", ()))
     if "timeout_ms" in fields:
         seconds = (fields["timeout_ms"] & _UINT32) / 1e3
         timeout = seconds if timeout is None else min(seconds, timeout)
@@ -98,6 +99,27 @@ def _read(data: bytes, request: Request, timeout: float | None, most: int) -> tu
         _known_options.read(bytes(shared or b""), own, images) if shared or own else NO_OPTIONS
     )
     return Call(images, options, model, timeout, request.id), bool(fields.get("packed"))
+
+
+def _images(messages: Iterable[memoryview]) -> tuple[ImageBatch, dict[int, bytes]]:
+    """Also gives the options of those that have their own, by index."""
+    images, own = ImageBatch([], [], {}), {}
+    for message in messages:
+        # As a rule an image is a short id, if any, and a file of 16 kB to 2 MB.
+        at = 2 + message[1] if message and message[0] == _ID_TAG else 0
+        if at < 0x82 and 1 << 14 <= (size := len(message) - at - 4) < 1 << 21:
+            length = size & 0x7F | size << 1 & 0x7F00 | size << 2 & 0x7F0000 | 0x8080
+            if _first_four_bytes(message, at)[0] == _ENCODED_TAG | length << 8:
+                images.ids.append(str(message[2:at], "utf-8"))
+                images.contents.append(message[at + 4 :])
+                continue
+        image = _fields_of(message, _IMAGE)
+        if "options" in image:
+            own[len(images.ids)] = image["options"].tobytes()
+        images.all_files &= "raw" not in image
+        images.contents.append(_content(image))
+        images.ids.append(str(image.get("id", b""), "utf-8"))
+    return images, own
 
 
 def _content(image: dict[str, Any]) -> Content:

@@ -98,6 +98,14 @@ def test_it_agrees_with_protobuf(damaged):
     assert read_whole > 500
 
 
+@pytest.mark.parametrize("size", [2**14 - 1, 2**14, 2**14 + 129, 2**21 - 1, 2**21])
+@pytest.mark.parametrize("id_", ["", "é", "x" * 127, "x" * 128])
+def test_files_whose_lengths_take_two_three_or_four_bytes(size, id_):
+    images = [pb.Image(id=id_, encoded=bytes(size), options=own) for own in (None, {"nms": 1})]
+    data = pb.DetectRequest(images=images).SerializeToString()
+    assert as_we_read_it(data) == as_protobuf_reads_it(data)
+
+
 def test_an_ordinary_request_is_not_copied():
     images = [pb.Image(id=f"{n}.jpg", encoded=bytes([n]) * 1000) for n in range(255)]
     images.append(pb.Image(raw={"data": b"abc", "width": 1, "height": 1, "format": 1}))
