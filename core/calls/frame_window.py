@@ -118,7 +118,7 @@ class FrameWindow(Generic[Frame]):
             count, seconds = len(group.frames), time.monotonic() - group.sent
             if self._adapts and seconds > self._slow_seconds:
                 self._size = max(self._size - count, _SMALLEST)
-            elif self._adapts and seconds < self._quick_seconds and self._full():
+            elif self._adapts and seconds < self._quick_seconds and self._is_tight(count):
                 self._size = min(self._size + count, self._largest)
             self._in_flight -= count
             self._send()
@@ -126,6 +126,10 @@ class FrameWindow(Generic[Frame]):
 
     def _full(self) -> bool:
         return self._in_flight + len(self._waiting) >= self._size
+
+    def _is_tight(self, count: int) -> bool:
+        """Whether the window's size held back the source of a group of `count` frames."""
+        return self._full()
 
     def _due(self) -> tuple[bool, bool]:
         """Whether to send the frames that were put, and the live sources' newest."""
@@ -158,10 +162,10 @@ class SharedFrameWindow(FrameWindow[Frame]):
     """For many sources at once, whose frames would otherwise go in many small groups.
 
     Frames go when the consumer is waiting for them, so a slow consumer gets fresh ones, or else
-    when enough have been put to fill a group. Only a few groups are under way at once.
+    when half the window has been put. Each group costs the sources' threads a wait for the GIL.
     """
 
-    _largest = 128
+    _largest = 192
     _quick_seconds, _slow_seconds = 0.1, 0.2
     _wanted = False  # the consumer is waiting
 
@@ -171,9 +175,12 @@ class SharedFrameWindow(FrameWindow[Frame]):
             self._send()
             return super()._step()
 
+    def _is_tight(self, count: int) -> bool:
+        return self._full() or count >= self._size // 2
+
     def _due(self) -> tuple[bool, bool]:
         groups = self._groups
-        due = len(groups) < _GROUPS and len(self._waiting) >= self._size // _GROUPS
+        due = len(groups) < _GROUPS and len(self._waiting) >= self._size // 2
         if self._wanted and not groups:
             due = True
         elif self._wanted and len(groups) < _GROUPS and self._in_flight < self._size:
