@@ -21,7 +21,7 @@ from ssdserve.video.sources import demuxing
 from tests.server.protocols.scene import wait_for
 from tests.video import clips
 from tests.video.clips import detect_video, difference, patches
-from tests.video.live import PASSWORD, RtspCamera, free_port, until
+from tests.video.live import PASSWORD, RtspCamera, Site, free_port, until
 
 JPEG = clips.jpeg(patches())
 
@@ -121,6 +121,16 @@ def test_a_silent_camera_is_called_again(cpu, mjpeg, monkeypatch):
         assert of(frames, "a", "camera_down").error.message == "no data for 0.5 s"
         camera.flowing.set()
         assert of(frames, "a", "camera_up").error is None
+
+
+def test_a_camera_that_sends_no_key_frame_is_down(cpu, stack, tmp_path, monkeypatch):
+    monkeypatch.setattr(demuxing, "BLIND_SECONDS", 0)
+    monkeypatch.setattr(demuxing.Demuxer, "arrives_like_a_file", lambda _: False)
+    data = clips.write(tmp_path / "a.ts", [patches()] * 60, encoding={"g": "40"}).read_bytes()
+    (tmp_path / "a.ts").write_bytes(data[len(data) // 188 // 4 * 188 :])
+    site = stack.enter_context(closing(Site(tmp_path)))
+    with detect_video(cpu, f"{site.url}/a.ts?chunked") as frames:
+        assert "no key frame" in next(frames).events[0].cause
 
 
 def test_another_thread_can_close_a_run_that_waits_for_a_dead_camera(cpu):

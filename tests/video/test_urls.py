@@ -73,8 +73,9 @@ def test_an_mp4_that_cannot_be_sought_says_so(cpu, site, tmp_path):
     assert "index at the end" in frame.error.message
 
 
-def test_live_fragmented_mp4_is_called_again(detector, site):
-    """It has a duration and ends cleanly, as a relay's stream does when its camera goes away."""
+@pytest.mark.parametrize("cleanly", [True, False])
+def test_live_fragmented_mp4_is_called_again(detector, site, cleanly):
+    """It has a duration and may end cleanly, as a relay's stream does when its camera goes away."""
 
     def live():
         file = io.BytesIO()
@@ -85,12 +86,14 @@ def test_live_fragmented_mp4_is_called_again(detector, site):
                 container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
                 time.sleep(0.1)
                 yield file.getvalue()[sent:]
+        if not cleanly:
+            raise ConnectionAbortedError
 
     (server := site()).streams["/live.mp4"] = live
     with detect_video(detector, f"{server.url}/live.mp4") as frames:
         down = until(frames, lambda frame: frame.events)
         up = until(frames, lambda frame: frame.events)
-    assert [(e.kind, e.cause) for e in down.events] == [("camera_down", "the stream ended")]
+    assert [event.kind for event in down.events] == ["camera_down"]
     assert [event.kind for event in up.events] == ["camera_up"]
     assert up.error is None and up.number >= down.number > 0
 

@@ -14,12 +14,11 @@ from ssdserve.inputs import RawPixels
 from ssdserve.video.pictures import nvdec
 from ssdserve.video.pictures.display import UPRIGHT, Display, Turn
 from ssdserve.video.pictures.host import HostConverter
-from ssdserve.video.sources.demuxing import Demuxer
+from ssdserve.video.sources.demuxing import BLIND_SECONDS, Demuxer
 
 Decoded = av.VideoFrame | bytes | DetectError  # the bytes are a JPEG file
 Picture = nvdec.NvdecFrame | RawPixels | bytes
 
-_UNDECODABLE_SECONDS = 60.0  # longer than any camera leaves between key frames
 # These hold only the times at which to decode. With B-frames, FFmpeg guesses the others wrongly.
 _DECODING_TIMES = "avi", "asf"
 
@@ -48,7 +47,7 @@ class VideoDecoder:
         demuxer, decoded_at = self._demuxer, time.monotonic()
         by_dts = demuxer.format in _DECODING_TIMES
         for packet in demuxer.packets(live):
-            if live and time.monotonic() - decoded_at > _UNDECODABLE_SECONDS:
+            if live and time.monotonic() - decoded_at > BLIND_SECONDS:
                 raise DetectError(ErrorCode.CORRUPT_IMAGE, "it sends nothing that can be decoded")
             try:
                 frames = [] if self._jpegs else self._codec.decode(packet)
@@ -118,6 +117,8 @@ class VideoDecoder:
         Gives the first frames again, or none if the card cannot decode them."""
         codec: Any = av.CodecContext.create("av1", "r", nvdec.accelerator(gpu))
         codec.extradata, codec.thread_count = self._codec.extradata, 1
+        # PyAV presets the GPU's format, which this decoder takes to mean that NVDEC is set up.
+        codec.pix_fmt = "yuv420p"
         try:
             frames = codec.decode(packet)
         except av.FFmpegError:

@@ -21,6 +21,7 @@ from ssdserve.video.sources.tls import HlsFetcher, tls_options
 
 SILENCE_SECONDS = 10.0  # after which a connection counts as lost
 _HLS_PATIENCE = 3  # times that, since HLS is silent for a segment at a time
+BLIND_SECONDS = 60.0  # or this with no picture; longer than cameras leave between key frames
 
 _NETWORK = {
     "fpsprobesize": "0",  # learning the frame rate would delay the start by seconds
@@ -63,6 +64,7 @@ class Demuxer:
         self.damage = DamageCheck(container, self.stream, self._size)
         self._packets = container.demux()
         self._ahead: deque[av.Packet] = deque()
+        self._failure: av.FFmpegError | None = None  # which came after those
 
     def is_file(self) -> bool:
         """By its header, where that tells. A duration alone does not: a browser's recording has
@@ -81,6 +83,13 @@ class Demuxer:
         """Reads ahead for a second or two, to see whether it comes faster than it plays."""
         if is_rtsp(self._camera) or self.format == "hls" or not self.timed:
             return False
+        try:
+            return self._read_ahead()
+        except av.FFmpegError as failure:
+            self._failure = failure
+            return isinstance(failure, av.InvalidDataError)  # a camera's connection just breaks
+
+    def _read_ahead(self) -> bool:
         first, played, size = None, 0.0, 0
         since, played_before = self._began, 0.0
         for packet in self._packets:
@@ -101,12 +110,18 @@ class Demuxer:
         stream, damage = self.stream, self.damage
         # What comes before the first key frame refers to frames from before we joined.
         joining = live or self.format == "mpegts"
+        given_at = time.monotonic()
         for packet in chain(_drained(self._ahead), self._packets):
             if packet.size and not live:
                 damage.see(packet)
             if packet.stream is stream and (not joining or packet.is_keyframe):
                 joining = False
                 yield packet
+                given_at = time.monotonic()
+            elif live and time.monotonic() - given_at > BLIND_SECONDS:
+                raise DetectError(ErrorCode.CORRUPT_IMAGE, "it sends no key frame, or only sound")
+        if self._failure is not None:
+            raise self._failure
 
     def check_seekable(self) -> None:
         """For a source that failed before its first frame."""

@@ -60,9 +60,7 @@ class SourceReader(threading.Thread):
         self.spent: list[Any] = []
         self._number, self._serial, self._time, self._stream_time = 0, 0, 0.0, 0.0
         self._slot: int | None = None  # the last 1/fps of a second that had a frame
-        self._held: FrameArrival | None = (
-            None  # a file's frame waits until we know if it is the last
-        )
+        self._held: FrameArrival | None = None  # until we know if it is its file's last frame
         self._clock = LiveClock()
         self._outage = ""  # its cause, as last logged
 
