@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ssdserve.results import Box, Detection, Point, Result, ResultBatch
     from ssdserve.server.detector import Detector
     from ssdserve.video.cameras import Camera
+    from ssdserve.video.events import Event
     from ssdserve.video.frames import Frame
     from ssdserve.video.pipeline import detect_video
 
@@ -31,6 +32,7 @@ __all__ = [
     "Detection",
     "Detector",
     "ErrorCode",
+    "Event",
     "Frame",
     "Image",
     "ModelInfo",
@@ -58,6 +60,7 @@ _HOMES = {
     "options": ("Options", "Region", "Tiles", "Zone"),
     "results": ("Box", "Detection", "Point", "Result", "ResultBatch"),
     "video.cameras": ("Camera",),
+    "video.events": ("Event",),
     "video.frames": ("Frame",),
     "video.pipeline": ("detect_video",),
     "server.detector": ("Detector",),
