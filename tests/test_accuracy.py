@@ -40,7 +40,7 @@ def on_the_cpu(mean_ap):
 
 
 def test_on_the_cpu(on_the_cpu):
-    assert on_the_cpu >= LEAST_MAP
+    assert LEAST_MAP <= on_the_cpu <= 20.6  # a higher score would be a fault in the scoring
 
 
 @pytest.mark.gpu

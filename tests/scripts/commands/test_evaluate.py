@@ -13,8 +13,6 @@ from pycocotools.cocoeval import COCOeval
 from ssdserve import Client, SetupError
 from ssdserve.scripts.accuracy.coco import Photo
 from ssdserve.scripts.accuracy.photo_names import names_of
-from tests.conftest import HAS_GPU
-from tests.support.material import shared
 
 CATEGORIES = {"cat": 70, "dog": 80, "bird": 90}  # not the model's own numbers
 
@@ -146,18 +144,6 @@ def test_unusable_annotations_say_why(evaluate, truth, change, cause):
 
 def test_the_annotations_are_never_overwritten(evaluate):
     assert "overwrite" in evaluate("--save-detections", "truth.json", status=2).stderr
-
-
-def test_the_default_model_reaches_its_reference_accuracy(run, cache):
-    source, coco = shared("models/ssd_mobilenet_v1_coco"), shared("coco")
-    if len(list(coco.glob("images/*.jpg"))) != 250:
-        pytest.skip("the reference figure is for all 250 photos")
-    (cache / "downloads").mkdir(parents=True)
-    for file in source.iterdir():
-        (cache / "downloads" / file.name).symlink_to(file.resolve())
-    flags = ("--images", coco / "images", "--annotations", coco / "instances.json")
-    flags += ("--use-gpu", "yes" if HAS_GPU else "no")  # never the emulator
-    assert 19.3 <= scores(run("evaluate", *flags, "--json"))["mAP"] <= 20.6
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
