@@ -100,6 +100,7 @@ def test_kernels_launch_on_every_architecture(architecture):
         for tile in choose_tiles(step, 32, card, 3)
     ]
     hungriest = {
+        *{type(tile): (step, tile) for step, tile in chosen}.values(),  # one of each kernel
         max(chosen, key=lambda pair: pair[1].shared_bytes),
         max(chosen, key=lambda pair: pair[1].rows * pair[1].chunks),
         chosen[0],  # on sm_90, the first layer takes the stationary kernel
@@ -110,8 +111,8 @@ def test_kernels_launch_on_every_architecture(architecture):
         )
 
 
-@pytest.mark.parametrize("architecture", [75, 90, 120])
-def test_the_other_kernels_launch_on_old_and_new_architectures(architecture):
+@pytest.mark.parametrize("architecture", MULTIPROCESSORS)
+def test_the_other_kernels_launch_on_every_architecture(architecture):
     card = Card(MULTIPROCESSORS[architecture], SHARED_KIB[architecture] * 1024, architecture)
     transformers = [step for seed in range(4) for step in make_plan(random_transformer(seed)).steps]
     others = {
