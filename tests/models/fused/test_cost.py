@@ -55,7 +55,9 @@ def test_the_fit_finds_prices_that_explain_the_times(steps):
     new = np.ravel([*json.loads(as_json(fit(timings, old))).values()])
 
     def error(prices):
-        return np.std([np.log(each.work.nanoseconds(prices) / each.nanoseconds) for each in timings])
+        return np.std(
+            [np.log(each.work.nanoseconds(prices) / each.nanoseconds) for each in timings]
+        )
 
     assert error(new) < error(old) / 3
     assert regret(timings, new) < regret(timings, old)

@@ -20,6 +20,7 @@ from tests.conftest import HAS_GPU
 from tests.models.fused.checks import assert_agrees, error, in_int8, noise
 from tests.models.fused.graphs import Builder
 from tests.models.fused.random_graphs import random_network
+from tests.models.fused.token_blocks import as_map, as_tokens, normal
 
 
 def mixed():
@@ -92,3 +93,18 @@ def test_onnx_runtime_serves_an_int8_bundle_in_fp16(stream):
     runner = open_runner(bundle, "onnxruntime", stream, 2)
     assert runner.precision == "fp16"
     assert_agrees(runner, bundle, noise(bundle, 2), stream)
+
+
+@pytest.mark.kernels
+def test_products_of_tokens_run_in_int8(stream):
+    net = Builder(6, 7)
+    x = as_tokens(net, net.relu(net.conv(INPUT, 24)))
+    x = net.node("Relu", net.node("MatMul", x, normal(net, 24, 40, spread=0.2)))
+    x = net.node("MatMul", x, normal(net, 40, 16, spread=0.2))
+    bundle, simulated = in_int8(net.bundle([net.relu(as_map(net, x, 16, 6, 7))]))
+    assert [step.layer.operands for step in make_plan(bundle).steps] == ["fp16"] + ["int8"] * 3
+
+    images = noise(bundle, 2)
+    exact, rounded = (CpuRunner(each, 1).run(images) for each in (bundle, simulated))
+    found = run_from_host(FusedRunner(bundle, stream, 2), images, stream)
+    assert 0.5 < error(found, exact) / error(rounded, exact) < 1.2
