@@ -55,8 +55,6 @@ def quantise(bundle: Bundle, images: Sequence[np.ndarray], every_layer: bool = F
     if not every_layer:
         meter, savings = ErrorMeter(bundle, images), [_saving(group) for group in groups]
         groups = [groups[index] for index in choose_groups(savings, error_of)]
-        if not groups:
-            raise SetupError("int8 changes this network's boxes too much in every layer; use fp16")
     convs = [step.layer for step in plan.steps if isinstance(step.layer, Conv)]
     in_int8, chosen_scales = [conv for group in groups for conv in group.convs], scales_for(groups)
     return Quantised(

@@ -12,8 +12,10 @@ from ssdserve.models.engines.sample import ScoredBoxes, differences
 _PHOTOS = 8
 _MOST_SPLITS = 18  # each takes two simulations
 _SLIGHT_ERROR = 0.001
-# Layers stay in fp16 if they add more than this much error for their share of the time saved.
-_MOST_ERROR_BY_SAVING = 0.12
+# Layers stay in fp16 if their error, over their share of the time that int8 saves, is this large
+# and stands out from that of the rest. Where none stands out, the check must judge the whole.
+_HARMFUL, _TIMES_THE_REST = 0.12, 3
+_MOST_FORGONE = 0.25  # of that time
 
 
 class ErrorMeter:
@@ -49,12 +51,19 @@ class Stretch:
 
 def choose_groups(savings: Sequence[float], error_of: Callable[[range], float]) -> list[int]:
     """The groups to run in int8, given the time that each would save."""
-    return sorted(
-        index
-        for each in _bisect(range(len(savings)), error_of)
-        if each.error * sum(savings) <= _MOST_ERROR_BY_SAVING * sum(savings[i] for i in each.groups)
-        for index in each.groups
-    )
+
+    def share(stretches: Sequence[Stretch]) -> float:
+        return sum(savings[index] for each in stretches for index in each.groups) / sum(savings)
+
+    def harm(*stretches: Stretch) -> float:
+        return sum(each.error for each in stretches) / share(stretches)
+
+    kept = sorted(_bisect(range(len(savings)), error_of), key=harm)
+    while share(rest := kept[:-1]) >= 1 - _MOST_FORGONE:
+        if harm(kept[-1]) <= max(_HARMFUL, _TIMES_THE_REST * harm(*rest)):
+            break
+        kept = rest
+    return sorted(index for each in kept for index in each.groups)
 
 
 def _bisect(groups: range, error_of: Callable[[range], float]) -> list[Stretch]:

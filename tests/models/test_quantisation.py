@@ -15,7 +15,7 @@ from ssdserve.models.bundle import INPUT
 from ssdserve.models.bundle.store import load_bundle, save_bundle
 from ssdserve.models.catalogue import bundle_folder
 from ssdserve.models.catalogue.fetching import CACHE_VARIABLE
-from ssdserve.models.quantisation import calibration, sensitivity
+from ssdserve.models.quantisation import calibration
 from ssdserve.models.quantisation.quantise import quantise
 from ssdserve.models.quantisation.scales import Scale, round_weights, scales_of, with_scales
 from ssdserve.models.quantisation.sensitivity import choose_groups
@@ -75,8 +75,6 @@ def test_a_model_of_the_catalogue_can_be_the_source(int8, tmp_path, monkeypatch)
 
 def test_a_result_that_is_much_worse_is_not_written(tiny_model, int8, tmp_path, monkeypatch):
     monkeypatch.setattr(calibration, "best_range", lambda counts: (0, 0.01))
-    assert "too much in every layer" in refused(tiny_model, tmp_path, *int8)
-    monkeypatch.setattr(sensitivity, "_MOST_ERROR_BY_SAVING", np.inf)
     assert "Serve this model in fp16. Nothing was written" in refused(tiny_model, tmp_path, *int8)
     assert "Checked" not in imported(tiny_model, tmp_path / "out", *int8, "--no-check")
 
@@ -127,6 +125,8 @@ def test_the_sensitive_groups_are_found_in_few_simulations(seed):
     errors[sensitive] = 0.1
     assert set(range(80)) - set(choose_groups([1.0] * 80, error_of)) == set(sensitive)
     assert len(calls) < 40
+    errors[:] = 0.1
+    assert choose_groups([1.0] * 80, error_of) == list(range(80))
 
 
 @pytest.mark.parametrize("seed", range(10))

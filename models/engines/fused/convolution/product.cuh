@@ -45,14 +45,16 @@ struct Sums {
 #if WARPGROUPS
   // Starts adding the products of a whole stage.
   __device__ __forceinline__ void start(const uint4* stage) {
+    static_assert(SLICE == 4 || SLICE == 8, "the swizzles are of 64 and 128 bytes");
+    const uint4* inputs = stage + team_row * SLICE;
+    const uint4* weights = stage + (BLOCK_ROWS * SLICE + 8 * warp_chunk);
     begin_products();
 #pragma unroll
     for (int depth = 0; depth < SLICE; depth += 2) {
 #pragma unroll
       for (int m = 0; m < WARP_ROWS / 16; ++m) {
-        start_product(
-            values[m], {stage + team_row * SLICE, m * ROW_STEP * SLICE + depth, 1, 8 * SLICE, SLICE},
-            {stage + (BLOCK_ROWS * SLICE + 8 * warp_chunk), depth * BLOCK_COLUMNS, BLOCK_COLUMNS, 8, 1});
+        start_product(values[m], {inputs, m * ROW_STEP * SLICE + depth, 1, 8 * SLICE, SLICE},
+                      {weights, depth * BLOCK_COLUMNS, BLOCK_COLUMNS, 8, 1});
       }
     }
     commit_products();

@@ -37,7 +37,8 @@ __device__ __forceinline__ void store_shares(void* tensor, int chunk, Chunk valu
 }
 
 template <unsigned STEP_BITS, int ZERO>
-__device__ __forceinline__ void store_halves(Byte<STEP_BITS, ZERO>* tensor, int chunk, Chunk value) {
+__device__ __forceinline__ void store_halves(Byte<STEP_BITS, ZERO>* tensor, int chunk,
+                                             Chunk value) {
 #pragma unroll
   for (int p = 0; p < 4; ++p)
     value.pairs[p] = __hfma2_sat(value.pairs[p], __float2half2_rn(1 / (255 * tensor->step())),

@@ -16,11 +16,16 @@ constexpr float HALF_MAX = 65504.0f;
 // sm_75 has no minimum or maximum of halves, and CUDA's stand-ins for them are four times as long.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
 __device__ __forceinline__ __half2 pick(unsigned mask, __half2 a, __half2 b) {
-  const unsigned bits = reinterpret_cast<unsigned&>(a) & mask | reinterpret_cast<unsigned&>(b) & ~mask;
+  const unsigned bits =
+      reinterpret_cast<unsigned&>(a) & mask | reinterpret_cast<unsigned&>(b) & ~mask;
   return reinterpret_cast<const __half2&>(bits);
 }
-__device__ __forceinline__ __half2 larger(__half2 a, __half2 b) { return pick(__hgt2_mask(a, b), a, b); }
-__device__ __forceinline__ __half2 smaller(__half2 a, __half2 b) { return pick(__hlt2_mask(a, b), a, b); }
+__device__ __forceinline__ __half2 larger(__half2 a, __half2 b) {
+  return pick(__hgt2_mask(a, b), a, b);
+}
+__device__ __forceinline__ __half2 smaller(__half2 a, __half2 b) {
+  return pick(__hlt2_mask(a, b), a, b);
+}
 __device__ __forceinline__ __half2 fma_relu(__half2 a, __half2 b, __half2 c) {
   const __half2 sum = __hfma2(a, b, c), zero = __float2half2_rn(0);
   return pick(__hle2_mask(sum, zero), zero, sum);

@@ -72,7 +72,8 @@ __device__ __forceinline__ void load_matrices_transposed(unsigned (&matrices)[4]
 
 #if __CUDA_ARCH__ >= 900
 // The reverse, for four matrices or the first two.
-__device__ __forceinline__ void store_rows(const uint4& matrices, bool all, uint4* row, int offset) {
+__device__ __forceinline__ void store_rows(const uint4& matrices, bool all, uint4* row,
+                                           int offset) {
   const unsigned address = unsigned(__cvta_generic_to_shared(row)) + 16 * offset;
   if (all) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),

@@ -61,8 +61,8 @@ struct Sums {
       const int second = max(depth_slot(depth), depth_slot(depth + 1));
 #pragma unroll
       for (int part = 0; part < PARTS; ++part) {
-        const int corner = FLAT ? 8 * part * EIGHT_ROWS
-                                : 8 * (part / PARTS_ACROSS * EIGHT_ROWS + part % PARTS_ACROSS * ROW_CHUNKS);
+        const int down = part / PARTS_ACROSS, across = part % PARTS_ACROSS;
+        const int corner = 8 * (down * EIGHT_ROWS + across * ROW_CHUNKS);
         start_product(values[part], {stage, corner + first, second - first, EIGHT_ROWS, ROW_CHUNKS},
                       {weights, depth * COLUMNS, COLUMNS, 8, 1});
       }
@@ -112,7 +112,8 @@ struct Sums {
   // The steps go in batches, so that the loads of a formula's terms need not wait for stores.
   __device__ __forceinline__ void finish(const Tile& tile, const Scaling* scalings, int first_chunk,
                                          const Inputs& inputs, uint4* output) const {
-    const unsigned lane = threadIdx.x % 4, pixel = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+    const unsigned lane = threadIdx.x % 4;
+    const unsigned pixel = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
 #pragma unroll
     for (int first = 0; first < STEPS; first += STORE_BATCH) {
       Chunk results[STORE_BATCH];
@@ -129,7 +130,8 @@ struct Sums {
         Chunk own;
 #pragma unroll
         for (int j = 0; j < 4; ++j)
-          own.pairs[j] = activated(first_row + j / GROUP, n + j % GROUP, scalings, first_chunk, inputs);
+          own.pairs[j] =
+              activated(first_row + j / GROUP, n + j % GROUP, scalings, first_chunk, inputs);
         gather_chunk(own);
         results[i] = with_formula(own, at[i], inputs);
       }

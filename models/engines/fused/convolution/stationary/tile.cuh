@@ -33,8 +33,8 @@ __host__ __device__ constexpr int input_slot(int y, int x, int chunk) {
 // What the tile's first pixel reads at this depth of a stage. An odd depth ends in a repeat.
 __host__ __device__ constexpr int depth_slot(int depth) {
   if (depth == TAPS * SLICE) --depth;
-  const int tap = depth / SLICE;
-  return input_slot(tap / KERNEL_WIDTH * DILATION_Y, tap % KERNEL_WIDTH * DILATION_X, depth % SLICE);
+  const int y = depth / SLICE / KERNEL_WIDTH, x = depth / SLICE % KERNEL_WIDTH;
+  return input_slot(y * DILATION_Y, x * DILATION_X, depth % SLICE);
 }
 
 #if !DEPTHWISE
@@ -93,7 +93,8 @@ struct Tile : Patch {
       const Source source(inputs, within);
       const uint4* from =
           source.base + (((image * IN_HEIGHT + y) * SOURCE_WIDTH + x) * source.pitch + within);
-      const bool exists = unsigned(x) < SOURCE_WIDTH && (IN_CHUNKS % SLICE == 0 || within < IN_CHUNKS);
+      const bool exists =
+          unsigned(x) < SOURCE_WIDTH && (IN_CHUNKS % SLICE == 0 || within < IN_CHUNKS);
       const unsigned corner = input_slot(row, column, chunk);
       const auto each_row = [&](auto action) {
 #pragma unroll
