@@ -42,7 +42,7 @@ _H100 = Card(132, 232448, 90)
 _SLOWER_PRODUCTS = {80: 1.25, 87: 1.25, 90: 1.0, 100: 1.25, 103: 1.25}
 _COLUMNS = {name: index for index, name in enumerate(PRICES)}
 _RANKED = 200
-_WORTH_A_TRIAL = 7000  # nanoseconds
+_WORTH_A_TRIAL = 5500  # nanoseconds, for each half
 _CLOSE = 1.25  # times the quickest; a tile of the other kernel within this gets a trial
 
 

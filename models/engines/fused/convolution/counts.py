@@ -1,7 +1,5 @@
 """What a warp does for a tile, under the names that prices.json prices."""
 
-from math import prod
-
 from ssdserve.models.engines.fused.convolution.stationary.tiles import StationaryTile
 from ssdserve.models.engines.fused.convolution.tiles import Patch, Shape, Tile
 from ssdserve.models.engines.fused.tensors import ceil_div
@@ -64,7 +62,6 @@ def _general(shape: Shape, tile: Tile) -> Counts:
         "filter copy": bool(patch and not tile.persistent),
         "filter strip": strips,
         "filter tap": taps,
-        "filter load": _filter_loads(shape, patch, threads, chunks),
         "ending with few neighbours": (results + filtered) / tile.resident,
         "shortage of registers": max(crowding, 0) * (inputs + results),
         "scaled result": results * (shape.operands == "int8"),
@@ -98,7 +95,8 @@ def _stationary(shape: Shape, tile: StationaryTile) -> Counts:
         "stationary term": results * shape.terms,
         "stationary wait for terms": ceil_div(int(results), 8) * bool(shape.terms),
         "stationary shortage of registers": max(crowding, 0) * results,
-        "stationary filter load": _filter_loads(shape, tile.patch, 128, tile.chunks),
+        "stationary filter with few neighbours": taps / (tile.teams * tile.resident) ** 2,
+        "stationary filter in a large block": taps * (tile.teams > 1),
         "stationary filter strip": strips,
         "stationary filter tap": taps * (1 + 2 * shape.float_sums),
     }
@@ -112,13 +110,4 @@ def _filtering(
         return 0, 0, 0
     strips = ceil_div(patch.strips, threads // chunks)
     taps = patch.tile_height * patch.tile_width * chunks * shape.filter_taps / threads
-    return strips, taps, strips * patch.strip * patch.strip_width * shape.filter_taps / 9
-
-
-def _filter_loads(shape: Shape, patch: Patch | None, threads: int, chunks: int) -> float:
-    """A thread's, from shared memory."""
-    if not patch or not shape.axes:
-        return 0
-    sides = zip((patch.strip, patch.strip_width), shape.axes, strict=True)
-    pixels = prod((count - 1) * axis.stride + axis.size for count, axis in sides)
-    return patch.strips * chunks * pixels / threads + shape.filter_taps + 1
+    return strips, taps, strips * patch.strip * shape.filter_taps / 9

@@ -92,41 +92,35 @@ __device__ __forceinline__ void finish_taps(const Taps& sums, const Position& at
   finish(result, at, inputs, output);
 }
 
-// Writes one chunk of STRIP × STRIP_WIDTH pixels, from `at`, whose place is a multiple of those.
+// Writes one chunk of STRIP pixels, from `at` downwards; `at.y` is a multiple of STRIP.
 // Chunk `origin` of `pixels` is that chunk of the input's pixel (0, 0).
 // Going down a column loads each input row once, and keeps a warp's accesses side by side.
 template <int ROW_PITCH, int PIXEL_PITCH, int PITCH, class Type>
 __device__ __forceinline__ void filter_strip(const Type* pixels, int origin,
                                              const Filter<PITCH>& filter, const Position& at,
                                              const Inputs& inputs, uint4* output) {
-  constexpr int OUTPUTS = STRIP * STRIP_WIDTH;
   constexpr int LAST_TOP = (OUT_HEIGHT - 1) / STRIP * STRIP;
-  constexpr int LAST_LEFT = (OUT_WIDTH - 1) / STRIP_WIDTH * STRIP_WIDTH;
   constexpr int ROWS = (STRIP - 1) * DW_STRIDE_Y + (DW_KERNEL_HEIGHT - 1) * DW_DILATION_Y + 1;
-  constexpr int COLUMNS = (STRIP_WIDTH - 1) * DW_STRIDE_X + DW_KERNEL_WIDTH;
-  static_assert(STRIP_WIDTH == 1 || DW_DILATION_X == 1, "dilated neighbours share no column");
   // Row by row, few sums are open at a time. Column by column, few weights are. Past 5×5 the
   // columns stay a loop, since straight code would miss the instruction cache.
   constexpr bool BY_ROW = Filter<PITCH>::HELD, ROLLED = DW_TAPS > 25;
-  constexpr int LINES = BY_ROW ? ROWS : COLUMNS, UNROLL = ROLLED ? 1 : LINES;
+  constexpr int LINES = BY_ROW ? ROWS : DW_KERNEL_WIDTH, UNROLL = ROLLED ? 1 : LINES;
   const int first_y = at.y * DW_STRIDE_Y - DW_PAD_TOP, first_x = at.x * DW_STRIDE_X - DW_PAD_LEFT;
   const int corner = origin + first_y * ROW_PITCH + first_x * PIXEL_PITCH;
   const Chunk outside(make_uint4(OUTSIDE, OUTSIDE, OUTSIDE, OUTSIDE));
 
-  Taps sums[OUTPUTS];
+  Taps sums[STRIP];
   const auto end = [&](int out) {
-    const int y = out / STRIP_WIDTH, x = out % STRIP_WIDTH;
-    if ((LAST_TOP + y < OUT_HEIGHT || at.y + y < OUT_HEIGHT) &&
-        (LAST_LEFT + x < OUT_WIDTH || at.x + x < OUT_WIDTH))
-      finish_taps(sums[out], {at.image, at.y + y, at.x + x, at.chunk}, inputs, output);
+    if (LAST_TOP + out < OUT_HEIGHT || at.y + out < OUT_HEIGHT)
+      finish_taps(sums[out], {at.image, at.y + out, at.x, at.chunk}, inputs, output);
   };
 #pragma unroll
-  for (int out = 0; out < OUTPUTS; ++out)
+  for (int out = 0; out < STRIP; ++out)
     sums[out] = as_taps(DW_KIND == FILTER ? filter[DW_TAPS] : outside);
 #pragma unroll UNROLL
   for (int line = 0; line < LINES; ++line) {
 #pragma unroll
-    for (int index = 0; index < ROWS * COLUMNS / LINES; ++index) {
+    for (int index = 0; index < ROWS * DW_KERNEL_WIDTH / LINES; ++index) {
       const int row = BY_ROW ? line : index, column = BY_ROW ? index : line;
       const int across = column * DW_DILATION_X;
       // The first half of each test is constant, and settles it for most taps.
@@ -134,21 +128,20 @@ __device__ __forceinline__ void filter_strip(const Type* pixels, int origin,
           (row >= DW_PAD_TOP || first_y + row >= 0) &&
           (LAST_TOP * DW_STRIDE_Y - DW_PAD_TOP + row < HEIGHT || first_y + row < HEIGHT) &&
           (across >= DW_PAD_LEFT || first_x + across >= 0) &&
-          (LAST_LEFT * DW_STRIDE_X - DW_PAD_LEFT + across < WIDTH || first_x + across < WIDTH);
+          ((OUT_WIDTH - 1) * DW_STRIDE_X - DW_PAD_LEFT + across < WIDTH ||
+           first_x + across < WIDTH);
       Chunk value = outside;
       if (inside) value = load_halves(pixels, corner + row * ROW_PITCH + across * PIXEL_PITCH);
 #pragma unroll
-      for (int out = 0; out < OUTPUTS; ++out) {
-        const int down = row - out / STRIP_WIDTH * DW_STRIDE_Y, tap_row = down / DW_DILATION_Y;
-        const int tap_column = column - out % STRIP_WIDTH * DW_STRIDE_X;
+      for (int out = 0; out < STRIP; ++out) {
+        const int down = row - out * DW_STRIDE_Y, tap_row = down / DW_DILATION_Y;
         if (down < 0 || down % DW_DILATION_Y != 0 || tap_row >= DW_KERNEL_HEIGHT) continue;
-        if (tap_column < 0 || tap_column >= DW_KERNEL_WIDTH) continue;
-        const int tap = tap_row * DW_KERNEL_WIDTH + tap_column;
+        const int tap = tap_row * DW_KERNEL_WIDTH + column;
         add_tap(sums[out], value, tap, filter);
         if (!ROLLED && tap == DW_TAPS - 1) end(out);
       }
     }
   }
 #pragma unroll
-  for (int out = 0; out < ROLLED * OUTPUTS; ++out) end(out);
+  for (int out = 0; out < ROLLED * STRIP; ++out) end(out);
 }

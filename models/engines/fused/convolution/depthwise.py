@@ -39,7 +39,7 @@ class DepthwiseLauncher(Launcher):
         if images * target.pixels * target.chunks < _FEW_THREADS * card.multiprocessors:
             strip = 1
         work = ceil_div(target.height, strip) * target.width * target.chunks
-        return self.by_image(_SOURCE, {"STRIP": strip, "STRIP_WIDTH": 1}, work)
+        return self.by_image(_SOURCE, {"STRIP": strip}, work)
 
 
 def depthwise_macros(layer: Depthwise, code: FormulaCode) -> Macros:

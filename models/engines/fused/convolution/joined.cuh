@@ -34,17 +34,17 @@ template <int THREADS, int BLOCK_CHUNKS, int RESULT_PITCH>
 __device__ __forceinline__ void filter_results(const uint4* results, const Patch& patch,
                                                int first_chunk, const uint4* filters,
                                                const Inputs& inputs, uint4* output) {
-  constexpr int STRIPS_A_PASS = THREADS / BLOCK_CHUNKS, ACROSS = TILE_WIDTH / STRIP_WIDTH;
+  constexpr int STRIPS_A_PASS = THREADS / BLOCK_CHUNKS;
   const unsigned thread = threadIdx.x % THREADS;
   const int own = thread % BLOCK_CHUNKS, chunk = first_chunk + own;
   if (thread >= STRIPS_A_PASS * BLOCK_CHUNKS || chunk >= CHUNKS) return;
   const Filter<BLOCK_CHUNKS> filter(filters + own);
   const int origin = own - (patch.top * PATCH_WIDTH + patch.left) * RESULT_PITCH;
 #pragma unroll 1
-  for (unsigned strip = thread / BLOCK_CHUNKS; strip < TILE_HEIGHT / STRIP * ACROSS;
+  for (unsigned strip = thread / BLOCK_CHUNKS; strip < TILE_HEIGHT / STRIP * TILE_WIDTH;
        strip += STRIPS_A_PASS) {
-    const Position at{patch.image, int(patch.tile_top + strip / ACROSS * STRIP),
-                      int(patch.tile_left + strip % ACROSS * STRIP_WIDTH), chunk};
+    const Position at{patch.image, int(patch.tile_top + strip / TILE_WIDTH * STRIP),
+                      int(patch.tile_left + strip % TILE_WIDTH), chunk};
     if (at.y >= OUT_HEIGHT || at.x >= OUT_WIDTH) continue;
     if (!filter.HELD) asm volatile("" ::: "memory");  // or the compiler holds them all, and spills
     filter_strip<PATCH_WIDTH * RESULT_PITCH, RESULT_PITCH>(reinterpret_cast<const __half*>(results),

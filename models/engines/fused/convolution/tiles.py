@@ -1,10 +1,9 @@
 """The ways in which conv.cu can cut a step into blocks, and what each needs of a card."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass
 from functools import cache, cached_property
 from itertools import product
-from math import prod
 from typing import NamedTuple
 
 from ssdserve.models.engines.fused.convolution.layers import Conv, Depthwise, Window
@@ -111,6 +110,10 @@ class Shape:
         return self.filter_taps + bool(self.axes) + 4 * (self.operands == "int8")
 
     @cached_property
+    def least_registers(self) -> int:
+        return 144 if self.float_sums else 80 if self.axes else 64
+
+    @cached_property
     def depth(self) -> int:
         """The chunks that are summed for one result."""
         return self.taps * self.in_chunks
@@ -122,18 +125,17 @@ class Patch:
 
     tile_height: int
     tile_width: int
-    strip: int  # rows that a thread filters in one go; divides tile_height
-    strip_width: int  # likewise; two columns share most of their loads
+    strip: int  # pixels that a thread filters in one go; divides tile_height
     height: int
     width: int
     per_image: int
 
     @property
     def strips(self) -> int:
-        return self.tile_height // self.strip * self.tile_width // self.strip_width
+        return self.tile_height // self.strip * self.tile_width
 
     def macros(self) -> Macros:
-        names = "TILE_HEIGHT", "TILE_WIDTH", "STRIP", "STRIP_WIDTH", "PATCH_HEIGHT", "PATCH_WIDTH"
+        names = "TILE_HEIGHT", "TILE_WIDTH", "STRIP", "PATCH_HEIGHT", "PATCH_WIDTH"
         return dict(zip(names, astuple(self), strict=False))
 
 
@@ -207,13 +209,12 @@ def _tiles(
         threads, rows, chunks = 32 * down * across, down * warp_rows, across * warp_chunks
         if ceil_div(shape.chunks, chunks) * chunks > 1.2 * shape.chunks:
             continue
-        patches = best_patches(shape, rows, threads // chunks)
+        patch = best_patch(shape.axes, rows, threads // chunks) if shape.axes else None
         # A patch leaves most of the rows idle only where no block is smaller.
-        patches = [e for e in patches if not e or rows < max(2 * e.height * e.width, 48)]
+        if shape.axes and (patch is None or rows >= max(2 * patch.height * patch.width, 48)):
+            continue
         start = ceil_div(shape.constant_chunks * chunks, 64) * 64
-        for (slice_, stages, ahead), persistent, patch in product(
-            pipelines, (False, True), patches
-        ):
+        for (slice_, stages, ahead), persistent in product(pipelines, (False, True)):
             slices = ceil_div(shape.depth, slice_)
             pitch = slice_ if slice_.bit_count() == 1 else slice_ | 1
             pipeline = min(slices, stages) * (rows * pitch + slice_ * 8 * chunks)
@@ -227,9 +228,7 @@ def _tiles(
             if not card.async_copies:  # the next slice waits in registers
                 span = threads // slice_
                 registers += 4 * (ceil_div(rows, span) + ceil_div(8 * chunks, span))
-            registers = (
-                ceil_div(max(registers, least_registers(shape, patch)) + 8 * persistent, 8) * 8
-            )
+            registers = ceil_div(max(registers, shape.least_registers) + 8 * persistent, 8) * 8
             resident = resident_blocks(card, threads, registers, shared_bytes)
             if resident and registers < 256:
                 grid = down, across, warp_rows, warp_chunks
@@ -253,52 +252,35 @@ def _pipelines(depth: int, card: Card, warpgroups: bool) -> list[tuple[int, int,
     return [(4, 3, 2), (4, 4, 3), (8, 2, 1), (8, 3, 2), (8, 4, 3), (16, 4, 3)]
 
 
-def least_registers(shape: Shape, patch: Patch | None) -> int:
-    if not patch:
-        return 64
-    return 144 if shape.float_sums else 80 if patch.strip_width == 1 else 96
-
-
-def best_patches(
-    shape: Shape, rows: int, strips_a_pass: int, columns: int = 0
-) -> Sequence[Patch | None]:
-    """Those worth trying that fit in `rows`, which with `columns` are a rectangle of that width.
-    Without a depthwise layer, the one choice is None."""
-    if not shape.axes:
-        return [None]
-    can_widen = shape.filter_taps == 9 and not shape.float_sums
-    return _best_patches(shape.axes, rows, strips_a_pass, columns, can_widen)
-
-
 @cache
-def _best_patches(
-    axes: tuple[Axis, Axis], rows: int, strips_a_pass: int, columns: int, can_widen: bool
-) -> list[Patch]:
-    """The fewest to an image, then the quickest to filter. Wide strips must keep threads busy."""
+def best_patch(
+    axes: tuple[Axis, Axis], rows: int, strips_a_pass: int, columns: int = 0
+) -> Patch | None:
+    """Of the patches that fit in `rows`: the fewest to an image, then the quickest to filter.
+
+    With `columns`, those rows are a rectangle of that width.
+    """
 
     def cost(patch: Patch) -> tuple[int, int, int]:
-        passes = ceil_div(patch.strips, strips_a_pass)
-        pixels = passes * (patch.strip * patch.strip_width + axes[0].size // 2)
+        pixels = ceil_div(patch.strips, strips_a_pass) * (patch.strip + axes[0].size // 2)
         return patch.per_image, pixels, patch.height * patch.width
 
-    options = (_patches(axes, rows, columns, width) for width in range(1, 2 + can_widen))
-    best = [min(each, key=cost) for each in options if each]
-    return [each for each in best if prod(cost(each)[:2]) <= 1.3 * prod(cost(best[0])[:2])]
+    return min(_patches(axes, rows, columns), key=cost, default=None)
 
 
 @cache
-def _patches(axes: tuple[Axis, Axis], rows: int, columns: int, strip_width: int) -> list[Patch]:
+def _patches(axes: tuple[Axis, Axis], rows: int, columns: int) -> list[Patch]:
     down, across = axes
     patches = []
     for tile_height, height in _cuts(down):
         widest = columns * (height * columns <= rows) if columns else rows // height
-        fitting = [cut for cut in _cuts(across) if cut[1] <= widest and cut[0] % strip_width == 0]
+        fitting = [cut for cut in _cuts(across) if cut[1] <= widest]
         if fitting:
             tile_width, width = fitting[-1]
             sides = (rows // columns, columns) if columns else (height, width)
             count = ceil_div(down.target, tile_height) * ceil_div(across.target, tile_width)
             patches += [
-                Patch(tile_height, tile_width, strip, strip_width, *sides, count)
+                Patch(tile_height, tile_width, strip, *sides, count)
                 for strip in range(1, 11 if down.size * across.size <= 9 else 6)
                 if tile_height % strip == 0
             ]

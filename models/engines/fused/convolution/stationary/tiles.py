@@ -8,8 +8,7 @@ from typing import NamedTuple
 from ssdserve.models.engines.fused.convolution.tiles import (
     Patch,
     Shape,
-    best_patches,
-    least_registers,
+    best_patch,
     resident_blocks,
 )
 from ssdserve.models.engines.fused.kernel.formula_code import Macros
@@ -84,7 +83,7 @@ def stationary_tiles(shape: Shape, card: Card) -> Iterator[StationaryTile]:
     for down, across, chunks, slice_, patch in _cuts(shape):
         parts, stage_depth = down * across, 2 * ceil_div(shape.taps * slice_, 2)
         registers = 4 * parts * chunks + 40 + 16 * bool(shape.terms)
-        registers = 8 * ceil_div(max(registers, least_registers(shape, patch) + 16), 8)
+        registers = 8 * ceil_div(max(registers, shape.least_registers + 16), 8)
         if registers > 255 or parts * stage_depth // 2 > _MOST_INSTRUCTIONS:
             continue
         sides = _input_sides(shape, down, across)
@@ -112,10 +111,11 @@ def _cuts(shape: Shape) -> Iterator[tuple[int, int, int, int, Patch | None]]:
             continue
         if chunks % 2 and parts % 2 and not shape.axes:  # such chunks are stored in fours of rows
             continue
-        patches = best_patches(shape, 64 * parts, 128 // chunks, 8 * across)
-        for slice_, patch in product(_slices(shape), patches):
-            if parts * _count(shape, down, across, patch, 64) <= _MOST_WASTE * shape.pixels:
-                yield down, across, chunks, slice_, patch
+        patch = shape.axes and best_patch(shape.axes, 64 * parts, 128 // chunks, 8 * across)
+        if shape.axes and not patch:
+            continue
+        if parts * _count(shape, down, across, patch, 64) <= _MOST_WASTE * shape.pixels:
+            yield from ((down, across, chunks, slice_, patch) for slice_ in _slices(shape))
 
 
 def _suits(shape: Shape) -> bool:
