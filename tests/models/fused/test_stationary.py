@@ -34,11 +34,24 @@ def windows(seed):
     return net.bundle([z, wide, joined], columns=7)
 
 
-@pytest.mark.kernels
-@pytest.mark.parametrize(
-    "seed", range(16) if HAS_GPU else [1, pytest.param(0, marks=pytest.mark.long)]
-)
-def test_any_stationary_tile_gives_the_same_bits(seed, stream, monkeypatch):
+def any_window(seed):
+    """One layer of any size, stride, dilation and padding on each axis, and any channels."""
+    net = Builder(70, 90, seed=seed)
+    draw = net.random.integers
+    x = net.silu(net.conv(INPUT, int(net.random.choice([8, 13, 32, 48, 80, 128]))))
+    size, dilations = draw(1, 5, 2), draw(1, 3, 2)
+    strides, reach = draw(1, np.minimum(size, 2) + 1), (size - 1) * dilations
+    pads, channels = draw(0, np.tile(reach, 2) + 1), int(draw(1, 50))
+    sides = (net.shapes[x][1:] + pads[:2] + pads[2:] - reach - 1) // strides + 1
+    weights = np.float32(net.random.normal(0, 0.1, (channels, net.shapes[x][0], *size)))
+    given = {"strides": strides.tolist(), "dilations": dilations.tolist(), "pads": pads.tolist()}
+    y = net.node("Conv", x, net.constant(weights), shape=(channels, *sides.tolist()), **given)
+    return net.bundle([net.relu(y)], columns=1, cell_anchors=1)
+
+
+def run_in_both_kernels(bundle, images, seed, stream, monkeypatch):
+    """Returns the steps that had a stationary tile."""
+
     def general(step, images, card, most):
         return [next(tile for tile in possible_tiles(Shape.of(step), card) if tile.warp_rows >= 48)]
 
@@ -48,19 +61,35 @@ def test_any_stationary_tile_gives_the_same_bits(seed, stream, monkeypatch):
         return [chosen[step]] if step in chosen else general(step, images, card, most)
 
     if not HAS_GPU:
-        card = replace(engine.current_card(), capability=90, shared_bytes=99 * 1024)
+        card = replace(engine.current_card(), capability=90, shared_bytes=227 * 1024)
         monkeypatch.setattr(engine, "current_card", lambda: card)
         monkeypatch.setattr(Card, "overlaps", False)
     if engine.current_card().capability != 90:
         pytest.skip("needs sm_90")
-    chooser, chosen, bundle = random.Random(seed), {}, windows(seed)
-    is_int8 = seed % 4 in (1, 2)
-    bundle, images, results = in_int8(bundle)[0] if is_int8 else bundle, noise(bundle, 2), []
+    chooser, chosen, results = random.Random(seed), {}, []
+    bundle = in_int8(bundle)[0] if seed % 4 in (1, 2) else bundle
     for choose in (general, stationary):
         monkeypatch.setattr(conv, "choose_tiles", choose)
-        results.append(run_from_host(engine.FusedRunner(bundle, stream, 2), images, stream))
-    assert len(chosen) >= 5
-    assert any(step.then for step in chosen)
+        runner = engine.FusedRunner(bundle, stream, images)
+        results.append(run_from_host(runner, noise(bundle, images), stream))
     for expected, found in zip(*results, strict=True):
-        # The emulator's floats round as each product is added, and the order within a pair differs.
+        # The emulator rounds as it adds each product, so there the order within a pair shows.
         np.testing.assert_allclose(found, expected, rtol=0, atol=0 if HAS_GPU else 0.03)
+    return list(chosen)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    "seed", range(8) if HAS_GPU else [1, pytest.param(0, marks=pytest.mark.long)]
+)
+def test_any_stationary_tile_gives_the_same_bits(seed, stream, monkeypatch):
+    steps = run_in_both_kernels(windows(seed), 2, seed, stream, monkeypatch)
+    assert len(steps) >= 5
+    assert any(step.then for step in steps)
+
+
+@pytest.mark.long
+@pytest.mark.kernels
+@pytest.mark.parametrize("seed", range(12))
+def test_any_window_gives_the_same_bits(seed, stream, monkeypatch):
+    assert len(run_in_both_kernels(any_window(seed), 1, seed, stream, monkeypatch)) >= 2
