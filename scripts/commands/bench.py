@@ -183,7 +183,7 @@ def _suites_to_run(only: Sequence[str], card: str | None, use_gpu: UseGpu) -> li
         note("There is no GPU, so only the cpu suite runs.")
         return ["cpu"]
     if any(suite in _NEED_TORCH for suite in suites) and not find_spec("torchvision"):
-        raise SetupError("the peers need torch and torchvision: pip install 'ssdserve[bench]'")
+        raise SetupError("the peers need torchvision; in the clone, run pip install '.[bench]'")
     return suites
 
 

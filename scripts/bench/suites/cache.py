@@ -15,7 +15,8 @@ from ssdserve.limits import MIB, Limits
 from ssdserve.preprocess.cache.gpu import DeviceCache
 from ssdserve.preprocess.cache.index import CacheEntry, CacheSettings
 from ssdserve.preprocess.jpeg.decoder import decode
-from ssdserve.preprocess.jpeg.header import parse_header
+from ssdserve.preprocess.jpeg.driver import decode_jpegs
+from ssdserve.preprocess.jpeg.header import Kind, parse_header
 from ssdserve.preprocess.jpeg.record import JPEG
 from ssdserve.scripts.bench import gpu_clock
 from ssdserve.scripts.bench.rows import Row, Setup
@@ -43,7 +44,7 @@ def _gpu_rows(files: list[bytes]) -> Iterator[Row]:
         raise SetupError("the kernels do not take the camera workload")
     arrays = [np.frombuffer(file, np.uint8) for file in files]
     addresses = np.array([workspace.upload(array, stream) for array in arrays], np.uint64)
-    decoded = decode(records, addresses, workspace, stream)
+    decoded = decode_jpegs(Kind.SEQUENTIAL, records, addresses, workspace, stream)
     decoding = _gpu_microseconds(lambda: decode(records, addresses, workspace, stream), stream)
 
     for name, batch_copy in (("one kernel", True), ("one copy each", False)):
