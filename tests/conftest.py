@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import signal
 
 import pytest
 
@@ -39,6 +40,8 @@ UNDER_LOAD = re.compile(r"loadtest|test_(soak|backlog|uploads|limits|connections
 
 
 def pytest_configure():
+    # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if HAS_GPU:
         return
     if os.environ.get("SSDSERVE_TEST_REQUIRE_GPU") == "1":
