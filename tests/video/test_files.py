@@ -115,6 +115,14 @@ def test_pixels_are_made_square(detector, tmp_path, name, codec, stored):
         assert difference(frame.pixels(), patches(1, (384, 288))) < 5
 
 
+@pytest.mark.parametrize("use_gpu", ["no", pytest.param("yes", marks=pytest.mark.gpu)])
+def test_wide_pixels_lose_no_distant_people(yolox_model, use_gpu):
+    clip = shared("odd-files/video/wide_pixels.mp4")  # with square pixels its scene gives 89 boxes
+    with Detector(yolox_model, use_gpu=use_gpu) as detector:
+        frames = detect_video(detector, clip, labels="person")
+        assert sum(len(frame.detections) for frame in frames) == pytest.approx(89, abs=5)
+
+
 @pytest.mark.parametrize("name", ["a.mjpeg", "a.mjpg"])
 def test_motion_jpeg_goes_on_as_the_jpegs_it_holds(detector, tmp_path, name):
     files = [clips.jpeg(scene) for scene in SCENES]

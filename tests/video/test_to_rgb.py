@@ -59,10 +59,12 @@ def test_many_frames_of_different_kinds_go_together():
 
 
 @pytest.mark.parametrize("width", [76, 52])
-def test_stretching_is_pillows_bilinear(width):
+def test_stretching_is_pillows_bicubic(width):
     ours, stored = converted("yuv444p", aspect=width / 38)
-    reference = PIL.Image.fromarray(stored).resize((width, 22), PIL.Image.Resampling.BILINEAR)
-    np.testing.assert_allclose(ours, reference, atol=2)
+    reference = PIL.Image.fromarray(stored).resize((width, 22), PIL.Image.Resampling.BICUBIC)
+    inside = np.s_[:, 3:-3]  # Pillow drops the taps beyond an edge, and we repeat the edge
+    np.testing.assert_allclose(ours[inside], np.asarray(reference)[inside], atol=2)
+    np.testing.assert_allclose(ours, reference, atol=24)
 
 
 @pytest.mark.parametrize("full", [False, True])

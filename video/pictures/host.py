@@ -9,7 +9,9 @@ from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoRef
 from ssdserve.inputs import RawPixels
 from ssdserve.video.pictures.display import Display
 
-_EXACT = Interpolation.POINT | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+_ACCURATE = Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+_EXACT = Interpolation.POINT | _ACCURATE
+_STRETCH = Interpolation.BICUBIC | _ACCURATE  # bilinear blurs small objects, and loses some
 
 
 class HostConverter:
@@ -22,7 +24,7 @@ class HostConverter:
     def __call__(self, frame: av.VideoFrame, display: Display) -> RawPixels:
         width, height, turn = display.stretched(frame.width), frame.height, display.turn
         how: dict[str, Any] = {"width": width, "threads": 1}
-        how["interpolation"] = "POINT" if width == frame.width else "BILINEAR"
+        how["interpolation"] = "POINT" if width == frame.width else _STRETCH
         if not self._compact or width % 2 or height % 2:
             rgb = self._reformatter.reformat(frame, format="rgb24", **how)
             return RawPixels.from_array(turn.of(rgb.to_ndarray()), "rgb")
