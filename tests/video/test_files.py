@@ -338,9 +338,10 @@ def test_frames_hold_no_pixels_unless_asked(cpu, clip):
 
 
 def test_leaving_early_stops_the_readers(detector, clip):
+    others = set(threading.enumerate())
     for _ in detect_video(detector, [clip] * 3):
         break
-    assert not [thread for thread in threading.enumerate() if "ssdserve video" in thread.name]
+    assert not [each for each in set(threading.enumerate()) - others if "video" in each.name]
 
 
 @pytest.mark.gpu

@@ -35,12 +35,15 @@ def understated(format, side, **settings):
     return data[:at] + struct.pack(">II", 64, 64) + data[at + 8 :]
 
 
+@pytest.fixture
 def helpers():
-    return children(os.getpid(), helper.__name__)
+    """Lists those that this test started. A Detector that other files share may have its own."""
+    others = set(children(os.getpid(), helper.__name__))
+    return lambda: [each for each in children(os.getpid(), helper.__name__) if each not in others]
 
 
 @pytest.fixture
-def decoder():
+def decoder(helpers):
     """Decodes from any thread, with one process for small images."""
 
     async def decode(data):
@@ -69,7 +72,7 @@ def faults(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_it_gives_pillows_pixels_and_verdicts(decoder):
+def test_it_gives_pillows_pixels_and_verdicts(decoder, helpers):
     large = PICTURE.resize((2000, 1500)).convert("RGBA")
     large.putalpha(large.convert("L"))
     for data in (
@@ -85,7 +88,7 @@ def test_it_gives_pillows_pixels_and_verdicts(decoder):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="memory is capped only there")
-def test_an_understated_avif_is_refused_and_its_neighbours_answered(tiny_model):
+def test_an_understated_avif_is_refused_and_its_neighbours_answered(tiny_model, helpers):
     liar = understated("AVIF", 5000, speed=10, subsampling="4:4:4")
     assert decode_on_host(liar, Limits(max_pixels=5000), False).pixels.shape == (64, 64, 3)
     with Detector(tiny_model, use_gpu="no") as detector:
@@ -128,7 +131,7 @@ def test_libheif_itself_refuses_an_understated_heic():
         (signal.SIGKILL, "out_of_memory", "killed"),
     ],
 )
-def test_a_death_fails_one_image_only(decoder, faults, number, code, words):
+def test_a_death_fails_one_image_only(decoder, helpers, faults, number, code, words):
     expected = decoder(AVIF).pixels
     (process,) = helpers()
     process.rlimit(psutil.RLIMIT_CORE, (0, 0))
@@ -141,7 +144,7 @@ def test_a_death_fails_one_image_only(decoder, faults, number, code, words):
     assert np.array_equal(decoder(AVIF).pixels, expected)
 
 
-def test_idle_processes_end_but_for_one(tiny_model, monkeypatch):
+def test_idle_processes_end_but_for_one(tiny_model, helpers, monkeypatch):
     monkeypatch.setattr(decoder_pool, "_IDLE_SECONDS", 0)
     with Detector(tiny_model, use_gpu="no") as detector:
         for _ in range(2):
@@ -149,7 +152,7 @@ def test_idle_processes_end_but_for_one(tiny_model, monkeypatch):
             wait_until(lambda: len(helpers()) == 1)
 
 
-def test_it_outlasts_sigterm_and_a_death_between_images_costs_none(decoder):
+def test_it_outlasts_sigterm_and_a_death_between_images_costs_none(decoder, helpers):
     expected = decoder(AVIF).pixels
     (process,) = helpers()
     process.terminate()
@@ -160,7 +163,7 @@ def test_it_outlasts_sigterm_and_a_death_between_images_costs_none(decoder):
     assert np.array_equal(decoder(AVIF).pixels, expected)
 
 
-def test_sigterm_does_no_harm_while_it_loads(decoder, faults, monkeypatch):
+def test_sigterm_does_no_harm_while_it_loads(decoder, helpers, faults, monkeypatch):
     monkeypatch.setenv("FAULTS_LOADING", helper.__name__)
     with ThreadPoolExecutor(1) as thread:
         decoding = thread.submit(decoder, AVIF)
