@@ -25,10 +25,7 @@ def cubin_path(source: str, capability: str) -> str:
     path = folder / f"ssdserve-{key}.cubin"
     if not os.access(path, os.R_OK):
         command = [sys.executable, "-I", "-S", nvrtc.__file__, library, *options]
-        # NVRTC looks for its builtins, which lie beside it, on the library path alone.
-        beside = [str(Path(library).parent), os.environ.get("LD_LIBRARY_PATH")]
-        env = os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, beside))}
-        done = subprocess.run(command, input=source.encode(), capture_output=True, env=env)
+        done = subprocess.run(command, input=source.encode(), capture_output=True)
         if done.returncode:
             log = done.stderr.decode(errors="replace").strip() or f"status {done.returncode}"
             raise SetupError(f"a kernel does not compile for sm_{capability}: {log}")

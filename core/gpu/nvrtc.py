@@ -7,6 +7,7 @@ It imports nothing of ours, so that it starts quickly.
 
 import ctypes
 import sys
+from pathlib import Path
 
 
 class CompileError(Exception):
@@ -16,6 +17,9 @@ class CompileError(Exception):
 def compile_to(parts: list[str], library: str, source: bytes, options: list[str]) -> list[bytes]:
     """`parts` are NVRTC's names for its results: CUBIN, PTX or ProgramLog."""
     nvrtc, program = ctypes.CDLL(library), ctypes.c_void_p()
+    # NVRTC finds the builtins that lie beside it only if they are already loaded.
+    for builtins in Path(library).parent.glob("libnvrtc-builtins.so.*"):
+        ctypes.CDLL(str(builtins))
 
     def result(part: str) -> bytes:
         size = ctypes.c_size_t()
