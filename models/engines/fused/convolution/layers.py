@@ -1,5 +1,6 @@
 """The layers that slide a window over a feature map."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -50,6 +51,15 @@ class Conv(Layer):
     @property
     def inputs(self) -> list[Tensor]:
         return [span.tensor for span in self.sources] + ([self.gate] if self.gate else [])
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each pixel reads only itself."""
+        return self.window == Window() and self.sources[0].tensor.shape[1:] == self.target.shape[1:]
+
+    def weights_by_source(self) -> Iterator[tuple[Span, np.ndarray]]:
+        starts = np.cumsum([8 * span.chunks for span in self.sources[:-1]], dtype=int)
+        return zip(self.sources, np.split(self.weights, starts, axis=1), strict=True)
 
 
 @dataclass(frozen=True, eq=False)

@@ -80,7 +80,7 @@ class Shape:
             in_chunks=in_chunks,
             depth_group=depth_group(conv),
             window=conv.window,
-            flat=conv.window == Window() and source.shape[1:] == target.shape[1:],
+            flat=conv.is_pointwise,
             operands=conv.operands,
             gated=conv.gate is not None,
             float_results=target.type is FLOAT32,

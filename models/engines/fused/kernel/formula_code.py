@@ -200,18 +200,13 @@ def _as_gelu(product: Formula, read: Callable[[Formula], str]) -> str | None:
     scale, factors = _factors(product)
     for x, gate in permutations(factors) if len(factors) == 2 else ():
         match gate:
-            case Operation(code, (1.0, Operation() as erf) | (Operation() as erf, 1.0)) if (
-                code,
-                erf.code,
-            ) == (
-                SUM,
-                ERF,
-            ):
+            case Operation(code, (1.0, Operation() as erf) | (Operation() as erf, 1.0)):
+                if code != SUM or erf.code != ERF:
+                    continue
                 slope, inner = _factors(erf.arguments[0])
                 value = _expression(x, read)
-                if abs(slope - 0.5**0.5) < 1e-4 and [_expression(e, read) for e in inner] == [
-                    value
-                ]:
+                is_root_half = abs(slope - 0.5**0.5) < 1e-4
+                if is_root_half and [_expression(each, read) for each in inner] == [value]:
                     return PRODUCT.format(_literal(2 * scale), GELU.format(value))
     return None
 

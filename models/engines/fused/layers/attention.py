@@ -71,9 +71,8 @@ class AttentionLauncher(Launcher):
         fragments = images * len(layer.keys.starts) * ceil_div(layer.queries.count, 16)
         if fragments <= 8 * card.multiprocessors or layer.values.chunks + layer.keys.chunks > 16:
             return [self._kernel(card, 1, [4])]
-        return [self._kernel(card, *each) for each in ((1, [8, 7, 6, 5, 4]), (2, [4]), (2, [2]))][
-            :most
-        ]
+        shapes = (1, [8, 7, 6, 5, 4]), (2, [4]), (2, [2])
+        return [self._kernel(card, *each) for each in shapes[:most]]
 
     def _kernel(self, card: Card, tall: int, choices: list[int]) -> Kernel:
         """A warp has `tall` fragments of 16 queries, and `choices` are for the warps of a block.

@@ -1,6 +1,6 @@
 """Stores in 8 bits the tensors that a bundle has scales for, and multiplies them as integers."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
@@ -72,7 +72,7 @@ def _element_type(scale: Scale) -> ElementType:
 def _in_integers(conv: Conv, scales: Mapping[Tensor, Scale]) -> Conv:
     """The tensor cores read two chunks at a time, so a span may grow, with weights of zero."""
     spans, parts, by_channel = [], [], []
-    for span, weights in zip(conv.sources, _by_source(conv), strict=True):
+    for span, weights in conv.weights_by_source():
         before, after = span.first % 2, (span.first + span.chunks) % 2
         spans.append(span := Span(span.tensor, span.first - before, before + span.chunks + after))
         parts.append(np.pad(weights, ((0, 0), (8 * before, 8 * after), (0, 0), (0, 0))))
@@ -101,10 +101,6 @@ def _clamped_to_one(step: Step) -> Step:
     conv = replace(conv, scales=conv.scales / high, bias=conv.bias / high, formula=unit)
     filters = np.concatenate([after.filters[:-1] * high, after.filters[-1:]])
     return replace(step, layer=conv, then=replace(after, filters=filters))
-
-
-def _by_source(conv: Conv) -> Iterable[np.ndarray]:
-    return np.split(conv.weights, np.cumsum([8 * span.chunks for span in conv.sources])[:-1], 1)
 
 
 def _swapped(thing: Any, swaps: dict[int, Any]) -> Any:

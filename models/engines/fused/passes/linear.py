@@ -5,7 +5,7 @@ from itertools import permutations
 
 import numpy as np
 
-from ssdserve.models.engines.fused.convolution.layers import Conv, Window
+from ssdserve.models.engines.fused.convolution.layers import Conv
 from ssdserve.models.engines.fused.formulas import (
     MIX,
     OWN,
@@ -43,19 +43,15 @@ def bypass_linear_layers(layers: list[Layer], outputs: set[Tensor]) -> list[Laye
     return list(by_target.values())
 
 
-def is_pointwise(conv: Conv) -> bool:
-    return conv.window == Window() and conv.sources[0].tensor.shape[1:] == conv.target.shape[1:]
-
-
 def _reads_plainly(conv: Conv, tensor: Tensor) -> bool:
     return (
-        is_pointwise(conv) and conv.sources == (Span.of(tensor),) and conv.reads.count(tensor) == 1
+        conv.is_pointwise and conv.sources == (Span.of(tensor),) and conv.reads.count(tensor) == 1
     )
 
 
 def _after_product(maker: Layer, convs: list[Conv]) -> list[Conv]:
     """If `maker` is a 1×1 convolution with no activation, and that saves arithmetic."""
-    if not isinstance(maker, Conv) or not is_pointwise(maker) or maker.formula != OWN or maker.gate:
+    if not isinstance(maker, Conv) or not maker.is_pointwise or maker.formula != OWN or maker.gate:
         return []
     middle, depth = maker.weights.shape[:2]
     columns = sum(conv.target.channels for conv in convs)

@@ -5,7 +5,7 @@ from itertools import permutations
 
 import numpy as np
 
-from ssdserve.models.engines.fused.convolution.layers import Conv, Window
+from ssdserve.models.engines.fused.convolution.layers import Conv
 from ssdserve.models.engines.fused.formulas import OWN, PRODUCT, SUM, Formula, Operation
 from ssdserve.models.engines.fused.layers.map import Map
 from ssdserve.models.engines.fused.network import Layer
@@ -19,7 +19,7 @@ def absorb_makers(layers: list[Layer], outputs: set[Tensor]) -> list[Layer]:
     readers, done = count_readers(layers, outputs), dict[Tensor, Layer]()
     for layer in layers:
         done[layer.target] = layer
-        if not isinstance(layer, Conv) or not _is_pointwise(layer):
+        if not isinstance(layer, Conv) or not layer.is_pointwise:
             continue
         source = layer.sources[0].tensor
         alone = readers[source] == 1 and layer.reads.count(source) == 1
@@ -44,7 +44,7 @@ def _with_gate(maker: Layer, conv: Conv) -> Conv | None:
 
 def _with_projection(maker: Layer, conv: Conv) -> Conv | None:
     """If `maker` is a shallow 1×1 convolution with no activation, and perhaps a residual."""
-    if not isinstance(maker, Conv) or not _is_pointwise(maker) or maker.gate:
+    if not isinstance(maker, Conv) or not maker.is_pointwise or maker.gate:
         return None
     residuals = [
         Span.of(other.tensor)
@@ -59,10 +59,6 @@ def _with_projection(maker: Layer, conv: Conv) -> Conv | None:
     product = np.tensordot(outer, maker.weights, 1)
     weights = np.concatenate([product, *[conv.weights] * len(residuals)], axis=1)
     return replace(conv, sources=sources, weights=weights, bias=conv.bias + outer @ maker.bias)
-
-
-def _is_pointwise(conv: Conv) -> bool:
-    return conv.window == Window() and conv.sources[0].tensor.shape[1:] == conv.target.shape[1:]
 
 
 def _arguments(formula: Formula, code: str) -> list[tuple[Formula, ...]]:

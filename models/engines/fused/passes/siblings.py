@@ -113,8 +113,7 @@ def _side_by_side(convs: list[Conv]) -> Conv:
     )
     for conv in convs:
         rows = slice(row, row + conv.target.channels)
-        parts = np.split(conv.weights, np.cumsum([8 * span.chunks for span in conv.sources]), 1)
-        for span, part in zip(conv.sources, parts, strict=False):
+        for span, part in conv.weights_by_source():
             weights[rows, columns[span] : columns[span] + 8 * span.chunks] += part
         bias[rows] = conv.bias
         if offsets is not None:

@@ -42,15 +42,12 @@ class Hoister:
 
     def _pick(self, value: Value, maker: Node | None, rows: View, needed: set[Node]) -> Value:
         """What the indices are computed from is `needed` whole in any case."""
-        shape = shape_of(value)
-        table = value if isinstance(value, np.ndarray) else self._views.numbers(value)
+        views, shape = self._views, shape_of(value)
+        table = value if isinstance(value, np.ndarray) else views.numbers(value)
         key = fingerprint(table.reshape(shape[-2:])), fingerprint(rows.numbers)
         if key in self._picked:
             return View(self._picked[key].reshape(*shape[:-2], -1, shape[-1]))
-        views, inputs = (
-            self._views,
-            _row_inputs(maker, shape) if maker and maker not in needed else [],
-        )
+        inputs = _row_inputs(maker, shape) if maker and maker not in needed else []
         if maker and inputs:
             picked = list(maker.inputs)
             for index in inputs:
