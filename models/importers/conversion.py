@@ -18,7 +18,7 @@ from ssdserve.models.importers.labels.fitting import fit_labels
 from ssdserve.models.importers.network.finishing import finish_network
 from ssdserve.models.importers.network.precision import with_precision
 from ssdserve.models.importers.recognise import default_name, read_source
-from ssdserve.models.importers.settings import ASK_LABELS, ImportSettings, ask_for
+from ssdserve.models.importers.settings import ASK_LABELS, ImportSettings, ask_for, check_name
 from ssdserve.models.importers.source import Reference, Source
 from ssdserve.schema.model_spec import Defaults, InputSpec, ResizeSpec, Spec
 
@@ -53,8 +53,7 @@ def convert(
     """`photos` gives the user's as network inputs, to be tried for overflow with the samples."""
     if (settings.mean is None) != (settings.std is None):
         raise SetupError("--mean and --std go together: give both")
-    if not (name := settings.name or default_name(path)).isprintable():
-        raise SetupError(f"{name!r} cannot be a model's name; give another with --name")
+    check_name(name := settings.name or default_name(path))
     labels = _given_labels(settings)
     source = read_source(path, settings)
     if not (labels := labels or source.labels):

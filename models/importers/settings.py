@@ -62,3 +62,8 @@ ASK_NORMALISATION = (
     "For example --mean 127 --std 128, or --mean 123.675,116.28,103.53 --std 58.395,57.12,57.375"
 )
 ASK_LABELS = "--labels FILE: the names of its classes (or --labels coco)"
+
+
+def check_name(name: str) -> None:
+    if not name.isprintable():
+        raise SetupError(f"{name!r} cannot be a model's name; give another with --name")

@@ -77,6 +77,6 @@ def _verdict(found: agreement.Agreement) -> str:
     )
     if found.share < _LEAST_SHARE:
         raise SetupError(f"only {figures} Serve this model in fp16. {unwritten}")
-    if found.share < _TOLERANCE.expected:
+    if not found.passes:
         return f"WARNING: only {figures} Measure it with `ssdserve evaluate` before you rely on it."
     return f"Checked: {figures}"

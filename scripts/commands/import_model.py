@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
-from ssdserve.errors import SetupError
 from ssdserve.schema.model_spec import NO_NMS, Defaults, ResizeSpec
 from ssdserve.scripts.data.photos import find_photos
 from ssdserve.scripts.flags.importing import import_flags
@@ -87,11 +86,10 @@ def _import(source: Path, flags: dict[str, Any], paths: list[str], no_check: boo
 def _renamed(source: Path, name: str, **flags: Any) -> "Bundle":
     from ssdserve.models.bundle.store import load_bundle
     from ssdserve.models.catalogue import resolve_model
-    from ssdserve.models.importers import ImportSettings
+    from ssdserve.models.importers.settings import ImportSettings, check_name
 
     ImportSettings(**flags).refuse("a bundle keeps its settings", *flags)
-    if not name.isprintable():
-        raise SetupError(f"{name!r} cannot be a model's name; give another with --name")
+    check_name(name)
     bundle = load_bundle(resolve_model(str(source)))
     return replace(bundle, manifest=msgspec.structs.replace(bundle.manifest, name=name))
 
