@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
+from ssdserve.drawing.boxes import font_of
 from ssdserve.options import Options
 from ssdserve.video.cameras import Line
 from ssdserve.video.events import Event
@@ -45,12 +45,7 @@ def _write(
     pen: ImageDraw.ImageDraw, picture: Image.Image, at: Any, text: str, colour: str, size: int
 ) -> None:
     """Centred on `at`, as far as the picture's edges allow."""
-    text, font = " ".join(text.split()), _font(size)
+    text, font = " ".join(text.split()), font_of(size)
     half = np.array([font.getlength(text) / 2 + 2, size * 0.7])
     x, y = np.clip(at, half, picture.size - half)
     pen.text((x, y), text, colour, font, "mm", stroke_width=1, stroke_fill="black")
-
-
-@lru_cache(maxsize=16)
-def _font(size: int) -> Any:
-    return ImageFont.load_default(size)

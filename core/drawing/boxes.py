@@ -72,12 +72,12 @@ def _extent(words: Sequence[str], size: int) -> tuple[int, int]:
 @lru_cache(maxsize=2048)
 def _letters(word: str, size: int) -> Image.Image:
     """The word as a mask. Rendering it takes longer than all the rest of a box."""
-    font = _font(size)
+    font = font_of(size)
     mask = Image.new("L", (round(font.getlength(word)), sum(font.getmetrics())))
     ImageDraw.Draw(mask).text((0, 0), word, fill=255, font=font)
     return mask
 
 
 @lru_cache(maxsize=64)
-def _font(size: int) -> Any:
+def font_of(size: int) -> Any:
     return ImageFont.load_default(size)

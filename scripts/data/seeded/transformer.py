@@ -1,6 +1,5 @@
 """Detection transformers, as `transformers` builds them."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -118,12 +117,3 @@ def seeded_transformer(model_type: str, side: int, options: dict[str, Any]) -> A
     ]
     calibrate(model, input_of(model_type, side), scorers)
     return model
-
-
-def save_transformer(folder: Path, model_type: str, side: int, options: dict[str, Any]) -> Path:
-    """As `save_pretrained` leaves a trained model."""
-    seeded_transformer(model_type, side, options).save_pretrained(folder)
-    kind = {"detr": "Detr", "rf_detr": "RfDetr"}.get(model_type, "RTDetr")
-    processor = getattr(transformers, f"{kind}ImageProcessor")
-    processor(size={"height": side, "width": side}).save_pretrained(folder)
-    return folder

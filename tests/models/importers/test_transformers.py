@@ -29,7 +29,7 @@ transformers = pytest.importorskip("transformers")
 import torch  # noqa: E402
 
 from ssdserve.models.importers.pytorch.export import BoxesAndLogits  # noqa: E402
-from ssdserve.scripts.data.seeded.transformer import save_transformer  # noqa: E402
+from ssdserve.scripts.data.seeded.transformer import seeded_transformer  # noqa: E402
 
 SIDE, QUERIES, THRESHOLD = 96, 24, 0.3
 NAMES = "cat", "dog", "teddy bear", "bird", "fish"
@@ -103,6 +103,14 @@ def export(model, ending, path):
         facts = {"names": str(dict(enumerate(NAMES))), "stride": "32", "task": "detect"}
         onnx.helper.set_model_props(file := onnx.load(path), facts)
         onnx.save(file, path)
+
+
+def save_transformer(folder, model_type, side, options):
+    """As `save_pretrained` leaves a trained model."""
+    seeded_transformer(model_type, side, options).save_pretrained(folder)
+    kind = {"detr": "Detr", "rf_detr": "RfDetr"}.get(model_type, "RTDetr")
+    processor = getattr(transformers, f"{kind}ImageProcessor")
+    processor(size={"height": side, "width": side}).save_pretrained(folder)
 
 
 def load(folder):
