@@ -12,15 +12,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ssdserve.errors import DetectError, SetupError, invalid, quoted
 from ssdserve.options import KINDS, NO_OPTIONS, SWITCH, OptionKind, Options, number
+from ssdserve.video import VIDEO_SUFFIXES
 
 Cameras: TypeAlias = "str | os.PathLike[str] | Camera | Iterable[str | os.PathLike[str] | Camera]"
 
 _FPS = number(1e-6, 1000, "a number above 0, and 1000 at most")
 _SHARE = number(0, 1)
-_VIDEO_SUFFIXES = re.compile(
-    r"\.(3gp|asf|avi|dav|flv|h26[45]|hevc|m2?ts|m4v|mjpe?g|mkv|mov|mp4|mpe?g|mxf|ogv|ts|vob|webm|wmv)",
-    re.IGNORECASE,
-)
 _SCHEME = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 # Cameras take passwords under many names, so only parameters that choose a stream are shown.
 _HARMLESS = re.compile(r"(?<=[?&])(?:camera|channel|src|stream|subtype)=[\w.-]+(?=&|$)")
@@ -156,7 +153,7 @@ def _videos_in(camera: Camera) -> Iterator[Camera]:
     for folder, folders, names in os.walk(camera.source):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
-            if _VIDEO_SUFFIXES.fullmatch(path.suffix):
+            if path.suffix.lower() in VIDEO_SUFFIXES:
                 name = camera.name and f"{camera.name}/{path.relative_to(camera.source)}"
                 yield replace(camera, source=path, name=name)
 

@@ -2,6 +2,8 @@
 
 import re
 
+from ssdserve.video import VIDEO_SUFFIXES
+
 STDIN = "-"
 MEMBER = "::"  # in an id, between an archive and its member
 
@@ -13,10 +15,7 @@ _ARCHIVE_SUFFIXES = (
     *(".tar", ".zip", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz"),
     *(".tar.zst", ".tzst", ".tar.lz4", ".7z", ".rar", ".z01", ".zip.001"),  # refused by name
 )
-_VIDEO_SUFFIXES = (
-    *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".wmv", ".flv", ".3gp", ".mpg", ".mpeg"),
-    *(".ts", ".mts", ".m2ts", ".m3u8", ".h264", ".264", ".h265", ".hevc", ".mjpeg", ".mjpg"),
-)
+_VIDEO_SUFFIXES = *VIDEO_SUFFIXES, ".m3u8"  # in a folder, a playlist would repeat its segments
 CAMERAS = ("rtsp://", "rtsps://")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
 _HIDDEN = re.compile(r"(?:^|/)\.(?!\.?/)")  # but not ./ or ../

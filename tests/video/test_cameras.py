@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ssdserve import Camera, Options, SetupError
-from ssdserve.video.cameras import read_cameras, without_secrets
+from ssdserve.video.cameras import named_cameras, read_cameras, without_secrets
 
 
 @pytest.mark.parametrize(
@@ -106,3 +106,10 @@ def test_the_guides_cameras_file_is_valid(tmp_path):
         "till",
         "yard",
     ]
+
+
+def test_a_folder_gives_the_files_of_camcorders_and_recorders_but_no_playlist(tmp_path):
+    videos = ["00000.MTS", "ch1.264", "ch2.265", "ch3.dav", "segment.ts"]
+    for name in [*videos, "index.m3u8", "still.jpg"]:
+        (tmp_path / name).touch()
+    assert [camera.source.name for camera in named_cameras(tmp_path)] == videos
