@@ -6,6 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -154,28 +155,21 @@ def _on_cpu(clip: Path) -> Iterator[int]:
 def decoding_alone(
     decoder: Callable[[Path], Iterator[int]], clip: Path, threads: int, seconds: float
 ) -> float:
-    """Frames a second."""
-    counts, done = [0] * threads, threading.Event()
+    """Frames a second, once every thread has had its first."""
+    started = threading.Barrier(threads)
 
-    def decode(index: int) -> None:
-        for frames in decoder(clip):
-            counts[index] += frames
-            if done.is_set():
-                break
-
-    workers = [threading.Thread(target=decode, args=(index,)) for index in range(threads)]
-    for worker in workers:
-        worker.start()
-    while not all(counts) and all(worker.is_alive() for worker in workers):
-        time.sleep(0.01)
-    time.sleep(_SETTLING_SECONDS)
-    before, begin = sum(counts), time.perf_counter()
-    time.sleep(seconds)
-    rate = (sum(counts) - before) / (time.perf_counter() - begin)
-    whole = all(worker.is_alive() for worker in workers)
-    done.set()
-    for worker in workers:
-        worker.join()
-    if not whole:
+    def rate(_: int) -> float:
+        packets = decoder(clip)
+        try:
+            any(packets)
+        finally:
+            started.wait()
+        begin, count = time.perf_counter() + _SETTLING_SECONDS, 0
+        for frames in packets:
+            if (elapsed := time.perf_counter() - begin) > seconds:
+                return count / seconds
+            count += frames if elapsed > 0 else 0
         raise SetupError("one of the peer's decoders ended before the measurement")
-    return rate
+
+    with ThreadPoolExecutor(threads) as pool:
+        return sum(pool.map(rate, range(threads)))
