@@ -67,6 +67,11 @@ def invalid(message: str) -> DetectError:
     return DetectError(ErrorCode.INVALID_ARGUMENT, message)
 
 
+def bare(error: DetectError) -> DetectError:
+    """A copy to keep or to raise again. A traceback's frames would hold on to images."""
+    return DetectError(error.code, error.message)
+
+
 def grpc_status(code: ErrorCode) -> str:
     return _STATUSES.get(code, ("INVALID_ARGUMENT", 400))[0]
 

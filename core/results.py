@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 import numpy as np
 
-from ssdserve.errors import DetectError, ErrorCode
-from ssdserve.schema.rows import NOWHERE, Classes, Place, row_dtype
+from ssdserve.errors import DetectError, ErrorCode, bare
+from ssdserve.schema.rows import NOWHERE, Classes, Place, keypoints_in, row_dtype
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -190,7 +190,7 @@ class ResultBatch:
     @cached_property
     def keypoints(self) -> np.ndarray:
         """float32 [detections, keypoints, 2]. A model without landmarks has no keypoints."""
-        if "keypoints" in (self.rows.dtype.names or ()):
+        if keypoints_in(self.rows.dtype):
             return self.rows["keypoints"]
         return np.empty((len(self.rows), 0, 2), np.float32)
 
@@ -360,7 +360,7 @@ class Result(msgspec.Struct, frozen=True, eq=False, gc=False):
     def _rows(self) -> slice:
         batch, index = self._batch, self._index
         if index in batch.errors:
-            raise DetectError(batch.errors[index].code, batch.errors[index].message)
+            raise bare(batch.errors[index])
         edges = batch._edges
         return slice(edges[index], edges[index + 1])
 

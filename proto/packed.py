@@ -9,7 +9,7 @@ from ssdserve.errors import DetectError, ErrorCode
 from ssdserve.proto import detector_pb2 as pb
 from ssdserve.proto.wire import parse
 from ssdserve.results import ResultBatch
-from ssdserve.schema.rows import Classes, Place, row_dtype
+from ssdserve.schema.rows import Classes, Place, keypoints_in, row_dtype
 
 _INT32 = np.dtype("<i4")
 _FREE_CLASS_BYTES = 4096  # that any reply may spend on the model's classes
@@ -28,8 +28,7 @@ def packed_of(results: ResultBatch) -> bytes:
     packed = response.packed
     packed.sizes, packed.offsets = results.sizes.tobytes(), results.offsets.astype(_INT32).tobytes()
     packed.rows, packed.classes = rows.tobytes(), _serialised(results.classes)
-    if "keypoints" in (rows.dtype.names or ()):
-        packed.keypoints = rows.dtype["keypoints"].shape[0]
+    packed.keypoints = keypoints_in(rows.dtype)
     for index, error in results.errors.items():
         packed.errors[index].CopyFrom(pb.Error(**error.to_dict()))
     if results.partial:

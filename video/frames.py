@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ssdserve.errors import DetectError, invalid
+from ssdserve.errors import DetectError, bare, invalid
 from ssdserve.results import Detection, Result
 from ssdserve.video.events import Event
 
@@ -51,7 +51,7 @@ class Frame:
         from ssdserve.video.pictures.host import rgb_array
 
         if self.error is not None:
-            raise DetectError(self.error.code, self.error.message)
+            raise bare(self.error)
         if self._picture is None:
             raise invalid("pixels() needs detect_video(..., keep_pixels=True)")
         return rgb_array(self._picture)

@@ -21,6 +21,10 @@ def row_dtype(keypoints: int) -> np.dtype:
     return np.dtype([*ROW_FIELDS.items(), *points])
 
 
+def keypoints_in(row: np.dtype) -> int:
+    return row["keypoints"].shape[0] if "keypoints" in (row.names or ()) else 0
+
+
 class Classes:
     """The label and the class id that each value of a row's `column` stands for."""
 

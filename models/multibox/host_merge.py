@@ -9,6 +9,7 @@ import numpy as np
 from ssdserve.models.multibox.boxes import areas
 from ssdserve.models.multibox.descriptors import Nms
 from ssdserve.schema.model_spec import NO_NMS
+from ssdserve.schema.rows import keypoints_in
 
 CUT_MARGIN = 0.02  # of a tile's side: a network's box stops about this short of a cut
 GROWTH_SCORE = 0.5  # of a box's own score: a weaker part is absorbed, but does not move its sides
@@ -46,7 +47,7 @@ def _join(ranked: np.ndarray, horizons: np.ndarray, rule: np.void) -> np.ndarray
     sides, scores, columns = ranked["box"] * _OUTWARD, ranked["score"], ranked["column"]
     any_class = rule["nms"] in (Nms.AGNOSTIC, Nms.WEIGHTED)
     threshold = rule["iou_threshold"] if rule["iou_threshold"] < NO_NMS else IOU_WITHOUT_NMS
-    has_keypoints = "keypoints" in (ranked.dtype.names or ())
+    has_keypoints = keypoints_in(ranked.dtype) > 0
     free = np.ones(len(ranked), bool)
     kept: list[int] = []
     while len(kept) < rule["max_detections"] and free.any():

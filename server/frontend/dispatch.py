@@ -13,7 +13,7 @@ from collections import deque
 from dataclasses import dataclass
 from operator import attrgetter
 
-from ssdserve.errors import DetectError, ErrorCode
+from ssdserve.errors import DetectError, ErrorCode, bare
 from ssdserve.server.frontend.call import drop_frames
 from ssdserve.server.frontend.host_decoder import HostDecoder
 from ssdserve.server.frontend.intake import Intake, decoded_item
@@ -297,7 +297,7 @@ class Dispatch:
             extra = {"request_id": call.id[:LOGGED_ID], "code": error.code}
             log.debug("image %d failed: %.300s", index, error.message, extra=extra)
             # A fresh error has no cause that might hold a decoder.
-            call.errors[index] = DetectError(error.code, error.message)
+            call.errors[index] = bare(error)
             call.partial.discard(index)
             call.unanswered -= 1
 

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 import numpy as np
 
-from ssdserve.errors import DetectError
+from ssdserve.errors import DetectError, bare
 from ssdserve.limits import MIB
 from ssdserve.preprocess.pillow.helper import AVIF_BYTES_A_PIXEL
 from ssdserve.preprocess.pillow.image import HostImage
@@ -89,7 +89,7 @@ class HostDecoder:
                 (slot.offset, len(file), most_pixels, allow_partial), slot.spill
             )
             if isinstance(answer := await asyncio.shield(work), DetectError):
-                raise DetectError(answer.code, answer.message)
+                raise bare(answer)
         except BaseException:
             if work is None:
                 self._arena.give_back(slot)

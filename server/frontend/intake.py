@@ -5,7 +5,7 @@ from itertools import count
 
 from xxhash import xxh3_64_intdigest
 
-from ssdserve.errors import DetectError, ErrorCode, invalid
+from ssdserve.errors import DetectError, bare, invalid
 from ssdserve.inputs import RawPixels
 from ssdserve.limits import check_bytes, check_pixels, check_sides
 from ssdserve.native.spans import spans_of
@@ -79,7 +79,7 @@ class Intake:
             check_bytes(len(content), self.limits)
             check_limits(kind, width, height, self.limits)
         except DetectError as error:
-            return DetectError(error.code, error.message)  # without the frames, which hold images
+            return bare(error)
         return None
 
     def _pixels(self, pixels: RawPixels | DevicePixels, plan: ImagePlan) -> Item:
@@ -98,10 +98,8 @@ class Intake:
         shape = f"{raw.width} x {raw.height} {raw.format}"
         if raw.format not in _HALF_BYTES_A_PIXEL:
             raise invalid(f"raw pixels need a format: {', '.join(_HALF_BYTES_A_PIXEL)}")
-        if (pixels := raw.width * raw.height) > self.limits.max_pixels:
-            message = f"the image has {pixels:,} pixels; the limit is {self.limits.max_pixels:,}"
-            raise DetectError(ErrorCode.TOO_LARGE, message)
-        if pixels == 0:
+        check_pixels(raw.width, raw.height, self.limits)
+        if (pixels := raw.width * raw.height) == 0:
             raise invalid(f"{shape} has no pixels")
         if raw.format == "nv12" and (raw.width % 2 or raw.height % 2):
             raise invalid(f"{shape} needs an even width and height")

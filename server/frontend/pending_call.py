@@ -10,7 +10,7 @@ from itertools import accumulate, chain
 
 import numpy as np
 
-from ssdserve.errors import DetectError
+from ssdserve.errors import DetectError, bare
 from ssdserve.limits import Limits, check_reply_bytes
 from ssdserve.results import ResultBatch
 from ssdserve.server.frontend.call import Call, Reply, Timing, drop_frames
@@ -38,7 +38,7 @@ class PendingCall:
             try:
                 self.plans[index] = own = planner.image_plan(plan, options)
             except DetectError as error:
-                self.contents[index] = DetectError(error.code, error.message)
+                self.contents[index] = bare(error)
             else:
                 self.views += own.views - plan.views
                 self.placed |= own.placed
@@ -99,5 +99,5 @@ class PendingCall:
             # Several calls may fail for one cause, and each would add its frames to a shared error.
             if isinstance(error, DetectError):
                 drop_frames(error)
-                error = DetectError(error.code, error.message)
+                error = bare(error)
             self.reply.set_exception(error)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ssdserve.calls.batching import ImageBatch
-from ssdserve.errors import DetectError, ErrorCode, invalid
+from ssdserve.errors import DetectError, ErrorCode, bare, invalid
 from ssdserve.limits import MIB, MOST_OPTIONS_BYTES
 from ssdserve.options import NO_OPTIONS, Options, number
 from ssdserve.server.system.sized_cache import SizedCache
@@ -41,7 +41,7 @@ class OptionsCache:
             try:
                 outcomes[sent] = self._options(sent)
             except DetectError as error:
-                outcomes[sent] = DetectError(error.code, error.message)
+                outcomes[sent] = bare(error)
         for index, sent in own.items():
             if isinstance(outcome := outcomes[sent], Options):
                 images.options[index] = outcome

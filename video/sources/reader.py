@@ -12,7 +12,7 @@ from typing import Any
 import av
 
 from ssdserve.calls.frame_window import FrameWindow
-from ssdserve.errors import DetectError, ErrorCode
+from ssdserve.errors import DetectError, ErrorCode, bare
 from ssdserve.system.backoff import pauses
 from ssdserve.video.cameras import Camera, is_rtsp, scheme_of
 from ssdserve.video.sources.clocks import FileClock, LiveClock
@@ -110,7 +110,7 @@ class SourceReader(threading.Thread):
             cause = DetectError(ErrorCode.UNREADABLE_FILE, str(failure.strerror))
             return cause, self._is_refusal(failure)
         except DetectError as error:  # a copy, whose traceback does not keep the decoder alive
-            return DetectError(error.code, error.message), not error.retryable
+            return bare(error), not error.retryable
         return None, False
 
     def _is_refusal(self, failure: av.FFmpegError) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ssdserve.errors import DetectError, invalid, quoted
 from ssdserve.results import ResultBatch
-from ssdserve.schema.rows import Classes, Place
+from ssdserve.schema.rows import Classes, Place, keypoints_in
 
 # Datatype and shape. The first axis is the images, and a second -1 is their longest answer.
 OUTPUTS = {
@@ -70,8 +70,7 @@ class Outputs:
         if len(self._rows) < len(results) * self._longest:
             self._rows = self._padded_rows()
         self._class_ids, self._labels = _tables(results.classes)
-        has_keypoints = "keypoints" in (self._rows.dtype.names or ())
-        self._keypoints = self._rows.dtype["keypoints"].shape[0] if has_keypoints else 0
+        self._keypoints = keypoints_in(self._rows.dtype)
         # What `described` needs. Replies repeat it, so a protocol can cache its own form of that.
         self.shape = wanted, len(results), self._longest, self._keypoints
 
