@@ -12,6 +12,7 @@ class Layout(IntEnum):
     NV12 = 3  # plane 0 is luma, plane 1 interleaved chroma; BT.601 limited range
     YCBCR_PLANES = 4  # a JPEG's three components, not yet upsampled
     RGB_PLANES = 5  # the same, of a JPEG stored as RGB
+    RGBX = 6  # as RGB, with a fourth byte that is not read
 
 
 LAYOUT_CONSTANTS = {f"LAYOUT_{layout.name}": layout.value for layout in Layout}

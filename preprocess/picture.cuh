@@ -71,7 +71,7 @@ __device__ __forceinline__ uchar3 pixel_at(const Picture& picture, int x, int y)
     const unsigned char* chroma = row_of(picture, 1, y >> 1) + (x & ~1);
     return video_to_rgb(row[x], chroma[0], chroma[1]);
   }
-  const unsigned char* pixel = row + 3 * x;
+  const unsigned char* pixel = row + (picture.layout == LAYOUT_RGBX ? 4 : 3) * x;
   if (picture.layout == LAYOUT_BGR) return make_uchar3(pixel[2], pixel[1], pixel[0]);
   return make_uchar3(pixel[0], pixel[1], pixel[2]);
 }

@@ -99,6 +99,12 @@ def upright_pixels(image: Image.Image) -> np.ndarray:
     return np.asarray(turned(Image.fromarray(pixels), orientation))
 
 
+def is_upright_rgb(image: Image.Image) -> bool:
+    """Whether `upright_pixels` would give a loaded image's own pixels."""
+    plain = image.mode == "RGB" and image.format != "TIFF" and not image.has_transparency_data
+    return plain and _exif_orientation(image) not in _TURNS
+
+
 def turned(image: Image.Image, orientation: object) -> Image.Image:
     return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
 

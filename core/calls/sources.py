@@ -128,14 +128,15 @@ def _is_file(value: Any) -> bool:
 
 def _read_open(file: IO[bytes], max_bytes: int | None) -> bytes:
     """From where it stands. It stays open."""
-    data = bytearray()
+    parts, size = [], 0
     try:
         # An unbuffered pipe gives what it has, which may be less than all.
-        while (max_bytes is None or len(data) <= max_bytes) and (part := file.read(1 << 20)):
-            data += part
+        while (max_bytes is None or size <= max_bytes) and (part := file.read(1 << 20)):
+            parts.append(part)
+            size += len(part)
     except (OSError, ValueError) as error:
         raise DetectError(ErrorCode.UNREADABLE_FILE, f"cannot read the file: {error}") from error
-    return bytes(data)
+    return b"".join(parts)
 
 
 def _read(path: str, max_bytes: int | None) -> bytes:

@@ -46,7 +46,8 @@ struct AnyReader {
   const Taps& xs;
 
   __device__ __forceinline__ void read(const Taps& ys, int3 (&pixels)[2][2]) const {
-    const bool interleaved = picture.layout == LAYOUT_RGB || picture.layout == LAYOUT_BGR;
+    const bool interleaved = picture.layout == LAYOUT_RGB || picture.layout == LAYOUT_BGR ||
+                             picture.layout == LAYOUT_RGBX;
     const int* places = interleaved ? (const int*)picture.plane[2] : nullptr;  // see sampled_rows.py
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

@@ -48,7 +48,7 @@ class SampledRows:
 
 @lru_cache(maxsize=64)
 def sampled_rows(spec: InputSpec, views: bytes, height: int, pitch: int) -> SampledRows | None:
-    """For an RGB or BGR frame and its VIEWs. None if they read most of its rows."""
+    """For an interleaved frame and its VIEWs. None if they read most of its rows."""
     if not reads_planes(spec):
         return None
     kept = np.zeros(height, bool)

@@ -44,10 +44,11 @@ def raw_to_rgb(data: bytes | memoryview, width: int, height: int, layout: Layout
         return _nv12_to_rgb(samples, width, height)
     if layout == Layout.GREY:
         return np.stack([samples.reshape(height, width)] * 3, axis=2)
-    pixels = samples.reshape(height, width, 3)
-    if layout == Layout.BGR:
-        return np.stack([pixels[..., channel] for channel in (2, 1, 0)], axis=2)
-    return pixels
+    pixels = samples.reshape(height, width, -1)
+    if layout == Layout.RGB:
+        return pixels
+    channels = (2, 1, 0) if layout == Layout.BGR else (0, 1, 2)
+    return np.stack([pixels[..., channel] for channel in channels], axis=2)
 
 
 def _nv12_to_rgb(samples: np.ndarray, width: int, height: int) -> np.ndarray:

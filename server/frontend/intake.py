@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from itertools import count
+from typing import get_args
 
 from xxhash import xxh3_64_intdigest
 
 from ssdserve.errors import DetectError, bare, invalid
-from ssdserve.inputs import RawPixels
+from ssdserve.inputs import PixelFormat, RawPixels
 from ssdserve.limits import check_bytes, check_pixels, check_sides
 from ssdserve.native.spans import spans_of
 from ssdserve.preprocess.descriptors import Layout
@@ -27,7 +28,8 @@ from ssdserve.server.settings import PipelineSettings
 
 HUGE_PIXELS = 16_000_000
 _LARGE_PROGRESSIVE_BYTES = 400_000
-_HALF_BYTES_A_PIXEL = {"rgb": 6, "bgr": 6, "grey": 2, "nv12": 3}
+_HALF_BYTES_A_PIXEL = {"rgb": 6, "bgr": 6, "grey": 2, "nv12": 3, "rgbx": 8}
+_PIXEL_BYTES = {Layout.RGB: 3, Layout.BGR: 3, Layout.RGBX: 4}  # in the first plane, if not 1
 # For a smaller frame, or more views, finding the rows that are read costs more than it saves.
 _SAMPLED_FROM_BYTES, _SAMPLED_VIEWS = 1 << 20, 8
 _DIGESTED_BYTES = 4096  # at each end of a file
@@ -97,7 +99,7 @@ class Intake:
         check_bytes(len(raw.data), self.limits)
         shape = f"{raw.width} x {raw.height} {raw.format}"
         if raw.format not in _HALF_BYTES_A_PIXEL:
-            raise invalid(f"raw pixels need a format: {', '.join(_HALF_BYTES_A_PIXEL)}")
+            raise invalid(f"raw pixels need a format: {', '.join(get_args(PixelFormat))}")
         check_pixels(raw.width, raw.height, self.limits)
         if (pixels := raw.width * raw.height) == 0:
             raise invalid(f"{shape} has no pixels")
@@ -124,7 +126,7 @@ def _pixel_item(
     plan: ImagePlan,
 ) -> Item:
     work_class = _HUGE if width * height > HUGE_PIXELS else _USUAL
-    pitch = width * (3 if layout in (Layout.RGB, Layout.BGR) else 1)
+    pitch = width * _PIXEL_BYTES.get(layout, 1)
     view_plan = plan.view_plans[width, height, orientation]
     item = Item(data, view_plan, work_class, width, height, layout=layout, pitch=pitch)
     if pitch > width and len(data) >= _SAMPLED_FROM_BYTES and view_plan.count <= _SAMPLED_VIEWS:

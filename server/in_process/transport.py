@@ -27,6 +27,7 @@ from ssdserve.native.spans import spans_of
 from ssdserve.results import ResultBatch
 from ssdserve.server.frontend.call import Call, DevicePixels
 from ssdserve.server.in_process.device_arrays import device_pixels, is_on_device, wait_for_writers
+from ssdserve.server.in_process.pillow_images import padded_pixels
 from ssdserve.server.in_process.pipeline import LocalPipeline
 from ssdserve.system.malloc import raise_trim_threshold
 
@@ -66,7 +67,8 @@ class LocalTransport:
             return path
         if is_on_device(source):
             return device_pixels(source, self._gpu, lasting)
-        content = content_of(source, self._max_bytes, lasting=True)
+        most = self._max_bytes
+        content = padded_pixels(source, most) or content_of(source, most, lasting=True)
         return content if lasting else _copy_of(content)
 
     def start(self, images: ImageBatch, call: CallSettings) -> Future[ResultBatch]:

@@ -351,6 +351,7 @@ def test_images_converted_in_strips_are_whole():
     [
         (Layout.NV12, (450, 202), "COLOR_YUV2RGB_NV12"),
         (Layout.BGR, (300, 202, 3), "COLOR_BGR2RGB"),
+        (Layout.RGBX, (300, 202, 4), "COLOR_RGBA2RGB"),
         (Layout.GREY, (300, 202), "COLOR_GRAY2RGB"),
     ],
 )
