@@ -79,16 +79,21 @@ class JobWriter:
                 or at + size > most_bytes
             ):
                 break
-            shape = (
-                item.layout,
-                item.width,
-                item.height,
-                item.pitch,
-                rows_at,
-                plan.count,
-                plan.tiled,
+            described.append(
+                _pack_item(
+                    item.source,
+                    size,
+                    at,
+                    item.digest,
+                    item.layout,
+                    item.width,
+                    item.height,
+                    item.pitch,
+                    rows_at,
+                    plan.count,
+                    plan.tiled,
+                )
             )
-            described.append(_pack_item(item.source, size, at, item.digest, *shape))
             records.append(item.record)
             views.append(plan.views)
             rules.append(plan.rules)
