@@ -1,7 +1,8 @@
 """Runs a plan: its memory, its kernels, and a CUDA graph for each batch bucket."""
 
 from bisect import bisect_left
-from itertools import pairwise
+from dataclasses import replace
+from itertools import pairwise, product
 from math import log
 from typing import Any
 
@@ -22,6 +23,7 @@ _FEW_IMAGES = 2
 _MIDDLING_BATCH = 12
 _LEAST_SPLIT_BATCH = 48
 _TRIAL_TILES, _TRIAL_RUNS, _TRIAL_ROUNDS = 3, 3, 5
+_ONE_IMAGE_RUNS = 10  # its kernels are so short that fewer would time the host
 _Memory = tuple[int, int]  # an address, and the bytes that each image adds to it
 
 
@@ -74,6 +76,10 @@ class FusedRunner:
         }
         if self.card.overlaps:
             _split_cache_alike(kernels[1])
+            self._spread = [
+                self._choose(index, 1, [kernel, replace(kernel, spread=True)])
+                for index, kernel in enumerate(kernels[1])
+            ]
         self._streams: list[Stream] = []
         self._graphs = [
             self._graph(bucket, kernels[_nearest(len(_parts(bucket)[-1]), sizes)])
@@ -128,18 +134,19 @@ class FusedRunner:
         for kernel in kernels:
             kernel.program.kernel(kernel.name)  # waits for the compiler
             self._stream.begin_capture()
-            for _ in range(_TRIAL_RUNS):
+            for _ in range(_TRIAL_RUNS if images > 1 else _ONE_IMAGE_RUNS):
                 self.launch(index, kernel, 0, images, self._stream, self.card.overlaps)
             graphs.append(self._stream.end_capture())
         return kernels[_quickest(graphs, self._stream)]
 
     def _graph(self, images: int, kernels: list[Kernel]) -> Any:
-        """Branches run side by side, unless one line of overlapping kernels is quicker."""
-        graphs = [self._capture(images, kernels, self._schedule.lanes)]
-        if images <= _FEW_IMAGES and self.card.overlaps:
-            graphs.append(self._capture(images, kernels, [0] * len(kernels)))
-            return graphs[_quickest(graphs, self._stream)]
-        return graphs[0]
+        """Branches run side by side. For a few images the clock decides whether one line of
+        overlapping kernels is quicker, and whether to spread those that gain by it alone."""
+        if images > _FEW_IMAGES or not self.card.overlaps:
+            return self._capture(images, kernels, self._schedule.lanes)
+        ways = product((kernels, self._spread), (self._schedule.lanes, [0] * len(kernels)))
+        graphs = [self._capture(images, *way) for way in ways]
+        return graphs[_quickest(graphs, self._stream)]
 
     def _capture(self, images: int, kernels: list[Kernel], lanes: list[int]) -> Any:
         parts, count = _parts(images), max(lanes) + 1
@@ -177,7 +184,7 @@ class FusedRunner:
             kernel.threads,
             *(inputs, output, np.int32(images), *weights),
             stream=lane,
-            shared_bytes=kernel.shared_bytes,
+            shared_bytes=kernel.shared_bytes_for(images, self.card),
             early=early,
         )
 

@@ -10,8 +10,13 @@ from ssdserve.models.bundle import INPUT
 from ssdserve.models.engines.fused.convolution.conv import ConvLauncher
 from ssdserve.models.engines.fused.convolution.cost import choose_tiles
 from ssdserve.models.engines.fused.convolution.layers import Conv
-from ssdserve.models.engines.fused.convolution.tiles import Axis, Shape, possible_tiles
-from ssdserve.models.engines.fused.kernel.launcher import Card
+from ssdserve.models.engines.fused.convolution.tiles import (
+    Axis,
+    Shape,
+    possible_tiles,
+    resident_blocks,
+)
+from ssdserve.models.engines.fused.kernel.launcher import Card, Kernel
 from ssdserve.models.engines.fused.launchers import make_launcher
 from ssdserve.models.engines.fused.layers.map import Map
 from ssdserve.models.engines.fused.plan import describe_engine, make_plan
@@ -123,6 +128,17 @@ def test_the_other_kernels_launch_on_every_architecture(architecture):
     assert len(others) == 9
     for step in others.values():
         check_launchable(make_launcher(step).kernels(1, card)[0].program.source, [architecture])
+
+
+@pytest.mark.parametrize("architecture", [90, 100, 120])
+def test_a_spread_kernel_leaves_room_for_an_even_share_of_its_blocks_and_no_more(architecture):
+    card = Card(MULTIPROCESSORS[architecture], SHARED_KIB[architecture] * 1024, architecture)
+    plain = Kernel(None, lambda images: (card.multiprocessors // 2, images), 128, 4096)
+    for images, share in (1, 1), (2, 1), (3, 2), (9, 5):
+        assert plain.shared_bytes_for(images, card) == 4096
+        asked = replace(plain, spread=True).shared_bytes_for(images, card)
+        assert resident_blocks(card, 128, 32, asked) == share
+    assert replace(plain, spread=True).shared_bytes_for(1000, card) == 4096
 
 
 def test_every_shape_has_a_tile_even_on_the_smallest_card():

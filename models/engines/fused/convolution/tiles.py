@@ -11,7 +11,7 @@ from ssdserve.models.engines.fused.convolution.weights import depth_group
 from ssdserve.models.engines.fused.formulas import is_activation, operands
 from ssdserve.models.engines.fused.kernel.formula_code import Macros, as_clamp
 from ssdserve.models.engines.fused.kernel.instructions import Operands, find_instruction
-from ssdserve.models.engines.fused.kernel.launcher import Card
+from ssdserve.models.engines.fused.kernel.launcher import RESERVED_SHARED_BYTES, Card
 from ssdserve.models.engines.fused.network import Step
 from ssdserve.models.engines.fused.tensors import FLOAT32, ceil_div
 
@@ -22,7 +22,6 @@ _WARPGROUP_GRIDS = ((4, 1), (8, 1), (4, 2), (12, 1), (16, 1), (8, 2))
 _WARPGROUP_ROWS = (16, 32, 48)
 _WARPGROUP_CHUNKS = (4, 6, 8, 10, 12, 16, 18, 24, 32)
 _REGISTERS = 65536  # of a multiprocessor
-_RESERVED_SHARED_BYTES = 1024  # by CUDA, for each block
 
 
 @dataclass(frozen=True)
@@ -197,7 +196,7 @@ def resident_blocks(card: Card, threads: int, registers: int, shared_bytes: int)
     """How many a multiprocessor can hold."""
     return min(
         _REGISTERS // (threads * registers),
-        (card.shared_bytes + _RESERVED_SHARED_BYTES) // (shared_bytes + _RESERVED_SHARED_BYTES),
+        (card.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES),
     )
 
 

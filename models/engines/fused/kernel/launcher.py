@@ -13,6 +13,7 @@ from ssdserve.models.engines.fused.kernel.formula_code import FormulaCode, Macro
 from ssdserve.models.engines.fused.network import Step
 from ssdserve.models.engines.fused.tensors import Span, ceil_div
 
+RESERVED_SHARED_BYTES = 1024  # by CUDA, for each block
 Argument = Span | np.ndarray | None  # a tensor, constants to copy to the card, or a null pointer
 
 
@@ -40,10 +41,20 @@ class Kernel:
     grid: Callable[[int], Extent]  # for a number of images
     threads: int
     shared_bytes: int = 0
+    # A kernel that starts early finds only some multiprocessors free, and crowds its blocks there.
+    # One that is `spread` asks for so much shared memory that each takes only an even share.
+    spread: bool = False
 
     @property
     def name(self) -> str:
         return self.program.path.stem
+
+    def shared_bytes_for(self, images: int, card: Card) -> int:
+        if not self.spread:
+            return self.shared_bytes
+        share = ceil_div(int(np.prod(self.grid(images))), card.multiprocessors)
+        too_many = (card.shared_bytes + RESERVED_SHARED_BYTES) // (share + 1)
+        return max(self.shared_bytes, too_many + 1 - RESERVED_SHARED_BYTES)
 
 
 class Launcher(ABC):
