@@ -24,9 +24,10 @@ from ssdserve.results import ResultBatch
 from ssdserve.system.malloc import raise_trim_threshold
 from ssdserve.system.threads import DaemonThreads, settle
 
-# Several small requests at once beat one large one: reading, sending and detecting overlap.
-REQUEST_IMAGES = 32
-REQUEST_BYTES = 4 * MIB
+# Several requests at once beat one large one, since reading, sending and detecting overlap. But
+# each costs the client as much as 15 photos.
+REQUEST_IMAGES = 48
+REQUEST_BYTES = 6 * MIB
 STALE_SECONDS = 1.0  # where stale frames are dropped, none is retried for longer
 _INLINE_BYTES = MIB // 2  # sending less than this takes less time than waking a thread for it
 
