@@ -82,7 +82,8 @@ def cut(
     """Takes sources only as their batches are asked for. With `ramp` the first batches are
     smaller, so that the stages soon overlap."""
     batch, size = ImageBatch(), 0
-    most = min(_FIRST_IMAGES, batching.most_images) if ramp else batching.most_images
+    first = max(_FIRST_IMAGES, batching.most_images // 4)
+    most = min(first, batching.most_images) if ramp else batching.most_images
     most_bytes, max_image_bytes = batching.most_bytes, batching.max_image_bytes
     for index, source in enumerate(sources):
         is_file = type(source) is bytes or (lasting and _is_view_of_bytes(source))
