@@ -24,6 +24,7 @@ from ssdserve.models.importers.translation.tracer import (
 
 _Fused = tflite.ActivationFunctionType
 _TO_PLANAR = [0, 3, 1, 2]
+_UNROLLED_SAMPLING = {"BATCH_MATMUL", "FLOOR", "GATHER_ND"}
 
 
 class TfliteTranslation:
@@ -40,7 +41,13 @@ class TfliteTranslation:
             self._plain[image] = self.tracer.image
         self.op = self.tracer.op
         self._decoder = after_last_layers(operators)  # which has no ReLU, whatever its ranges
-        refuse_unknown("TFLite", (operator.kind for operator in operators), _OPERATORS)
+        kinds = {operator.kind for operator in operators}
+        if kinds >= _UNROLLED_SAMPLING:
+            raise SetupError(
+                "it is a transformer, such as RT-DETR, whose attention TFLite's converter has "
+                "unrolled into gathers; export it to ONNX or OpenVINO instead"
+            )
+        refuse_unknown("TFLite", kinds, _OPERATORS)
         for number, operator in enumerate(operators):
             with explained(f"cannot translate operator {number}, {operator.kind}"):
                 _OPERATORS[operator.kind](self, operator)

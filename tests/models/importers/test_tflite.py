@@ -213,6 +213,15 @@ def test_an_unsupported_operator_is_named(tmp_path, labels):
     assert "unsupported TFLite operator: SIN" in error
 
 
+def test_a_transformer_with_unrolled_sampling_is_told_the_export_that_works(tmp_path, labels):
+    def sampled(w, fine, _):
+        corners = w.add("GATHER_ND", [fine, w.add("FLOOR", [fine])])
+        return w.add("BATCH_MATMUL", [corners, fine])
+
+    (tmp_path / "m").write_bytes(tiny_tflite(neck=sampled))
+    assert "export it to ONNX" in refused(tmp_path / "m", tmp_path, *labels, *NORMALISED)
+
+
 def test_a_file_compiled_for_a_chip_is_named(tmp_path, labels):
     w = Writer()
     (tmp_path / "m").write_bytes(w.to_bytes(w.custom("edgetpu-custom-op", [w.image], [[1]], b"0")))
