@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 BATCH_BYTES = 48 * MIB
 _BATCH_IMAGES = 256
-_BATCHES_AHEAD = 6  # reading files, copying them, the GPU's two stages and the caller all overlap
+_BATCHES_AHEAD = 5  # reading files, copying them, the GPU's two stages and the caller all overlap
 
 
 class LocalTransport:
