@@ -44,9 +44,10 @@ class Calls:
     count: int
     options: dict[str, Any] = field(default_factory=dict)
     read: Callable[[Iterable[Result]], list[Any]] = read_boxes
+    exact: bool = True  # an image gets the same bits in any batch, as it does not in ONNX Runtime
 
     def median_seconds(self, seconds: float) -> float:
-        """Of a call and the reading of its results, which must be each image's first ones."""
+        """Of a call and the reading of its results, which if `exact` must be each image's first."""
         options = OPTIONS | self.options
         known = self.read(self.method(list(self.sources), **options))
         turns, times = itertools.cycle(range(len(known))), list[float]()
@@ -56,7 +57,8 @@ class Calls:
             started = time.perf_counter()
             found = self.read(self.method(images, **options))
             times.append(time.perf_counter() - started)
-            _check(found, [known[index] for index in indexes])
+            if self.exact:
+                _check(found, [known[index] for index in indexes])
             del found
             if times[0] > 4 * seconds:  # so slow that warming up made no difference
                 return times[0]

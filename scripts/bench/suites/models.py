@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -52,5 +53,7 @@ def _first_start(setup: Setup, path: Path) -> float:
 def _through_detector(setup: Setup, path: Path, engine: Engine) -> tuple[float, float]:
     files, seconds = files_of(setup.standard), setup.seconds / 4
     with Detector(path, use_gpu=setup.use_gpu, engine=engine) as detector:
-        rate = Calls(detector.detect, files, large_call(setup) // 2).rate(seconds)
-        return rate, 1e3 * Calls(detector.detect, files, 1).median_seconds(seconds / 2)
+        exact = not setup.on_gpu or detector.list_models().model().engine == "fused"
+        calls = partial(Calls, detector.detect, files, exact=exact)
+        rate = calls(large_call(setup) // 2).rate(seconds)
+        return rate, 1e3 * calls(1).median_seconds(seconds / 2)

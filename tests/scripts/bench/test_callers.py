@@ -53,6 +53,7 @@ def test_a_result_of_another_image_ends_a_measurement(read):
     assert Calls(detect, [1, 2], 4, read=read).rate(0.001) > 0
     with pytest.raises(SetupError, match="changed"):
         Calls(detect, [1, 2], 3, read=read).rate(0.001)
+    assert Calls(detect, [1, 2], 3, read=read, exact=False).rate(0.001) > 0
 
 
 def test_the_cpu_suite(rows_of):
