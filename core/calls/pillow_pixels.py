@@ -1,6 +1,7 @@
 """From a Pillow image to 8-bit RGB, by one set of rules for files and for callers' own images."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -86,6 +87,17 @@ def rgb_pixels(image: Image.Image, bits: int = 8) -> np.ndarray:
     for top in range(0, height, rows):
         pixels[top : top + rows] = convert(image.crop((0, top, width, min(top + rows, height))))
     return pixels
+
+
+@contextmanager
+def naming_damage() -> Iterator[None]:
+    """Around anything that may load a caller's image, so that a damaged one fails alone."""
+    try:
+        yield
+    except (OSError, ValueError, SyntaxError) as error:
+        raise DetectError(
+            ErrorCode.CORRUPT_IMAGE, f"Pillow cannot give this image's pixels: {error}"
+        ) from error
 
 
 def upright_pixels(image: Image.Image) -> np.ndarray:

@@ -202,17 +202,13 @@ def _over_white(array: Any) -> Any:
 
 
 def _from_pillow(picture: Any, max_bytes: int | None) -> bytes | memoryview | RawPixels:
-    from ssdserve.calls.pillow_pixels import upright_pixels
+    from ssdserve.calls.pillow_pixels import naming_damage, upright_pixels
 
-    try:
+    with naming_damage():
         if _is_untouched(picture):  # so the server can tell if it is damaged, which Pillow cannot
             picture.fp.seek(0)
             return _read_open(picture.fp, max_bytes)
         pixels = upright_pixels(picture)
-    except (OSError, ValueError, SyntaxError) as error:
-        raise DetectError(
-            ErrorCode.CORRUPT_IMAGE, f"Pillow cannot give this image's pixels: {error}"
-        ) from error
     grey = picture.mode[0] in "1IF" or picture.mode == "L"
     return _from_array(pixels[..., 0] if grey else pixels, lasting=True)
 

@@ -19,12 +19,14 @@ def padded_pixels(source: Any, max_bytes: int) -> RawPixels | None:
         return None
     import nanoarrow
 
-    from ssdserve.calls.pillow_pixels import is_upright_rgb
+    from ssdserve.calls.pillow_pixels import is_upright_rgb, naming_damage
 
+    with naming_damage():
+        source.load()  # a WebP or a HEIF has no tiles even before it is loaded
+    if not is_upright_rgb(source):
+        return None
     try:
-        if not is_upright_rgb(source):
-            return None
         data = memoryview(nanoarrow.c_array(source).child(0).view().buffer(1))
-    except ValueError:  # it is closed, or lies in several blocks of memory
+    except ValueError:  # it lies in several blocks of memory
         return None
     return RawPixels(data, source.width, source.height, RGBX) if data else None

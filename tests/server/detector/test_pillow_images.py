@@ -62,6 +62,13 @@ def test_a_closed_or_empty_image_fails_alone(detector):
     assert codes == ["corrupt_image", "invalid_argument", None]
 
 
+def test_a_damaged_image_that_is_not_yet_loaded_fails_alone(detector):
+    whole = files.saved(files.picture(), "WEBP")  # an opened WebP has no tiles to show it
+    damaged = whole[:34].ljust(len(whole), b"\xff")
+    results = detector.detect([Image.open(io.BytesIO(data)) for data in (damaged, whole)])
+    assert [result.error and result.error.code for result in results] == ["corrupt_image", None]
+
+
 def test_the_pixels_outlive_the_image():
     image = files.picture()
     expected, pixels = np.asarray(image), padded_pixels(image, NO_LIMIT)
